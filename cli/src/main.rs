@@ -1,0 +1,3 @@
+//! The `plancast` command.
+
+fn main() {}

@@ -1,0 +1,140 @@
+use std::{fmt, io};
+
+/// The result of a plancast call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+macro_rules! kinds {
+    ($($(#[$doc:meta])* $name:ident = $number:literal,)*) => {
+        /// What went wrong, for a program to act on.
+        ///
+        /// The numbers are part of the wire protocol and the C interface, and never change.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum ErrorKind {
+            $($(#[$doc])* $name = $number,)*
+        }
+
+        #[cfg(feature = "dispatch")]
+        impl ErrorKind {
+            /// A kind that only a newer peer knows reads as `Failed`.
+            pub(crate) fn from_number(number: u32) -> Self {
+                match number {
+                    $($number => Self::$name,)*
+                    _ => Self::Failed,
+                }
+            }
+        }
+    };
+}
+
+kinds! {
+    /// The deadline passed.
+    TimedOut = 1,
+    /// The key or query was cancelled. The message has the reason.
+    Cancelled = 2,
+    /// The key or query failed. The message has the first cause.
+    Failed = 3,
+    /// The query ended gracefully before this reader took its view.
+    Finished = 4,
+    /// The writer died, or gave up, before it had published.
+    WriterDied = 5,
+    /// No claim is left for this reader.
+    Consumed = 6,
+    /// The entry's time to live ran out.
+    Expired = 7,
+    /// The store's file was removed.
+    Removed = 8,
+    /// There is no such store, stage, worker or file.
+    NotFound = 9,
+    /// The store, key or worker id is taken.
+    AlreadyExists = 10,
+    /// Memory, entries, slots, disk space or a quota ran out.
+    Full = 11,
+    /// The input is past a stated limit of size or depth.
+    TooLarge = 12,
+    /// The bytes hold another type than the one asked for.
+    WrongType = 13,
+    /// A store, plan, archive or mailbox failed its checks.
+    Damaged = 14,
+    /// The format or protocol version is not one that this build reads.
+    Version = 15,
+    /// Ownership, permissions or credentials were refused.
+    Denied = 16,
+    /// The handle was inherited through `fork`.
+    Forked = 17,
+    /// An argument or the order of calls is wrong.
+    InvalidInput = 18,
+    /// A host could not be reached, or its connection was lost.
+    Unreachable = 19,
+    /// A worker or host cannot take more work now.
+    Busy = 20,
+    /// A peer sent something that the protocol does not allow.
+    Protocol = 21,
+    /// The kernel or file system lacks something that plancast needs.
+    Unsupported = 22,
+    /// Any other failure of the operating system.
+    Io = 23,
+}
+
+/// A failure, with a message that gives the cause and, where there is one, the remedy.
+///
+/// A message can quote text from another process. Escape it before it reaches a terminal.
+#[derive(Clone)]
+pub struct Error(Box<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    /// Makes an error of the caller's own, such as a batch source's.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Inner { kind, message: message.into() }))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Wraps an error of the operating system. `doing` completes "cannot …".
+    pub(crate) fn os(doing: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let kind = match cause.kind() {
+            io::ErrorKind::NotFound => ErrorKind::NotFound,
+            io::ErrorKind::AlreadyExists | io::ErrorKind::AddrInUse => ErrorKind::AlreadyExists,
+            io::ErrorKind::PermissionDenied => ErrorKind::Denied,
+            io::ErrorKind::StorageFull
+            | io::ErrorKind::QuotaExceeded
+            | io::ErrorKind::OutOfMemory => ErrorKind::Full,
+            io::ErrorKind::FileTooLarge => ErrorKind::TooLarge,
+            io::ErrorKind::Unsupported => ErrorKind::Unsupported,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, format!("cannot {doing}: {cause}"))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// `error!(Kind, "format", …)` makes an [`Error`].
+macro_rules! error {
+    ($kind:ident, $($message:tt)*) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)*))
+    };
+}
+pub(crate) use error;
