@@ -4,6 +4,9 @@
 
 mod deadline;
 mod error;
+#[cfg(feature = "dispatch")]
+#[allow(dead_code, unused_imports)]
+mod mailbox;
 
 pub use deadline::Deadline;
 pub use error::{Error, ErrorKind, Result};
