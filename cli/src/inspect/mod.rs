@@ -1,0 +1,76 @@
+//! `plancast inspect`: what dispatching a real plan takes.
+
+mod dot;
+mod report;
+mod table;
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use clap::value_parser;
+
+use crate::explain::{self, Statement};
+use report::Report;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The output of EXPLAIN, as text or JSON; - for standard input
+    file: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Draw the stages, edges and groups for Graphviz
+    #[arg(long, conflicts_with = "json")]
+    dot: bool,
+    /// Segment hosts that each stage's processes are spread over
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
+    hosts: u32,
+    /// Processes of a DML stage that the plan does not size [default: as its widest stage, or one per host]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    segments: Option<u32>,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let statements = load(&args.file)?;
+    let reports: Vec<_> = statements
+        .iter()
+        .map(|statement| Report::new(statement, args.hosts, args.segments))
+        .collect();
+    let mut out = BufWriter::new(io::stdout().lock());
+    if args.json {
+        #[derive(serde::Serialize)]
+        struct Output<'a> {
+            statements: &'a [Report<'a>],
+        }
+        serde_json::to_writer_pretty(&mut out, &Output { statements: &reports })
+            .map_err(io::Error::from)?;
+        writeln!(out)?;
+    } else if args.dot {
+        dot::write(&mut out, &reports)?;
+    } else {
+        table::write(&mut out, &reports)?;
+    }
+    Ok(out.flush()?)
+}
+
+/// Reads the statements of an EXPLAIN file, or of standard input for `-`.
+pub fn load(path: &Path) -> anyhow::Result<Vec<Statement>> {
+    let from_stdin = path == Path::new("-");
+    let read = || -> anyhow::Result<_> {
+        let source: Box<dyn Read> =
+            if from_stdin { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+        let mut bytes = Vec::new();
+        // One byte more than the limit is enough to refuse an input that never ends.
+        source.take(explain::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        Ok(explain::parse(&bytes)?)
+    };
+    read().with_context(|| {
+        if from_stdin {
+            "standard input".into()
+        } else {
+            explain::printable(&path.to_string_lossy())
+        }
+    })
+}
