@@ -4,6 +4,7 @@
 
 mod deadline;
 mod error;
+pub mod lookahead;
 #[cfg(feature = "dispatch")]
 #[allow(dead_code, unused_imports)]
 mod mailbox;

@@ -1,0 +1,88 @@
+//! Decides, batch by batch, whether a handoff hides more than it costs.
+
+use std::time::{Duration, Instant};
+
+/// Two thread wake-ups on a virtual machine.
+pub(super) const DEFAULT_HANDOFF_COST: Duration = Duration::from_micros(50);
+/// The bound on the balance, in handoffs, and so on how long the past outweighs the present.
+const MEMORY: i64 = 8;
+/// A fetch that takes this many handoffs is sent away even if the consumer has nothing to do
+/// meanwhile: the cost is slight, and a waiting consumer is easier to wake than a fetching one.
+const SLOW: u32 = 20;
+
+/// A running balance of what fetching ahead saves, or would have saved, less what it costs.
+pub(super) struct Pace {
+    cost_ns: i64,
+    balance_ns: i64,
+    left_at: Option<Instant>,
+}
+
+impl Pace {
+    pub(super) fn new(handoff_cost: Duration) -> Self {
+        Self { cost_ns: nanos(handoff_cost), balance_ns: 0, left_at: None }
+    }
+
+    /// Notes that the consumer goes off with a batch.
+    pub(super) fn leave(&mut self, now: Instant) {
+        self.left_at = Some(now);
+    }
+
+    /// Notes when the consumer came back and how long its batch took to fetch, and says whether to
+    /// fetch the next one ahead.
+    pub(super) fn record(&mut self, asked: Instant, fetch: Duration) -> bool {
+        // Only the overlap is hidden, so one side's being preempted once does not tip the balance.
+        let overlap = self.left_at.map_or(fetch, |left| fetch.min(asked - left));
+        let gain_ns = nanos(overlap.max(fetch / SLOW)) - self.cost_ns;
+        let bound_ns = self.cost_ns.saturating_mul(MEMORY);
+        self.balance_ns = self.balance_ns.saturating_add(gain_ns).clamp(-bound_ns, bound_ns);
+        self.balance_ns >= 0
+    }
+}
+
+fn nanos(duration: Duration) -> i64 {
+    duration.as_nanos().try_into().unwrap_or(i64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The decision after each batch, given its microseconds to fetch and to consume.
+    fn decisions(batches: &[(u64, u64)]) -> Vec<bool> {
+        let (mut pace, mut now) = (Pace::new(DEFAULT_HANDOFF_COST), Instant::now());
+        let decide = |&(fetch, consume)| {
+            let ahead = pace.record(now, Duration::from_micros(fetch));
+            pace.leave(now);
+            now += Duration::from_micros(consume);
+            ahead
+        };
+        batches.iter().map(decide).collect()
+    }
+
+    #[test]
+    fn it_fetches_ahead_when_both_sides_take_time_or_the_fetch_is_slow() {
+        assert_eq!(decisions(&[(100, 100); 30]), [true; 30]);
+        assert_eq!(decisions(&[(5000, 0); 30]), [true; 30]);
+    }
+
+    #[test]
+    fn it_stays_synchronous_when_there_is_little_to_hide() {
+        assert_eq!(decisions(&[(5, 5); 30]), [false; 30]);
+        assert_eq!(decisions(&[(5, 5000); 30]), [false; 30]);
+        assert_eq!(decisions(&[(200, 1); 30])[10..], [false; 20]);
+    }
+
+    #[test]
+    fn one_preemption_changes_nothing() {
+        let mut batches = [(5, 5); 30];
+        (batches[15].0, batches[20].1) = (4000, 4000);
+        assert_eq!(decisions(&batches), [false; 30]);
+    }
+
+    #[test]
+    fn it_follows_a_source_that_changes() {
+        let ahead = decisions(&[[(5, 5); 30], [(1000, 1000); 30], [(5, 5); 30]].concat());
+        assert_eq!(ahead[31..60], [true; 29]);
+        assert_eq!(ahead[70..], [false; 20]);
+    }
+}
