@@ -98,8 +98,9 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Iterator for Lookahead<
             self.hand_off();
         }
         let patience = if may_wait && !self.starved { PATIENCE } else { Duration::ZERO };
+        let asked = (self.spawner.is_some() && self.pace.due()).then(Instant::now);
         self.ended = true;
-        let Some(taken) = self.slot.take(patience) else {
+        let Some(taken) = self.slot.take(patience, asked.is_some()) else {
             return Some(Err(error!(Cancelled, "the lookahead was cancelled").into()));
         };
         let batch = match taken.fetched.item.unwrap_or_else(|panic| panic::resume_unwind(panic)) {
@@ -110,13 +111,12 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Iterator for Lookahead<
         self.starved = taken.reclaimed;
 
         let wanted = self.limit.as_mut().is_none_or(|limit| limit.wants_more_after(&batch));
-        let ahead = self.pace.record(taken.asked, taken.fetched.took);
-        let mut now = taken.at;
-        if wanted && ahead {
-            self.hand_off();
-            now = Instant::now();
+        if let Some(asked) = asked {
+            if self.pace.record(asked, taken.fetched.took) && wanted {
+                self.hand_off();
+            }
+            self.pace.leave(Instant::now());
         }
-        self.pace.leave(now);
         Some(Ok(batch))
     }
 }

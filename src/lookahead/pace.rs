@@ -9,32 +9,46 @@ const MEMORY: i64 = 8;
 /// A fetch that takes this many handoffs is sent away even if the consumer has nothing to do
 /// meanwhile: the cost is slight, and a waiting consumer is easier to wake than a fetching one.
 const SLOW: u32 = 20;
+/// Even reading the clock shows on the quickest batches, so this many go untimed between samples.
+/// The period is prime, to keep out of step with a source that refills a buffer.
+const UNTIMED: u8 = 12;
 
 /// A running balance of what fetching ahead saves, or would have saved, less what it costs.
 pub(super) struct Pace {
     cost_ns: i64,
     balance_ns: i64,
     left_at: Option<Instant>,
+    untimed: u8,
 }
 
 impl Pace {
     pub(super) fn new(handoff_cost: Duration) -> Self {
-        Self { cost_ns: nanos(handoff_cost), balance_ns: 0, left_at: None }
+        Self { cost_ns: nanos(handoff_cost), balance_ns: 0, left_at: None, untimed: 0 }
+    }
+
+    /// Whether to time the next batch. If not, the one after it is not fetched ahead.
+    pub(super) fn due(&mut self) -> bool {
+        let due = self.untimed == 0;
+        self.untimed = self.untimed.saturating_sub(1);
+        due
     }
 
     /// Notes that the consumer goes off with a batch.
     pub(super) fn leave(&mut self, now: Instant) {
-        self.left_at = Some(now);
+        self.left_at = (self.untimed == 0).then_some(now);
     }
 
     /// Notes when the consumer came back and how long its batch took to fetch, and says whether to
     /// fetch the next one ahead.
     pub(super) fn record(&mut self, asked: Instant, fetch: Duration) -> bool {
-        // Only the overlap is hidden, so one side's being preempted once does not tip the balance.
+        // Only the overlap is hidden. Until the consumer has been timed, assume that it is slow.
         let overlap = self.left_at.map_or(fetch, |left| fetch.min(asked - left));
         let gain_ns = nanos(overlap.max(fetch / SLOW)) - self.cost_ns;
         let bound_ns = self.cost_ns.saturating_mul(MEMORY);
         self.balance_ns = self.balance_ns.saturating_add(gain_ns).clamp(-bound_ns, bound_ns);
+        if self.balance_ns == -bound_ns && nanos(fetch) < self.cost_ns {
+            self.untimed = UNTIMED;
+        }
         self.balance_ns >= 0
     }
 }
@@ -51,8 +65,11 @@ mod tests {
     fn decisions(batches: &[(u64, u64)]) -> Vec<bool> {
         let (mut pace, mut now) = (Pace::new(DEFAULT_HANDOFF_COST), Instant::now());
         let decide = |&(fetch, consume)| {
-            let ahead = pace.record(now, Duration::from_micros(fetch));
-            pace.leave(now);
+            let timed = pace.due();
+            let ahead = timed && pace.record(now, Duration::from_micros(fetch));
+            if timed {
+                pace.leave(now);
+            }
             now += Duration::from_micros(consume);
             ahead
         };
@@ -73,16 +90,21 @@ mod tests {
     }
 
     #[test]
-    fn one_preemption_changes_nothing() {
-        let mut batches = [(5, 5); 30];
-        (batches[15].0, batches[20].1) = (4000, 4000);
-        assert_eq!(decisions(&batches), [false; 30]);
+    fn one_preemption_costs_only_a_few_handoffs() {
+        for at in 0..30 {
+            for stall in [(4000, 5), (5, 4000)] {
+                let mut batches = [(5, 5); 60];
+                batches[at] = stall;
+                let handoffs = decisions(&batches).into_iter().filter(|&ahead| ahead).count();
+                assert!(handoffs <= 10, "{handoffs} after {stall:?} at {at}");
+            }
+        }
     }
 
     #[test]
     fn it_follows_a_source_that_changes() {
         let ahead = decisions(&[[(5, 5); 30], [(1000, 1000); 30], [(5, 5); 30]].concat());
-        assert_eq!(ahead[31..60], [true; 29]);
+        assert_eq!(ahead[43..60], [true; 17]);
         assert_eq!(ahead[70..], [false; 20]);
     }
 }

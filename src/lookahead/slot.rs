@@ -35,9 +35,6 @@ pub(super) struct Fetched<T, E> {
 
 pub(super) struct Taken<T, E> {
     pub(super) fetched: Fetched<T, E>,
-    /// When the consumer asked, and when it was served.
-    pub(super) asked: Instant,
-    pub(super) at: Instant,
     /// The fetch was requested, but the spawner had not started it.
     pub(super) reclaimed: bool,
 }
@@ -83,8 +80,8 @@ impl<T, E> Slot<T, E> {
     }
 
     /// The next item, or `None` after a cancel. The spawner has `patience` to start on a request.
-    pub(super) fn take(&self, patience: Duration) -> Option<Taken<T, E>> {
-        let asked = Instant::now();
+    /// A fetch on this thread reads the clock only if `timed`.
+    pub(super) fn take(&self, patience: Duration, timed: bool) -> Option<Taken<T, E>> {
         let mut state = self.lock();
         let unstarted = |state: &mut State<T, E>| matches!(state.phase, Phase::Requested(_));
         let reclaimed = unstarted(&mut state);
@@ -98,17 +95,14 @@ impl<T, E> Slot<T, E> {
         match mem::replace(&mut state.phase, Phase::Closed) {
             Phase::Ready(fetched, source) => {
                 state.phase = source.map_or(Phase::Closed, Phase::Idle);
-                Some(Taken { fetched, asked, at: Instant::now(), reclaimed: false })
+                Some(Taken { fetched, reclaimed: false })
             }
             Phase::Idle(source) | Phase::Requested(source) => {
                 state.phase = Phase::Fetching;
                 drop(state);
-                // Reading the clock is most of what a quick batch pays, so reuse the last reading.
-                let start = if reclaimed { Instant::now() } else { asked };
-                let (fetched, source) = fetch(source, start);
-                let at = start + fetched.took;
+                let (fetched, source) = fetch(source, timed);
                 let open = self.settle(source.map_or(Phase::Closed, Phase::Idle));
-                open.then_some(Taken { fetched, asked, at, reclaimed })
+                open.then_some(Taken { fetched, reclaimed })
             }
             Phase::Fetching | Phase::Closed => None,
         }
@@ -143,7 +137,8 @@ impl<T, E> Slot<T, E> {
 }
 
 /// Closes the source after its last item, where a panic in its destructor is caught as well.
-fn fetch<T, E>(mut source: Source<T, E>, start: Instant) -> (Fetched<T, E>, Option<Source<T, E>>) {
+fn fetch<T, E>(mut source: Source<T, E>, timed: bool) -> (Fetched<T, E>, Option<Source<T, E>>) {
+    let start = timed.then(Instant::now);
     let mut rest = None;
     // A source that panicked is dropped, so nobody sees its broken state.
     let item = panic::catch_unwind(AssertUnwindSafe(|| {
@@ -151,7 +146,7 @@ fn fetch<T, E>(mut source: Source<T, E>, start: Instant) -> (Fetched<T, E>, Opti
         rest = Some(source).filter(|_| matches!(item, Some(Ok(_))));
         item
     }));
-    (Fetched { item, took: start.elapsed() }, rest)
+    (Fetched { item, took: start.map_or(Duration::ZERO, |start| start.elapsed()) }, rest)
 }
 
 /// What a spawner runs.
@@ -171,7 +166,7 @@ impl<T, E> Job<T, E> {
         };
         drop(state);
         let outer = INSIDE_JOB.replace(true);
-        let (fetched, source) = fetch(source, Instant::now());
+        let (fetched, source) = fetch(source, true);
         INSIDE_JOB.set(outer);
         slot.settle(Phase::Ready(fetched, source));
         slot.settled.notify_one();
