@@ -71,7 +71,10 @@ fn each_line(plan: &str, decorate: impl Fn(&str) -> String) -> String {
 }
 
 fn json_motion(kind: &str, slice: u32, receivers: u32, input: Value) -> Value {
-    json!({"Node Type": format!("{kind} Motion"), "Senders": 4, "Receivers": receivers, "Slice": slice, "Segments": 4, "Plans": [input]})
+    json!({
+        "Node Type": format!("{kind} Motion"), "Senders": 4, "Receivers": receivers,
+        "Slice": slice, "Segments": 4, "Plans": [input],
+    })
 }
 
 fn json_scan() -> Value {
@@ -99,16 +102,16 @@ fn a_plan_is_cut_into_slices_at_its_motions() {
 fn text_reads_the_same_however_it_was_saved() {
     let aligned =
         format!("   QUERY PLAN\n-------\n{}(8 rows)\n\n", each_line(JOIN, |l| format!(" {l}")));
+    let sql = "db=# explain select doc\n  -> 'a', '\n{\"a\": 1}'\ndb-# from ships;";
     let forms = [
         aligned.replace('\n', "\r\n"),
         aligned.replace('\n', "\r"),
         aligned.replace('\n', "\n\n"),
         aligned.replace(' ', "\u{a0}"),
         aligned.replace("    ", "\t"),
+        each_line(&aligned, |l| format!("\x1b[1;32m{l}\x1b[0m")),
         format!("\u{feff}{JOIN}"),
-        format!(
-            "Result\n\ndb=# explain select doc\n  -> 'a', '\n{{\"a\": 1}}'\ndb-# from ships;\n{aligned}Time: 1 ms\ndb=# "
-        ),
+        format!("Result\n\n{sql}\n{aligned}Time: 1 ms\ndb=# "),
         format!("```\n{}```", each_line(JOIN, |l| format!("      {l}")).trim_start()),
         format!(
             "+---+\n| QUERY PLAN |\n+---+\n{}+---+\n",

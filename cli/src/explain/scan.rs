@@ -47,19 +47,22 @@ pub fn statements(input: &str) -> Result<Vec<Statement>, Error> {
     let mut lines = Lines { rest: input, number: 1 };
     let mut header = None;
     let mut first = None;
-    while let Some(row) = lines.peek() {
+    let mut next = lines.peek();
+    while let Some(row) = next {
         if json::begins(lines.rest) {
             scanner.json(&mut lines)?;
             header = None;
+            next = lines.peek();
             continue;
         }
         lines.skip_line();
+        next = lines.peek();
         if row.text == frame::HEADER {
             scanner.close()?;
             header = Some(row.line);
             continue;
         }
-        scanner.text(&row, lines.peek().as_ref(), header.take().is_some())?;
+        scanner.text(&row, next.as_ref(), header.take().is_some())?;
         first.get_or_insert(row);
     }
     if let Some(line) = header {
@@ -116,7 +119,10 @@ impl Scanner {
             self.open = Some(Tree::new(row)?);
         } else if after_header {
             return Err(not_a_plan(row));
-        } else if text.starts_with("Optimizer:") || is_footer(text) {
+        } else if text.starts_with("Optimizer:")
+            || text.starts_with("Optimizer status:")
+            || is_footer(text)
+        {
             self.close()?;
         } else if let Some(tree) = &mut self.open {
             tree.push(row)?;
@@ -144,7 +150,7 @@ fn is_footer(text: &str) -> bool {
 
 fn not_a_plan(row: &Row) -> Error {
     let reason = format!(
-        "not a Greenplum or Cloudberry EXPLAIN: expected an operator such as `Gather Motion 3:1`, or JSON, but found {}",
+        "not a Greenplum or Cloudberry EXPLAIN: expected an operator or JSON, but found {}",
         excerpt(&row.text)
     );
     Error::at(row.line, reason)

@@ -67,7 +67,8 @@ pub fn is_root(row: &Row, next: Option<&Row>, after_header: bool) -> bool {
         return false;
     }
     let has_child = next.is_some_and(|next| next.after_arrow().is_some());
-    if annotations.contains("(cost=") || (after_header && has_child) {
+    let has_detail = next.is_some_and(|next| next.indent > row.indent && next.text.contains(": "));
+    if annotations.contains("(cost=") || (after_header && (has_child || has_detail)) {
         return true;
     }
     let known = fewest_inputs(kind) > 0
