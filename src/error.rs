@@ -1,5 +1,7 @@
 use std::{fmt, io};
 
+use crate::Failure;
+
 /// The result of a plancast call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -86,17 +88,43 @@ pub struct Error(Box<Inner>);
 struct Inner {
     kind: ErrorKind,
     message: String,
+    host: Option<String>,
+    failure: Option<Failure>,
 }
 
 impl Error {
     /// Makes an error of the caller's own, such as a batch source's.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Inner { kind, message: message.into() }))
+        Self(Box::new(Inner { kind, message: message.into(), host: None, failure: None }))
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// The address or name of the host where a query's trouble began, if it began on one.
+    pub fn host(&self) -> Option<&str> {
+        self.0.host.as_deref()
+    }
+
+    /// What the worker reported, if a task's failure is the cause.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.0.failure.as_ref()
+    }
+
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn on_host(mut self, host: &str) -> Self {
+        self.0.message = format!("host {host}: {}", self.0.message);
+        self.0.host = Some(host.into());
+        self
+    }
+
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn of_task(task: impl fmt::Display, failure: Failure) -> Self {
+        let mut error = Self::new(failure.kind, format!("{task}: {}", failure.message));
+        error.0.failure = Some(failure);
+        error
     }
 
     /// Wraps an error of the operating system. `doing` completes "cannot …".
@@ -130,6 +158,11 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// The longest start of `text` that has at most `bytes` bytes.
+pub(crate) fn prefix(text: &str, bytes: usize) -> &str {
+    &text[..(0..=bytes.min(text.len())).rfind(|end| text.is_char_boundary(*end)).unwrap_or(0)]
+}
 
 /// `error!(Kind, "format", …)` makes an [`Error`].
 macro_rules! error {

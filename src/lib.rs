@@ -2,12 +2,42 @@
 
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("plancast runs on 64-bit Linux only");
+
+// Each layer uses only those listed before it.
 mod deadline;
 mod error;
+mod failure;
+
+mod sys;
+
+mod plan;
+
+mod store;
+
 pub mod lookahead;
+
 #[cfg(feature = "dispatch")]
 #[allow(dead_code, unused_imports)]
 mod mailbox;
 
+mod worker;
+
 pub use deadline::Deadline;
 pub use error::{Error, ErrorKind, Result};
+pub use failure::Failure;
+#[cfg(feature = "dispatch")]
+pub use mailbox::{Batches, Output, Partition};
+pub use plan::{
+    Content, Edge, Key, Payload, Plan, PlanBuilder, PlanView, RoundView, Schema, StageId,
+};
+/// The version of rkyv that [`Schema`] types must be derived with.
+pub use rkyv;
+pub use store::{
+    Counters, Doorbell, EntryStat, EntryState, HandleStat, Keep, Reader, Reservation, Role, Stat,
+    Store, StoreOptions, View, Writer,
+};
+#[cfg(crash_points)]
+pub use sys::crash;
+pub use worker::{Inbox, Task};

@@ -7,7 +7,10 @@
 //! Nothing is synced, so a partition does not survive power loss. Neither does the query that
 //! could read it, and nothing is retried: a sync would slow every barrier to protect no reader.
 
+mod exchange;
 mod format;
+mod input;
+mod output;
 mod reader;
 mod spool;
 #[cfg(test)]
@@ -16,7 +19,10 @@ mod writer;
 
 use std::{fmt, io};
 
+pub(crate) use exchange::{Exchange, Handle, Locations, not_staged};
 pub(crate) use format::MAX_BATCH_BYTES;
+pub use input::{Batches, Partition};
+pub use output::Output;
 pub(crate) use reader::PartitionReader;
 pub(crate) use spool::{QueryDir, Spool};
 pub(crate) use writer::PartitionWriter;

@@ -1,0 +1,65 @@
+use crate::{Error, ErrorKind};
+
+/// The longest message that a failure carries.
+const MESSAGE_BYTES: usize = 4096;
+
+/// A task's failure, in the engine's own terms. The coordinator gets it back from
+/// [`Error::failure`].
+///
+/// ```
+/// let failure = plancast::Failure::new(22012, "division by zero").with_data(b"line 7");
+/// assert_eq!((failure.code(), failure.data()), (22012, &b"line 7"[..]));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Failure {
+    pub(crate) kind: ErrorKind,
+    pub(crate) code: i32,
+    pub(crate) message: String,
+    pub(crate) data: Vec<u8>,
+    pub(crate) is_consequence: bool,
+}
+
+impl Failure {
+    /// A failure with a code that plancast does not interpret. The message is cut at 4 KiB.
+    pub fn new(code: i32, message: impl Into<String>) -> Self {
+        let mut message = message.into();
+        message.truncate(crate::error::prefix(&message, MESSAGE_BYTES).len());
+        Self { kind: ErrorKind::Failed, code, message, data: Vec::new(), is_consequence: false }
+    }
+
+    /// Adds opaque bytes, such as a serialized error report.
+    pub fn with_data(self, data: &[u8]) -> Self {
+        Self { data: data.into(), ..self }
+    }
+
+    /// Marks it as a mere consequence of some other failure, such as a peer's stream that broke
+    /// off. The coordinator then allows half a second for the real cause to arrive.
+    pub fn consequence(self) -> Self {
+        Self { is_consequence: true, ..self }
+    }
+
+    /// The engine's code.
+    pub fn code(&self) -> i32 {
+        self.code
+    }
+
+    /// The engine's message.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// The opaque bytes.
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+}
+
+/// Keeps the kind. An error that only echoes someone else's trouble becomes a consequence.
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let kind = error.kind();
+        let is_consequence = matches!(kind, ErrorKind::Cancelled | ErrorKind::Unreachable);
+        Self { kind, is_consequence, ..Self::new(0, error.to_string()) }
+    }
+}

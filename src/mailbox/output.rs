@@ -1,0 +1,67 @@
+use std::sync::Arc;
+
+use super::{Exchange, PartitionId, PartitionWriter};
+use crate::error::error;
+use crate::{ErrorKind, Result};
+
+/// A producer's mailboxes for one consumer stage: a partition for each of its workers.
+///
+/// Nobody sees a partition before [`commit`](Self::commit); dropping this instead removes them. It
+/// keeps a file open for each.
+#[derive(Debug)]
+#[must_use = "the consumer gets nothing until `commit`"]
+pub struct Output {
+    exchange: Arc<Exchange>,
+    partitions: Vec<(PartitionId, PartitionWriter)>,
+}
+
+impl Output {
+    pub(super) fn create(
+        exchange: &Arc<Exchange>,
+        ids: impl Iterator<Item = PartitionId>,
+    ) -> Result<Self> {
+        let locations = &exchange.locations;
+        let create = |id| Ok((id, PartitionWriter::create(&locations.dir, id, locations.tag)?));
+        Ok(Self {
+            exchange: Arc::clone(exchange),
+            partitions: ids.map(create).collect::<Result<_>>()?,
+        })
+    }
+
+    /// How many partitions there are. The consumer with [index](crate::Task::index) `n` gets the `n`th.
+    pub fn partitions(&self) -> usize {
+        self.partitions.len()
+    }
+
+    /// Appends a batch of at most 64 MiB to one partition.
+    ///
+    /// # Errors
+    /// Those of [`Task::check`](crate::Task::check); `Full` for a full disk or a spent quota;
+    /// `TooLarge`; `InvalidInput` if there is no such partition.
+    pub fn write(&mut self, partition: usize, batch: &[u8]) -> Result<()> {
+        self.exchange.check()?;
+        let count = self.partitions.len();
+        let (_, writer) = self.partitions.get_mut(partition).ok_or_else(|| {
+            error!(
+                InvalidInput,
+                "there is no partition {partition}: the consumer has {count} workers"
+            )
+        })?;
+        self.exchange.charge(batch.len())?;
+        writer.write(batch)
+    }
+
+    /// Ends the stream of every partition. Their handles travel with the task's success.
+    ///
+    /// # Errors
+    /// As for [`write`](Self::write), except `Finished`.
+    pub fn commit(self) -> Result<()> {
+        match self.exchange.check() {
+            Err(error) if error.kind() != ErrorKind::Finished => return Err(error),
+            _ => {}
+        }
+        self.partitions
+            .into_iter()
+            .try_for_each(|(id, writer)| self.exchange.committed(id, writer.commit()?))
+    }
+}

@@ -1,0 +1,127 @@
+//! The container of plans and rounds: sections, found through an offset table.
+//!
+//! ```text
+//! 0   magic "PCEN"   4  version: u32   8  sections: u64   16  table offset: u64
+//! …   the sections, each at a multiple of 64
+//! …   the table: offset, length and tag of each section, as three u64
+//! ```
+//!
+//! Numbers are little-endian. Finding a section touches the header and one row, whatever the size.
+
+use rkyv::util::AlignedVec;
+
+use super::{Payload, Tag};
+use crate::Result;
+use crate::error::error;
+
+const MAGIC: &[u8; 4] = b"PCEN";
+const VERSION: u32 = 1;
+const HEADER_BYTES: usize = 24;
+const ROW_BYTES: usize = 24;
+const ALIGNMENT: usize = 64;
+
+pub(crate) type Buffer = AlignedVec<ALIGNMENT>;
+
+#[derive(Debug)]
+pub(super) struct EnvelopeBuilder {
+    bytes: Buffer,
+    table: Vec<[u64; 3]>,
+}
+
+impl EnvelopeBuilder {
+    /// Starts with `sections` empty sections.
+    pub(super) fn new(sections: usize) -> Self {
+        let mut bytes = Buffer::new();
+        bytes.resize(HEADER_BYTES, 0);
+        Self { bytes, table: vec![[0; 3]; sections] }
+    }
+
+    pub(super) fn sections(&self) -> usize {
+        self.table.len()
+    }
+
+    pub(super) fn push(&mut self, payload: Payload<'_>) {
+        self.table.push([0; 3]);
+        self.set(self.table.len() - 1, payload);
+    }
+
+    pub(super) fn set(&mut self, section: usize, payload: Payload<'_>) {
+        let mut offset = 0;
+        if !payload.bytes.is_empty() {
+            offset = self.bytes.len().next_multiple_of(ALIGNMENT);
+            self.bytes.resize(offset, 0);
+            self.bytes.extend_from_slice(payload.bytes);
+        }
+        self.table[section] = [offset as u64, payload.bytes.len() as u64, payload.tag.0];
+    }
+
+    pub(super) fn finish(mut self) -> Buffer {
+        let table_offset = self.bytes.len() as u64;
+        for number in self.table.as_flattened() {
+            self.bytes.extend_from_slice(&number.to_le_bytes());
+        }
+        self.bytes[..4].copy_from_slice(MAGIC);
+        self.bytes[4..8].copy_from_slice(&VERSION.to_le_bytes());
+        self.bytes[8..16].copy_from_slice(&(self.table.len() as u64).to_le_bytes());
+        self.bytes[16..24].copy_from_slice(&table_offset.to_le_bytes());
+        self.bytes
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Envelope<'a> {
+    bytes: &'a [u8],
+    table: &'a [[u8; ROW_BYTES]],
+}
+
+impl<'a> Envelope<'a> {
+    pub(super) fn open(bytes: &'a [u8]) -> Result<Self> {
+        let header = bytes.first_chunk::<HEADER_BYTES>().filter(|header| header.starts_with(MAGIC));
+        let [first, sections, table_offset] = numbers(header.ok_or_else(damaged)?);
+        let version = (first >> 32) as u32;
+        if version != VERSION {
+            return Err(error!(
+                Version,
+                "the plan has format version {version}, but this build reads {VERSION}; upgrade \
+                 the readers before the coordinator"
+            ));
+        }
+        let (table, _) = bytes.get(table_offset as usize..).ok_or_else(damaged)?.as_chunks();
+        Ok(Self { bytes, table: table.get(..sections as usize).ok_or_else(damaged)? })
+    }
+
+    pub(super) fn sections(self) -> usize {
+        self.table.len()
+    }
+
+    pub(super) fn section(self, section: usize) -> Result<Payload<'a>> {
+        let [offset, len, tag] = numbers(self.table.get(section).ok_or_else(damaged)?);
+        let bytes = self.bytes.get(offset as usize..).and_then(|rest| rest.get(..len as usize));
+        Ok(Payload { bytes: bytes.ok_or_else(damaged)?, tag: Tag(tag) })
+    }
+
+    /// A section that is a list of rows of `N` numbers.
+    pub(super) fn rows<const N: usize>(
+        self,
+        section: usize,
+    ) -> Result<impl ExactSizeIterator<Item = [u32; N]> + use<'a, N>> {
+        let (numbers, _) = self.section(section)?.bytes.as_chunks::<4>();
+        let (rows, _) = numbers.as_chunks::<N>();
+        Ok(rows.iter().map(|row| row.map(u32::from_le_bytes)))
+    }
+}
+
+/// The inverse of [`Envelope::rows`].
+pub(super) fn encode_rows<const N: usize>(rows: impl IntoIterator<Item = [u32; N]>) -> Vec<u8> {
+    rows.into_iter().flatten().flat_map(u32::to_le_bytes).collect()
+}
+
+fn numbers(row: &[u8; 24]) -> [u64; 3] {
+    let (words, _) = row.as_chunks();
+    std::array::from_fn(|i| u64::from_le_bytes(words[i]))
+}
+
+#[cold]
+pub(super) fn damaged() -> crate::Error {
+    error!(Damaged, "the plan's offset table is damaged; publish the plan again")
+}

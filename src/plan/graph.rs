@@ -1,0 +1,197 @@
+//! A plan: stages, the edges between them, and a section common to all.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::envelope::{Buffer, Envelope, EnvelopeBuilder, damaged, encode_rows};
+use super::payload::sealed::Encode;
+use super::{Content, Payload, Tag};
+use crate::Result;
+use crate::error::error;
+
+// The envelope's sections.
+const COMMON: usize = 0;
+const EDGES: usize = 1;
+const FIRST_STAGE: usize = 2;
+
+/// A stage's number: its position among the plan's stages, from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct StageId(pub u32);
+
+impl fmt::Display for StageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// How one stage feeds another. It matters only to staged dispatch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Edge {
+    /// Rows flow while both stages run, so they start together.
+    Streaming = 0,
+    /// The consumer takes in everything before it goes on, but they still start together.
+    PipelineBreaker = 1,
+    /// The producer writes mailboxes, and the consumer starts once it has finished.
+    Materialized = 2,
+}
+
+/// An immutable, serialized graph of stages. Clones share the bytes.
+///
+/// Keep it and it is a prepared plan: hosts hold their copy until the last clone is dropped, and
+/// running it again sends only the round.
+///
+/// ```
+/// use plancast::{Edge, Plan};
+///
+/// let mut plan = Plan::builder();
+/// let (scan, join) = (plan.stage("scan orders")?, plan.stage("hash join")?);
+/// plan.edge(scan, join, Edge::Streaming);
+/// let plan = plan.build()?;
+/// assert_eq!(plan.view().stage(join)?.bytes(), b"hash join");
+/// # Ok::<(), plancast::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Plan(pub(crate) Arc<Serialized>);
+
+pub(crate) struct Serialized {
+    pub(crate) bytes: Buffer,
+    /// What dispatch derives from the bytes, once. Its type belongs to a higher layer.
+    #[cfg(feature = "dispatch")]
+    pub(crate) derived: std::sync::OnceLock<Arc<dyn std::any::Any + Send + Sync>>,
+}
+
+impl Plan {
+    /// Starts an empty plan.
+    pub fn builder() -> PlanBuilder {
+        PlanBuilder { envelope: EnvelopeBuilder::new(FIRST_STAGE), edges: Vec::new() }
+    }
+
+    /// A plan with no stages, whose common section is `content`. Readers get it back from
+    /// [`View::bytes`](crate::View::bytes) or [`View::get`](crate::View::get).
+    ///
+    /// # Errors
+    /// `InvalidInput` if a value cannot be serialized.
+    pub fn new(content: &(impl Content + ?Sized)) -> Result<Self> {
+        let mut plan = Self::builder();
+        plan.common(content)?;
+        plan.build()
+    }
+
+    /// The serialized size in bytes.
+    pub fn size(&self) -> usize {
+        self.0.bytes.len()
+    }
+
+    /// The plan as a reader sees it.
+    pub fn view(&self) -> PlanView<'_> {
+        PlanView(&self.0.bytes)
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Plan({} bytes)", self.size())
+    }
+}
+
+impl Encode for Plan {
+    fn encode<R>(&self, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
+        Ok(sink(Payload { bytes: &self.0.bytes, tag: Tag::PLAN }))
+    }
+}
+
+/// Builds a [`Plan`], serializing each stage as it is added.
+#[derive(Debug)]
+pub struct PlanBuilder {
+    envelope: EnvelopeBuilder,
+    edges: Vec<[u32; 3]>,
+}
+
+impl PlanBuilder {
+    /// Sets the section that every stage shares, such as a range table.
+    ///
+    /// # Errors
+    /// `InvalidInput` if a value cannot be serialized.
+    pub fn common(&mut self, content: &(impl Content + ?Sized)) -> Result<()> {
+        content.encode(|payload| self.envelope.set(COMMON, payload))
+    }
+
+    /// Adds a stage.
+    ///
+    /// # Errors
+    /// `InvalidInput` if a value cannot be serialized; `TooLarge` past 2³² stages.
+    pub fn stage(&mut self, content: &(impl Content + ?Sized)) -> Result<StageId> {
+        let id = u32::try_from(self.envelope.sections() - FIRST_STAGE)
+            .map_err(|_| error!(TooLarge, "a plan holds at most 2^32 stages"))?;
+        content.encode(|payload| self.envelope.push(payload))?;
+        Ok(StageId(id))
+    }
+
+    /// Says that `from` feeds `to`.
+    pub fn edge(&mut self, from: StageId, to: StageId, kind: Edge) {
+        self.edges.push([from.0, to.0, kind as u32]);
+    }
+
+    /// Seals the plan.
+    ///
+    /// # Errors
+    /// `InvalidInput` if an edge names a stage that was not added.
+    pub fn build(mut self) -> Result<Plan> {
+        let stages = self.envelope.sections() - FIRST_STAGE;
+        if let Some([from, to, _]) = self.edges.iter().find(|e| e[0].max(e[1]) as usize >= stages) {
+            return Err(error!(
+                InvalidInput,
+                "an edge joins stages {from} and {to}, but the plan has {stages} stages"
+            ));
+        }
+        self.envelope.set(EDGES, Payload::opaque(&encode_rows(self.edges)));
+        Ok(Plan(Arc::new(Serialized {
+            bytes: self.envelope.finish(),
+            #[cfg(feature = "dispatch")]
+            derived: std::sync::OnceLock::new(),
+        })))
+    }
+}
+
+/// A plan, read in place. Reaching one stage touches no other.
+///
+/// Every method gives `Damaged` if the offset table is, and `Version` for a newer format.
+#[derive(Clone, Copy)]
+pub struct PlanView<'a>(pub(crate) &'a [u8]);
+
+impl<'a> PlanView<'a> {
+    /// The section that every stage shares; empty if none was set.
+    pub fn common(self) -> Result<Payload<'a>> {
+        Envelope::open(self.0)?.section(COMMON)
+    }
+
+    /// How many stages there are.
+    pub fn stages(self) -> Result<usize> {
+        Envelope::open(self.0)?.sections().checked_sub(FIRST_STAGE).ok_or_else(damaged)
+    }
+
+    /// One stage, or `NotFound`.
+    pub fn stage(self, id: StageId) -> Result<Payload<'a>> {
+        let stages = self.stages()?;
+        if id.0 as usize >= stages {
+            return Err(error!(NotFound, "there is no stage {id}: the plan has {stages} stages"));
+        }
+        Envelope::open(self.0)?.section(FIRST_STAGE + id.0 as usize)
+    }
+
+    /// Every edge, as producer, consumer and kind, in the order that they were added.
+    pub fn edges(self) -> Result<Vec<(StageId, StageId, Edge)>> {
+        const KINDS: [Edge; 3] = [Edge::Streaming, Edge::PipelineBreaker, Edge::Materialized];
+        let edge = |[from, to, kind]: [u32; 3]| {
+            Ok((StageId(from), StageId(to), *KINDS.get(kind as usize).ok_or_else(damaged)?))
+        };
+        Envelope::open(self.0)?.rows(EDGES)?.map(edge).collect()
+    }
+}
+
+impl fmt::Debug for PlanView<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PlanView({} bytes)", self.0.len())
+    }
+}

@@ -1,0 +1,16 @@
+//! Keys, plans and rounds, and their byte formats. Pure data: no I/O and no shared memory.
+
+mod envelope;
+mod graph;
+mod key;
+mod payload;
+mod wave;
+
+pub use graph::{Edge, Plan, PlanBuilder, PlanView, StageId};
+pub use key::Key;
+pub(crate) use payload::Tag;
+pub use payload::{Content, Payload, Schema};
+pub use wave::RoundView;
+pub(crate) use wave::TaskView;
+#[cfg(feature = "dispatch")]
+pub(crate) use wave::encode_round;

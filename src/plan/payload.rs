@@ -1,0 +1,200 @@
+//! Bytes that know their type: opaque, or an rkyv archive with a schema id.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+
+use rkyv::api::high::{HighSerializer, HighValidator};
+use rkyv::bytecheck::CheckBytes;
+use rkyv::rancor::BoxedError;
+use rkyv::ser::allocator::ArenaHandle;
+use rkyv::util::AlignedVec;
+use rkyv::validation::{Validator, archive::ArchiveValidator, shared::SharedValidator};
+use rkyv::{Archive, Archived, Serialize};
+
+use crate::Result;
+use crate::error::error;
+
+/// An rkyv type that can be published and viewed in place.
+///
+/// ```
+/// #[derive(rkyv::Archive, rkyv::Serialize)]
+/// struct Scan {
+///     table: String,
+/// }
+///
+/// impl plancast::Schema for Scan {
+///     const NAME: &str = "engine.Scan/1";
+/// }
+/// ```
+pub trait Schema:
+    Archive<Archived: for<'a> CheckBytes<HighValidator<'a, BoxedError>>>
+    + for<'a> Serialize<HighSerializer<AlignedVec, ArenaHandle<'a>, BoxedError>>
+{
+    /// Identifies the type between programs; change it whenever the fields change. Validation
+    /// proves only that bytes have the right shape, and two types can share a shape.
+    const NAME: &str;
+
+    /// How many boxes, vectors and strings may nest. Checking recurses, so the limit is what
+    /// keeps a deep archive from overflowing the stack.
+    const MAX_DEPTH: usize = 512;
+}
+
+/// Says what a run of bytes holds. For an archive, the low byte is rkyv's format and the rest is a
+/// hash of the schema's name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(unreachable_pub)] // Named by the sealed trait.
+pub struct Tag(pub(crate) u64);
+
+impl Tag {
+    pub(crate) const OPAQUE: Self = Self(0);
+    pub(crate) const PLAN: Self = Self(1);
+    pub(crate) const ROUND: Self = Self(2);
+    const ARCHIVE_BIT: u64 = 0x80;
+
+    fn of<T: Schema>() -> Self {
+        Self(const { fnv1a(T::NAME.as_bytes()) << 8 } | rkyv_format())
+    }
+
+    fn is_archive(self) -> bool {
+        self.0 & Self::ARCHIVE_BIT != 0
+    }
+}
+
+const fn fnv1a(mut bytes: &[u8]) -> u64 {
+    let mut hash = 0xcbf2_9ce4_8422_2325_u64;
+    while let [byte, rest @ ..] = bytes {
+        hash = (hash ^ *byte as u64).wrapping_mul(0x100_0000_01b3);
+        bytes = rest;
+    }
+    hash
+}
+
+/// Any crate in a program can change rkyv's byte order, alignment and pointer width through its
+/// features, so they are observed rather than assumed.
+fn rkyv_format() -> u64 {
+    let big_endian = std::any::type_name::<Archived<u32>>().ends_with("be");
+    let unaligned = align_of::<Archived<u32>>() == 1;
+    Tag::ARCHIVE_BIT
+        | u64::from(big_endian) << 5
+        | u64::from(unaligned) << 4
+        | size_of::<Archived<usize>>() as u64
+}
+
+/// What can be published, or be a stage or parameters: bytes, text, a [`Schema`] value or a
+/// [`Plan`](crate::Plan).
+pub trait Content: sealed::Encode {}
+
+impl<T: sealed::Encode + ?Sized> Content for T {}
+
+pub(super) mod sealed {
+    #[allow(unreachable_pub)]
+    pub trait Encode {
+        /// Lends the encoded form to `sink`.
+        fn encode<R>(&self, sink: impl FnOnce(super::Payload<'_>) -> R) -> crate::Result<R>;
+    }
+}
+
+macro_rules! opaque_content {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        impl<$($generics)*> sealed::Encode for $type {
+            fn encode<R>(&self, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
+                Ok(sink(Payload::opaque(self.as_ref())))
+            }
+        }
+    )*};
+}
+opaque_content!([] [u8], [const N: usize] [u8; N], [] Vec<u8>, [] str, [] String);
+
+impl<T: Schema> sealed::Encode for T {
+    fn encode<R>(&self, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
+        let bytes = rkyv::to_bytes::<BoxedError>(self)
+            .map_err(|e| error!(InvalidInput, "cannot serialize a {}: {e}", T::NAME))?;
+        Ok(sink(Payload { bytes: &bytes, tag: Tag::of::<T>() }))
+    }
+}
+
+/// One piece of a plan or round, borrowed in place.
+#[derive(Clone, Copy, Default)]
+pub struct Payload<'a> {
+    pub(crate) bytes: &'a [u8],
+    pub(crate) tag: Tag,
+}
+
+impl<'a> Payload<'a> {
+    pub(crate) fn opaque(bytes: &'a [u8]) -> Self {
+        Self { bytes, tag: Tag::OPAQUE }
+    }
+
+    /// The bytes, whatever their type.
+    pub fn bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// Checks that the bytes are a well-formed `T`, and returns it without copying.
+    ///
+    /// # Errors
+    /// `WrongType` if something else was stored, `TooLarge` past [`Schema::MAX_DEPTH`], and
+    /// `Damaged` if the archive is malformed.
+    pub fn get<T: Schema>(self) -> Result<&'a Archived<T>> {
+        self.expect::<T>()?;
+        // The root takes one level, and rkyv fails on *reaching* its limit.
+        let depth = NonZeroUsize::new(T::MAX_DEPTH.saturating_add(2));
+        let archive = ArchiveValidator::with_max_depth(self.bytes, depth);
+        let mut validator = Validator::new(archive, SharedValidator::new());
+        rkyv::api::access_with_context::<_, _, BoxedError>(self.bytes, &mut validator).map_err(
+            |e| {
+                let trace = e.to_string();
+                match trace.lines().next().unwrap_or_default() {
+                    _ if trace.contains("maximum subtree depth") => error!(
+                        TooLarge,
+                        "the {} is nested deeper than the limit of {}; flatten it, or raise \
+                     Schema::MAX_DEPTH",
+                        T::NAME,
+                        T::MAX_DEPTH
+                    ),
+                    cause => error!(Damaged, "the archive of {} is damaged: {cause}", T::NAME),
+                }
+            },
+        )
+    }
+
+    /// Like [`get`](Self::get), but compares only the schema id and does not walk the archive.
+    ///
+    /// # Safety
+    /// The bytes must be an unaltered archive of this very `T`, whose alignment is at most 64.
+    ///
+    /// # Errors
+    /// `WrongType` if something else was stored.
+    #[allow(unsafe_code)]
+    pub unsafe fn get_unchecked<T: Schema>(self) -> Result<&'a Archived<T>> {
+        self.expect::<T>()?;
+        // SAFETY: the caller vouches for the archive, and every payload is aligned to 64.
+        Ok(unsafe { rkyv::access_unchecked(self.bytes) })
+    }
+
+    fn expect<T: Schema>(self) -> Result<()> {
+        let (wanted, name) = (Tag::of::<T>(), T::NAME);
+        if self.tag == wanted {
+            Ok(())
+        } else if !self.tag.is_archive() {
+            Err(error!(WrongType, "expected a {name}, but found opaque bytes; read them as bytes"))
+        } else if self.tag.0 >> 8 == wanted.0 >> 8 {
+            Err(error!(
+                WrongType,
+                "the {name} was archived with other rkyv format features (byte order, alignment \
+                 or pointer width); build both programs with the same"
+            ))
+        } else {
+            Err(error!(
+                WrongType,
+                "expected a {name}, but found another type; compare Schema::NAME on both sides"
+            ))
+        }
+    }
+}
+
+impl fmt::Debug for Payload<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Payload({} bytes)", self.bytes.len())
+    }
+}

@@ -1,0 +1,149 @@
+//! Doorbells: a futex cannot be polled, so a handle can ask for a descriptor instead.
+//!
+//! The handle arms its slot, looks at its condition once more, and polls. A waker changes the
+//! condition, disarms the slot and writes to the pipe. As in `signal`, a `SeqCst` fence on each
+//! side makes one of them see the other.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::attachment::Attachment;
+use super::segment::Segment;
+use crate::Result;
+use crate::sys::bell::Bell;
+use crate::sys::fork::without_fork;
+use crate::sys::sync::{Relaxed, SeqCst, fence};
+use crate::sys::{crash_point, file};
+
+// `Slot::bell` is a link to a bucket, or one of these.
+const ANY_BUCKET: u32 = u32::MAX;
+const NO_BUCKET: u32 = u32::MAX - 1;
+
+/// How many other handles' pipes a process keeps open.
+const CACHED_BELLS: usize = 32;
+
+/// A descriptor that becomes readable when it is worth asking its handle again, for `epoll`,
+/// PostgreSQL's latches or an async runtime.
+///
+/// Call [`clear`](Self::clear), try everything that you wait for (`try_view`, `try_next`), and poll
+/// if nothing was ready. Each miss arms the doorbell. It can ring for nothing. A death rings no bell
+/// until somebody notices it, so try again at least every [`Doorbell::PATIENCE`].
+#[derive(Clone, Debug)]
+pub struct Doorbell(Arc<Attachment>);
+
+impl Doorbell {
+    /// The longest poll with which deaths are still noticed within a second.
+    pub const PATIENCE: Duration = super::signal::WAIT_SLICE;
+
+    pub(crate) fn new(attachment: &Arc<Attachment>) -> Result<Self> {
+        attachment.check_process()?;
+        let segment = &attachment.segment;
+        // The gate also keeps two threads from making a pipe each.
+        without_fork(|| {
+            if attachment.bell.get().is_none() {
+                let group = file::shared_group(&file::metadata(&segment.file)?);
+                let bell = Bell::create(&segment.bell_path(attachment.slot), group)?;
+                crash_point!("bell.created");
+                attachment.bell.get_or_init(|| bell);
+            }
+            Ok(Self(Arc::clone(attachment)))
+        })
+    }
+
+    /// Makes the descriptor unreadable until it rings again.
+    pub fn clear(&self) {
+        if !self.0.is_inherited() {
+            self.bell().clear();
+        }
+    }
+
+    fn bell(&self) -> &Bell {
+        self.0.bell.get().expect("a doorbell is made only after its pipe")
+    }
+}
+
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell().as_fd()
+    }
+}
+
+impl AsRawFd for Doorbell {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl Attachment {
+    /// Arms the doorbell for a bucket, or just for inboxes. False if the handle has none.
+    #[inline]
+    pub(crate) fn arm(&self, bucket: Option<usize>) -> bool {
+        if self.bell.get().is_none() {
+            return false;
+        }
+        let wanted = bucket.map_or(NO_BUCKET, |bucket| bucket as u32 + 1);
+        // Relaxed: ordered by the fence.
+        let _ = self.segment.slots[self.slot].bell.fetch_update(Relaxed, Relaxed, |armed| {
+            Some(if armed == 0 || armed == wanted { wanted } else { ANY_BUCKET })
+        });
+        fence(SeqCst); // Pairs with the fences in `ring` and `ring_bucket`.
+        crash_point!("bell.armed");
+        if let Some(bucket) = bucket {
+            self.segment.buckets[bucket].signal.announce_doorbell();
+        }
+        true
+    }
+
+    pub(crate) fn ring_self(&self) {
+        self.segment.ring(self.slot);
+    }
+}
+
+/// Open pipes by slot and incarnation, so that ringing is one `write`.
+#[derive(Default)]
+pub(super) struct Ringer(Mutex<[Option<(usize, u64, Bell)>; CACHED_BELLS]>);
+
+impl Segment {
+    fn bell_path(&self, slot: usize) -> PathBuf {
+        self.path.with_file_name(format!(".plancast-{:016x}-{slot}", self.geometry.id))
+    }
+
+    pub(super) fn ring_bucket(&self, bucket: usize) {
+        fence(SeqCst); // Pairs with the fence in `arm`.
+        for slot in self.used_slots() {
+            let armed = self.slots[slot].bell.load(Relaxed); // Ordered by the fence.
+            if armed == ANY_BUCKET || armed as usize == bucket + 1 {
+                self.ring(slot);
+            }
+        }
+    }
+
+    /// Rings a slot's doorbell if it is armed.
+    pub(super) fn ring(&self, slot: usize) {
+        fence(SeqCst); // Pairs with the fence in `arm`, and orders the accesses below.
+        let Some(record) = self.slots.get(slot) else { return };
+        if record.bell.load(Relaxed) == 0 || record.bell.swap(0, Relaxed) == 0 {
+            return;
+        }
+        crash_point!("bell.disarmed");
+        let incarnation = self.slot_word(slot).incarnation();
+        // Never wait for the cache: in a forked child, its lock may belong to a thread that is gone.
+        let mut cache = self.ringer.0.try_lock().ok();
+        let mut uncached = None;
+        let place = cache.as_mut().map_or(&mut uncached, |cache| &mut cache[slot % CACHED_BELLS]);
+        if place.as_ref().is_none_or(|cached| (cached.0, cached.1) != (slot, incarnation)) {
+            *place = Bell::open(&self.bell_path(slot)).ok().map(|bell| (slot, incarnation, bell));
+        }
+        if let Some((_, _, bell)) = place {
+            bell.ring();
+        }
+    }
+
+    pub(super) fn remove_bell(&self, slot: usize) {
+        self.slots[slot].bell.store(0, Relaxed); // Nobody is left to arm it.
+        let _ = std::fs::remove_file(self.bell_path(slot));
+        crash_point!("bell.removed");
+    }
+}

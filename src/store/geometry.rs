@@ -1,0 +1,165 @@
+//! The file's fixed header, and the offsets that follow from it.
+
+use crate::Result;
+use crate::error::error;
+
+pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"plancast");
+const VERSION: u64 = 1;
+pub(super) const HEADER_BYTES: usize = 64;
+
+/// Regions that are mapped or punched on their own start and end at multiples of the largest page
+/// size that Linux uses, so the format does not depend on the kernel's.
+pub(super) const REGION_ALIGNMENT: u64 = 64 << 10;
+/// The arena's unit of allocation.
+pub(super) const BLOCK_BYTES: u64 = 512;
+
+/// A slot's number must fit the 16 bits that the packed words give it.
+const MAX_SLOTS: u64 = 1 << 16;
+const MAX_ENTRIES: u64 = 1 << 20;
+/// Far beyond any machine, and small enough that no sum of sizes can overflow.
+const MAX_BYTES: u64 = 1 << 46;
+
+/// What a store's creator chose.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub(super) size: u64,
+    pub(super) entries: u64,
+    pub(super) slots: u64,
+    pub(super) max_plan: u64,
+    pub(super) max_overflow: u64,
+}
+
+/// Where an array of records starts in the file, and how many it has.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Array {
+    pub(super) offset: usize,
+    pub(super) count: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Geometry {
+    pub(super) limits: Limits,
+    /// Random, so that a store is not mistaken for an earlier one of the same name.
+    pub(super) id: u64,
+    /// The length of a bitmap with a bit per slot.
+    pub(super) slot_words: usize,
+    pub(super) status: Array,
+    pub(super) allocator: Array,
+    pub(super) totals: Array,
+    pub(super) slots: Array,
+    pub(super) inboxes: Array,
+    pub(super) buckets: Array,
+    pub(super) entries: Array,
+    pub(super) holders: Array,
+    pub(super) names: Array,
+    pub(super) reasons: Array,
+    pub(super) plans: Array,
+    pub(super) queue: Array,
+    pub(super) freed: Array,
+    pub(super) blocks: Array,
+    /// The arena runs from here to `tail`, where the sparse part of the file begins.
+    pub(super) arena: u64,
+    pub(super) tail: u64,
+}
+
+impl Geometry {
+    pub(super) fn new(limits: Limits, id: u64) -> Result<Self> {
+        for (name, value, most) in [
+            ("size", limits.size, MAX_BYTES),
+            ("entries", limits.entries, MAX_ENTRIES),
+            ("slots", limits.slots, MAX_SLOTS),
+            ("plan limit", limits.max_plan, MAX_BYTES),
+            ("overflow limit", limits.max_overflow.max(1), MAX_BYTES),
+        ] {
+            if !(1..=most).contains(&value) {
+                return Err(error!(
+                    InvalidInput,
+                    "a store's {name} must be 1 to {most}, not {value}"
+                ));
+            }
+        }
+        let (entries, slots) = (limits.entries as usize, limits.slots as usize);
+        let slot_words = slots.div_ceil(64);
+        let tail = limits.size - limits.size % REGION_ALIGNMENT;
+        let mut end = HEADER_BYTES;
+        let mut array = |count: usize, record_bytes: usize| {
+            let offset = end;
+            end = (end + count * record_bytes).next_multiple_of(64);
+            Array { offset, count }
+        };
+        let mut geometry = Self {
+            limits,
+            id,
+            slot_words,
+            status: array(1, 64),
+            allocator: array(1, 64),
+            totals: array(1, 64),
+            slots: array(slots, 128),
+            inboxes: array(slots, 512),
+            buckets: array(entries.next_power_of_two(), 16),
+            entries: array(entries, 128),
+            holders: array(entries * slot_words, 8),
+            names: array(entries * slot_words, 8),
+            reasons: array(entries, 256),
+            plans: array(entries, 4),
+            queue: array(entries, 4),
+            freed: array(entries.div_ceil(64), 8),
+            blocks: array((tail / BLOCK_BYTES / 64) as usize, 8),
+            arena: 0,
+            tail,
+        };
+        geometry.arena = (end as u64).next_multiple_of(REGION_ALIGNMENT);
+        if geometry.arena >= tail {
+            return Err(error!(
+                InvalidInput,
+                "a store of {} bytes is too small for {entries} entries and {slots} slots; give it \
+                 at least {} bytes, or fewer of those",
+                limits.size,
+                geometry.arena + 2 * REGION_ALIGNMENT
+            ));
+        }
+        geometry.blocks.count = (geometry.arena_bytes() / BLOCK_BYTES / 64) as usize;
+        Ok(geometry)
+    }
+
+    pub(super) fn arena_bytes(&self) -> u64 {
+        self.tail - self.arena
+    }
+
+    /// Magic, version with entries, slots, size, plan limit, overflow limit, id, and a checksum.
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let Limits { size, entries, slots, max_plan, max_overflow } = self.limits;
+        let fields = [MAGIC, VERSION | entries << 32, slots, size, max_plan, max_overflow, self.id];
+        fields.into_iter().chain([checksum(fields)]).flat_map(u64::to_le_bytes).collect()
+    }
+
+    pub(super) fn decode(
+        header: &[u8; HEADER_BYTES],
+        store: impl std::fmt::Display,
+    ) -> Result<Self> {
+        let (words, _) = header.as_chunks();
+        let [fields @ .., sum]: [u64; 8] = std::array::from_fn(|i| u64::from_le_bytes(words[i]));
+        let [magic, packed, slots, size, max_plan, max_overflow, id] = fields;
+        let (version, entries) = (packed & 0xffff_ffff, packed >> 32);
+        if magic != MAGIC {
+            return Err(error!(Damaged, "{store} is not a plancast store; choose another name"));
+        }
+        if version != VERSION {
+            return Err(error!(
+                Version,
+                "{store} has format version {version}, but this build reads version {VERSION}; use \
+                 the release that made it, or a store of another name"
+            ));
+        }
+        Self::new(Limits { size, entries, slots, max_plan, max_overflow }, id)
+            .ok()
+            .filter(|_| sum == checksum(fields))
+            .ok_or_else(|| {
+                error!(Damaged, "{store} has a damaged header; remove it and create it again")
+            })
+    }
+}
+
+fn checksum(fields: [u64; 7]) -> u64 {
+    fields.iter().fold(0, |sum, field| (sum ^ field).wrapping_mul(0x100_0000_01b3).rotate_left(29))
+}

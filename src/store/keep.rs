@@ -1,0 +1,96 @@
+use std::time::Duration;
+
+use super::word::Word;
+use crate::Result;
+use crate::error::error;
+
+/// How long an entry stays, and what to do if the store is full.
+///
+/// ```
+/// use std::time::Duration;
+/// use plancast::Keep;
+///
+/// let for_sixteen = Keep::claims(16).ttl(Duration::from_secs(30));
+/// let for_these_three = Keep::named([4, 5, 9]).wait_for_space();
+/// let until_i_say_so = Keep::lease();
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Keep {
+    pub(super) claims: u32,
+    pub(super) names: Vec<u32>,
+    pub(super) flags: u64,
+    pub(super) ttl: Option<Duration>,
+    pub(super) wait_for_space: bool,
+}
+
+impl Keep {
+    /// The time to live of an entry with claims, unless another is given.
+    pub const DEFAULT_TTL: Duration = Duration::from_secs(600);
+
+    /// Until `readers` views have been taken and released. The entry outlives its writer.
+    pub fn claims(readers: u32) -> Self {
+        Self {
+            claims: readers,
+            names: Vec::new(),
+            flags: 0,
+            ttl: Some(Self::DEFAULT_TTL),
+            wait_for_space: false,
+        }
+    }
+
+    /// Until each of these [named readers](crate::Store::named_reader) has taken and released one
+    /// view. Names are below the store's number of slots. The entry outlives its writer.
+    pub fn named(readers: impl IntoIterator<Item = u32>) -> Self {
+        Self { names: readers.into_iter().collect(), flags: Word::NAMED, ..Self::claims(0) }
+    }
+
+    /// For any number of views, until [`Writer::end_lease`](crate::Writer::end_lease), or until the
+    /// writer is dropped or dies. It has no time to live unless one is given.
+    pub fn lease() -> Self {
+        Self { flags: Word::LEASED | Word::BOUND, ttl: None, ..Self::claims(0) }
+    }
+
+    /// Voids whatever claims or lease are left this long after the reservation. Views stay valid.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        Self { ttl: Some(ttl), ..self }
+    }
+
+    /// Waits for room until the deadline, rather than failing at once on a full store.
+    pub fn wait_for_space(self) -> Self {
+        Self { wait_for_space: true, ..self }
+    }
+
+    /// For a round's tasks, which mean nothing without the writer that collects their outcomes.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn tasks(count: u32) -> Self {
+        Self { flags: Word::NAMED | Word::BOUND, ttl: None, ..Self::named(0..count) }
+    }
+
+    /// For a plan that rounds will link to.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn plan() -> Self {
+        Self { flags: Word::LEASED | Word::BOUND | Word::PLAN, ..Self::lease() }
+    }
+
+    pub(super) fn validate(&self, slots: usize) -> Result<()> {
+        if self.claims == 0 && self.names.is_empty() && self.flags & Word::LEASED == 0 {
+            return Err(error!(
+                InvalidInput,
+                "nobody could read this entry; give it a reader or a lease"
+            ));
+        }
+        self.names.iter().try_for_each(|name| check_name(*name, slots))
+    }
+}
+
+pub(super) fn check_name(name: u32, slots: usize) -> Result<()> {
+    if (name as usize) < slots {
+        return Ok(());
+    }
+    Err(error!(
+        InvalidInput,
+        "reader {name} is out of range: this store names readers 0 to {}; create it with more slots",
+        slots - 1
+    ))
+}

@@ -1,0 +1,46 @@
+//! The store: one host's shared-memory hash table of entries, and an arena for their bytes.
+//!
+//! From the bottom up: `layout` and `word` are the format, and `segment` maps it. `table`, `entry`,
+//! `inbox` and `signal` are the lock-free protocols; `arena` and `publish` run under the writers'
+//! `lock`. `attachment` ties a process to a slot, and `recovery` undoes what a dead one left. The
+//! rest are the public handles.
+
+mod arena;
+mod attachment;
+mod check;
+mod doorbell;
+mod entry;
+#[allow(unsafe_code)]
+mod extent;
+mod geometry;
+pub(crate) mod inbox;
+mod keep;
+mod layout;
+mod lock;
+mod open;
+mod owner;
+mod publish;
+mod reader;
+mod recovery;
+mod reservation;
+mod segment;
+mod signal;
+mod stat;
+mod table;
+mod view;
+mod word;
+mod writer;
+
+pub(crate) use attachment::Attachment;
+pub use doorbell::Doorbell;
+pub use keep::Keep;
+pub(crate) use layout::INLINE_OUTCOME_BYTES;
+pub use open::{Store, StoreOptions};
+pub use reader::Reader;
+pub use reservation::Reservation;
+pub(crate) use signal::WAIT_SLICE;
+pub use stat::{Counters, EntryStat, EntryState, HandleStat, Role, Stat};
+pub use view::View;
+pub use writer::Writer;
+#[cfg(feature = "dispatch")]
+pub(crate) use {entry::EntryRef, publish::Request, word::Cause};

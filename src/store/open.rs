@@ -1,0 +1,263 @@
+//! Creating, opening and removing stores.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::geometry::{Geometry, Limits};
+use super::segment::Segment;
+use super::{Reader, Stat, Writer};
+use crate::error::error;
+use crate::sys::clock::Clock;
+use crate::sys::{self, crash_point, file};
+use crate::{Error, ErrorKind, Result};
+
+const DIRECTORY: &str = "/dev/shm";
+const PREFIX: &str = "plancast.";
+
+/// One host's shared-memory segment.
+///
+/// It is known by a name, which stands for `/dev/shm/plancast.NAME`, or by a path if that has a
+/// slash. It lasts until [`remove`](Self::remove) or a reboot. A `Store` is only a mapping: cheap to
+/// clone, and, unlike the readers and writers made from it, still good in a forked child.
+#[derive(Clone, Debug)]
+pub struct Store(pub(crate) Arc<Segment>);
+
+impl Store {
+    /// The defaults, for creating a store or opening it in a special way.
+    pub fn options() -> StoreOptions {
+        StoreOptions {
+            size: 32 << 20,
+            entries: None,
+            slots: None,
+            max_plan: 1 << 30,
+            max_overflow: None,
+            group: None,
+            prefault: false,
+        }
+    }
+
+    /// Opens an existing store.
+    ///
+    /// # Errors
+    /// As for [`StoreOptions::open`].
+    pub fn open(name: impl AsRef<Path>) -> Result<Self> {
+        Self::options().open(name)
+    }
+
+    /// Removes a store. Views stay valid; waiters and writers get `Removed`. The memory returns when
+    /// the last process lets go. A damaged store, or one of another version, is removed too.
+    ///
+    /// # Errors
+    /// `NotFound`; `Denied`; `Damaged` if the file is not a store at all, which is left alone.
+    pub fn remove(name: impl AsRef<Path>) -> Result<()> {
+        let path = locate(name.as_ref())?;
+        let file = file::open_trusted(&path, None)?;
+        let is_store = Segment::has_magic(&file);
+        let segment = match Segment::open(file, path.clone(), false) {
+            Err(error) if !is_store => return Err(error),
+            opened => opened.ok(),
+        };
+        std::fs::remove_file(&path)
+            .map_err(|e| Error::os(format_args!("remove {}", path.display()), e))?;
+        crash_point!("remove.unlinked");
+        segment.inspect(|segment| segment.notice_removal());
+        Ok(())
+    }
+
+    /// The names of the stores in `/dev/shm`, whoever owns them, in order.
+    ///
+    /// # Errors
+    /// `NotFound` or `Io` if the directory cannot be read.
+    pub fn list() -> Result<Vec<String>> {
+        let files = std::fs::read_dir(DIRECTORY)
+            .map_err(|e| Error::os(format_args!("list {DIRECTORY}"), e))?;
+        let name = |file: std::fs::DirEntry| {
+            Some(file.file_name().to_str()?.strip_prefix(PREFIX)?.to_owned())
+        };
+        let mut names: Vec<_> = files.flatten().filter_map(name).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// Where the store's file is.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// Attaches a writer. It takes a slot until it, its clones and its reservations are dropped.
+    ///
+    /// # Errors
+    /// `Full` if every slot is attached; `Removed`; `Unsupported` before Linux 4.14.
+    pub fn writer(&self) -> Result<Writer> {
+        Writer::attach(&self.0)
+    }
+
+    /// Attaches a reader that takes anonymous claims. It takes a slot until it, its clones and its
+    /// views are dropped.
+    ///
+    /// # Errors
+    /// As for [`writer`](Self::writer).
+    pub fn reader(&self) -> Result<Reader> {
+        Reader::attach(&self.0, None)
+    }
+
+    /// Attaches a reader that takes only its own claim from an entry [kept for named
+    /// readers](crate::Keep::named), and an anonymous one from any other.
+    ///
+    /// # Errors
+    /// As for [`writer`](Self::writer); `InvalidInput` unless `name` is below the number of slots.
+    pub fn named_reader(&self, name: u32) -> Result<Reader> {
+        Reader::attach(&self.0, Some(name))
+    }
+
+    /// Clears away what the dead and the expired have left, then describes the store. It takes no
+    /// slot and no lock, so on a busy store the parts can be moments apart.
+    ///
+    /// # Errors
+    /// `Removed`.
+    pub fn stat(&self) -> Result<Stat> {
+        let clock = Clock::new();
+        self.0.sweep(clock);
+        self.0.check_present()?;
+        Ok(self.0.stat(clock))
+    }
+
+    /// Verifies the store's invariants. Readers go on meanwhile; writers wait for a few
+    /// milliseconds.
+    ///
+    /// # Errors
+    /// `Damaged`, naming what is wrong; `TimedOut` if a stopped writer holds the lock; or any error
+    /// of [`writer`](Self::writer).
+    pub fn check(&self, deadline: impl Into<crate::Deadline>) -> Result<()> {
+        super::check::check(&self.0, deadline.into())
+    }
+}
+
+/// How to create or open a [`Store`]. The sizes apply only when one is created.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct StoreOptions {
+    size: u64,
+    entries: Option<u32>,
+    slots: Option<u32>,
+    max_plan: u64,
+    max_overflow: Option<u64>,
+    group: Option<u32>,
+    prefault: bool,
+}
+
+impl StoreOptions {
+    /// The memory to reserve, tables included, in bytes. The default is 32 MiB.
+    pub fn size(self, size: u64) -> Self {
+        Self { size, ..self }
+    }
+
+    /// How many entries there are, for live keys and tombstones. The default is 5,120, or one per
+    /// 3 KiB of a store smaller than 15 MiB.
+    pub fn entries(self, entries: u32) -> Self {
+        Self { entries: Some(entries), ..self }
+    }
+
+    /// How many readers, writers and inboxes can be attached at once. The default is 1,152, or one
+    /// per 8 KiB of a store smaller than 9 MiB.
+    pub fn slots(self, slots: u32) -> Self {
+        Self { slots: Some(slots), ..self }
+    }
+
+    /// The largest entry, in bytes. The default is 1 GiB.
+    pub fn max_plan(self, max_plan: u64) -> Self {
+        Self { max_plan, ..self }
+    }
+
+    /// How many bytes the entries that find no room in the arena may take in all. That memory is
+    /// borrowed from the file system and returned when they are freed. The default is twice
+    /// [`max_plan`](Self::max_plan); zero keeps the store within its size.
+    pub fn max_overflow(self, max_overflow: u64) -> Self {
+        Self { max_overflow: Some(max_overflow), ..self }
+    }
+
+    /// Shares a new store with this group, and accepts another user's store that is shared with it.
+    /// Whoever can write a store is trusted like a thread of this process.
+    pub fn group(self, gid: u32) -> Self {
+        Self { group: Some(gid), ..self }
+    }
+
+    /// Maps every page now rather than on first touch. It suits long-lived processes, and takes
+    /// time in proportion to the store's size.
+    pub fn prefault(self, prefault: bool) -> Self {
+        Self { prefault, ..self }
+    }
+
+    /// Creates a store. Nobody can see it half made, and a kill leaves nothing behind.
+    ///
+    /// # Errors
+    /// `AlreadyExists`; `Full` if the file system lacks the room; `InvalidInput` for sizes that do
+    /// not fit together.
+    pub fn create(&self, name: impl AsRef<Path>) -> Result<Store> {
+        let path = locate(name.as_ref())?;
+        let taken = || {
+            error!(AlreadyExists, "{} exists already; open it, or remove it first", path.display())
+        };
+        if path.symlink_metadata().is_ok() {
+            return Err(taken());
+        }
+        let limits = Limits {
+            size: self.size,
+            entries: self.entries.map_or((self.size / (3 << 10)).clamp(16, 5120), u64::from),
+            slots: self.slots.map_or((self.size / (8 << 10)).clamp(16, 1152), u64::from),
+            max_plan: self.max_plan,
+            max_overflow: self.max_overflow.unwrap_or(self.max_plan.saturating_mul(2)),
+        };
+        let geometry = Geometry::new(limits, sys::random()?)?;
+        let file = file::create_unnamed(path.parent().unwrap_or(&path), self.group)?;
+        let segment = Segment::format(file, path.clone(), geometry, self.prefault)?;
+        crash_point!("create.formatted");
+        if !file::link(&segment.file, &path)? {
+            return Err(taken());
+        }
+        crash_point!("create.linked");
+        Ok(Store(Arc::new(segment)))
+    }
+
+    /// Opens an existing store.
+    ///
+    /// # Errors
+    /// `NotFound`; `Denied` for a symbolic link or another user's file; `Version`; `Damaged`.
+    pub fn open(&self, name: impl AsRef<Path>) -> Result<Store> {
+        let path = locate(name.as_ref())?;
+        let file = file::open_trusted(&path, self.group)?;
+        Ok(Store(Arc::new(Segment::open(file, path, self.prefault)?)))
+    }
+
+    /// Opens the store, creating it if there is none. Any number of processes may race here.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open) and [`create`](Self::create).
+    pub fn open_or_create(&self, name: impl AsRef<Path>) -> Result<Store> {
+        let name = name.as_ref();
+        match self.open(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            opened => return opened,
+        }
+        // Racers would each reserve a whole store, and could all run out of room where one fits.
+        let _turn = file::take_turn(locate(name)?.parent().unwrap_or(name));
+        self.create(name).or_else(|error| match self.open(name) {
+            Err(missing) if missing.kind() == ErrorKind::NotFound => Err(error),
+            opened => opened,
+        })
+    }
+}
+
+fn locate(name: &Path) -> Result<PathBuf> {
+    match name.as_os_str().as_bytes() {
+        [] => Err(error!(InvalidInput, "a store needs a name, or a path with a slash in it")),
+        bytes if bytes.contains(&b'/') => std::path::absolute(name)
+            .map_err(|e| Error::os(format_args!("resolve {}", name.display()), e)),
+        _ => {
+            let mut path = Path::new(DIRECTORY).join(PREFIX).into_os_string();
+            path.push(name);
+            Ok(path.into())
+        }
+    }
+}

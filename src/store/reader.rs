@@ -1,0 +1,181 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::attachment::{Attachment, Purpose};
+use super::doorbell::Doorbell;
+use super::entry::{consumed, writer_died};
+use super::keep::check_name;
+use super::segment::Segment;
+use super::signal::WAIT_SLICE;
+use super::view::View;
+use super::word::{Cause, State, Word};
+use crate::error::error;
+use crate::sys::sync::Relaxed;
+use crate::{Deadline, Error, Key, Result};
+
+/// Takes views of entries. It takes no lock that another process can hold, and threads can share it.
+///
+/// Each view spends one claim. Every way of asking ends with the view or with a cause: `Cancelled`,
+/// `Failed` or `Finished`; `Consumed` if no claim is left for this reader; `Expired`; `WriterDied`;
+/// `Removed`; `Damaged`; or `Forked` in a child process.
+#[derive(Clone, Debug)]
+pub struct Reader {
+    attachment: Arc<Attachment>,
+    name: Option<u32>,
+}
+
+impl Reader {
+    pub(super) fn attach(segment: &Arc<Segment>, name: Option<u32>) -> Result<Self> {
+        name.map_or(Ok(()), |name| check_name(name, segment.slots.len()))?;
+        Ok(Self { attachment: Attachment::new(segment, Purpose::Reader)?, name })
+    }
+
+    /// Takes a view if `key` is published. For an entry in the arena, that and the release make no
+    /// system call and no allocation.
+    pub fn try_view(&self, key: Key) -> Result<Option<View>> {
+        if let Some(view) = self.acquire(key)? {
+            return Ok(Some(view));
+        }
+        self.attachment.sweep_if_due();
+        if self.attachment.arm(Some(self.attachment.segment.bucket_of(key))) {
+            return self.acquire(key);
+        }
+        Ok(None)
+    }
+
+    /// Sleeps until `key` is published, and takes a view.
+    ///
+    /// # Errors
+    /// `TimedOut`, after which the wait can be resumed, or any of the [causes](Reader).
+    pub fn wait(&self, key: Key, deadline: impl Into<Deadline>) -> Result<View> {
+        if let Some(view) = self.acquire(key)? {
+            return Ok(view);
+        }
+        let (deadline, segment) = (deadline.into(), &*self.attachment.segment);
+        let signal = &segment.buckets[segment.bucket_of(key)].signal;
+        let _waiting = self.attachment.describe_wait(key);
+        loop {
+            self.attachment.sweep_if_due();
+            let ticket = signal.announce();
+            if let Some(view) = self.acquire(key)? {
+                return Ok(view);
+            }
+            signal.sleep(ticket, deadline.slice(WAIT_SLICE).ok_or_else(|| self.timed_out(key))?);
+            if let Some(view) = self.acquire(key)? {
+                return Ok(view);
+            }
+        }
+    }
+
+    /// Looks for `key` every `interval`, without asking to be woken. Zero spins.
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait).
+    pub fn poll(
+        &self,
+        key: Key,
+        interval: Duration,
+        deadline: impl Into<Deadline>,
+    ) -> Result<View> {
+        let deadline = deadline.into();
+        self.attachment.check_process()?;
+        let _waiting = self.attachment.describe_wait(key);
+        loop {
+            if let Some(view) = self.acquire(key)? {
+                return Ok(view);
+            }
+            self.attachment.sweep_if_due();
+            let slice = deadline.slice(WAIT_SLICE).ok_or_else(|| self.timed_out(key))?;
+            if interval.is_zero() {
+                std::hint::spin_loop();
+            } else {
+                std::thread::sleep(slice.min(interval));
+            }
+        }
+    }
+
+    /// A descriptor that rings when a key that [`try_view`](Self::try_view) has missed may be ready.
+    ///
+    /// # Errors
+    /// `Denied` or `Io` if its pipe cannot be made beside the store.
+    pub fn doorbell(&self) -> Result<Doorbell> {
+        Doorbell::new(&self.attachment)
+    }
+
+    #[inline]
+    fn acquire(&self, key: Key) -> Result<Option<View>> {
+        let (attachment, segment) = (&self.attachment, &*self.attachment.segment);
+        attachment.check_process()?;
+        segment.check_present()?;
+        loop {
+            let Some((index, word)) = segment.find(key)? else {
+                return if segment.owner_died(key) { Err(writer_died(key)) } else { Ok(None) };
+            };
+            match word.state() {
+                State::Init | State::Reserved => return Ok(None),
+                State::Live if segment.is_expired(index, attachment.clock.now_ms()) => {
+                    segment.close(index, word, Cause::Expired);
+                }
+                State::Live => {
+                    let Some(pin) = attachment.pin(index, word) else { continue };
+                    // Mapping can fail, so it comes before the claim, which cannot be given back.
+                    let view = View::open(key, pin)?;
+                    if view.pin().claim(self.name) {
+                        return Ok(Some(view));
+                    }
+                    // Another entry may have the same digest, once this one has settled.
+                    if !key.is_digest || word.has(Word::NAMED) {
+                        return Err(self.no_claim(key, word));
+                    }
+                }
+                State::Closed | State::Free => {
+                    if let Some(error) = segment.epitaph(index, word, key) {
+                        return Err(error);
+                    }
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn no_claim(&self, key: Key, word: Word) -> Error {
+        match self.name {
+            _ if !word.has(Word::NAMED) => consumed(key),
+            Some(name) => {
+                error!(Consumed, "reader {name}'s claim on {key} is spent, or it never had one")
+            }
+            None => error!(Consumed, "{key} is kept for named readers; attach as one of them"),
+        }
+    }
+
+    #[cold]
+    fn timed_out(&self, key: Key) -> Error {
+        match self.attachment.segment.find(key) {
+            Ok(Some(_)) => {
+                error!(TimedOut, "timed out waiting for {key}: its writer is still filling it")
+            }
+            _ => error!(
+                TimedOut,
+                "timed out waiting for {key}: nothing was published under that key"
+            ),
+        }
+    }
+}
+
+/// Shows a wait in `stat` until it is dropped. Relaxed throughout: it is only for display.
+struct Waiting<'a>(&'a Attachment);
+
+impl Attachment {
+    fn describe_wait(&self, key: Key) -> Waiting<'_> {
+        let record = &self.segment.slots[self.slot];
+        record.waiting_for.store(key);
+        record.waiting_since_ms.store(self.clock.now_ms(), Relaxed);
+        Waiting(self)
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.segment.slots[self.0.slot].waiting_since_ms.store(0, Relaxed);
+    }
+}

@@ -1,0 +1,144 @@
+use std::io;
+
+use super::entry::EntryRef;
+use super::extent::Unpublished;
+use super::word::{Cause, State};
+use crate::error::error;
+use crate::sys::crash_point;
+use crate::sys::sync::Relaxed;
+use crate::{Error, Key, Result};
+
+/// Room for one entry, being filled in place from its start to its end.
+///
+/// Fill it through [`io::Write`] or [`fill`](Self::fill), then [`commit`](Self::commit). Dropping it
+/// instead tells waiting readers that the writer gave up. The room stays this writer's own even if
+/// the key is cancelled meanwhile.
+///
+/// ```
+/// # use std::{io::Write, time::Duration};
+/// # use plancast::{Keep, Key, Store};
+/// # let dir = tempfile::tempdir()?;
+/// # let store = Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// let (key, second) = (Key::new(7, 1, 0), Duration::from_secs(1));
+/// let mut reservation = store.writer()?.reserve(key, 6, Keep::claims(1), second)?;
+/// reservation.write_all(b"seq ")?;
+/// reservation.fill(2, |bytes| bytes.copy_from_slice(b"42"))?;
+/// reservation.commit()?;
+/// assert_eq!(store.reader()?.wait(key, second)?.bytes()?, b"seq 42");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "nothing is published until `commit`"]
+pub struct Reservation {
+    key: Key,
+    filled: usize,
+    committed: bool,
+    room: Unpublished,
+}
+
+impl Reservation {
+    pub(super) fn new(key: Key, room: Unpublished) -> Self {
+        Self { key, filled: 0, committed: false, room }
+    }
+
+    /// How many bytes are still to be written.
+    pub fn remaining(&self) -> usize {
+        self.room.len() - self.filled
+    }
+
+    /// Appends `len` bytes: zeroes, which `write` then changes in place.
+    ///
+    /// # Errors
+    /// `InvalidInput` if fewer than `len` remain; `Forked`.
+    pub fn fill<R>(&mut self, len: usize, write: impl FnOnce(&mut [u8]) -> R) -> Result<R> {
+        let bytes = self.unfilled(len)?;
+        bytes.fill(0);
+        let result = write(bytes);
+        self.advance(len);
+        Ok(result)
+    }
+
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.unfilled(bytes.len())?.copy_from_slice(bytes);
+        self.advance(bytes.len());
+        Ok(())
+    }
+
+    /// The next `len` bytes, still holding an earlier entry's. They must not reach the user.
+    pub(crate) fn unfilled(&mut self, len: usize) -> Result<&mut [u8]> {
+        let remaining = self.remaining();
+        self.room.bytes()?[self.filled..].get_mut(..len).ok_or_else(|| {
+            error!(InvalidInput, "cannot write {len} bytes to a reservation with {remaining} left")
+        })
+    }
+
+    /// Counts the first `len` bytes of `unfilled` as written.
+    pub(crate) fn advance(&mut self, len: usize) {
+        self.filled += len.min(self.remaining());
+        crash_point!("publish.copied");
+    }
+
+    /// Publishes the entry and wakes its readers.
+    ///
+    /// # Errors
+    /// `Cancelled`, `Failed` or `Expired` if the key was ended meanwhile; `InvalidInput` if bytes
+    /// remain unwritten; `Removed`; `Forked`.
+    pub fn commit(self) -> Result<()> {
+        self.commit_entry().map(drop)
+    }
+
+    pub(crate) fn commit_entry(mut self) -> Result<EntryRef> {
+        let (attachment, entry) = (self.room.attachment(), self.room.entry());
+        let segment = &*attachment.segment;
+        attachment.check_process()?;
+        if self.remaining() != 0 {
+            return Err(error!(
+                InvalidInput,
+                "{} reserved bytes were never written",
+                self.remaining()
+            ));
+        }
+        let word = segment.word(entry.index);
+        if word.state() != State::Reserved
+            || !segment.swap_word(entry.index, word, word.with_state(State::Live))
+        {
+            return Err(self.refusal());
+        }
+        self.committed = true;
+        crash_point!("publish.live");
+        segment.wake_bucket(segment.bucket_of(self.key));
+        segment.allocator().published.fetch_add(1, Relaxed); // A statistic.
+        // This is a system call, so it waits until the readers are on their way.
+        segment.notice_removal();
+        segment.check_present().map(|()| entry)
+    }
+
+    #[cold]
+    fn refusal(&self) -> Error {
+        let (segment, index) = (&self.room.attachment().segment, self.room.entry().index);
+        segment
+            .epitaph(index, segment.word(index), self.key)
+            .unwrap_or_else(|| segment.damaged("a pinned entry was recycled"))
+    }
+}
+
+impl io::Write for Reservation {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let len = bytes.len().min(self.remaining());
+        self.append(&bytes[..len]).map_err(io::Error::other)?;
+        Ok(len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let attachment = self.room.attachment();
+        if !self.committed && !attachment.is_inherited() {
+            attachment.segment.close_if_open(self.room.entry(), Cause::Abandoned);
+        }
+    }
+}

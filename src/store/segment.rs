@@ -1,0 +1,205 @@
+//! One process's mapping of a store. The protocols in the sibling modules are its methods.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::doorbell::Ringer;
+use super::geometry::{Array, Geometry, HEADER_BYTES, MAGIC};
+use super::layout::{Allocator, Bucket, Entry, Inbox, Reason, Slot, Status, Totals};
+use super::word::SlotWord;
+use crate::error::error;
+use crate::sys::file;
+use crate::sys::map::{Access, Mapping, Records, Shared};
+use crate::sys::sync::{Acquire, AtomicU32, AtomicU64, Relaxed};
+use crate::{Error, Result};
+
+pub(crate) struct Segment {
+    pub(super) path: PathBuf,
+    pub(super) file: File,
+    pub(super) geometry: Geometry,
+    pub(super) prefault: bool,
+    status: Records<Status>,
+    allocator: Records<Allocator>,
+    totals: Records<Totals>,
+    pub(super) slots: Records<Slot>,
+    pub(super) inboxes: Records<Inbox>,
+    pub(super) buckets: Records<Bucket>,
+    pub(super) entries: Records<Entry>,
+    /// For each entry, a bit per slot that has it pinned. Only that slot, or its reaper, writes it.
+    holders: Records<AtomicU64>,
+    /// For each entry, a bit per named claim. Written while INIT, and cleared while pinned.
+    names: Records<AtomicU64>,
+    pub(super) reasons: Records<Reason>,
+    /// For each entry that is a round, a link to its plan. Dense, because plans scan it.
+    pub(super) plans: Records<AtomicU32>,
+    /// A ring of free entries, oldest first. Under the writers' lock.
+    pub(super) queue: Records<AtomicU32>,
+    /// A bit per entry that may have been freed since the allocator last looked.
+    pub(super) freed: Records<AtomicU64>,
+    /// A bit per block of the arena that is taken. Under the writers' lock.
+    pub(super) blocks: Records<AtomicU64>,
+    /// Read-only, so that a stray write in a reader cannot reach anyone's plan.
+    pub(super) arena: Mapping,
+    pub(super) ringer: Ringer,
+}
+
+impl Segment {
+    /// Lays out a new store in `file`, which nobody else can see yet.
+    pub(super) fn format(
+        file: File,
+        path: PathBuf,
+        geometry: Geometry,
+        prefault: bool,
+    ) -> Result<Self> {
+        file::reserve(&file, 0, geometry.tail)?;
+        file.write_all_at(&geometry.encode(), 0)
+            .map_err(|e| Error::os("write the store's header", e))?;
+        // The kernel zeroes a reserved page on its first touch, and maps neighbouring pages along
+        // with a faulting one only after that. Touching all of them now saves every user faults.
+        let whole = Mapping::new(&file, 0, geometry.tail as usize, Access::Write)?;
+        whole.prefer_huge_pages();
+        whole.prefault();
+        let segment = Self::map(file, path, geometry, prefault)?;
+        segment.rebuild_allocator();
+        Ok(segment)
+    }
+
+    pub(super) fn open(file: File, path: PathBuf, prefault: bool) -> Result<Self> {
+        let (len, shown) = (file::metadata(&file)?.len(), path.display());
+        let mut header = [0; HEADER_BYTES];
+        if len >= HEADER_BYTES as u64 {
+            file.read_exact_at(&mut header, 0)
+                .map_err(|e| Error::os(format_args!("read {shown}"), e))?;
+        }
+        let geometry = Geometry::decode(&header, &shown)?;
+        if len < geometry.tail {
+            return Err(error!(
+                Damaged,
+                "{shown} is cut short, at {len} of {} bytes; remove it and create it again",
+                geometry.tail
+            ));
+        }
+        Self::map(file, path, geometry, prefault)
+    }
+
+    /// Whether the file is a store of any version, whole or not.
+    pub(super) fn has_magic(file: &File) -> bool {
+        let mut magic = [0; 8];
+        file.read_exact_at(&mut magic, 0).is_ok() && magic == MAGIC.to_le_bytes()
+    }
+
+    fn map(file: File, path: PathBuf, geometry: Geometry, prefault: bool) -> Result<Self> {
+        fn records<T: Shared>(control: &Arc<Mapping>, array: Array) -> Result<Records<T>> {
+            Records::new(control, array.offset, array.count)
+                .ok_or_else(|| error!(Damaged, "the store's tables do not fit its header"))
+        }
+
+        let control = Arc::new(Mapping::new(&file, 0, geometry.arena as usize, Access::Write)?);
+        if prefault {
+            control.prefault();
+        }
+        Ok(Self {
+            status: records(&control, geometry.status)?,
+            allocator: records(&control, geometry.allocator)?,
+            totals: records(&control, geometry.totals)?,
+            slots: records(&control, geometry.slots)?,
+            inboxes: records(&control, geometry.inboxes)?,
+            buckets: records(&control, geometry.buckets)?,
+            entries: records(&control, geometry.entries)?,
+            holders: records(&control, geometry.holders)?,
+            names: records(&control, geometry.names)?,
+            reasons: records(&control, geometry.reasons)?,
+            plans: records(&control, geometry.plans)?,
+            queue: records(&control, geometry.queue)?,
+            freed: records(&control, geometry.freed)?,
+            blocks: records(&control, geometry.blocks)?,
+            arena: map_arena(&file, &geometry, Access::Read, prefault)?,
+            ringer: Ringer::default(),
+            path,
+            file,
+            geometry,
+            prefault,
+        })
+    }
+
+    #[inline]
+    pub(super) fn status(&self) -> &Status {
+        &self.status[0]
+    }
+
+    #[inline]
+    pub(super) fn allocator(&self) -> &Allocator {
+        &self.allocator[0]
+    }
+
+    #[inline]
+    pub(super) fn totals(&self) -> &Totals {
+        &self.totals[0]
+    }
+
+    #[inline]
+    pub(super) fn holders(&self, entry: usize) -> &[AtomicU64] {
+        &self.holders[entry * self.geometry.slot_words..][..self.geometry.slot_words]
+    }
+
+    #[inline]
+    pub(super) fn names(&self, entry: usize) -> &[AtomicU64] {
+        &self.names[entry * self.geometry.slot_words..][..self.geometry.slot_words]
+    }
+
+    /// The indexes of the slots that have ever been attached.
+    pub(super) fn used_slots(&self) -> std::ops::Range<usize> {
+        // Relaxed: a slot raises it before doing anything that another process could react to.
+        0..self.slots.len().min(self.status().slots_used.load(Relaxed) as usize)
+    }
+
+    pub(super) fn slot_word(&self, slot: usize) -> SlotWord {
+        // Acquire: pairs with the releases that attach, own, detach and reap the slot.
+        SlotWord(self.slots[slot].word.load(Acquire))
+    }
+
+    /// Fails once the store is known to have been removed.
+    #[inline]
+    pub(crate) fn check_present(&self) -> Result<()> {
+        // Relaxed: the flag guards no data, and sleepers are ordered by their signal's fences.
+        if self.status().removed.load(Relaxed) == 0 { Ok(()) } else { Err(self.removed()) }
+    }
+
+    #[cold]
+    fn removed(&self) -> Error {
+        error!(
+            Removed,
+            "the store {} was removed; create and open it again (if nobody meant to remove it, \
+             see RemoveIPC in logind.conf)",
+            self.path.display()
+        )
+    }
+
+    #[cold]
+    pub(super) fn damaged(&self, what: &str) -> Error {
+        let path = self.path.display();
+        error!(Damaged, "the store {path} is damaged: {what}; remove it and create it again")
+    }
+}
+
+pub(super) fn map_arena(
+    file: &File,
+    geometry: &Geometry,
+    access: Access,
+    prefault: bool,
+) -> Result<Mapping> {
+    let arena = Mapping::new(file, geometry.arena, geometry.arena_bytes() as usize, access)?;
+    arena.prefer_huge_pages();
+    if prefault {
+        arena.prefault();
+    }
+    Ok(arena)
+}
+
+impl std::fmt::Debug for Segment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.path.fmt(f)
+    }
+}

@@ -1,0 +1,73 @@
+//! Sleeping until something in the store may have changed.
+//!
+//! The sleeper announces itself, looks at its condition once more, and sleeps. The waker changes
+//! the condition and looks for an announcement. The two `SeqCst` fences pair: either the sleeper
+//! sees the change, or the waker sees the announcement. With none, a wake-up is one load.
+//!
+//! A waker can be killed or stopped between its change and its wake, so nobody sleeps for longer
+//! than [`WAIT_SLICE`] without looking again.
+
+use std::time::Duration;
+
+use crate::sys::map::shared_record;
+use crate::sys::sync::{AtomicU32, Relaxed, SeqCst, fence};
+use crate::sys::{crash_point, futex};
+
+/// Together with the sweep interval, this bounds how long a death goes unnoticed.
+pub(crate) const WAIT_SLICE: Duration = Duration::from_millis(400);
+
+const SLEEPERS: u32 = 1;
+const DOORBELLS: u32 = 2;
+const FLAGS: u32 = SLEEPERS | DOORBELLS;
+
+shared_record! {
+    /// A futex word: the two flags, and above them a count of wake-ups.
+    Signal, 4 bytes, align 4 {
+        word: AtomicU32,
+    }
+}
+
+/// The state of a signal when a sleeper announced itself.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket(u32);
+
+impl Signal {
+    /// Call this, test the condition, and only then sleep.
+    pub(super) fn announce(&self) -> Ticket {
+        Ticket(self.set(SLEEPERS))
+    }
+
+    /// Like [`Self::announce`], for a process that sleeps on its doorbell.
+    pub(super) fn announce_doorbell(&self) {
+        self.set(DOORBELLS);
+    }
+
+    fn set(&self, flag: u32) -> u32 {
+        let word = self.word.fetch_or(flag, Relaxed) | flag;
+        fence(SeqCst); // Pairs with the fence in `raise`.
+        crash_point!("signal.announced");
+        word
+    }
+
+    pub(super) fn sleep(&self, ticket: Ticket, longest: Duration) {
+        futex::wait(&self.word, ticket.0, longest);
+    }
+
+    /// Wakes the sleepers, and returns whether there are doorbells to ring too.
+    #[inline]
+    pub(super) fn raise(&self) -> bool {
+        fence(SeqCst); // Pairs with the fence in `set`.
+        self.word.load(Relaxed) & FLAGS != 0 && self.wake()
+    }
+
+    fn wake(&self) -> bool {
+        // Clears the flags and counts one. Relaxed: the fences order everything else.
+        let (Ok(before) | Err(before)) =
+            self.word.fetch_update(Relaxed, Relaxed, |word| Some((word | FLAGS).wrapping_add(1)));
+        crash_point!("signal.cleared");
+        if before & SLEEPERS != 0 {
+            futex::wake_all(&self.word);
+        }
+        before & DOORBELLS != 0
+    }
+}

@@ -1,0 +1,108 @@
+use rkyv::Archived;
+
+use super::attachment::Pin;
+use super::extent::Published;
+use super::word::Cause;
+use crate::error::error;
+use crate::plan::Tag;
+use crate::{Key, Payload, PlanView, Result, RoundView, Schema};
+
+/// A read-only borrow of an entry, in place. Dropping the last one frees the entry.
+///
+/// The bytes never change while it lives: not through a cancel, expiry, the removal of the store or
+/// anyone's death. In a forked child its methods give `Forked`, dropping it does nothing, and
+/// references taken before the fork must not be used.
+#[derive(Debug)]
+pub struct View {
+    key: Key,
+    published: Published,
+}
+
+impl View {
+    #[inline]
+    pub(super) fn open(key: Key, pin: Pin) -> Result<Self> {
+        Ok(Self { key, published: Published::open(pin)? })
+    }
+
+    pub(super) fn pin(&self) -> &Pin {
+        self.published.pin()
+    }
+
+    /// The key that it was published under.
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// What was published. For a plan, or a round of one, it is the plan's common section.
+    ///
+    /// # Errors
+    /// `Damaged` if a plan's offset table is.
+    #[inline]
+    pub fn bytes(&self) -> Result<&[u8]> {
+        self.payload().map(Payload::bytes)
+    }
+
+    /// [`bytes`](Self::bytes) as a checked `T`.
+    ///
+    /// # Errors
+    /// As for [`Payload::get`].
+    pub fn get<T: Schema>(&self) -> Result<&Archived<T>> {
+        self.payload()?.get::<T>()
+    }
+
+    /// [`bytes`](Self::bytes) together with their type.
+    ///
+    /// # Errors
+    /// As for [`bytes`](Self::bytes).
+    #[inline]
+    pub fn payload(&self) -> Result<Payload<'_>> {
+        let payload = self.published.payload()?;
+        match payload.tag {
+            Tag::PLAN | Tag::ROUND => self.plan()?.common(),
+            _ => Ok(payload),
+        }
+    }
+
+    /// The plan, if one was published or dispatched.
+    ///
+    /// # Errors
+    /// `WrongType` otherwise.
+    pub fn plan(&self) -> Result<PlanView<'_>> {
+        self.published.plan().unwrap_or_else(|| self.expect(Tag::PLAN, "a plan")).map(PlanView)
+    }
+
+    /// The round, if the entry was dispatched by a coordinator.
+    ///
+    /// # Errors
+    /// `WrongType` otherwise.
+    pub fn round(&self) -> Result<RoundView<'_>> {
+        self.expect(Tag::ROUND, "a dispatched round").map(RoundView)
+    }
+
+    fn expect(&self, tag: Tag, what: &str) -> Result<&[u8]> {
+        let payload = self.published.payload()?;
+        if payload.tag != tag {
+            return Err(error!(
+                WrongType,
+                "{} is not {what}; read it as bytes or a value", self.key
+            ));
+        }
+        Ok(payload.bytes)
+    }
+
+    /// Says, with one atomic load, whether the work should go on.
+    ///
+    /// # Errors
+    /// `Cancelled`, `Failed` or `Finished` if the key has been ended since the view was taken, and
+    /// `WriterDied` if it was leased.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        let (attachment, index) = (self.pin().attachment(), self.pin().entry().index);
+        attachment.check_process()?;
+        let word = attachment.segment.word(index);
+        if word.cause().is_verdict() || word.cause() == Cause::WriterDied {
+            return attachment.segment.epitaph(index, word, self.key).map_or(Ok(()), Err);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,180 @@
+//! Making, opening and backing the store's file.
+
+use std::fs::{File, Metadata, OpenOptions, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags, FallocateFlags, Flock, FlockArg, fallocate};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::statvfs::fstatvfs;
+use nix::unistd::{geteuid, linkat};
+
+use crate::error::error;
+use crate::{Error, Result};
+
+/// An interrupted `fallocate` on tmpfs undoes its whole range, so a process under frequent
+/// signals gets through only in short steps.
+const RESERVE_STEP_BYTES: u64 = 256 << 10;
+
+pub(super) fn read_write() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true);
+    options
+}
+
+/// Makes a file in `dir` that has no name yet, so that a kill leaves nothing: `O_TMPFILE`.
+pub(crate) fn create_unnamed(dir: &Path, group: Option<u32>) -> Result<File> {
+    let file =
+        read_write().custom_flags(libc::O_TMPFILE).mode(0o600).open(dir).map_err(|e| {
+            match e.raw_os_error() {
+                Some(libc::EOPNOTSUPP | libc::EISDIR) => error!(
+                    Unsupported,
+                    "{} does not support O_TMPFILE; put the store on a tmpfs, such as /dev/shm",
+                    dir.display()
+                ),
+                _ => Error::os(format_args!("create a store in {}", dir.display()), e),
+            }
+        })?;
+    share(&file, group)?;
+    Ok(file)
+}
+
+/// Lets in the owner and `group`, whatever the umask.
+pub(super) fn share(file: &File, group: Option<u32>) -> Result<()> {
+    if let Some(gid) = group {
+        fchown(file, None, group)
+            .map_err(|e| Error::os(format_args!("give the store to group {gid}"), e))?;
+    }
+    let mode = if group.is_some() { 0o660 } else { 0o600 };
+    file.set_permissions(Permissions::from_mode(mode))
+        .map_err(|e| Error::os("set the store's permissions", e))
+}
+
+/// The group that may use a file, if any.
+pub(crate) fn shared_group(metadata: &Metadata) -> Option<u32> {
+    (metadata.mode() & 0o060 != 0).then(|| metadata.gid())
+}
+
+/// Names a file from [`create_unnamed`]. False if the name is taken.
+pub(crate) fn link(file: &File, path: &Path) -> Result<bool> {
+    match linkat(AT_FDCWD, proc_path(file).as_str(), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW) {
+        Ok(()) => Ok(true),
+        Err(Errno::EEXIST) => Ok(false),
+        Err(e) => Err(Error::os(format_args!("link {} (is /proc mounted?)", path.display()), e)),
+    }
+}
+
+/// Opens the same file as a new open file description, even if it has lost its name.
+pub(super) fn reopen(file: &File) -> Result<File> {
+    read_write().open(proc_path(file)).map_err(|e| Error::os("reopen the store through /proc", e))
+}
+
+fn proc_path(file: &File) -> String {
+    format!("/proc/thread-self/fd/{}", file.as_raw_fd())
+}
+
+/// Opens a file that only this user, or `group`, can have written.
+pub(crate) fn open_trusted(path: &Path, group: Option<u32>) -> Result<File> {
+    let shown = path.display();
+    let refuse = |why: &str| error!(Denied, "refusing {shown}: {why}");
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
+    let file = read_write().custom_flags(flags).open(path).map_err(|e| match e.raw_os_error() {
+        Some(libc::ENOENT) => error!(NotFound, "there is no store at {shown}; create it first"),
+        Some(libc::ELOOP) => refuse("it is a symbolic link; name the store itself"),
+        Some(libc::EACCES) => {
+            refuse("permission denied; run as its owner, or share it with a group")
+        }
+        _ => Error::os(format_args!("open {shown}"), e),
+    })?;
+    let found = metadata(&file)?;
+    if !found.is_file() {
+        return Err(refuse("it is not a regular file; choose another name"));
+    }
+    if found.uid() != geteuid().as_raw() && (group.is_none() || group != shared_group(&found)) {
+        return Err(refuse(&format!(
+            "it belongs to another user (uid {}); run as that user, or name the group that it is \
+             shared with",
+            found.uid()
+        )));
+    }
+    if found.mode() & 0o002 != 0 {
+        return Err(refuse("every user may write to it; remove it and create it again"));
+    }
+    Ok(file)
+}
+
+pub(crate) fn metadata(file: &File) -> Result<Metadata> {
+    file.metadata().map_err(|e| Error::os("examine the store's file", e))
+}
+
+/// Whether the file has lost its last name.
+pub(crate) fn is_unlinked(file: &File) -> bool {
+    file.metadata().is_ok_and(|found| found.nlink() == 0)
+}
+
+/// Backs a range with memory now, so that touching it later cannot raise SIGBUS. After an error
+/// the caller gives the range back with [`punch`].
+pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
+    let end = offset.saturating_add(len);
+    // Growing a file past this limit raises SIGXFSZ rather than just failing.
+    let (size_limit, _) =
+        getrlimit(Resource::RLIMIT_FSIZE).map_err(|e| Error::os("read the file size limit", e))?;
+    if end > size_limit.min(i64::MAX as u64) {
+        return Err(error!(
+            TooLarge,
+            "the store's file would reach {end} bytes, past this process's limit of {size_limit}; \
+             raise it with `ulimit -f unlimited`"
+        ));
+    }
+    let free = free_bytes(file);
+    let no_room = || {
+        error!(
+            Full,
+            "the store needs {len} bytes, but its file system has {} free; enlarge it (Docker: \
+             --shm-size; otherwise: mount -o remount,size=… /dev/shm) or free some of it",
+            free.unwrap_or(0)
+        )
+    };
+    if free.is_some_and(|free| free < len) {
+        return Err(no_room());
+    }
+    let mut at = offset;
+    while at < end {
+        let step = RESERVE_STEP_BYTES.min(end - at);
+        match fallocate(file, FallocateFlags::empty(), at as _, step as _) {
+            Ok(()) => at += step,
+            Err(Errno::EINTR) => {}
+            Err(Errno::ENOSPC | Errno::EDQUOT | Errno::ENOMEM) => return Err(no_room()),
+            Err(e) => return Err(Error::os(format_args!("reserve {len} bytes for the store"), e)),
+        }
+    }
+    Ok(())
+}
+
+/// `None` if the file system has no limit, which a tmpfs reports as no blocks at all.
+fn free_bytes(file: &File) -> Option<u64> {
+    let found = fstatvfs(file).ok().filter(|found| found.blocks() != 0)?;
+    Some(found.blocks_available().saturating_mul(found.fragment_size()))
+}
+
+/// Returns a range's memory to the system. A failure only leaves it charged to the file.
+pub(crate) fn punch(file: &File, offset: u64, len: u64) {
+    let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    while fallocate(file, flags, offset as _, len as _) == Err(Errno::EINTR) {}
+}
+
+/// Queues behind other creators in `dir`. It only saves memory, so after two seconds, as behind a
+/// stopped process, the caller goes ahead without it.
+pub(crate) fn take_turn(dir: &Path) -> Option<Flock<File>> {
+    let mut dir = File::open(dir).ok()?;
+    for _ in 0..1000 {
+        match Flock::lock(dir, FlockArg::LockExclusiveNonblock) {
+            Err((file, Errno::EAGAIN)) => dir = file,
+            locked => return locked.ok(),
+        }
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    None
+}

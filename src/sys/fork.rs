@@ -1,0 +1,109 @@
+//! Noticing a `fork`, and keeping one out of a critical section.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicI32, AtomicU8, Ordering::Relaxed};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::error::error;
+use crate::{Error, Result};
+
+/// Tells a handle, without a system call, whether it lives in a child of the process that made it.
+///
+/// It is one page that the kernel zeroes in a child: `MADV_WIPEONFORK` in `madvise(2)`.
+#[derive(Debug)]
+pub(crate) struct ForkGuard(MmapRaw);
+
+impl ForkGuard {
+    pub(crate) fn new() -> Result<Self> {
+        let page = MmapOptions::new().len(1).map_anon().map_err(|e| Error::os("map a page", e))?;
+        let page = MmapRaw::from(page);
+        // SAFETY: the range is this function's own private mapping.
+        if unsafe { libc::madvise(page.as_mut_ptr().cast(), 1, libc::MADV_WIPEONFORK) } != 0 {
+            let cause = std::io::Error::last_os_error();
+            return Err(error!(
+                Unsupported,
+                "the kernel refused MADV_WIPEONFORK ({cause}); plancast needs Linux 4.14 or later"
+            ));
+        }
+        let guard = Self(page);
+        // Relaxed, here and below: other threads get the guard through some synchronization of
+        // their own, and only `fork` changes the byte again.
+        guard.mark().store(1, Relaxed);
+        Ok(guard)
+    }
+
+    fn mark(&self) -> &AtomicU8 {
+        // SAFETY: the page is mapped writable for as long as `self`, and used only through this.
+        unsafe { AtomicU8::from_ptr(self.0.as_mut_ptr()) }
+    }
+
+    #[inline]
+    pub(crate) fn inherited(&self) -> bool {
+        self.mark().load(Relaxed) == 0
+    }
+
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.inherited() { Err(inherited()) } else { Ok(()) }
+    }
+}
+
+#[cold]
+fn inherited() -> Error {
+    error!(Forked, "this handle was inherited through fork; make a new one in the child")
+}
+
+struct Gate {
+    mutex: UnsafeCell<libc::pthread_mutex_t>,
+    once: UnsafeCell<libc::pthread_once_t>,
+    /// What `pthread_atfork` returned. Relaxed: `pthread_once` orders the store before the load.
+    registered: AtomicI32,
+}
+
+// SAFETY: the cells are touched only by the pthread functions that are made to share them.
+unsafe impl Sync for Gate {}
+
+static GATE: Gate = Gate {
+    mutex: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
+    once: UnsafeCell::new(libc::PTHREAD_ONCE_INIT),
+    registered: AtomicI32::new(0),
+};
+
+extern "C" fn close_gate() {
+    // SAFETY: the mutex is initialized and never moves.
+    unsafe { libc::pthread_mutex_lock(GATE.mutex.get()) };
+}
+
+extern "C" fn open_gate() {
+    // SAFETY: as above, and every call follows a `close_gate` by the same thread.
+    unsafe { libc::pthread_mutex_unlock(GATE.mutex.get()) };
+}
+
+extern "C" fn register() {
+    // SAFETY: the handlers only lock and unlock a mutex, which is their documented use.
+    let status =
+        unsafe { libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate)) };
+    GATE.registered.store(status, Relaxed);
+}
+
+/// Runs `work` while no other thread can `fork`.
+pub(crate) fn without_fork<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    struct Reopen;
+    impl Drop for Reopen {
+        fn drop(&mut self) {
+            open_gate();
+        }
+    }
+
+    // SAFETY: the control is initialized and never moves. Unlike `std::sync::Once`, glibc's
+    // recovers in a child that was forked in mid-initialization.
+    unsafe { libc::pthread_once(GATE.once.get(), register) };
+    match GATE.registered.load(Relaxed) {
+        0 => {}
+        code => return Err(Error::os("watch for fork", std::io::Error::from_raw_os_error(code))),
+    }
+    close_gate();
+    let _reopen = Reopen;
+    work()
+}

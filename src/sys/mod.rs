@@ -1,0 +1,49 @@
+//! The system calls. Nothing above this module sees a raw flag or pointer.
+
+pub(crate) mod bell;
+pub(crate) mod clock;
+pub(crate) mod file;
+#[allow(unsafe_code)]
+pub(crate) mod fork;
+#[cfg(not(loom))]
+#[allow(unsafe_code)]
+pub(crate) mod futex;
+#[allow(unsafe_code)]
+pub(crate) mod liveness;
+#[allow(unsafe_code)]
+pub(crate) mod map;
+pub(crate) mod sync;
+
+#[cfg(crash_points)]
+#[allow(unsafe_code)]
+pub mod crash;
+
+/// The model has no kernel to sleep in, so a sleeper yields until the word has changed. A lost
+/// wake-up then shows as a thread that never ends.
+#[cfg(loom)]
+pub(crate) mod futex {
+    use super::sync::{AtomicU32, Relaxed};
+
+    pub(crate) fn wait(word: &AtomicU32, expected: u32, _longest: std::time::Duration) {
+        while word.load(Relaxed) == expected {
+            loom::thread::yield_now();
+        }
+    }
+
+    pub(crate) fn wake_all(_word: &AtomicU32) {}
+}
+
+/// Names the instant after a write to shared state. With `--cfg crash_points`, a test can have the
+/// process killed or stopped here; otherwise it compiles to nothing.
+macro_rules! crash_point {
+    ($name:literal) => {
+        #[cfg(crash_points)]
+        $crate::sys::crash::reach($name);
+    };
+}
+pub(crate) use crash_point;
+
+/// A number that other processes cannot predict and will not repeat.
+pub(crate) fn random() -> crate::Result<u64> {
+    getrandom::u64().map_err(|e| crate::error::error!(Io, "cannot get random bytes: {e}"))
+}

@@ -1,0 +1,146 @@
+use std::sync::Arc;
+
+use super::outcome::{Ending, MAX_DATA_BYTES};
+use super::task::Task;
+use crate::error::error;
+use crate::store::{Attachment, WAIT_SLICE};
+use crate::{Deadline, Doorbell, ErrorKind, Result, Store};
+
+/// Where a worker gets its tasks, one at a time and each at most once. It needs no connection to
+/// the coordinator.
+///
+/// Besides the errors listed, calls can give `Removed`, `Damaged`, and `Forked` in a child process.
+///
+/// ```no_run
+/// use plancast::{Deadline, Store};
+///
+/// let mut inbox = Store::open("engine")?.inbox(4)?;
+/// loop {
+///     let task = inbox.next(Deadline::NEVER)?;
+///     let size = task.payload()?.bytes().len();
+///     task.succeed(&size.to_le_bytes())?;
+/// }
+/// # Ok::<(), plancast::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Inbox {
+    attachment: Arc<Attachment>,
+    max_outcome: usize,
+}
+
+impl Store {
+    /// Opens the inbox of the worker with this id, which the engine chooses. It takes a slot until
+    /// it and its task are dropped.
+    ///
+    /// # Errors
+    /// `AlreadyExists` if a live worker has the id; otherwise as for [`Store::writer`].
+    pub fn inbox(&self, worker: u32) -> Result<Inbox> {
+        Ok(Inbox { attachment: Attachment::open_inbox(&self.0, worker)?, max_outcome: 1 << 20 })
+    }
+}
+
+impl Inbox {
+    /// Sets the most data that a task may return. The default is 1 MiB.
+    ///
+    /// # Errors
+    /// `InvalidInput` above 16 MiB.
+    pub fn set_max_outcome(&mut self, bytes: usize) -> Result<()> {
+        if bytes > MAX_DATA_BYTES {
+            return Err(error!(
+                InvalidInput,
+                "an outcome can be allowed {MAX_DATA_BYTES} bytes at most, not {bytes}"
+            ));
+        }
+        self.max_outcome = bytes;
+        Ok(())
+    }
+
+    /// Takes the next task if one is waiting.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the last task has not been ended or dropped.
+    pub fn try_next(&mut self) -> Result<Option<Task>> {
+        if let Some(task) = self.take()? {
+            return Ok(Some(task));
+        }
+        self.attachment.sweep_if_due();
+        if self.attachment.arm(None) { self.take() } else { Ok(None) }
+    }
+
+    /// Sleeps until there is a task.
+    ///
+    /// # Errors
+    /// `TimedOut`, after which the wait can be resumed; otherwise as for [`try_next`](Self::try_next).
+    pub fn next(&mut self, deadline: impl Into<Deadline>) -> Result<Task> {
+        let deadline = deadline.into();
+        loop {
+            if let Some(task) = self.take()? {
+                return Ok(task);
+            }
+            let attachment = &self.attachment;
+            attachment.sweep_if_due();
+            let slice = deadline
+                .slice(WAIT_SLICE)
+                .ok_or_else(|| error!(TimedOut, "timed out waiting for a task"))?;
+            attachment.sleep_on_inbox(slice, || {
+                attachment.has_assignment() || attachment.segment.check_present().is_err()
+            });
+        }
+    }
+
+    /// A descriptor that rings when a task arrives after [`try_next`](Self::try_next) found none,
+    /// and when a running task is told to stop.
+    ///
+    /// # Errors
+    /// `Denied` or `Io` if its pipe cannot be made beside the store.
+    pub fn doorbell(&self) -> Result<Doorbell> {
+        Doorbell::new(&self.attachment)
+    }
+
+    fn take(&self) -> Result<Option<Task>> {
+        let attachment = &self.attachment;
+        attachment.check_process()?;
+        attachment.segment.check_present()?;
+        if attachment.has_running_task() {
+            return Err(error!(
+                InvalidInput,
+                "this worker has a task already; end or drop it first"
+            ));
+        }
+        let Some(started) = attachment.start_task() else { return Ok(None) };
+        let task = started
+            .and_then(|(view, position)| Task::new(attachment, view, position, self.max_outcome));
+        match task {
+            Ok(task) => {
+                // A stop that came before the doorbell was armed has rung nothing.
+                if attachment.arm(None) && task.should_stop() {
+                    attachment.ring_self();
+                }
+                Ok(Some(task))
+            }
+            // That is the query's trouble, not the worker's, which goes on waiting.
+            Err(error) => {
+                let ending = match error.kind() {
+                    ErrorKind::Cancelled => Ending::Skipped,
+                    _ => Ending::Failed(error.into()),
+                };
+                attachment.report_briefly(&ending).map(|()| None)
+            }
+        }
+    }
+}
+
+impl Attachment {
+    /// Reports `ending`. If there is no memory for it, reports that instead, in a record small
+    /// enough to need none.
+    pub(super) fn report_briefly(&self, ending: &Ending) -> Result<()> {
+        self.report(&ending.encode()).inspect_err(|error| {
+            let mut record = Ending::Failed(error.clone().into()).encode();
+            if record.len() > crate::store::INLINE_OUTCOME_BYTES {
+                record = Ending::Failed(crate::Failure::new(0, "the outcome could not be stored"))
+                    .encode();
+            }
+            let _ = self.report(&record);
+        })
+    }
+}

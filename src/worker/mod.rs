@@ -1,0 +1,10 @@
+//! Pooled workers: each waits on an inbox in the store, runs a task, and leaves an outcome.
+
+mod inbox;
+mod outcome;
+mod task;
+
+pub use inbox::Inbox;
+#[cfg(feature = "dispatch")]
+pub(crate) use outcome::{Ending, MAX_RECORD_BYTES};
+pub use task::Task;

@@ -1,0 +1,231 @@
+use std::sync::Arc;
+
+use rkyv::Archived;
+
+use super::outcome::Ending;
+use crate::error::error;
+#[cfg(feature = "dispatch")]
+use crate::mailbox::{Exchange, Output, Partition};
+use crate::plan::TaskView;
+use crate::store::inbox::Halt;
+use crate::store::{Attachment, WAIT_SLICE};
+use crate::{Deadline, Failure, Key, Payload, Result, Schema, StageId, View};
+
+/// One stage of one round, given to one worker. Dropping it unfinished reports a failure.
+///
+/// Methods that read the plan give `InvalidInput` after [`release_view`](Self::release_view), and
+/// every fallible one gives `Forked` in a child process.
+#[derive(Debug)]
+pub struct Task {
+    attachment: Arc<Attachment>,
+    view: Option<View>,
+    key: Key,
+    position: u32,
+    stage: StageId,
+    index: u32,
+    max_outcome: usize,
+    reported: bool,
+    #[cfg(feature = "dispatch")]
+    exchange: Option<Arc<Exchange>>,
+}
+
+impl Task {
+    pub(super) fn new(
+        attachment: &Arc<Attachment>,
+        view: View,
+        position: u32,
+        max_outcome: usize,
+    ) -> Result<Self> {
+        let (key, round) = (view.key(), view.round()?);
+        let TaskView { stage, index, .. } = round.task(position)?;
+        Ok(Self {
+            #[cfg(feature = "dispatch")]
+            exchange: Exchange::decode(round.mailboxes()?, || {
+                // Weak, so that a mailbox that outlives its task does not keep the inbox open.
+                let attachment = Arc::downgrade(attachment);
+                Box::new(move || {
+                    attachment.upgrade().map_or(Ok(()), |attachment| check(&attachment, key))
+                })
+            })?,
+            attachment: Arc::clone(attachment),
+            view: Some(view),
+            key,
+            position,
+            stage,
+            index,
+            max_outcome,
+            reported: false,
+        })
+    }
+
+    /// The round's key.
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// The stage to run.
+    pub fn stage_id(&self) -> StageId {
+        self.stage
+    }
+
+    /// This worker's position among all that run the stage, from 0, in the order of placement.
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
+    /// The stage to run, as a checked `T`. No other stage is touched.
+    ///
+    /// # Errors
+    /// As for [`Payload::get`].
+    pub fn stage<T: Schema>(&self) -> Result<&Archived<T>> {
+        self.payload()?.get::<T>()
+    }
+
+    /// The stage to run, whatever its type.
+    pub fn payload(&self) -> Result<Payload<'_>> {
+        self.view()?.plan()?.stage(self.stage)
+    }
+
+    /// What the round has for this worker alone; empty if nothing.
+    pub fn worker_bytes(&self) -> Result<Payload<'_>> {
+        Ok(self.view()?.round()?.task(self.position)?.bytes)
+    }
+
+    /// The whole plan, and the round with its parameters and context.
+    pub fn view(&self) -> Result<&View> {
+        self.view.as_ref().ok_or_else(|| error!(InvalidInput, "the task's view has been released"))
+    }
+
+    /// Lets go of the plan, so that a long task does not keep it in memory.
+    pub fn release_view(&mut self) {
+        self.view = None;
+    }
+
+    /// Whether the task has been cancelled or asked to finish. It is one atomic load, for inner
+    /// loops. Call [`check`](Self::check) to learn which, and every half second or so regardless:
+    /// the writer's death shows here only after some process has noticed it.
+    #[inline]
+    pub fn should_stop(&self) -> bool {
+        self.attachment.is_inherited() || self.attachment.halt().is_some()
+    }
+
+    /// Says whether the task should go on, and takes a turn at looking for dead processes.
+    ///
+    /// # Errors
+    /// `Finished` if the query needs no more rows: stop, and call [`succeed`](Self::succeed).
+    /// `Cancelled` or `Failed` with the first cause; `WriterDied`; `Removed`.
+    pub fn check(&self) -> Result<()> {
+        check(&self.attachment, self.key)?;
+        if self.attachment.arm(None) { check(&self.attachment, self.key) } else { Ok(()) }
+    }
+
+    /// Sleeps until the deadline, unless the task is told to stop first.
+    ///
+    /// # Errors
+    /// As for [`check`](Self::check).
+    pub fn sleep(&self, deadline: impl Into<Deadline>) -> Result<()> {
+        let deadline = deadline.into();
+        loop {
+            self.check()?;
+            let Some(slice) = deadline.slice(WAIT_SLICE) else { return Ok(()) };
+            self.attachment.sleep_on_inbox(slice, || self.should_stop());
+        }
+    }
+
+    /// Reports success, with `data` for the coordinator.
+    ///
+    /// # Errors
+    /// `TooLarge` past the [inbox's limit](crate::Inbox::set_max_outcome), or `Full` if there is no
+    /// memory for the data. The task is then reported as failed, with that cause.
+    pub fn succeed(mut self, data: &[u8]) -> Result<()> {
+        #[cfg(feature = "dispatch")]
+        let handles = self.exchange.as_ref().map(|exchange| exchange.end()).unwrap_or_default();
+        #[cfg(not(feature = "dispatch"))]
+        let handles = Vec::new();
+        self.end(data.len(), || Ending::Succeeded { data: data.into(), handles })
+    }
+
+    /// Reports a failure, which fails the query. A plancast [`Error`](crate::Error) converts into
+    /// one, and keeps its kind.
+    ///
+    /// # Errors
+    /// As for [`succeed`](Self::succeed).
+    pub fn fail(mut self, failure: impl Into<Failure>) -> Result<()> {
+        let failure = failure.into();
+        self.end(failure.data.len(), || Ending::Failed(failure))
+    }
+
+    fn end(&mut self, data_len: usize, ending: impl FnOnce() -> Ending) -> Result<()> {
+        self.attachment.check_process()?;
+        self.reported = true;
+        // Released first, so that the entry is gone by the time that the coordinator hears.
+        self.view = None;
+        #[cfg(feature = "dispatch")]
+        self.exchange.take().map(|exchange| exchange.end());
+        if data_len <= self.max_outcome {
+            return self.attachment.report_briefly(&ending());
+        }
+        let error = error!(
+            TooLarge,
+            "the outcome has {data_len} bytes, over the limit of {}; raise it with \
+             Inbox::set_max_outcome, or use a mailbox",
+            self.max_outcome
+        );
+        self.attachment.report_briefly(&Ending::Failed(error.clone().into())).and(Err(error))
+    }
+}
+
+/// Mailboxes, in a [staged](crate::Round::staged) round.
+#[cfg(feature = "dispatch")]
+impl Task {
+    /// Starts this task's mailboxes for the stage `to`: one for each of its workers.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless a materialized edge of a staged round leads there, or on a second
+    /// call; `Full`, `Denied` or `Io` from the file system.
+    pub fn output(&self, to: StageId) -> Result<Output> {
+        let view = self.view()?;
+        let edge = (self.stage, to, crate::Edge::Materialized);
+        if !view.plan()?.edges()?.contains(&edge) {
+            return Err(error!(
+                InvalidInput,
+                "no materialized edge leads from stage {} to {to}", self.stage
+            ));
+        }
+        self.exchange()?.output(self.stage, self.index, to, view.round()?.workers(to)?)
+    }
+
+    /// The mailboxes that the workers of stage `from` have committed for this task, in their order.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless a materialized edge of a staged round leads here from there.
+    pub fn inputs(&self, from: StageId) -> Result<Vec<Partition>> {
+        self.exchange()?.inputs(self.view()?.round()?.task(self.position)?.inputs, from)
+    }
+
+    fn exchange(&self) -> Result<&Arc<Exchange>> {
+        self.exchange.as_ref().ok_or_else(crate::mailbox::not_staged)
+    }
+}
+
+fn check(attachment: &Attachment, key: Key) -> Result<()> {
+    attachment.check_process()?;
+    attachment.sweep_if_due();
+    match attachment.halt() {
+        None => attachment.segment.check_present(),
+        Some(Halt::Finish) => Err(error!(Finished, "{key} needs no more rows")),
+        Some(Halt::Cancel) => Err(attachment.cancel_reason(key)),
+        Some(Halt::WriterGone) => {
+            Err(error!(WriterDied, "{key} was cancelled: this host's writer died"))
+        }
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        if !self.reported && !self.attachment.is_inherited() {
+            let how = if std::thread::panicking() { "panicked" } else { "dropped its task" };
+            let _ = self.end(0, || Ending::Failed(Failure::new(0, format!("the worker {how}"))));
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! The store as one process sees it. Behaviour between processes is tested in `shm-tests`.
+
+use std::io::Write;
+use std::time::Duration;
+
+use plancast::{Edge, ErrorKind, Keep, Key, Plan, Result, Schema, StageId, Store, StoreOptions};
+
+const KEY: Key = Key::new(7, 1, 0);
+const LONG: Duration = Duration::from_secs(20);
+
+#[derive(rkyv::Archive, rkyv::Serialize)]
+struct Scan {
+    table: String,
+}
+
+impl Schema for Scan {
+    const NAME: &str = "test.Scan";
+}
+
+/// The same shape as `Scan`.
+#[derive(rkyv::Archive, rkyv::Serialize)]
+struct Sort {
+    column: String,
+}
+
+impl Schema for Sort {
+    const NAME: &str = "test.Sort";
+}
+
+/// Gives `test` a new store, which it must leave consistent and empty.
+fn with_store(options: StoreOptions, test: impl FnOnce(&Store) -> Result<()>) {
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let store = options.create(dir.path().join("store")).unwrap();
+    test(&store).unwrap();
+    store.check(LONG).unwrap();
+    let stat = store.stat().unwrap();
+    assert!(
+        stat.entries.is_empty() && stat.handles.is_empty() && stat.used_bytes == 0,
+        "{stat:#?}"
+    );
+}
+
+fn small() -> StoreOptions {
+    Store::options().size(1 << 20)
+}
+
+#[track_caller]
+fn refused<T>(result: Result<T>, kind: ErrorKind, words: &str) {
+    let error = result.err().expect("it should have been refused");
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+}
+
+#[test]
+fn the_last_release_frees_the_entry_and_one_reader_more_is_told() {
+    with_store(small(), |store| {
+        store.writer()?.publish(KEY, "plan", Keep::claims(2), LONG)?;
+        let reader = store.reader()?;
+        let (first, second) = (reader.wait(KEY, LONG)?, reader.poll(KEY, LONG, LONG)?);
+        refused(reader.try_view(KEY), ErrorKind::Consumed, "already consumed");
+        drop(first);
+        assert_eq!(store.stat()?.entries[0].holders.len(), 1);
+        assert_eq!(second.bytes()?, b"plan");
+        drop(second);
+        assert!(store.stat()?.entries.is_empty());
+        refused(reader.try_view(KEY), ErrorKind::Consumed, "already consumed");
+        Ok(())
+    });
+}
+
+#[test]
+fn plans_of_every_size_come_back_whole() {
+    with_store(small(), |store| {
+        let (writer, reader) = (store.writer()?, store.reader()?);
+        for (query, len) in [0, 1, 511, 512, 513, 600_000, 5_000_000].into_iter().enumerate() {
+            let (key, bytes) =
+                (Key::new(1, query as u64, 0), Vec::from_iter((0..len).map(|i| (i % 251) as u8)));
+            writer.publish(key, &bytes, Keep::claims(1), LONG)?;
+            assert!(reader.wait(key, LONG)?.bytes()? == bytes);
+        }
+        let blocks = std::os::unix::fs::MetadataExt::blocks(&store.path().metadata().unwrap());
+        assert!(blocks * 512 <= 2 << 20, "overflow was not returned");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_value_is_viewed_only_as_its_own_type() {
+    with_store(small(), |store| {
+        let (writer, reader) = (store.writer()?, store.reader()?);
+        writer.publish(KEY, &Scan { table: "orders".into() }, Keep::lease(), LONG)?;
+        let view = reader.wait(KEY, LONG)?;
+        assert_eq!(view.get::<Scan>()?.table, "orders");
+        refused(view.get::<Sort>(), ErrorKind::WrongType, "test.Sort");
+        refused(view.plan(), ErrorKind::WrongType, "not a plan");
+        assert!(writer.end_lease(KEY)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_reader_reaches_its_own_stage_of_a_plan() {
+    with_store(small(), |store| {
+        let mut plan = Plan::builder();
+        plan.common("range table")?;
+        let scan = plan.stage(&Scan { table: "a name long enough to be out of line".into() })?;
+        let sort = plan.stage(&Sort { column: "x".into() })?;
+        plan.edge(scan, sort, Edge::Materialized);
+        store.writer()?.publish(KEY, &plan.build()?, Keep::claims(1), LONG)?;
+
+        let view = store.reader()?.wait(KEY, LONG)?;
+        assert_eq!(view.bytes()?, b"range table");
+        assert_eq!(view.plan()?.stage(sort)?.get::<Sort>()?.column, "x");
+        assert_eq!(view.plan()?.edges()?, [(scan, sort, Edge::Materialized)]);
+        refused(view.plan()?.stage(StageId(2)), ErrorKind::NotFound, "2 stages");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_damaged_archive_is_an_error() {
+    with_store(small(), |store| {
+        store.writer()?.publish(
+            KEY,
+            &Scan { table: "findable table name".into() },
+            Keep::claims(1),
+            LONG,
+        )?;
+        let mut file = std::fs::read(store.path()).unwrap();
+        let at = file.windows(8).position(|bytes| bytes == b"findable").unwrap();
+        file[at] = 0xff;
+        std::fs::OpenOptions::new()
+            .write(true)
+            .open(store.path())
+            .unwrap()
+            .write_all(&file)
+            .unwrap();
+        refused(store.reader()?.wait(KEY, LONG)?.get::<Scan>(), ErrorKind::Damaged, "test.Scan");
+        Ok(())
+    });
+}
+
+#[test]
+fn the_first_verdict_stands_before_or_after_the_publish() {
+    with_store(small(), |store| {
+        let (writer, reader) = (store.writer()?, store.reader()?);
+        writer.cancel(KEY, "user pressed ^C", LONG)?;
+        writer.fail(KEY, "too late", LONG)?;
+        refused(
+            writer.publish(KEY, "plan", Keep::claims(1), LONG),
+            ErrorKind::Cancelled,
+            "user pressed ^C",
+        );
+        refused(reader.wait(KEY, LONG), ErrorKind::Cancelled, "user pressed ^C");
+
+        let key = Key::new(7, 2, 0);
+        writer.publish(key, "plan", Keep::claims(5), LONG)?;
+        let view = reader.wait(key, LONG)?;
+        view.check()?;
+        writer.fail(key, &"é".repeat(200), LONG)?;
+        refused(view.check(), ErrorKind::Failed, &"é".repeat(124));
+        assert_eq!(view.bytes()?, b"plan");
+        Ok(())
+    });
+}
+
+#[test]
+fn bad_publishes_disturb_nothing() {
+    with_store(small().max_plan(800_000).max_overflow(0), |store| {
+        let (writer, other) = (store.writer()?, Key::new(7, 2, 0));
+        writer.publish(KEY, &vec![1; 400_000], Keep::claims(1), LONG)?;
+        refused(
+            writer.publish(KEY, "again", Keep::claims(1), LONG),
+            ErrorKind::AlreadyExists,
+            "duplicate key",
+        );
+        refused(
+            writer.publish(other, &vec![0; 900_000], Keep::claims(1), LONG),
+            ErrorKind::TooLarge,
+            "900000",
+        );
+        refused(
+            writer.publish(other, &vec![0; 400_000], Keep::claims(1), LONG),
+            ErrorKind::Full,
+            "400000",
+        );
+        refused(
+            writer.publish(other, "", Keep::claims(0), LONG),
+            ErrorKind::InvalidInput,
+            "nobody",
+        );
+        refused(
+            writer.publish(other, "", Keep::named([9999]), LONG),
+            ErrorKind::InvalidInput,
+            "9999",
+        );
+        assert_eq!(store.reader()?.wait(KEY, LONG)?.bytes()?, vec![1; 400_000]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_writer_can_wait_for_the_space_that_a_reader_frees() {
+    with_store(small().max_overflow(0), |store| {
+        let (writer, reader, next) = (store.writer()?, store.reader()?, Key::new(7, 2, 0));
+        writer.publish(KEY, &vec![1; 400_000], Keep::claims(1), LONG)?;
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| {
+                writer.publish(next, &vec![2; 400_000], Keep::claims(1).wait_for_space(), LONG)
+            });
+            drop(reader.wait(KEY, LONG)?);
+            waiting.join().unwrap()
+        })?;
+        assert_eq!(reader.wait(next, LONG)?.bytes()?, vec![2; 400_000]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_reservation_never_shows_an_earlier_plan() {
+    with_store(small(), |store| {
+        let (writer, reader, next) = (store.writer()?, store.reader()?, Key::new(7, 2, 0));
+        writer.publish(KEY, "secret", Keep::claims(1), LONG)?;
+        drop(reader.wait(KEY, LONG)?);
+        let mut reservation = writer.reserve(next, 6, Keep::claims(1), LONG)?;
+        reservation.fill(3, |bytes| assert_eq!(bytes, [0; 3]))?;
+        refused(reader.wait(next, Duration::ZERO), ErrorKind::TimedOut, "still filling");
+        refused(reservation.commit(), ErrorKind::InvalidInput, "3 reserved bytes");
+        refused(reader.wait(next, LONG), ErrorKind::WriterDied, "gave up");
+        Ok(())
+    });
+}
+
+#[test]
+fn the_defaults_hold_4096_entries_and_1024_readers_in_under_64_mb() {
+    with_store(Store::options(), |store| {
+        let writer = store.writer()?;
+        for query in 0..4096 {
+            writer.publish(Key::new(1, query, 0), &[0; 4000], Keep::claims(1), LONG)?;
+        }
+        let readers = (0..1024).map(|_| store.reader()).collect::<Result<Vec<_>>>()?;
+        assert!(store.path().metadata().unwrap().len() < 64_000_000);
+        (0..4096).try_for_each(|query| {
+            readers[query % 1024].wait(Key::new(1, query as u64, 0), LONG).map(drop)
+        })
+    });
+}
+
+#[test]
+fn what_is_not_this_kind_of_store_is_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("store");
+    refused(Store::open(&path), ErrorKind::NotFound, "create it first");
+    refused(Store::options().size(4096).create(&path), ErrorKind::InvalidInput, "too small");
+
+    std::fs::write(&path, "notes").unwrap();
+    refused(Store::open(&path), ErrorKind::Damaged, "not a plancast store");
+    refused(Store::remove(&path), ErrorKind::Damaged, "not a plancast store");
+    refused(small().create(&path), ErrorKind::AlreadyExists, "exists already");
+
+    std::fs::write(&path, [b"plancast".as_slice(), &[9, 0, 0, 0], &[0; 52]].concat()).unwrap();
+    refused(Store::open(&path), ErrorKind::Version, "version 9");
+    Store::remove(&path).unwrap();
+}
