@@ -1,0 +1,79 @@
+//! How a child starts: the test binary is run again, and a constructor takes over before `main`.
+//!
+//! The child so has one thread, as `unshare`, `fork` and seccomp want, and inherits no handle. Its
+//! body is named by its distance from a function here, which is the same in every run of a binary.
+
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::unistd::{ForkResult, Pid};
+
+use crate::channel::Channel;
+use crate::{Body, Child, Outcome, isolation};
+
+/// Set to the scene's directory, in a child.
+pub(crate) const SCENE_VARIABLE: &str = "PLANCAST_TEST_SCENE";
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = take_over;
+
+pub(crate) fn offset_of(body: Body) -> usize {
+    (body as usize).wrapping_sub(CONSTRUCTOR as usize)
+}
+
+extern "C" fn take_over() {
+    static CHILD: OnceLock<Child> = OnceLock::new();
+
+    let Some(dir) = std::env::var_os(SCENE_VARIABLE).map(PathBuf::from) else { return };
+    // SAFETY: there is one thread yet, and ignoring a signal, as `main` would, runs no handler.
+    unsafe {
+        std::env::remove_var(SCENE_VARIABLE);
+        signal(Signal::SIGPIPE, SigHandler::SigIgn).unwrap();
+    }
+    let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap();
+    let me = CHILD.get_or_init(|| Child { channel: Channel::new(socket.into(), None), dir });
+    let fail = |why: String| {
+        me.channel.send(Err::<(), _>(why));
+        exit(1)
+    };
+    std::panic::set_hook(Box::new(move |panic| fail(panic.to_string())));
+    set_pdeathsig(Signal::SIGKILL).unwrap();
+
+    let offset: usize = me.recv();
+    isolation::enter(me, &me.recv::<Vec<_>>());
+    // SAFETY: the offset is `offset_of` a `Body`, in another run of this very executable.
+    let body: Body = unsafe { std::mem::transmute((CONSTRUCTOR as usize).wrapping_add(offset)) };
+    match body(me) {
+        Ok(()) => exit(0),
+        Err(error) => fail(format!("returned {error:?}")),
+    }
+}
+
+pub(crate) fn exit(status: i32) -> ! {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::_exit(status) }
+}
+
+/// Forks. The parent gets the child's id, and the child gets `None`.
+pub(crate) fn split() -> Option<Pid> {
+    let threads = std::fs::read_dir("/proc/self/task").unwrap().count();
+    assert_eq!(threads, 1, "only a process with one thread may fork");
+    // SAFETY: there is no other thread, which could hold a lock that the child needs.
+    match unsafe { nix::unistd::fork() }.unwrap() {
+        ForkResult::Parent { child } => Some(child),
+        ForkResult::Child => None,
+    }
+}
+
+/// Runs `work` in a forked copy of this process, which must have one thread, and returns its id.
+/// The copy exits with 0 if `work` succeeds. In a spawned process, it can use the same [`Child`].
+pub fn fork(work: impl FnOnce() -> Outcome) -> Pid {
+    split().unwrap_or_else(|| {
+        let run = std::panic::AssertUnwindSafe(|| work().unwrap());
+        exit(std::panic::catch_unwind(run).is_err().into())
+    })
+}

@@ -1,0 +1,81 @@
+//! Namespaces, and skipping the scenarios that need them.
+
+use std::io::Write;
+use std::sync::OnceLock;
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use nix::sys::wait::{WaitStatus, waitpid};
+use serde::{Deserialize, Serialize};
+
+use crate::{Child, Scene, entry};
+
+/// What a process gets a copy of its own of. Ask [`privileged`] first.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub enum Namespace {
+    /// It is PID 1.
+    Pid,
+    /// Its mounts are its own, and go with it.
+    Mount,
+    /// It has a network of its own, with nothing but a loopback device that is down.
+    Net,
+    /// Its monotonic clock is this many seconds ahead.
+    Time(i64),
+}
+
+/// Whether this user may make namespaces, mount, and become another user. If not, says that the
+/// calling test is skipped, or fails it when `PLANCAST_REQUIRE_PRIVILEGED=1`.
+pub fn privileged() -> bool {
+    static ALLOWED: OnceLock<bool> = OnceLock::new();
+    let allowed = *ALLOWED.get_or_init(|| {
+        let probe = Scene::empty().spawn(|me| {
+            let root = nix::unistd::geteuid().is_root();
+            me.send(&(root && unshare(CloneFlags::CLONE_NEWNS).and_then(hide_mounts).is_ok()));
+            Ok(())
+        });
+        probe.recv()
+    });
+    if !allowed {
+        let test = std::thread::current().name().unwrap_or("a test").to_owned();
+        let why = format!("{test} needs root with CAP_SYS_ADMIN, for namespaces, mounts or users");
+        let required = std::env::var_os("PLANCAST_REQUIRE_PRIVILEGED").is_some_and(|on| on == "1");
+        assert!(!required, "{why}, and PLANCAST_REQUIRE_PRIVILEGED=1 forbids skipping it");
+        // The test runner would swallow `eprintln!`.
+        writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
+    }
+    allowed
+}
+
+fn hide_mounts((): ()) -> nix::Result<()> {
+    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
+}
+
+/// Moves a new child into its namespaces, and tells the test its id as the test sees it.
+pub(crate) fn enter(me: &Child, namespaces: &[Namespace]) {
+    for namespace in namespaces {
+        match namespace {
+            Namespace::Pid => unshare(CloneFlags::CLONE_NEWPID).unwrap(),
+            Namespace::Mount => unshare(CloneFlags::CLONE_NEWNS).and_then(hide_mounts).unwrap(),
+            Namespace::Net => unshare(CloneFlags::CLONE_NEWNET).unwrap(),
+            Namespace::Time(seconds) => {
+                unshare(CloneFlags::from_bits_retain(libc::CLONE_NEWTIME)).unwrap();
+                std::fs::write("/proc/self/timens_offsets", format!("monotonic {seconds} 0"))
+                    .unwrap();
+            }
+        }
+    }
+    // These two kinds apply only to children, so this process stays behind and relays the ending.
+    if namespaces.iter().any(|kind| matches!(kind, Namespace::Pid | Namespace::Time(_))) {
+        match entry::split().map(|inner| waitpid(inner, None).unwrap()) {
+            None => set_pdeathsig(Signal::SIGKILL).unwrap(),
+            Some(WaitStatus::Signaled(_, signal, _)) => entry::exit(128 + signal as i32),
+            Some(WaitStatus::Exited(_, status)) => entry::exit(status),
+            Some(other) => panic!("unexpected {other:?}"),
+        }
+    }
+    // This /proc is still the test's.
+    let pid = std::fs::read_link("/proc/self").unwrap();
+    me.send(&pid.to_str().unwrap().parse::<i32>().unwrap());
+}
