@@ -99,6 +99,11 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Iterator for Lookahead<
         }
         let patience = if may_wait && !self.starved { PATIENCE } else { Duration::ZERO };
         let asked = (self.spawner.is_some() && self.pace.due()).then(Instant::now);
+        if let Some(asked) = asked
+            && let Some(longest) = self.pace.nearly_fetched(asked)
+        {
+            self.slot.spin(asked, longest);
+        }
         self.ended = true;
         let Some(taken) = self.slot.take(patience, asked.is_some()) else {
             return Some(Err(error!(Cancelled, "the lookahead was cancelled").into()));

@@ -12,6 +12,9 @@ const SLOW: u32 = 20;
 /// Even reading the clock shows on the quickest batches, so this many go untimed between samples.
 /// The period is prime, to keep out of step with a source that refills a buffer.
 const UNTIMED: u8 = 12;
+/// A consumer spins for at most this long, and for at most this fraction of a fetch.
+const LONGEST_SPIN: Duration = Duration::from_micros(150);
+const SPIN_DIVISOR: u32 = 8;
 
 /// A running balance of what fetching ahead saves, or would have saved, less what it costs.
 pub(super) struct Pace {
@@ -19,11 +22,18 @@ pub(super) struct Pace {
     balance_ns: i64,
     left_at: Option<Instant>,
     untimed: u8,
+    last_fetch: Duration,
 }
 
 impl Pace {
     pub(super) fn new(handoff_cost: Duration) -> Self {
-        Self { cost_ns: nanos(handoff_cost), balance_ns: 0, left_at: None, untimed: 0 }
+        Self {
+            cost_ns: nanos(handoff_cost),
+            balance_ns: 0,
+            left_at: None,
+            untimed: 0,
+            last_fetch: Duration::ZERO,
+        }
     }
 
     /// Whether to time the next batch. If not, the one after it is not fetched ahead.
@@ -38,9 +48,17 @@ impl Pace {
         self.left_at = (self.untimed == 0).then_some(now);
     }
 
+    /// How long to spin, if a fetch like the last would end within that time. Where fetching and
+    /// consuming take about as long, waking the consumer would otherwise add to every batch.
+    pub(super) fn nearly_fetched(&self, asked: Instant) -> Option<Duration> {
+        let longest = LONGEST_SPIN.min(self.last_fetch / SPIN_DIVISOR);
+        (self.last_fetch.saturating_sub(asked - self.left_at?) < longest).then_some(longest)
+    }
+
     /// Notes when the consumer came back and how long its batch took to fetch, and says whether to
     /// fetch the next one ahead.
     pub(super) fn record(&mut self, asked: Instant, fetch: Duration) -> bool {
+        self.last_fetch = fetch;
         // Only the overlap is hidden. Until the consumer has been timed, assume that it is slow.
         let overlap = self.left_at.map_or(fetch, |left| fetch.min(asked - left));
         let gain_ns = nanos(overlap.max(fetch / SLOW)) - self.cost_ns;
@@ -99,6 +117,20 @@ mod tests {
                 assert!(handoffs <= 10, "{handoffs} after {stall:?} at {at}");
             }
         }
+    }
+
+    #[test]
+    fn it_spins_only_for_a_fetch_that_is_about_to_end() {
+        let spin = |fetch, consume| {
+            let (mut pace, now) = (Pace::new(DEFAULT_HANDOFF_COST), Instant::now());
+            pace.record(now, Duration::from_micros(fetch));
+            pace.leave(now);
+            pace.nearly_fetched(now + Duration::from_micros(consume)).map(|spin| spin.as_micros())
+        };
+        assert_eq!(
+            [spin(800, 750), spin(800, 500), spin(8000, 7900)],
+            [Some(100), None, Some(150)]
+        );
     }
 
     #[test]

@@ -14,7 +14,7 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::{hint, mem, thread};
 
 pub(super) type Source<T, E> = Box<dyn Iterator<Item = Result<T, E>> + Send>;
 pub(super) type Interrupt = Box<dyn FnOnce() + Send>;
@@ -105,6 +105,14 @@ impl<T, E> Slot<T, E> {
                 open.then_some(Taken { fetched, reclaimed })
             }
             Phase::Fetching | Phase::Closed => None,
+        }
+    }
+
+    /// Polls a running fetch for up to `longest`, which spares the consumer a sleep and a wake-up.
+    pub(super) fn spin(&self, since: Instant, longest: Duration) {
+        while matches!(self.lock().phase, Phase::Fetching) && since.elapsed() < longest {
+            // Leave the lock free for the thread that fetches.
+            (0..32).for_each(|_| hint::spin_loop());
         }
     }
 
