@@ -52,7 +52,8 @@ impl Attachment {
         segment.check_present()?;
         let attach = || Life::begin(&segment.file, |locker| segment.take_slot(locker, purpose));
         let (life, found) = match attach()? {
-            (_, None) => {
+            (life, None) => {
+                drop(life); // It may hold the lock on our worker id.
                 segment.sweep(clock);
                 attach()?
             }
