@@ -1,7 +1,7 @@
 //! Noticing a `fork`, and keeping one out of a critical section.
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicI32, AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, Ordering::Relaxed};
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -59,6 +59,8 @@ struct Gate {
     once: UnsafeCell<libc::pthread_once_t>,
     /// What `pthread_atfork` returned. Relaxed: `pthread_once` orders the store before the load.
     registered: AtomicI32,
+    /// Whether the handlers came with a `fork`. Relaxed: it is set while the child has one thread.
+    inherited: AtomicBool,
 }
 
 // SAFETY: the cells are touched only by the pthread functions that are made to share them.
@@ -68,6 +70,7 @@ static GATE: Gate = Gate {
     mutex: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
     once: UnsafeCell::new(libc::PTHREAD_ONCE_INIT),
     registered: AtomicI32::new(0),
+    inherited: AtomicBool::new(false),
 };
 
 extern "C" fn close_gate() {
@@ -80,10 +83,21 @@ extern "C" fn open_gate() {
     unsafe { libc::pthread_mutex_unlock(GATE.mutex.get()) };
 }
 
+extern "C" fn open_gate_in_child() {
+    GATE.inherited.store(true, Relaxed);
+    open_gate();
+}
+
 extern "C" fn register() {
+    // A child that was forked in mid-call comes here again. With a second set of handlers, its own
+    // next fork would close the gate twice.
+    if GATE.inherited.load(Relaxed) {
+        return;
+    }
     // SAFETY: the handlers only lock and unlock a mutex, which is their documented use.
-    let status =
-        unsafe { libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate)) };
+    let status = unsafe {
+        libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate_in_child))
+    };
     GATE.registered.store(status, Relaxed);
 }
 

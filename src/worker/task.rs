@@ -138,6 +138,8 @@ impl Task {
     /// `TooLarge` past the [inbox's limit](crate::Inbox::set_max_outcome), or `Full` if there is no
     /// memory for the data. The task is then reported as failed, with that cause.
     pub fn succeed(mut self, data: &[u8]) -> Result<()> {
+        // In a forked child, the exchange's lock may belong to a thread that is gone.
+        self.attachment.check_process()?;
         #[cfg(feature = "dispatch")]
         let handles = self.exchange.as_ref().map(|exchange| exchange.end()).unwrap_or_default();
         #[cfg(not(feature = "dispatch"))]
