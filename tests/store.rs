@@ -261,3 +261,26 @@ fn what_is_not_this_kind_of_store_is_refused() {
     refused(Store::open(&path), ErrorKind::Version, "version 9");
     Store::remove(&path).unwrap();
 }
+
+#[test]
+fn a_worker_that_finds_no_slot_is_told_that_the_store_is_full() {
+    with_store(small().slots(1), |store| {
+        let _reader = store.reader()?;
+        refused(store.inbox(4), ErrorKind::Full, "all 1 slots");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_claim_on_a_digest_is_found_behind_a_newer_entry_of_that_digest() {
+    with_store(small(), |store| {
+        let (writer, digest) = (store.writer()?, Key::from_digest([7; 32]));
+        for name in [1, 2, 3] {
+            writer.publish(digest, "plan", Keep::named([name]), LONG)?;
+        }
+        assert_eq!(store.named_reader(1)?.wait(digest, LONG)?.bytes()?, b"plan");
+        refused(store.named_reader(1)?.try_view(digest), ErrorKind::Consumed, "is spent");
+        assert!(writer.revoke(digest, Some(2))? && writer.revoke(digest, Some(3))?);
+        Ok(())
+    });
+}

@@ -11,8 +11,8 @@ use super::layout::set_bits;
 use super::segment::Segment;
 use super::word::State;
 use crate::error::error;
-use crate::sys::crash_point;
 use crate::sys::sync::{Acquire, Relaxed};
+use crate::sys::{crash_point, file};
 use crate::{Error, Result};
 
 impl Segment {
@@ -67,7 +67,7 @@ impl Segment {
         let head = allocator.queue_head.load(Relaxed) as usize % size;
         let len = allocator.queue_len.load(Relaxed) as usize % size;
         let mut position = (head + len) % size;
-        if entry.key.load().is_digest {
+        if entry.key.load().is_digest || !self.word(index).cause().is_remembered() {
             position = (head + size - 1) % size;
             allocator.queue_head.store(position as u32, Relaxed);
         }
@@ -93,7 +93,7 @@ impl Segment {
         if index >= size || self.word(index).state() != State::Free {
             return Err(self.damaged("its free queue holds an entry that is in use"));
         }
-        let extent = self.find_room(len, may_overflow).ok_or_else(|| self.no_room(len))?;
+        let extent = self.find_room(len, may_overflow)?;
         allocator.queue_head.store(((head + 1) % size) as u32, Relaxed);
         allocator.queue_len.store(queued - 1, Relaxed);
         self.entries[index].in_use.store(1, Relaxed);
@@ -102,12 +102,18 @@ impl Segment {
         Ok((index, extent))
     }
 
-    fn find_room(&self, len: u64, may_overflow: bool) -> Option<Extent> {
+    fn find_room(&self, len: u64, may_overflow: bool) -> Result<Extent> {
         if let Some(block) = self.first_fit(len.div_ceil(BLOCK_BYTES) as usize) {
-            return Some(Extent { offset: self.geometry.arena + block as u64 * BLOCK_BYTES, len });
+            return Ok(Extent { offset: self.geometry.arena + block as u64 * BLOCK_BYTES, len });
         }
         let wanted = self.allocator().overflow_bytes.load(Relaxed).saturating_add(len);
-        (may_overflow && wanted <= self.geometry.limits.max_overflow).then(|| self.take_tail(len))
+        if !may_overflow || wanted > self.geometry.limits.max_overflow {
+            return Err(self.no_room(len));
+        }
+        // Finding this out later would make and free an entry, which wakes whoever waits for space:
+        // this very writer, over and over.
+        file::check_room(&self.file, len)?;
+        Ok(self.take_tail(len))
     }
 
     fn first_fit(&self, blocks: usize) -> Option<usize> {

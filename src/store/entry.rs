@@ -37,7 +37,7 @@ impl Segment {
     /// Whether the fields read since `word` was loaded all belong to its generation.
     #[inline]
     pub(super) fn is_current(&self, index: usize, word: Word) -> bool {
-        fence(Acquire); // Pairs with the release fence in `begin_entry`.
+        fence(Acquire); // Pairs with the release fences in `begin_entry` and `write_reason`.
         Word(self.entries[index].word.load(Relaxed)).generation() == word.generation()
     }
 
@@ -80,6 +80,15 @@ impl Segment {
         };
         crash_point!("claim.taken");
         taken
+    }
+
+    /// Whether `take_claim` would succeed. Relaxed: it is only a guide to which entry to pin.
+    pub(super) fn has_claim(&self, index: usize, word: Word, name: Option<u32>) -> bool {
+        match name.filter(|_| word.has(Word::NAMED)) {
+            Some(name) => (self.names(index).get(name as usize / 64))
+                .is_some_and(|names| names.load(Relaxed) >> (name % 64) & 1 != 0),
+            None => self.entries[index].claims.load(Relaxed) != 0,
+        }
     }
 
     /// Relaxed: the caller has acquired `word`. If the entry has moved on, its swap will fail.
@@ -210,6 +219,8 @@ impl Segment {
     /// Records a reason. The caller holds the writers' lock, and has seen no verdict in the word.
     pub(super) fn write_reason(&self, index: usize, reason: &str) {
         let reason = crate::error::prefix(reason, REASON_BYTES);
+        // Pairs with the fence in `is_current`, as in `begin_entry`, which another thread may have run.
+        fence(Release);
         store_bytes(&self.reasons[index].text, reason.as_bytes());
         self.reasons[index].len.store(reason.len() as u64, Relaxed); // Published by `swap_word`.
         crash_point!("cancel.reason");

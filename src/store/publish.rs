@@ -10,7 +10,7 @@ use super::attachment::{Attachment, Pin};
 use super::entry::EntryRef;
 use super::keep::Keep;
 use super::lock::Locked;
-use super::word::{Cause, State};
+use super::word::{Cause, State, Word};
 use crate::error::error;
 use crate::plan::Tag;
 use crate::sys::crash_point;
@@ -42,7 +42,10 @@ impl Attachment {
         let replaced = self.check_unused(request.key)?;
         let _plan_pin = match request.plan {
             Some(plan) => Some(
-                self.pin_live(plan).ok_or_else(|| error!(NotFound, "the round's plan is gone"))?,
+                // Rounds hold only an entry with the flag, and their views rely on that.
+                self.pin_live(plan)
+                    .filter(|_| segment.word(plan.index).has(Word::PLAN))
+                    .ok_or_else(|| error!(NotFound, "the round's plan is gone"))?,
             ),
             None => None,
         };
@@ -133,7 +136,9 @@ impl Attachment {
         reason: &str,
     ) -> Result<()> {
         if key.is_digest {
-            while let Some((index, _)) = self.segment.find_where(key, |word| word.is_open())? {
+            // Only damage gives an open entry a verdict, but such an entry would be found for ever.
+            let pending = |_, word: Word| word.is_open() && !word.cause().is_verdict();
+            while let Some((index, _)) = self.segment.find_where(key, pending)? {
                 self.condemn_entry(lock, index, cause, reason);
             }
         } else if let Some((index, _)) = self.segment.find(key)? {

@@ -107,8 +107,9 @@ impl Reader {
         let (attachment, segment) = (&self.attachment, &*self.attachment.segment);
         attachment.check_process()?;
         segment.check_present()?;
+        let mut found = segment.find(key)?;
         loop {
-            let Some((index, word)) = segment.find(key)? else {
+            let Some((index, word)) = found else {
                 return if segment.owner_died(key) { Err(writer_died(key)) } else { Ok(None) };
             };
             match word.state() {
@@ -117,15 +118,15 @@ impl Reader {
                     segment.close(index, word, Cause::Expired);
                 }
                 State::Live => {
-                    let Some(pin) = attachment.pin(index, word) else { continue };
-                    // Mapping can fail, so it comes before the claim, which cannot be given back.
-                    let view = View::open(key, pin)?;
-                    if view.pin().claim(self.name) {
-                        return Ok(Some(view));
-                    }
-                    // Another entry may have the same digest, once this one has settled.
-                    if !key.is_digest || word.has(Word::NAMED) {
-                        return Err(self.no_claim(key, word));
+                    if let Some(pin) = attachment.pin(index, word) {
+                        // Mapping can fail, so it comes before the claim, which cannot be given back.
+                        let view = View::open(key, pin)?;
+                        if view.pin().claim(self.name) {
+                            return Ok(Some(view));
+                        }
+                        drop(view);
+                        found = self.find_twin(key, word)?;
+                        continue;
                     }
                 }
                 State::Closed | State::Free => {
@@ -134,7 +135,26 @@ impl Reader {
                     }
                 }
             }
+            found = segment.find(key)?;
         }
+    }
+
+    /// After an entry had no claim for this reader, looks for another with the same digest that has.
+    #[cold]
+    fn find_twin(&self, key: Key, spent: Word) -> Result<Option<(usize, Word)>> {
+        let segment = &*self.attachment.segment;
+        if !key.is_digest {
+            return Err(self.no_claim(key, spent));
+        }
+        let twin = segment.find_where(key, |index, word| {
+            word.state() == State::Live
+                && (word.has(Word::LEASED) || segment.has_claim(index, word, self.name))
+        })?;
+        // An entry without anonymous claims has closed, and a digest leaves no tombstone.
+        if twin.is_none() && spent.has(Word::NAMED) {
+            return Err(self.no_claim(key, spent));
+        }
+        Ok(twin)
     }
 
     #[cold]

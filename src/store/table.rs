@@ -6,7 +6,7 @@
 //! moved. There is no "in progress" state for a stopped writer to leave readers waiting in.
 
 use super::segment::Segment;
-use super::word::{Cause, State, Word};
+use super::word::{State, Word};
 use crate::sys::crash_point;
 use crate::sys::sync::{Acquire, Relaxed, Release, fence};
 use crate::{Key, Result};
@@ -21,10 +21,10 @@ impl Segment {
     #[inline]
     pub(super) fn find(&self, key: Key) -> Result<Option<(usize, Word)>> {
         // A digest can have several entries, and leaves no tombstone.
-        self.find_where(key, |word| match word.state() {
+        self.find_where(key, |_, word| match word.state() {
             State::Live => true,
             State::Reserved => !key.is_digest,
-            _ => !key.is_digest && !matches!(word.cause(), Cause::Blank | Cause::Withdrawn),
+            _ => !key.is_digest && word.cause().is_remembered(),
         })
     }
 
@@ -32,7 +32,7 @@ impl Segment {
     pub(super) fn find_where(
         &self,
         key: Key,
-        wanted: impl Fn(Word) -> bool,
+        wanted: impl Fn(usize, Word) -> bool,
     ) -> Result<Option<(usize, Word)>> {
         let bucket = &self.buckets[self.bucket_of(key)];
         loop {
@@ -43,7 +43,10 @@ impl Segment {
             for _ in 0..self.entries.len() {
                 let Some(entry) = self.entries.get(link.wrapping_sub(1)) else { break };
                 let word = self.word(link - 1);
-                if entry.key.load() == key && wanted(word) && self.is_current(link - 1, word) {
+                if entry.key.load() == key
+                    && wanted(link - 1, word)
+                    && self.is_current(link - 1, word)
+                {
                     return Ok(Some((link - 1, word)));
                 }
                 link = entry.next.load(Acquire) as usize;

@@ -47,6 +47,11 @@ impl Cause {
         Self::Failed,
     ];
 
+    /// Whether it leaves a tombstone.
+    pub(super) fn is_remembered(self) -> bool {
+        !matches!(self, Self::Blank | Self::Withdrawn)
+    }
+
     /// Whether a new publish may take the key.
     pub(super) fn is_replaceable(self) -> bool {
         matches!(self, Self::Blank | Self::Withdrawn | Self::WriterDied | Self::Abandoned)

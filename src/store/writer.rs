@@ -186,7 +186,8 @@ impl Writer {
         for (index, entry) in segment.entries.iter().enumerate() {
             let word = segment.word(index);
             // Relaxed: records are written under the lock.
-            let ours = word.writer() == attachment.slot
+            let ours = word.has_record()
+                && word.writer() == attachment.slot
                 && entry.incarnation.load(Relaxed) == attachment.incarnation;
             if ours && word.state() != State::Free && entry.key.load().in_session(origin, session) {
                 attachment.condemn_entry(&lock, index, Cause::Cancelled, reason);
@@ -198,8 +199,12 @@ impl Writer {
     /// Gives up on a reader that will not come: the one named, or with `None` an anonymous one.
     /// Returns whether there was such a claim.
     pub fn revoke(&self, key: Key, reader: Option<u32>) -> Result<bool> {
-        let found =
-            self.enter()?.find(key)?.filter(|(_, word)| word.has(Word::NAMED) == reader.is_some());
+        let segment = self.enter()?;
+        let found = segment.find_where(key, |index, word| {
+            word.state() == State::Live
+                && word.has(Word::NAMED) == reader.is_some()
+                && segment.has_claim(index, word, reader)
+        })?;
         Ok(found.is_some_and(|(index, word)| {
             self.revoke_claim(EntryRef { index, generation: word.generation() }, reader)
         }))
@@ -216,7 +221,7 @@ impl Writer {
     /// Returns whether there was such a lease.
     pub fn end_lease(&self, key: Key) -> Result<bool> {
         let segment = self.enter()?;
-        let leased = |word: Word| {
+        let leased = |_, word: Word| {
             word.is_open() && word.has(Word::LEASED) && word.writer() == self.attachment.slot
         };
         let Some((index, word)) = segment.find_where(key, leased)? else { return Ok(false) };

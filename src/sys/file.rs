@@ -128,29 +128,33 @@ pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
              raise it with `ulimit -f unlimited`"
         ));
     }
-    let free = free_bytes(file);
-    let no_room = || {
-        error!(
-            Full,
-            "the store needs {len} bytes, but its file system has {} free; enlarge it (Docker: \
-             --shm-size; otherwise: mount -o remount,size=… /dev/shm) or free some of it",
-            free.unwrap_or(0)
-        )
-    };
-    if free.is_some_and(|free| free < len) {
-        return Err(no_room());
-    }
+    let free = check_room(file, len)?;
     let mut at = offset;
     while at < end {
         let step = RESERVE_STEP_BYTES.min(end - at);
         match fallocate(file, FallocateFlags::empty(), at as _, step as _) {
             Ok(()) => at += step,
             Err(Errno::EINTR) => {}
-            Err(Errno::ENOSPC | Errno::EDQUOT | Errno::ENOMEM) => return Err(no_room()),
+            Err(Errno::ENOSPC | Errno::EDQUOT | Errno::ENOMEM) => return Err(no_room(len, free)),
             Err(e) => return Err(Error::os(format_args!("reserve {len} bytes for the store"), e)),
         }
     }
     Ok(())
+}
+
+/// Fails if the file system plainly lacks `len` bytes. Returns what it has, if it has a limit.
+pub(crate) fn check_room(file: &File, len: u64) -> Result<Option<u64>> {
+    let free = free_bytes(file);
+    if free.is_some_and(|free| free < len) { Err(no_room(len, free)) } else { Ok(free) }
+}
+
+fn no_room(len: u64, free: Option<u64>) -> Error {
+    error!(
+        Full,
+        "the store needs {len} bytes, but its file system has {} free; enlarge it (Docker: \
+         --shm-size; otherwise: mount -o remount,size=… /dev/shm) or free some of it",
+        free.unwrap_or(0)
+    )
 }
 
 /// `None` if the file system has no limit, which a tmpfs reports as no blocks at all.
