@@ -1,16 +1,29 @@
 //! The `plancast` command.
 
+mod doctor;
 mod explain;
+mod input;
 mod inspect;
+mod output;
+mod stat;
+mod store;
+mod units;
 
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use plancast::ErrorKind;
+
+// clap exits with 2 for wrong usage.
+const FAILED: u8 = 1;
+const TIMED_OUT: u8 = 3;
+const CANCELLED: u8 = 4;
 
 /// Gets a query plan to every worker process of an MPP cluster
 #[derive(Parser)]
 #[command(name = "plancast", version)]
+#[command(after_help = "Exit status: 0 success, 1 error, 2 wrong usage, 3 timed out, 4 cancelled.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -18,27 +31,64 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Create a store
+    Create(store::Create),
+    /// Put a file into a store, for a number of readers
+    Publish(store::Publish),
+    /// Wait for a key, and write its plan to standard output
+    Read(store::Read),
+    /// Cancel a key, before or after its publish
+    Cancel(store::Cancel),
+    /// Show a store's entries, who holds them, and who waits
+    Stat(stat::Args),
+    /// Show the stores on this host
+    List(stat::List),
+    /// Verify a store's invariants
+    Check(store::Check),
+    /// Remove a store
+    Remove(store::Remove),
     /// Show the stages, edges and rounds of a Greenplum or Cloudberry EXPLAIN
     Inspect(inspect::Args),
+    /// Check that this host is fit to hold a store
+    Doctor(doctor::Args),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Create(args) => args.run(),
+        Command::Publish(args) => args.run(),
+        Command::Read(args) => args.run(),
+        Command::Cancel(args) => args.run(),
+        Command::Stat(args) => args.run(),
+        Command::List(args) => args.run(),
+        Command::Check(args) => args.run(),
+        Command::Remove(args) => args.run(),
         Command::Inspect(args) => inspect::run(&args),
+        Command::Doctor(args) => args.run(),
+        Command::Completions { shell } => completions(shell),
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        // A reader such as `head` has seen all that it wants.
-        Err(error)
-            if error
-                .downcast_ref::<io::Error>()
-                .is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            eprintln!("plancast: {error:#}");
-            ExitCode::FAILURE
-        }
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // A reader such as `head` has seen all that it wants.
+    if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
     }
+    _ = writeln!(io::stderr(), "plancast: {}", explain::printable(&format!("{error:#}")));
+    ExitCode::from(match error.downcast_ref().map(plancast::Error::kind) {
+        Some(ErrorKind::TimedOut) => TIMED_OUT,
+        Some(ErrorKind::Cancelled) => CANCELLED,
+        _ => FAILED,
+    })
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // The generators offer hidden subcommands too, and panic if a write fails.
+    let all = Cli::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set());
+    let mut command =
+        clap::Command::new("plancast").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "plancast", &mut script);
+    Ok(output::bytes(&script)?)
 }

@@ -4,14 +4,14 @@ mod dot;
 mod report;
 mod table;
 
-use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::value_parser;
 
 use crate::explain::{self, Statement};
+use crate::input::{self, Input};
 use report::Report;
 
 #[derive(clap::Args)]
@@ -57,20 +57,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 
 /// Reads the statements of an EXPLAIN file, or of standard input for `-`.
 pub fn load(path: &Path) -> anyhow::Result<Vec<Statement>> {
-    let from_stdin = path == Path::new("-");
-    let read = || -> anyhow::Result<_> {
-        let source: Box<dyn Read> =
-            if from_stdin { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-        let mut bytes = Vec::new();
-        // One byte more than the limit is enough to refuse an input that never ends.
-        source.take(explain::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-        Ok(explain::parse(&bytes)?)
-    };
-    read().with_context(|| {
-        if from_stdin {
-            "standard input".into()
-        } else {
-            explain::printable(&path.to_string_lossy())
-        }
-    })
+    let bytes =
+        Input::open(path)?.read(explain::MAX_BYTES as u64, "save fewer plans in one file")?;
+    explain::parse(&bytes).with_context(|| input::name(path))
 }

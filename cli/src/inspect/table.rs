@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use super::report::{Report, Sends};
 use crate::explain::printable;
+use crate::units::count;
 
 pub fn write(out: &mut impl Write, reports: &[Report]) -> io::Result<()> {
     for (index, report) in reports.iter().enumerate() {
@@ -19,10 +20,6 @@ pub fn write(out: &mut impl Write, reports: &[Report]) -> io::Result<()> {
         savings(out, &report.sends)?;
     }
     Ok(())
-}
-
-fn count(number: u64, one: &str, many: &str) -> String {
-    format!("{number} {}", if number == 1 { one } else { many })
 }
 
 fn stages(out: &mut impl Write, report: &Report) -> io::Result<()> {

@@ -1,0 +1,70 @@
+//! A FILE argument: a file, a pipe, or `-` for standard input.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+
+/// The library's default for the largest plan.
+pub const MAX_PLAN: u64 = 1 << 30;
+
+pub struct Input {
+    file: File,
+    name: String,
+    /// Known only for a large regular file.
+    pub len: Option<u64>,
+}
+
+/// What messages call the input.
+pub fn name(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".into() } else { path.display().to_string() }
+}
+
+impl Input {
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || -> io::Result<_> {
+            let mut file = if path == Path::new("-") {
+                io::stdin().as_fd().try_clone_to_owned()?.into()
+            } else {
+                File::open(path)?
+            };
+            let metadata = file.metadata()?;
+            // A small size may be made up, as those in /proc and /sys are.
+            let len = if metadata.is_file() && metadata.len() > 64 << 10 {
+                Some(metadata.len().saturating_sub(file.stream_position()?))
+            } else {
+                None
+            };
+            Ok(Self { file, name: name(path), len })
+        };
+        open().with_context(|| format!("cannot open {}", name(path)))
+    }
+
+    /// Reads it all. A file over `limit` is refused unread, and a pipe as soon as it passes it.
+    pub fn read(self, limit: u64, remedy: &str) -> Result<Vec<u8>> {
+        let (name, most) = (&self.name, crate::units::size(limit).replace(".0 ", " "));
+        if let Some(len) = self.len.filter(|&len| len > limit) {
+            bail!("{name} has {len} bytes, over the limit of {most}; {remedy}");
+        }
+        let mut bytes = Vec::new();
+        bytes
+            .try_reserve_exact(self.len.unwrap_or(0) as usize)
+            .map_err(io::Error::from)
+            .and_then(|()| self.file.take(limit.saturating_add(1)).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {name}"))?;
+        ensure!(bytes.len() as u64 <= limit, "{name} is over the limit of {most}; {remedy}");
+        Ok(bytes)
+    }
+
+    /// Copies a file that must have exactly `len` bytes.
+    pub fn copy(mut self, len: u64, to: &mut impl Write) -> Result<()> {
+        let mut source = io::BufReader::with_capacity(1 << 20, (&self.file).take(len));
+        let (copied, extra) = io::copy(&mut source, to)
+            .and_then(|copied| Ok((copied, self.file.read(&mut [0])?)))
+            .with_context(|| format!("cannot read {}", self.name))?;
+        ensure!(copied == len && extra == 0, "{} changed size while it was read", self.name);
+        Ok(())
+    }
+}

@@ -1,0 +1,43 @@
+//! Standard output. Every write returns its error, because `println!` panics on a closed pipe.
+
+use std::io::{self, Write};
+
+use crate::explain::printable;
+
+pub fn bytes(bytes: &[u8]) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(bytes)?;
+    out.flush()
+}
+
+/// One line, with whatever a terminal would act on escaped.
+pub fn line(text: &str) -> io::Result<()> {
+    bytes((printable(text) + "\n").as_bytes())
+}
+
+/// One line of JSON.
+pub fn json(value: &impl serde::Serialize) -> io::Result<()> {
+    let mut line = String::new();
+    // JSON lets a string hold DEL and the C1 controls as they are, but a terminal acts on them.
+    for c in serde_json::to_string(value)?.chars() {
+        if c.is_control() { line += &format!("\\u{:04x}", u32::from(c)) } else { line.push(c) }
+    }
+    bytes((line + "\n").as_bytes())
+}
+
+/// Escaped rows under a header, in columns as wide as their widest cell.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let escaped = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
+    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(escaped).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let pad = |(cell, width): (&String, usize)| {
+        format!("{cell}{}", " ".repeat(width + 2 - cell.chars().count()))
+    };
+    let line = |row: &[String; N]| row.iter().zip(widths).map(pad).collect::<String>();
+    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
+}

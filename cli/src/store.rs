@@ -1,0 +1,228 @@
+//! The commands that act on one store of this host.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::value_parser;
+use plancast::{Keep, Key, Store, StoreOptions};
+
+use crate::input::{Input, MAX_PLAN};
+use crate::output;
+use crate::units::{parse_size, parse_time, parse_timeout};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// Which store.
+#[derive(clap::Args)]
+pub struct Target {
+    /// The store's name, or its path if it has a slash
+    pub store: PathBuf,
+    #[command(flatten)]
+    pub sharing: Sharing,
+}
+
+impl Target {
+    pub fn open(&self) -> plancast::Result<Store> {
+        self.sharing.options().open(&self.store)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Sharing {
+    /// The group, by name or number, that the store is shared with
+    #[arg(long, value_parser = parse_group)]
+    group: Option<u32>,
+}
+
+impl Sharing {
+    pub fn options(&self) -> StoreOptions {
+        with(Store::options(), self.group, StoreOptions::group)
+    }
+}
+
+fn parse_group(text: &str) -> Result<u32, &'static str> {
+    let by_name = || Some(nix::unistd::Group::from_name(text).ok()??.gid.as_raw());
+    text.parse().ok().or_else(by_name).ok_or("there is no such group")
+}
+
+/// Leaves the library's default alone unless a flag is given.
+fn with<B, T>(builder: B, flag: Option<T>, set: fn(B, T) -> B) -> B {
+    flag.into_iter().fold(builder, set)
+}
+
+#[derive(clap::Args)]
+pub struct Create {
+    #[command(flatten)]
+    pub target: Target,
+    /// Memory to reserve for a new store, tables included [default: 32MiB]
+    #[arg(long, value_parser = parse_size)]
+    size: Option<u64>,
+    /// Its entries, for live keys and tombstones [default: 5120, fewer under 15MiB]
+    #[arg(long, value_name = "N")]
+    entries: Option<u32>,
+    /// Its slots, one for each attached reader, writer or worker [default: 1152, fewer under 9MiB]
+    #[arg(long, value_name = "N")]
+    slots: Option<u32>,
+    /// Its largest plan [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_plan: Option<u64>,
+    /// What it may borrow for plans that find no room in it [default: twice --max-plan]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_overflow: Option<u64>,
+    /// Touch every page now rather than on first use
+    #[arg(long)]
+    prefault: bool,
+}
+
+impl Create {
+    pub fn options(&self) -> StoreOptions {
+        let options = self.target.sharing.options().prefault(self.prefault);
+        let options = with(options, self.size, StoreOptions::size);
+        let options = with(options, self.entries, StoreOptions::entries);
+        let options = with(options, self.slots, StoreOptions::slots);
+        let options = with(options, self.max_plan, StoreOptions::max_plan);
+        with(options, self.max_overflow, StoreOptions::max_overflow)
+    }
+
+    pub fn run(&self) -> Result<()> {
+        self.options().create(&self.target.store)?;
+        Ok(())
+    }
+}
+
+/// A plan, and whom it is for.
+#[derive(clap::Args)]
+pub struct Delivery {
+    /// session.query.round, such as 7.1.0
+    pub key: Key,
+    /// The plan; - for standard input
+    pub file: PathBuf,
+    /// How many reads to keep it for, in each store
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    readers: u32,
+    /// Drop it after this long, read or not [default: 10m]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    ttl: Option<Duration>,
+    /// Wait for room in a full store, rather than fail
+    #[arg(long)]
+    pub wait_for_space: bool,
+}
+
+impl Delivery {
+    pub fn keep(&self) -> Keep {
+        let keep = with(Keep::claims(self.readers), self.ttl, Keep::ttl);
+        if self.wait_for_space { keep.wait_for_space() } else { keep }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Patience {
+    /// Give up after this long, or `never`
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_timeout)]
+    pub timeout: Duration,
+}
+
+#[derive(clap::Args)]
+pub struct Publish {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    delivery: Delivery,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+impl Publish {
+    pub fn run(&self) -> Result<()> {
+        let writer = self.target.open()?.writer()?;
+        let (key, keep, timeout) = (self.delivery.key, self.delivery.keep(), self.patience.timeout);
+        let input = Input::open(&self.delivery.file)?;
+        let Some(len) = input.len else {
+            let bytes = input.read(MAX_PLAN, "save it to a file first")?;
+            return Ok(writer.publish(key, &bytes, keep, timeout)?);
+        };
+        let mut reservation = writer.reserve(key, len as usize, keep, timeout)?;
+        input.copy(len, &mut reservation)?;
+        Ok(reservation.commit()?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Read {
+    #[command(flatten)]
+    target: Target,
+    /// session.query.round, such as 7.1.0
+    key: Key,
+    #[command(flatten)]
+    patience: Patience,
+    /// Look every millisecond, rather than sleep until woken
+    #[arg(long)]
+    poll: bool,
+    /// Keep the view until standard input closes, and only then write it
+    #[arg(long)]
+    hold: bool,
+}
+
+impl Read {
+    pub fn run(&self) -> Result<()> {
+        let reader = self.target.open()?.reader()?;
+        let view = if self.poll {
+            reader.poll(self.key, POLL_INTERVAL, self.patience.timeout)?
+        } else {
+            reader.wait(self.key, self.patience.timeout)?
+        };
+        if self.hold {
+            io::copy(&mut io::stdin(), &mut io::sink()).context("cannot read standard input")?;
+        }
+        output::bytes(view.bytes()?).context("cannot write the plan")
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Cancel {
+    #[command(flatten)]
+    target: Target,
+    /// session.query.round, such as 7.1.0
+    key: Key,
+    /// What its readers are told
+    #[arg(long, value_name = "TEXT", default_value = "no reason given")]
+    reason: String,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+impl Cancel {
+    pub fn run(&self) -> Result<()> {
+        Ok(self.target.open()?.writer()?.cancel(self.key, &self.reason, self.patience.timeout)?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Check {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+impl Check {
+    pub fn run(&self) -> Result<()> {
+        let store = self.target.open()?;
+        store.check(self.patience.timeout)?;
+        Ok(output::line(&format!("{} is consistent", store.path().display()))?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Remove {
+    /// The store's name, or its path if it has a slash
+    store: PathBuf,
+}
+
+impl Remove {
+    pub fn run(&self) -> Result<()> {
+        Ok(Store::remove(&self.store)?)
+    }
+}
