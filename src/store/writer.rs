@@ -168,8 +168,11 @@ impl Writer {
         reason: &str,
         deadline: Deadline,
     ) -> Result<()> {
-        self.enter()?;
-        self.attachment.condemn(&self.attachment.lock(deadline)?, key, cause, reason)
+        let segment = self.enter()?;
+        self.attachment.condemn(&self.attachment.lock(deadline)?, key, cause, reason)?;
+        // If the file was deleted, the readers may be in a new store, and hear nothing of this.
+        segment.notice_removal();
+        segment.check_present()
     }
 
     /// Cancels every entry of a session that *this handle* published. A successor's entries are
