@@ -1,3 +1,18 @@
 //! Scenarios for the store, with real processes. They share one binary, because linking is slow.
 
+mod actors;
+#[allow(unsafe_code)]
+mod probes;
+
+mod containers;
+mod deaths;
+mod delivery;
+mod doorbells;
+mod fast_path;
+mod files;
+mod forks;
 mod harness;
+mod keeping;
+mod limits;
+mod soak;
+mod successors;

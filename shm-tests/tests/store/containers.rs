@@ -1,0 +1,124 @@
+//! Namespaces, and a small `/dev/shm`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::mount::{MsFlags, mount};
+use plancast::{ErrorKind, Keep};
+use shm_tests::*;
+
+use crate::actors::*;
+
+#[test]
+fn of_two_readers_with_equal_pids_only_the_killed_one_is_reaped() -> Outcome {
+    if !privileged() {
+        return Ok(());
+    }
+    let scene = Scene::new();
+    let store = scene.store();
+    publish(&store.writer()?, KEY, SMALL, 2);
+    let [victim, survivor] = [(); 2].map(|()| {
+        let reader = scene.spawn_in(&[Namespace::Pid], hold);
+        reader.paused();
+        reader
+    });
+    let before = store.stat()?.handles;
+    assert_eq!([before[0].pid, before[1].pid], [1, 1]);
+    victim.kill();
+    assert_eq!(store.stat()?.entries[0].holders, [before[1].slot]);
+    survivor.finish();
+    Ok(())
+}
+
+#[test]
+fn a_time_to_live_means_the_same_in_every_time_namespace() -> Outcome {
+    if !privileged() {
+        return Ok(());
+    }
+    const MINUTE: Duration = Duration::from_secs(60);
+    let scene = Scene::new();
+    let store = scene.store();
+    store.writer()?.publish(KEY, &content(KEY, SMALL), Keep::claims(1).ttl(MINUTE), PATIENCE)?;
+    let a_day_ahead = scene.spawn_in(&[Namespace::Time(86_400)], |me| {
+        assert_eq!(me.store().stat()?.counters.expired, 0);
+        verify(&me.store().reader()?.wait(KEY, PATIENCE)?);
+        let writer = me.store().writer()?;
+        writer.publish(key(1), "", Keep::claims(1).ttl(MINUTE), PATIENCE)?;
+        Ok(writer.publish(key(2), "", Keep::claims(1).ttl(BRIEFLY), PATIENCE)?)
+    });
+    a_day_ahead.join();
+    eventually("the brief entry expires", || scene.keys() == [key(1)]);
+    assert!(store.stat()?.entries[0].expires_in.is_some_and(|left| left <= MINUTE));
+    store.reader()?.wait(key(1), PATIENCE)?;
+    Ok(())
+}
+
+/// Mounts a tmpfs of 3 MiB over the scene's directory, and returns the path for a store in it.
+fn small_tmpfs(me: &Child) -> PathBuf {
+    mount(Some("tmpfs"), me.dir(), Some("tmpfs"), MsFlags::empty(), Some("size=3m")).unwrap();
+    me.store_path()
+}
+
+fn fill_tmpfs(me: &Child) -> PathBuf {
+    let ballast = me.dir().join("ballast");
+    let error = std::fs::write(&ballast, vec![1; 4 << 20]).unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::StorageFull);
+    ballast
+}
+
+fn with_own_mounts(body: Body) {
+    if privileged() {
+        Scene::empty().spawn_in(&[Namespace::Mount], body).join();
+    }
+}
+
+#[test]
+fn a_tmpfs_that_is_too_small_gives_the_bytes_needed_and_the_remedy() {
+    with_own_mounts(|me| {
+        let path = small_tmpfs(me);
+        for words in ["needs 33554432 bytes", "3145728 free", "--shm-size"] {
+            assert_fails(plancast::Store::options().open_or_create(&path), ErrorKind::Full, words);
+        }
+        assert_eq!(std::fs::read_dir(me.dir())?.count(), 0);
+        assert_clean(&small_store().size(3 << 20).create(&path)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_tmpfs_that_fills_up_later_refuses_only_the_overflow() {
+    with_own_mounts(|me| {
+        let store = small_store().create(small_tmpfs(me))?;
+        let ballast = fill_tmpfs(me);
+        let (writer, reader) = (store.writer()?, store.reader()?);
+        let publish_huge = || writer.publish(KEY, &content(KEY, HUGE), Keep::claims(1), PATIENCE);
+        assert_fails(publish_huge(), ErrorKind::Full, "needs 1200000 bytes");
+        assert_fails(publish_huge(), ErrorKind::Full, "--shm-size");
+        // This touches every page of the arena, which would raise SIGBUS if one had no memory.
+        publish(&writer, key(1), store.stat()?.capacity_bytes as usize, 1);
+        verify(&reader.wait(key(1), PATIENCE)?);
+
+        std::fs::remove_file(ballast)?;
+        publish_huge()?;
+        verify(&reader.wait(KEY, PATIENCE)?);
+        drop((writer, reader));
+        assert_clean(&store);
+        Ok(())
+    });
+}
+
+#[test]
+fn waiting_for_room_in_a_full_tmpfs_neither_spins_nor_erases_tombstones() {
+    with_own_mounts(|me| {
+        let store = small_store().entries(4).create(small_tmpfs(me))?;
+        let writer = store.writer()?;
+        writer.cancel(key(1), "remember me", PATIENCE)?;
+        fill_tmpfs(me);
+        let room = writer.reserve(KEY, HUGE, Keep::claims(1).wait_for_space(), 10 * BRIEFLY);
+        assert_fails(room, ErrorKind::Full, "--shm-size");
+        let attempts = store.stat()?.counters.freed;
+        assert!(attempts < 10, "{attempts} entries were made and withdrawn");
+        assert_fails(store.reader()?.try_view(key(1)), ErrorKind::Cancelled, "remember me");
+        Ok(())
+    });
+}

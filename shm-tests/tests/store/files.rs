@@ -1,0 +1,127 @@
+//! What can happen to the store's file and to its name.
+
+use std::fs::Permissions;
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
+
+use nix::sys::stat::Mode;
+use nix::unistd::{Gid, Uid, mkfifo, setgid, setgroups, setuid};
+use plancast::{ErrorKind, Keep, Store};
+use shm_tests::*;
+
+use crate::actors::*;
+
+const STRANGER: u32 = 65_534;
+
+#[test]
+fn when_the_file_is_deleted_views_stay_valid_and_waiters_are_told() -> Outcome {
+    let scene = Scene::new();
+    publish(&scene.store().writer()?, KEY, HUGE, 1);
+    let (holder, waiter) = (holder(&scene), doomed_waiter(&scene, key(1)));
+    std::fs::remove_file(scene.store_path())?;
+    assert_told(&waiter, ErrorKind::Removed, "RemoveIPC");
+    holder.finish();
+    Ok(())
+}
+
+#[test]
+fn no_publish_succeeds_in_a_deleted_store_that_has_been_replaced() -> Outcome {
+    let scene = Scene::new();
+    let (old, writer) = (scene.store(), scene.store().writer()?);
+    std::fs::remove_file(scene.store_path())?;
+    let new = small_store().open_or_create(scene.store_path())?;
+    let published = writer.publish(KEY, "lost", Keep::claims(1), PATIENCE);
+    assert_fails(published, ErrorKind::Removed, "removed");
+    assert_fails(old.reader(), ErrorKind::Removed, "removed");
+    assert!(new.reader()?.try_view(KEY)?.is_none());
+    Ok(())
+}
+
+#[test]
+fn no_cancel_succeeds_in_a_deleted_store() -> Outcome {
+    let scene = Scene::new();
+    let writer = scene.store().writer()?;
+    std::fs::remove_file(scene.store_path())?;
+    assert_fails(writer.cancel(KEY, "unheard", PATIENCE), ErrorKind::Removed, "removed");
+    Ok(())
+}
+
+#[test]
+fn writers_that_are_copying_or_waiting_for_space_are_told_of_the_deletion() {
+    let scene = Scene::with(small_store().max_overflow(0));
+    let copying = slow_writer(&scene, 600_000);
+    let waiting = scene.spawn(|me| {
+        let writer = me.store().writer()?;
+        me.send(&());
+        let room = writer.reserve(key(1), 600_000, Keep::claims(1).wait_for_space(), PATIENCE);
+        assert_fails(room, ErrorKind::Removed, "removed");
+        Ok(())
+    });
+    waiting.recv::<()>();
+    eventually("the writer sleeps", || waiting.state() == Some('S'));
+    std::fs::remove_file(scene.store_path()).unwrap();
+    within_a_second(|| waiting.join());
+    copying.proceed();
+    assert!(copying.recv::<Result<(), String>>().unwrap_err().starts_with("Removed"));
+}
+
+#[test]
+fn what_is_planted_under_the_stores_name_is_refused_and_left_alone() -> Outcome {
+    let scene = Scene::new();
+    let path = |name| scene.dir().join(name);
+    symlink(scene.store_path(), path("link"))?;
+    symlink(path("target"), path("dangling"))?;
+    mkfifo(&path("pipe"), Mode::S_IRWXU)?;
+    std::fs::write(path("notes"), "keep me")?;
+    scene.add_store("open", small_store());
+    std::fs::set_permissions(path("open"), Permissions::from_mode(0o666))?;
+    for (name, kind, words) in [
+        ("link", ErrorKind::Denied, "symbolic link"),
+        ("dangling", ErrorKind::Denied, "symbolic link"),
+        ("pipe", ErrorKind::Denied, "not a regular file"),
+        ("notes", ErrorKind::Damaged, "not a plancast store"),
+        ("open", ErrorKind::Denied, "every user may write"),
+    ] {
+        assert_fails(small_store().open_or_create(path(name)), kind, words);
+        assert_fails(small_store().create(path(name)), ErrorKind::AlreadyExists, name);
+        assert_fails(Store::remove(path(name)), kind, words);
+        std::fs::remove_file(path(name))?;
+    }
+    assert!(!path("target").exists());
+    Ok(())
+}
+
+#[test]
+fn a_store_that_another_user_planted_is_refused() -> Outcome {
+    if privileged() {
+        let scene = Scene::new();
+        chown(scene.store_path(), Some(STRANGER), None)?;
+        let opened = small_store().open_or_create(scene.store_path());
+        assert_fails(opened, ErrorKind::Denied, "another user (uid 65534)");
+        chown(scene.store_path(), Some(0), None)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn another_user_gets_in_only_through_a_group_that_both_sides_name() -> Outcome {
+    if !privileged() {
+        return Ok(());
+    }
+    let scene = Scene::new();
+    std::fs::set_permissions(scene.dir(), Permissions::from_mode(0o1777))?;
+    let shared = scene.add_store("shared", small_store().group(STRANGER));
+    publish(&shared.writer()?, KEY, SMALL, 1);
+    let stranger = scene.spawn(|me| {
+        setgroups(&[])?;
+        setgid(Gid::from_raw(STRANGER))?;
+        setuid(Uid::from_raw(STRANGER))?;
+        let (private, shared) = (me.store_path(), me.dir().join("shared"));
+        assert_fails(small_store().open_or_create(&private), ErrorKind::Denied, "run as its owner");
+        assert_fails(Store::remove(&private), ErrorKind::Denied, "permission denied");
+        assert_fails(Store::open(&shared), ErrorKind::Denied, "another user (uid 0)");
+        verify(&Store::options().group(STRANGER).open(&shared)?.reader()?.wait(KEY, PATIENCE)?);
+        Ok(())
+    });
+    stranger.join();
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Long use, storms of signals, and deep archives.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use plancast::{ErrorKind, Keep, Schema, Store};
+use rkyv::rancor::Source;
+use rkyv::ser::{Allocator, Writer};
+use rkyv::validation::ArchiveContext;
+use shm_tests::*;
+
+use crate::actors::*;
+use crate::probes::{count_signals, signals};
+
+const ENTRIES: usize = 256;
+const SLOTS: usize = 64;
+
+/// The length of each hash chain, which is what a look-up costs. It is read from the file.
+fn chain_lengths(store: &Store) -> Vec<usize> {
+    let file = std::fs::read(store.path()).unwrap();
+    let link_at = |at: usize| Some(u32::from_le_bytes(*file[at..].first_chunk()?) as usize);
+    let buckets = 4 * 64 + SLOTS * (128 + 512);
+    let next = |link: &usize| link_at(buckets + ENTRIES * 16 + link.checked_sub(1)? * 128 + 48);
+    let length = |bucket| std::iter::successors(link_at(buckets + bucket * 16), next).count() - 1;
+    (0..ENTRIES).map(length).collect()
+}
+
+#[test]
+fn after_long_churn_the_largest_plan_fits_again_and_chains_are_short() -> Outcome {
+    let options = small_store().entries(ENTRIES as u32).slots(SLOTS as u32).max_overflow(0);
+    let scene = Scene::with(options);
+    let churn: Body = |me| {
+        let (store, first) = (me.store(), me.recv::<u64>());
+        let (writer, reader, mut views) = (store.writer()?, store.reader()?, VecDeque::new());
+        for query in first..first + 10_000 {
+            let noise = query.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+            publish(&writer, key(query), (noise as usize % 16_000) >> (noise % 7), 1);
+            views.push_back(reader.wait(key(query), PATIENCE)?);
+            if views.len() > 12 {
+                verify(&views.remove(noise as usize % 13).unwrap());
+            }
+        }
+        Ok(())
+    };
+    [0, 10_000].map(|first| scene.spawn(churn).with(&first)).iter().for_each(Process::join);
+
+    let store = scene.store();
+    let lengths = chain_lengths(&store);
+    assert_eq!(lengths.iter().sum::<usize>(), ENTRIES, "each entry is one tombstone");
+    assert!(lengths.iter().all(|length| *length < 12), "{lengths:?}");
+    publish(&store.writer()?, key(20_000), store.stat()?.capacity_bytes as usize, 1);
+    verify(&store.reader()?.wait(key(20_000), PATIENCE)?);
+    Ok(())
+}
+
+#[test]
+fn signals_throughout_a_wait_neither_shorten_nor_lengthen_it() {
+    const WAIT: Duration = Duration::from_millis(500);
+    fn assert_lasts<T>(kind: ErrorKind, wait: impl FnOnce() -> plancast::Result<T>) {
+        let (start, before) = (Instant::now(), signals());
+        assert_fails(wait(), kind, "");
+        assert!((WAIT..WAIT + ONE_SECOND).contains(&start.elapsed()), "{:?}", start.elapsed());
+        assert!(signals() > before + 1, "the wait was hardly interrupted");
+    }
+
+    let scene = Scene::with(small_store().max_overflow(2 << 20));
+    let waiter = scene.spawn(|me| {
+        count_signals();
+        me.send(&());
+        let store = me.store();
+        let (writer, reader, mut inbox) = (store.writer()?, store.reader()?, store.inbox(0)?);
+        let reserve = |key| writer.reserve(key, HUGE, Keep::claims(1).wait_for_space(), WAIT);
+        let _all_the_room = reserve(key(1))?;
+        assert_lasts(ErrorKind::TimedOut, || reader.wait(KEY, WAIT));
+        assert_lasts(ErrorKind::TimedOut, || reader.poll(KEY, WAIT / 5, WAIT));
+        assert_lasts(ErrorKind::TimedOut, || inbox.next(WAIT));
+        assert_lasts(ErrorKind::Full, || reserve(key(2)));
+        Ok(())
+    });
+    waiter.recv::<()>();
+    eventually("every wait has ended", || {
+        kill(Pid::from_raw(waiter.pid() as i32), Signal::SIGUSR1).unwrap();
+        waiter.status().is_some()
+    });
+    waiter.join();
+}
+
+#[derive(rkyv::Archive, rkyv::Serialize)]
+#[rkyv(serialize_bounds(__S: Writer + Allocator))]
+#[rkyv(bytecheck(bounds(__C: ArchiveContext, __C::Error: Source)))]
+struct Nested(#[rkyv(omit_bounds)] Option<Box<Nested>>);
+
+impl Schema for Nested {
+    const NAME: &str = "test.Nested";
+}
+
+#[test]
+fn an_archive_nested_200_000_deep_is_an_error_and_no_stack_overflow() {
+    let scene = Scene::new();
+    let writer = scene.spawn(|me| {
+        let writer = me.store().writer()?;
+        // Serializing and dropping recurse too; it is the reader that has an ordinary stack.
+        let deep = std::thread::Builder::new().stack_size(1 << 30).spawn(move || {
+            for (query, depth) in [(0, 200_000), (1, Nested::MAX_DEPTH)] {
+                let value = (0..depth).fold(Nested(None), |inner, _| Nested(Some(inner.into())));
+                writer.publish(key(query), &value, Keep::claims(1), PATIENCE).unwrap();
+            }
+        });
+        deep?.join().unwrap();
+        Ok(())
+    });
+    let reader = scene.spawn(|me| {
+        let reader = me.store().reader()?;
+        let too_deep = reader.wait(key(0), PATIENCE)?;
+        assert!(too_deep.get::<Nested>().is_err());
+        assert!(reader.wait(key(1), PATIENCE)?.get::<Nested>()?.0.is_some());
+        Ok(())
+    });
+    writer.join();
+    reader.join();
+}
