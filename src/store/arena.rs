@@ -41,6 +41,7 @@ impl Segment {
     pub(super) fn rebuild_allocator(&self) {
         let allocator = self.allocator();
         self.blocks.iter().for_each(|blocks| blocks.store(0, Relaxed));
+        crash_point!("rebuild.bitmap");
         allocator.arena_bytes.store(0, Relaxed);
         allocator.overflow_bytes.store(0, Relaxed);
         allocator.queue_len.store(0, Relaxed);
@@ -52,6 +53,7 @@ impl Segment {
                 free.push((entry.created_at_ms.load(Relaxed), index));
             } else {
                 entry.in_use.store(1, Relaxed);
+                crash_point!("rebuild.marked");
                 if word.has_record() {
                     self.account(self.extent(index), true);
                 }
@@ -70,9 +72,11 @@ impl Segment {
         if entry.key.load().is_digest || !self.word(index).cause().is_remembered() {
             position = (head + size - 1) % size;
             allocator.queue_head.store(position as u32, Relaxed);
+            crash_point!("collect.jumped");
         }
         self.queue[position].store(index as u32, Relaxed);
         allocator.queue_len.store(len as u32 + 1, Relaxed);
+        crash_point!("collect.counted");
         entry.in_use.store(0, Relaxed);
         crash_point!("collect.queued");
     }
@@ -95,6 +99,7 @@ impl Segment {
         }
         let extent = self.find_room(len, may_overflow)?;
         allocator.queue_head.store(((head + 1) % size) as u32, Relaxed);
+        crash_point!("allocate.advanced");
         allocator.queue_len.store(queued - 1, Relaxed);
         self.entries[index].in_use.store(1, Relaxed);
         crash_point!("allocate.dequeued");
@@ -154,6 +159,7 @@ impl Segment {
                 let (mask, cell) = (u64::MAX >> (64 - count) << (at % 64), &self.blocks[at / 64]);
                 let blocks = cell.load(Relaxed);
                 cell.store(if taken { blocks | mask } else { blocks & !mask }, Relaxed);
+                crash_point!("allocate.bitmap");
                 at += count;
             }
         }

@@ -115,6 +115,7 @@ impl Attachment {
             if pins.entries_held == 1 {
                 // Relaxed: for display.
                 self.segment.slots[self.slot].holding_since_ms.store(self.clock.now_ms(), Relaxed);
+                crash_point!("pin.dated");
             }
         }
         Pin { attachment: Arc::clone(self), index, word }
@@ -155,6 +156,7 @@ impl Segment {
                 if !locker.try_lock(slot as u64, Mode::Exclusive)? {
                     continue;
                 }
+                crash_point!("attach.locked");
                 if !usable(slot) {
                     locker.unlock(slot as u64)?;
                     continue;

@@ -138,11 +138,13 @@ impl Segment {
         }
         if let Some((_, _, bell)) = place {
             bell.ring();
+            crash_point!("bell.rung");
         }
     }
 
     pub(super) fn remove_bell(&self, slot: usize) {
         self.slots[slot].bell.store(0, Relaxed); // Nobody is left to arm it.
+        crash_point!("bell.silenced");
         let _ = std::fs::remove_file(self.bell_path(slot));
         crash_point!("bell.removed");
     }

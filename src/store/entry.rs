@@ -204,6 +204,7 @@ impl Segment {
         }
         crash_point!("free.swapped");
         self.totals().freed.fetch_add(1, Relaxed); // A statistic.
+        crash_point!("free.counted");
         self.offer(index);
         true
     }

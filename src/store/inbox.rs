@@ -156,6 +156,7 @@ impl Attachment {
             segment.sweep(attachment.clock);
         }
         segment.inboxes[attachment.slot].worker.store(id, Relaxed); // Published by OPEN.
+        crash_point!("inbox.named");
         segment.change_inbox(attachment.slot, |word| {
             Some(idle(word).wrapping_add(SEQUENCE_ONE) | OPEN)
         });
@@ -229,6 +230,7 @@ impl Attachment {
             // The range is recorded before it takes any memory, so that a reaper can find it.
             let extent = segment.take_tail(len);
             inbox.outcome_offset.store(extent.offset, Release); // Likewise, both.
+            crash_point!("outcome.placed");
             inbox.outcome_len.store(len, Release);
             crash_point!("outcome.located");
             file::reserve(&segment.file, extent.offset, len)
@@ -319,6 +321,7 @@ mod assigning {
             inbox.generation.store(round.generation, Relaxed);
             inbox.position.store(position, Relaxed);
             inbox.outcome_len.store(0, Relaxed);
+            crash_point!("inbox.filled");
             // If the worker has left meanwhile, the task is lost as if it had left a moment later.
             segment.change_inbox(slot, |word| {
                 Some(with_phase(word, if word & OPEN == 0 { LOST } else { ASSIGNED }))

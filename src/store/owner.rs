@@ -76,6 +76,7 @@ impl Attachment {
         self.segment.depose(|slot, _, other| slot == self.slot || other == scope);
         for (cell, part) in record.owned_session.iter().zip(scope.unwrap_or_default()) {
             cell.store(part, Relaxed); // Published by the flag.
+            crash_point!("owner.session");
         }
         let flag = if scope.is_some() { SlotWord::OWNS_SESSION } else { SlotWord::OWNS_STORE };
         record.word.fetch_or(flag, Release); // Pairs with `slot_word`.

@@ -61,6 +61,7 @@ impl Attachment {
         let expiry =
             |ttl: Duration| now_ms.saturating_add(ttl.as_millis().try_into().unwrap_or(u64::MAX));
         entry.key.store(request.key);
+        crash_point!("reserve.key");
         entry.offset.store(extent.offset, Relaxed);
         crash_point!("reserve.half_written");
         entry.len.store(extent.len, Relaxed);
@@ -75,6 +76,7 @@ impl Attachment {
             for name in &keep.names {
                 let cell = &names[*name as usize / 64];
                 cell.store(cell.load(Relaxed) | 1 << (name % 64), Relaxed);
+                crash_point!("reserve.named");
             }
         }
         if let Some(plan) = request.plan {

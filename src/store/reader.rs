@@ -10,6 +10,7 @@ use super::signal::WAIT_SLICE;
 use super::view::View;
 use super::word::{Cause, State, Word};
 use crate::error::error;
+use crate::sys::crash_point;
 use crate::sys::sync::Relaxed;
 use crate::{Deadline, Error, Key, Result};
 
@@ -190,6 +191,7 @@ impl Attachment {
         let record = &self.segment.slots[self.slot];
         record.waiting_for.store(key);
         record.waiting_since_ms.store(self.clock.now_ms(), Relaxed);
+        crash_point!("wait.described");
         Waiting(self)
     }
 }
@@ -197,5 +199,6 @@ impl Attachment {
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         self.0.segment.slots[self.0.slot].waiting_since_ms.store(0, Relaxed);
+        crash_point!("wait.ended");
     }
 }

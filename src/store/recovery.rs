@@ -71,6 +71,7 @@ impl Segment {
         // finished. Merely probing would let a stopped reaper resume and clear that owner's bits.
         let lock = Life::begin(&self.file, |locker| locker.try_lock(slot as u64, Mode::Shared));
         let Ok((_lock, true)) = lock else { return };
+        crash_point!("reap.locked");
         let word = self.slot_word(slot);
         if !word.has(SlotWord::DIRTY) {
             return;
@@ -84,6 +85,7 @@ impl Segment {
             let held = self.holders(index)[slot / 64].load(Relaxed) >> (slot % 64) & 1 != 0;
             if held && self.clear_holder(index, slot) {
                 self.totals().reclaimed.fetch_add(1, Relaxed); // A statistic.
+                crash_point!("reap.counted");
                 self.settle(index);
             }
         }

@@ -108,6 +108,7 @@ impl Reservation {
         crash_point!("publish.live");
         segment.wake_bucket(segment.bucket_of(self.key));
         segment.allocator().published.fetch_add(1, Relaxed); // A statistic.
+        crash_point!("publish.counted");
         // This is a system call, so it waits until the readers are on their way.
         segment.notice_removal();
         segment.check_present().map(|()| entry)

@@ -10,9 +10,9 @@ use super::geometry::{Array, Geometry, HEADER_BYTES, MAGIC};
 use super::layout::{Allocator, Bucket, Entry, Inbox, Reason, Slot, Status, Totals};
 use super::word::SlotWord;
 use crate::error::error;
-use crate::sys::file;
 use crate::sys::map::{Access, Mapping, Records, Shared};
 use crate::sys::sync::{Acquire, AtomicU32, AtomicU64, Relaxed};
+use crate::sys::{crash_point, file};
 use crate::{Error, Result};
 
 pub(crate) struct Segment {
@@ -54,6 +54,7 @@ impl Segment {
         prefault: bool,
     ) -> Result<Self> {
         file::reserve(&file, 0, geometry.tail)?;
+        crash_point!("create.reserved");
         file.write_all_at(&geometry.encode(), 0)
             .map_err(|e| Error::os("write the store's header", e))?;
         // The kernel zeroes a reserved page on its first touch, and maps neighbouring pages along

@@ -67,6 +67,7 @@ impl Signal {
         crash_point!("signal.cleared");
         if before & SLEEPERS != 0 {
             futex::wake_all(&self.word);
+            crash_point!("signal.woken");
         }
         before & DOORBELLS != 0
     }

@@ -66,6 +66,7 @@ impl Segment {
         let (entry, bucket) = (&self.entries[index], self.bucket_of(key));
         let head = &self.buckets[bucket].head;
         entry.bucket.store(bucket as u32 + 1, Relaxed);
+        crash_point!("link.bucket");
         entry.next.store(head.load(Relaxed), Release); // Pairs with the walk in `find_where`.
         crash_point!("link.next");
         head.store(index as u32 + 1, Release); // Likewise.

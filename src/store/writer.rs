@@ -12,6 +12,7 @@ use super::signal::WAIT_SLICE;
 use super::word::{Cause, State, Word};
 use crate::error::error;
 use crate::plan::Tag;
+use crate::sys::crash_point;
 use crate::sys::map::{Access, Mapping};
 use crate::sys::sync::Relaxed;
 use crate::{Content, Deadline, ErrorKind, Key, Result};
@@ -142,6 +143,7 @@ impl Writer {
 
     pub(crate) fn count_refusal(&self) {
         self.attachment.segment.totals().refused.fetch_add(1, Relaxed); // A statistic.
+        crash_point!("publish.refused");
     }
 
     /// Cancels `key`, before or after its publish. Readers get `Cancelled`, with the first 248 bytes

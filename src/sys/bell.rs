@@ -13,7 +13,7 @@ use std::path::Path;
 use nix::sys::stat::Mode;
 use nix::unistd::{geteuid, mkfifo};
 
-use super::file;
+use super::{crash_point, file};
 use crate::error::error;
 use crate::{Error, Result};
 
@@ -25,6 +25,7 @@ impl Bell {
         let _ = std::fs::remove_file(path);
         mkfifo(path, Mode::S_IRUSR | Mode::S_IWUSR)
             .map_err(|e| Error::os(format_args!("create the doorbell {}", path.display()), e))?;
+        crash_point!("bell.made");
         let bell = Self::open(path)?;
         if file::metadata(&bell.0)?.uid() != geteuid().as_raw() {
             return Err(error!(Denied, "another user replaced the doorbell {}", path.display()));

@@ -2,22 +2,34 @@
 
 use std::sync::Mutex;
 
+use super::sync::unpoisoned;
+
 struct Trap {
     point: String,
     signal: i32,
     passes: u32,
+    trail: Vec<&'static str>,
 }
 
 static TRAP: Mutex<Option<Trap>> = Mutex::new(None);
 
 /// Makes this process raise `signal`, once, at `point`, after passing it `passes` times.
 pub fn arm(point: &str, signal: i32, passes: u32) {
-    *super::sync::unpoisoned(TRAP.lock()) = Some(Trap { point: point.into(), signal, passes });
+    *unpoisoned(TRAP.lock()) = Some(Trap { point: point.into(), signal, passes, trail: vec![] });
 }
 
-pub(crate) fn reach(point: &str) {
-    let mut guard = super::sync::unpoisoned(TRAP.lock());
-    let Some(trap) = guard.as_mut().filter(|trap| trap.point == point) else { return };
+/// Undoes [`arm`], and returns the points passed since, in order; none if the signal was raised.
+pub fn disarm() -> Vec<&'static str> {
+    unpoisoned(TRAP.lock()).take().map_or_else(Vec::new, |trap| trap.trail)
+}
+
+pub(crate) fn reach(point: &'static str) {
+    let mut guard = unpoisoned(TRAP.lock());
+    let Some(trap) = guard.as_mut() else { return };
+    trap.trail.push(point);
+    if trap.point != point {
+        return;
+    }
     if trap.passes > 0 {
         trap.passes -= 1;
         return;

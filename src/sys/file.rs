@@ -11,6 +11,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::statvfs::fstatvfs;
 use nix::unistd::{geteuid, linkat};
 
+use super::crash_point;
 use crate::error::error;
 use crate::{Error, Result};
 
@@ -133,7 +134,10 @@ pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
     while at < end {
         let step = RESERVE_STEP_BYTES.min(end - at);
         match fallocate(file, FallocateFlags::empty(), at as _, step as _) {
-            Ok(()) => at += step,
+            Ok(()) => {
+                at += step;
+                crash_point!("file.grown");
+            }
             Err(Errno::EINTR) => {}
             Err(Errno::ENOSPC | Errno::EDQUOT | Errno::ENOMEM) => return Err(no_room(len, free)),
             Err(e) => return Err(Error::os(format_args!("reserve {len} bytes for the store"), e)),
