@@ -16,6 +16,11 @@ impl Deadline {
         self.0.map(|at| at.saturating_duration_since(Instant::now()))
     }
 
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn instant(self) -> Option<Instant> {
+        self.0
+    }
+
     /// How long to sleep next, at most `longest`; `None` once the deadline has passed.
     pub(crate) fn slice(self, longest: Duration) -> Option<Duration> {
         let slice = self.remaining().map_or(longest, |left| left.min(longest));

@@ -19,18 +19,35 @@ mod store;
 pub mod lookahead;
 
 #[cfg(feature = "dispatch")]
-#[allow(dead_code, unused_imports)]
 mod mailbox;
 
 mod worker;
 
+#[cfg(feature = "dispatch")]
+mod protocol;
+
+#[cfg(feature = "net")]
+mod net;
+
+#[cfg(feature = "dispatch")]
+mod coordinator;
+
+#[cfg(feature = "dispatch")]
+pub use coordinator::{Coordinator, CoordinatorBuilder, Link, LocalTask, Query};
 pub use deadline::Deadline;
 pub use error::{Error, ErrorKind, Result};
 pub use failure::Failure;
 #[cfg(feature = "dispatch")]
 pub use mailbox::{Batches, Output, Partition};
+#[cfg(feature = "net")]
+pub use net::{Credentials, Fetcher, Server, ServerBuilder, ServerHandle};
 pub use plan::{
     Content, Edge, Key, Payload, Plan, PlanBuilder, PlanView, RoundView, Schema, StageId,
+};
+#[cfg(feature = "dispatch")]
+pub use protocol::{
+    CoordinatorStats, GroupTiming, Host, Outcome, Outcomes, Peer, Round, Service, ServiceBuilder,
+    ServiceStats,
 };
 /// The version of rkyv that [`Schema`] types must be derived with.
 pub use rkyv;

@@ -45,10 +45,23 @@ impl Partition {
         let (Handle { id, len, .. }, locations) = (self.handle, &self.exchange.locations);
         let path = locations.dir.join(id.file_name());
         // Read, not mapped: a mapping would turn a truncated file into SIGBUS.
-        let file = File::open(&path)
+        let (size, file) = File::open(&path)
+            .and_then(|file| Ok((file.metadata()?.len(), file)))
             .map_err(|e| Error::os(format_args!("open the mailbox {}", path.display()), e))?;
+        self.check_size(size)?;
         let mut reader = PartitionReader::new(BufReader::new(file), id, locations.tag, len);
         Ok(self.batches(move |batch| reader.next(batch)))
+    }
+
+    pub(crate) fn check_size(&self, found: u64) -> Result<()> {
+        let Handle { id, len, .. } = self.handle;
+        if found != len {
+            return Err(error!(
+                Damaged,
+                "{id} has {found} bytes, but {len} were committed; it was truncated or altered"
+            ));
+        }
+        Ok(())
     }
 
     pub(crate) fn batches(

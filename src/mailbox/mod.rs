@@ -20,7 +20,6 @@ mod writer;
 use std::{fmt, io};
 
 pub(crate) use exchange::{Exchange, Handle, Locations, not_staged};
-pub(crate) use format::MAX_BATCH_BYTES;
 pub use input::{Batches, Partition};
 pub use output::Output;
 pub(crate) use reader::PartitionReader;

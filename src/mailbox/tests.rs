@@ -1,6 +1,7 @@
 use std::path::Path;
 use std::{fs, io};
 
+use super::format::MAX_BATCH_BYTES;
 use super::format::{FRAME_BYTES, HEADER_BYTES};
 use super::*;
 use crate::{ErrorKind, Result};

@@ -17,11 +17,11 @@ use crate::error::error;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Keep {
-    pub(super) claims: u32,
-    pub(super) names: Vec<u32>,
+    pub(crate) claims: u32,
+    pub(crate) names: Vec<u32>,
     pub(super) flags: u64,
-    pub(super) ttl: Option<Duration>,
-    pub(super) wait_for_space: bool,
+    pub(crate) ttl: Option<Duration>,
+    pub(crate) wait_for_space: bool,
 }
 
 impl Keep {
@@ -73,8 +73,12 @@ impl Keep {
         Self { flags: Word::LEASED | Word::BOUND | Word::PLAN, ..Self::lease() }
     }
 
-    pub(super) fn validate(&self, slots: usize) -> Result<()> {
-        if self.claims == 0 && self.names.is_empty() && self.flags & Word::LEASED == 0 {
+    pub(crate) fn is_lease(&self) -> bool {
+        self.flags & Word::LEASED != 0
+    }
+
+    pub(crate) fn validate(&self, slots: usize) -> Result<()> {
+        if self.claims == 0 && self.names.is_empty() && !self.is_lease() {
             return Err(error!(
                 InvalidInput,
                 "nobody could read this entry; give it a reader or a lease"

@@ -10,6 +10,7 @@ use super::attachment::{Attachment, Pin};
 use super::entry::EntryRef;
 use super::keep::Keep;
 use super::lock::Locked;
+use super::segment::Segment;
 use super::word::{Cause, State, Word};
 use crate::error::error;
 use crate::plan::Tag;
@@ -39,7 +40,7 @@ impl Attachment {
     /// Makes a RESERVED entry, pinned by this handle.
     pub(super) fn insert(self: &Arc<Self>, _: &Locked<'_>, request: &Request<'_>) -> Result<Pin> {
         let segment = &*self.segment;
-        let replaced = self.check_unused(request.key)?;
+        let replaced = segment.check_unused(request.key)?;
         let _plan_pin = match request.plan {
             Some(plan) => Some(
                 // Rounds hold only an entry with the flag, and their views rely on that.
@@ -90,23 +91,6 @@ impl Attachment {
         crash_point!("reserve.reserved");
         segment.link(index, request.key);
         Ok(pin)
-    }
-
-    /// Fails if `key` cannot be published. Returns the tombstone to replace, if there is one.
-    fn check_unused(&self, key: Key) -> Result<Option<usize>> {
-        let found = if key.is_digest { None } else { self.segment.find(key)? };
-        let Some((index, word)) = found else { return Ok(None) };
-        if word.is_open() {
-            return Err(duplicate(key, "is in the store already"));
-        }
-        match word.cause() {
-            cause if cause.is_replaceable() => Ok(Some(index)),
-            // Only the lock's holder recycles entries, so the epitaph is there.
-            cause if cause.is_verdict() => {
-                self.segment.epitaph(index, word, key).map_or(Ok(None), Err)
-            }
-            _ => Err(duplicate(key, "has been published before")),
-        }
     }
 
     /// Moves a FREE entry, which the allocator has given us, to INIT.
@@ -161,6 +145,23 @@ impl Attachment {
             while !segment.close(index, word, cause) {
                 word = segment.word(index);
             }
+        }
+    }
+}
+
+impl Segment {
+    /// Fails if `key` cannot be published. Returns the tombstone to replace, if there is one.
+    pub(crate) fn check_unused(&self, key: Key) -> Result<Option<usize>> {
+        let found = if key.is_digest { None } else { self.find(key)? };
+        let Some((index, word)) = found else { return Ok(None) };
+        if word.is_open() {
+            return Err(duplicate(key, "is in the store already"));
+        }
+        match word.cause() {
+            cause if cause.is_replaceable() => Ok(Some(index)),
+            // Without an epitaph the entry has been recycled, and the key is free again.
+            cause if cause.is_verdict() => self.epitaph(index, word, key).map_or(Ok(None), Err),
+            _ => Err(duplicate(key, "has been published before")),
         }
     }
 }

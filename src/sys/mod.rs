@@ -13,6 +13,9 @@ pub(crate) mod liveness;
 #[allow(unsafe_code)]
 pub(crate) mod map;
 pub(crate) mod sync;
+#[cfg(feature = "net")]
+#[allow(unsafe_code)]
+pub(crate) mod tcp;
 
 #[cfg(crash_points)]
 #[allow(unsafe_code)]

@@ -50,6 +50,13 @@ impl Ending {
     }
 
     #[cfg(feature = "dispatch")]
+    pub(crate) fn is_failure(record: &[u8]) -> bool {
+        record
+            .first_chunk()
+            .is_none_or(|status| ![SUCCEEDED, SKIPPED].contains(&u32::from_le_bytes(*status)))
+    }
+
+    #[cfg(feature = "dispatch")]
     pub(crate) fn decode(record: &[u8]) -> Option<Self> {
         let (header, rest) = record.split_first_chunk::<16>()?;
         let [status, kind, code, len] =

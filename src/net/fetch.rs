@@ -1,0 +1,282 @@
+//! Remote mailboxes: a consumer streams a partition's file from the writer of the producer's host.
+//!
+//! ```text
+//! consumer: the query's tag: u64, then the partition's handle
+//! writer:   error kind or 0: u32, length: u64, then the file or a message of that length
+//! ```
+//!
+//! The tag is random and reaches only the query's own workers, so nobody can name another query's
+//! partitions. The file travels as it is, and the consumer checks it. A full socket holds the writer
+//! back, so it keeps one buffer for each stream.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, mpsc};
+
+use bytes::Buf;
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::handshake::{Handshake, Purpose};
+use super::stream::Stream;
+use super::{Address, Credentials, DEFAULT_PEER_TIMEOUT, TURN_BYTES};
+use crate::error::error;
+use crate::lookahead::{Lookahead, Spawner};
+use crate::mailbox::{Handle, PartitionReader};
+use crate::sys::sync::unpoisoned;
+use crate::{Batches, Error, ErrorKind, Partition, Result, Service};
+
+const REQUEST_BYTES: usize = 8 + 28;
+const REPLY_BYTES: usize = 4 + 8;
+const MAX_MESSAGE_BYTES: u64 = 4096;
+const BUFFER_BYTES: u64 = 128 << 10;
+/// A cancel also makes the writer hang up, but that writer may be stopped or gone.
+const CANCEL_CHECK_MS: u8 = 10;
+
+/// Opens partitions wherever they are.
+///
+/// ```no_run
+/// # use plancast::{Credentials, Fetcher, StageId, Task, lookahead::Pool};
+/// # fn run(task: Task, scan: StageId) -> plancast::Result<()> {
+/// let fetcher = Fetcher::new(Credentials::new().token_file("/etc/engine/token")?).spawner(Pool::new(2));
+/// for partition in task.inputs(scan)? {
+///     let mut batches = fetcher.open(&partition)?;
+///     while let Some(batch) = batches.next_batch()? {
+///         // Meanwhile the next one is on its way.
+///     }
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Fetcher {
+    credentials: Arc<Credentials>,
+    spawner: Option<Arc<Mutex<dyn Spawner>>>,
+}
+
+impl Fetcher {
+    /// Takes credentials that the writers accept, as a coordinator does.
+    pub fn new(credentials: Credentials) -> Self {
+        Self { credentials: Arc::new(credentials), spawner: None }
+    }
+
+    /// Reads remote partitions one batch ahead, on `spawner`. Without one, no thread is involved.
+    pub fn spawner(self, spawner: impl Spawner) -> Self {
+        Self { spawner: Some(Arc::new(Mutex::new(spawner))), ..self }
+    }
+
+    /// Reads a partition: its file if it is local, and otherwise a stream from its host's writer, at
+    /// the address under which the coordinator knows that host.
+    ///
+    /// # Errors
+    /// `Unreachable` or `Denied` for its host; `NotFound` or `Damaged` for its file; those of
+    /// [`Task::check`](crate::Task::check), which end every wait here.
+    pub fn open(&self, partition: &Partition) -> Result<Batches> {
+        if partition.is_local() {
+            return partition.open();
+        }
+        let (Handle { id, host, len }, locations) =
+            (partition.handle, &partition.exchange.locations);
+        let address = locations
+            .addresses
+            .get(host as usize)
+            .ok_or_else(|| error!(Damaged, "{id} is on an unknown host"))?;
+        let download = Download::open(partition, &Address::resolve(address)?, &self.credentials)
+            .map_err(|e| partition.exchange.check().err().unwrap_or_else(|| e.on_host(address)))?;
+        let abandoned = Arc::clone(&download.abandoned);
+        let mut reader = PartitionReader::new(download, id, locations.tag, len);
+        let Some(spawner) = self.spawner.clone() else {
+            return Ok(partition.batches(move |batch| reader.next(batch)));
+        };
+
+        // Two buffers take turns: one is being filled while the other is lent out.
+        let (give_back, spare) = mpsc::channel();
+        let source = std::iter::from_fn(move || {
+            let mut batch = spare.try_recv().unwrap_or_default();
+            reader.next(&mut batch).map(|more| more.then_some(batch)).transpose()
+        });
+        let mut ahead = Lookahead::builder(source)
+            .spawner(move |job| unpoisoned(spawner.lock()).spawn(job))
+            .on_cancel(move || abandoned.store(true, Relaxed))
+            .build();
+        Ok(partition.batches(move |batch| {
+            let _ = give_back.send(std::mem::take(batch));
+            Ok(ahead.next().transpose()?.map(|next| *batch = next).is_some())
+        }))
+    }
+}
+
+impl std::fmt::Debug for Fetcher {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Fetcher").finish_non_exhaustive()
+    }
+}
+
+/// The consumer's end: blocking reads, which a cancel ends.
+struct Download {
+    stream: Stream,
+    partition: Partition,
+    address: String,
+    /// Relaxed: it guards no data.
+    abandoned: Arc<AtomicBool>,
+}
+
+impl Download {
+    fn open(partition: &Partition, address: &Address, credentials: &Credentials) -> Result<Self> {
+        credentials.check_for_client(address)?;
+        let attempt = |to| {
+            let stream = Stream::connect(address, to, credentials, DEFAULT_PEER_TIMEOUT)?;
+            let mut this = Self {
+                stream,
+                partition: partition.clone(),
+                address: address.text.clone(),
+                abandoned: Arc::default(),
+            };
+            let mut handshake = Handshake::new(Some(Purpose::Fetch))?;
+            while !handshake.drive_client(&mut this.stream, credentials)? {
+                this.pause(handshake.has_output())?;
+            }
+            Ok(this)
+        };
+        let mut this: Self = address.candidates[1..]
+            .iter()
+            .fold(attempt(&address.candidates[0]), |so_far: Result<_>, to| {
+                so_far.or_else(|_| attempt(to))
+            })?;
+
+        let mut request = partition.exchange.locations.tag.to_le_bytes().to_vec();
+        partition.handle.encode(&mut request);
+        while !this.stream.send(&mut request)? {
+            this.pause(true)?;
+        }
+        let mut reply = &this.expect(REPLY_BYTES)?[..];
+        let (kind, len) = (reply.get_u32_le(), reply.get_u64_le());
+        if kind != 0 {
+            let message = this.expect(len.min(MAX_MESSAGE_BYTES) as usize)?;
+            return Err(Error::new(
+                ErrorKind::from_number(kind),
+                String::from_utf8_lossy(&message),
+            ));
+        }
+        partition.check_size(len).map(|()| this)
+    }
+
+    fn expect(&mut self, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        while !self.stream.expect(&mut bytes, len)? {
+            self.pause(false)?;
+        }
+        Ok(bytes)
+    }
+
+    /// Waits briefly for the socket, unless there is a reason to stop.
+    fn pause(&mut self, has_output: bool) -> Result<()> {
+        self.partition.exchange.check()?;
+        if self.abandoned.load(Relaxed) {
+            return Err(error!(Cancelled, "the stream was dropped"));
+        }
+        let writable = if has_output || self.stream.has_unsent() {
+            PollFlags::POLLOUT
+        } else {
+            PollFlags::empty()
+        };
+        // After a signal or a failure, the caller simply tries again.
+        let _ = poll(
+            &mut [PollFd::new(self.stream.as_fd(), PollFlags::POLLIN | writable)],
+            CANCEL_CHECK_MS,
+        );
+        self.stream.push()
+    }
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let cause = loop {
+            match self.stream.read(buffer) {
+                Err(e) if e.kind() == io::ErrorKind::WouldBlock => {
+                    self.pause(false).map_err(io::Error::other)?
+                }
+                // The reader asks for no more than the length that the writer announced.
+                Ok(0) if !buffer.is_empty() => break "the connection was closed".into(),
+                Ok(count) => return Ok(count),
+                Err(e) => break e.to_string(),
+            }
+        };
+        let error = error!(Unreachable, "{} broke off: {cause}", self.partition.handle.id);
+        Err(io::Error::other(error.on_host(&self.address)))
+    }
+}
+
+/// The writer's end.
+#[derive(Default)]
+pub(super) struct Upload {
+    request: Vec<u8>,
+    /// The query's tag and what is left of the file, once the request has been granted.
+    source: Option<(u64, io::Take<File>)>,
+    answered: bool,
+    unsent: Vec<u8>,
+}
+
+impl Upload {
+    /// Goes on for one turn. Returns whether it waits to write, and whether the turn was cut short.
+    /// The end of the stream is the error `Finished`.
+    pub(super) fn drive(&mut self, stream: &mut Stream, service: &Service) -> Result<(bool, bool)> {
+        if !self.answered {
+            if !stream.expect(&mut self.request, REQUEST_BYTES)? {
+                return Ok((false, false));
+            }
+            self.answered = true;
+            let (kind, len, message) = match self.open(service) {
+                Ok(len) => (0, len, String::new()),
+                Err(error) => {
+                    (error.kind() as u32, error.to_string().len() as u64, error.to_string())
+                }
+            };
+            self.unsent =
+                [&kind.to_le_bytes()[..], &len.to_le_bytes(), message.as_bytes()].concat();
+        }
+        for _ in 0..TURN_BYTES as u64 / BUFFER_BYTES {
+            if let Some((_, file)) =
+                self.source.as_mut().filter(|_| self.unsent.len() <= REPLY_BYTES)
+            {
+                self.unsent.reserve(file.limit().min(BUFFER_BYTES) as usize);
+                file.take(BUFFER_BYTES)
+                    .read_to_end(&mut self.unsent)
+                    .map_err(|e| Error::os("read a mailbox", e))?;
+            }
+            let is_over = self.unsent.is_empty();
+            if !stream.send(&mut self.unsent)? || stream.has_unsent() {
+                return Ok((true, false));
+            }
+            if is_over {
+                return Err(error!(Finished, "the mailbox has been sent"));
+            }
+        }
+        Ok((false, true))
+    }
+
+    fn open(&mut self, service: &Service) -> Result<u64> {
+        let mut request = &self.request[..];
+        let tag = request.get_u64_le();
+        let id = Handle::decode_all(request).and_then(|handles| Some(handles.first()?.id));
+        let (dir, id) = service.mailbox_dir(tag).zip(id).ok_or_else(ended)?;
+        let (len, file) = File::open(dir.join(id.file_name()))
+            .and_then(|file| Ok((file.metadata()?.len(), file)))
+            .map_err(|e| Error::os(format_args!("open {id}"), e))?;
+        self.source = Some((tag, file.take(len)));
+        Ok(len)
+    }
+
+    /// Fails once the stream's query has ended.
+    pub(super) fn check(&self, service: &Service) -> Result<()> {
+        match &self.source {
+            Some((tag, _)) if service.mailbox_dir(*tag).is_none() => Err(ended()),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn ended() -> Error {
+    error!(Cancelled, "no running query has that mailbox")
+}

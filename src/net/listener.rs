@@ -1,0 +1,83 @@
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::sys::stat::{Mode, fchmod};
+use socket2::{SockAddr, Socket, Type};
+
+use super::Address;
+use crate::sys::fork::ForkGuard;
+use crate::{Error, Result};
+
+/// A listening socket. A Unix one is for its owner alone, and is removed when this is dropped.
+#[derive(Debug)]
+pub(super) struct Listener {
+    socket: Socket,
+    pub(super) address: String,
+    /// The socket's file and inode.
+    file: Option<(PathBuf, u64)>,
+    fork: ForkGuard,
+}
+
+impl Listener {
+    pub(super) fn bind(address: &Address) -> Result<Self> {
+        let (at, fork) = (&address.candidates[0], ForkGuard::new()?);
+        let listen = || {
+            let socket = Socket::new(at.domain(), Type::STREAM.nonblocking(), None)?;
+            if let Some(path) = at.as_pathname() {
+                remove_if_stale(path, at);
+                // On Linux the file takes the socket's mode, so it is never open to others.
+                fchmod(&socket, Mode::S_IRUSR | Mode::S_IWUSR)?;
+            } else {
+                socket.set_reuse_address(true)?;
+            }
+            socket.bind(at)?;
+            socket.listen(libc::SOMAXCONN)?;
+            let file = match at.as_pathname() {
+                Some(path) => Some((std::path::absolute(path)?, path.metadata()?.ino())),
+                None => None,
+            };
+            let address = socket
+                .local_addr()?
+                .as_socket()
+                .map_or_else(|| address.text.clone(), |bound| bound.to_string());
+            std::io::Result::Ok(Self { socket, address, file, fork })
+        };
+        listen().map_err(|e| Error::os(format_args!("listen on {}", address.text), e))
+    }
+
+    pub(super) fn is_unix(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub(super) fn accept(&self) -> std::io::Result<Socket> {
+        Ok(self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0)
+    }
+}
+
+/// Removes a socket file that a killed writer left: one on which nobody listens.
+fn remove_if_stale(path: &Path, at: &SockAddr) {
+    let probe = || Socket::new(at.domain(), Type::STREAM.nonblocking(), None)?.connect(at);
+    if path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket())
+        && probe().is_err_and(|e| e.kind() == std::io::ErrorKind::ConnectionRefused)
+    {
+        let _ = std::fs::remove_file(path);
+    }
+}
+
+impl AsRawFd for Listener {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // A successor may have put its own socket there.
+        if let Some((path, inode)) = self.file.as_ref().filter(|_| !self.fork.inherited())
+            && path.symlink_metadata().is_ok_and(|found| found.ino() == *inode)
+        {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}

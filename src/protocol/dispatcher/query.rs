@@ -1,0 +1,378 @@
+//! A query from its first reports to its end.
+//!
+//! It is *open* while hosts keep something for it. A failure closes it at once. So does success,
+//! unless it has keyed readers: those can still be cancelled until the handle is waited for.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::{Dispatcher, QueryId, brief, cancelled};
+use crate::error::error;
+use crate::mailbox::Locations;
+use crate::protocol::message::{Blob, Body, How, Mailboxes, Renew, Report, Stop, micros};
+use crate::protocol::round::Host;
+use crate::protocol::schedule::{Outcomes, Schedule};
+use crate::protocol::wire_plan::WirePlan;
+use crate::worker::Ending;
+use crate::{Deadline, Error, ErrorKind, Failure, Key, Result, StageId};
+
+/// How long a mere consequence waits for its cause. It covers finding a dead worker.
+const CAUSE_GRACE: Duration = Duration::from_millis(500);
+
+pub(super) struct Active {
+    pub(super) key: Key,
+    /// `None` once the query is closed.
+    pub(super) plan: Option<WirePlan>,
+    pub(super) plan_id: u64,
+    /// The encoded part that every host gets once.
+    pub(super) common: Bytes,
+    pub(super) schedule: Schedule,
+    pub(super) mailboxes: Option<Mailboxes>,
+    pub(super) worker_bytes: HashMap<(StageId, u32), Blob>,
+    /// The hosts with keyed readers, and those of them that have not published yet.
+    pub(super) keyed: BTreeSet<Host>,
+    pub(super) unpublished: BTreeSet<Host>,
+    pub(super) contacted: BTreeSet<Host>,
+    /// Tasks in the coordinator that have not been handed over, and those of them that may run.
+    pub(super) locals_left: usize,
+    pub(super) ready_locals: VecDeque<usize>,
+    pub(super) deadline: Deadline,
+    pub(super) timer: Option<Instant>,
+    pub(super) delay: Option<Error>,
+    /// The first consequence, and when it stands as the error for want of a cause.
+    pub(super) suspect: Option<(Error, Instant)>,
+    pub(super) result: Option<Result<Outcomes>>,
+    pub(super) wakers: Vec<Waker>,
+    pub(super) span: tracing::Span,
+}
+
+impl Active {
+    pub(super) fn involves(&self, host: Host) -> bool {
+        self.keyed.contains(&host) || self.schedule.hosts.binary_search(&host).is_ok()
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.result.as_ref()?.as_ref().err().cloned()
+    }
+}
+
+/// A task for the coordinator's own process.
+pub(crate) struct LocalWork {
+    pub(crate) task: usize,
+    pub(crate) stage: StageId,
+    pub(crate) inputs: Vec<u8>,
+    pub(crate) locations: Option<Locations>,
+}
+
+impl Dispatcher {
+    fn open(&mut self, id: QueryId) -> Option<&mut Active> {
+        self.queries.get_mut(&id).filter(|query| query.plan.is_some())
+    }
+
+    pub(super) fn on_report(&mut self, host: Host, report: Report) {
+        let id = report.query;
+        let Some(query) = self.queries.get_mut(&id).filter(|query| query.contacted.contains(&host))
+        else {
+            return;
+        };
+        let name = &self.hosts[host.index].name;
+        if let Some(problem) = report.problem {
+            let error = Error::from(problem).on_host(name);
+            return self.abort(id, error);
+        }
+        if !report.delay.is_empty() {
+            query.delay = Some(Error::new(ErrorKind::Full, report.delay).on_host(name));
+        }
+        let Some(group) = report.group else {
+            if report.is_last && query.unpublished.remove(&host) && query.unpublished.is_empty() {
+                self.wakers.append(&mut query.wakers);
+                self.conclude_if_complete(id);
+            }
+            return;
+        };
+        for ending in report.endings {
+            let awaited = self
+                .open(id)
+                .and_then(|query| query.schedule.awaited(group, host, ending.position));
+            let Some(task) = awaited else { continue };
+            let malformed = || Ending::Failed(error!(Protocol, "its outcome is malformed").into());
+            self.on_ending(id, task, Ending::decode(&ending.record).unwrap_or_else(malformed));
+        }
+        if let Some(query) = self.open(id).filter(|_| report.is_last) {
+            query.schedule.close_part(group, host);
+        }
+        self.advance(id);
+    }
+
+    fn on_ending(&mut self, id: QueryId, task: usize, ending: Ending) {
+        let Some(query) = self.queries.get_mut(&id).filter(|query| query.plan.is_some()) else {
+            return;
+        };
+        let finishing = query.schedule.is_finishing();
+        let failure = match ending {
+            Ending::Succeeded { data, handles } => {
+                match query.schedule.succeed(task, data, &handles) {
+                    Ok(()) => return,
+                    Err(error) => error.into(),
+                }
+            }
+            Ending::Skipped if finishing => return query.schedule.end_task(task),
+            Ending::Skipped => {
+                Failure::new(0, "its round ended before it could start").consequence()
+            }
+            // A worker that passes on the request to finish, or trips over a peer's, has done right.
+            Ending::Failed(failure)
+                if finishing && (failure.kind == ErrorKind::Finished || failure.is_consequence) =>
+            {
+                query.schedule.tasks[task].outcome.ran = true;
+                return query.schedule.end_task(task);
+            }
+            Ending::Failed(failure) => failure,
+        };
+        let (is_consequence, outcome) =
+            (failure.is_consequence, &query.schedule.tasks[task].outcome);
+        let error = match outcome.host {
+            None => {
+                Error::of_task(format_args!("stage {} in the coordinator", outcome.stage), failure)
+            }
+            Some(host) => Error::of_task(
+                format_args!("stage {} on worker {}", outcome.stage, outcome.worker),
+                failure,
+            )
+            .on_host(&self.hosts[host.index].name),
+        };
+        if !is_consequence {
+            return self.abort(id, error);
+        }
+        // Nothing more may start, and the query can no longer succeed.
+        query.schedule.halt();
+        query.schedule.end_task(task);
+        query.suspect.get_or_insert((error, Instant::now() + CAUSE_GRACE));
+        self.set_timer(id);
+    }
+
+    fn advance(&mut self, id: QueryId) {
+        if self.open(id).is_some() {
+            match self.start_ready(id, Vec::new()) {
+                Ok(()) => self.conclude_if_complete(id),
+                Err(error) => self.abort(id, error),
+            }
+        }
+    }
+
+    pub(super) fn conclude_if_complete(&mut self, id: QueryId) {
+        let Some(query) = self.queries.get_mut(&id).filter(|query| query.result.is_none()) else {
+            return;
+        };
+        if !query.schedule.is_complete() || !query.unpublished.is_empty() {
+            return;
+        }
+        match query
+            .suspect
+            .take()
+            .map_or_else(|| query.schedule.conclude(), |(error, _)| Err(error))
+        {
+            Err(error) => self.abort(id, error),
+            Ok(outcomes) => {
+                tracing::debug!(parent: &query.span, "succeeded");
+                query.result = Some(Ok(outcomes));
+                self.wakers.append(&mut query.wakers);
+                if query.keyed.is_empty() {
+                    self.shut(id, How::Release, "");
+                }
+            }
+        }
+    }
+
+    /// Ends an open query with `error`, which is also what its workers and readers are told.
+    fn abort(&mut self, id: QueryId, error: Error) {
+        let Some(query) = self.queries.get_mut(&id).filter(|query| query.plan.is_some()) else {
+            return;
+        };
+        tracing::info!(parent: &query.span, %error, "ended");
+        let how = if matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::TimedOut) {
+            How::Cancel
+        } else {
+            How::Fail
+        };
+        let reason = error.to_string();
+        query.result = Some(Err(error));
+        self.wakers.append(&mut query.wakers);
+        self.shut(id, how, &reason);
+    }
+
+    /// Returns how many open queries there were to abort.
+    pub(super) fn abort_where(&mut self, wanted: impl Fn(&Active) -> bool, error: &Error) -> usize {
+        let open = self.queries.iter().filter(|(_, query)| query.plan.is_some() && wanted(query));
+        let ids: Vec<_> = open.map(|(id, _)| *id).collect();
+        ids.iter().for_each(|id| self.abort(*id, error.clone()));
+        ids.len()
+    }
+
+    fn shut(&mut self, id: QueryId, how: How, reason: &str) {
+        let Some(query) = self.open(id) else { return };
+        let (_plan, plan_id) = (query.plan.take(), query.plan_id);
+        for host in std::mem::take(&mut query.contacted) {
+            self.release_plan(host.index, plan_id);
+            self.outbox(host.index).send(Body::Stop(Stop {
+                query: id,
+                how: how as i32,
+                reason: brief(reason),
+            }));
+        }
+        self.set_timer(id);
+    }
+
+    pub(super) fn set_timer(&mut self, id: QueryId) {
+        let Some(query) = self.queries.get_mut(&id) else { return };
+        let due = query
+            .deadline
+            .instant()
+            .into_iter()
+            .chain(query.suspect.as_ref().map(|(_, due)| *due))
+            .min();
+        let due = due.filter(|_| query.plan.is_some());
+        if let Some(before) = std::mem::replace(&mut query.timer, due) {
+            self.timers.remove(&(before, id));
+        }
+        self.timers.extend(due.map(|due| (due, id)));
+        // A waiter may be sleeping until the old setting.
+        self.wakers.append(&mut query.wakers);
+    }
+
+    pub(super) fn on_timer(&mut self, id: QueryId) {
+        let Some(query) = self.queries.get_mut(&id) else { return };
+        let task = query.schedule.outstanding().next();
+        let late = query.unpublished.first().copied().or(task.and_then(|task| task.host));
+        let what = match (&query.delay, task) {
+            (Some(delay), _) => format!("for room on {delay}"),
+            (None, Some(task)) if query.unpublished.is_empty() => {
+                format!("for task {} of stage {}", task.index, task.stage)
+            }
+            (None, _) if late.is_some() => "for the round to be published".into(),
+            (None, _) => "to be collected".into(),
+        };
+        let mut error = error!(TimedOut, "the deadline passed while {} waited {what}", query.key);
+        if let Some(host) = late.filter(|_| query.delay.is_none()) {
+            error = error.on_host(&self.hosts[host.index].name);
+        }
+        let error = query.suspect.take().map_or(error, |(consequence, _)| consequence);
+        self.abort(id, error);
+    }
+
+    pub(crate) fn cancel(&mut self, id: QueryId, reason: &str) {
+        self.abort(id, cancelled(reason));
+    }
+
+    pub(crate) fn finish(&mut self, id: QueryId) {
+        let Some(query) = self.open(id).filter(|query| !query.schedule.is_finishing()) else {
+            return;
+        };
+        query.schedule.finish();
+        query.locals_left = 0;
+        query.ready_locals.drain(..).for_each(|task| query.schedule.end_task(task));
+        for host in query.contacted.clone() {
+            self.outbox(host.index).send(Body::Stop(Stop {
+                query: id,
+                how: How::Finish as i32,
+                reason: String::new(),
+            }));
+        }
+        self.set_timer(id);
+        self.conclude_if_complete(id);
+    }
+
+    pub(crate) fn set_deadline(&mut self, id: QueryId, deadline: Deadline) {
+        let Some(query) = self.open(id) else { return };
+        query.deadline = deadline;
+        for host in query.contacted.clone() {
+            self.outbox(host.index).send(Body::Renew(Renew {
+                query: id,
+                remaining_us: deadline.remaining().map(micros),
+            }));
+        }
+        self.set_timer(id);
+    }
+
+    /// Has `waker` woken when anything that the `poll` methods look at may have changed.
+    pub(crate) fn watch(&mut self, id: QueryId, waker: &Waker) {
+        if let Some(query) = self
+            .queries
+            .get_mut(&id)
+            .filter(|query| !query.wakers.iter().any(|other| other.will_wake(waker)))
+        {
+            query.wakers.push(waker.clone());
+        }
+    }
+
+    pub(crate) fn unwatch(&mut self, id: QueryId, waker: &Waker) {
+        self.queries
+            .entry(id)
+            .and_modify(|query| query.wakers.retain(|other| !other.will_wake(waker)));
+    }
+
+    fn get(&mut self, id: QueryId) -> Result<&mut Active> {
+        self.queries.get_mut(&id).ok_or_else(|| error!(Cancelled, "the query has ended"))
+    }
+
+    /// Whether a task of this query should go on.
+    pub(crate) fn status(&mut self, id: QueryId) -> Result<()> {
+        let query = self.get(id)?;
+        query.error().map_or(Ok(()), Err)?;
+        if query.schedule.is_finishing() {
+            Err(error!(Finished, "{} needs no more rows", query.key))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(crate) fn poll_published(&mut self, id: QueryId) -> Poll<Result<()>> {
+        let query = self.get(id)?;
+        query.error().map_or(Ok(()), Err)?;
+        if query.unpublished.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+
+    pub(crate) fn is_done(&self, id: QueryId) -> bool {
+        self.queries.get(&id).is_none_or(|query| query.result.is_some())
+    }
+
+    /// Gives the result and forgets the query.
+    pub(crate) fn poll_result(&mut self, id: QueryId) -> Poll<Result<Outcomes>> {
+        let query = self.get(id)?;
+        if query.locals_left != 0 {
+            let why = "a stage is placed in the coordinator; run it with Query::next_local before waiting";
+            self.abort(id, Error::new(ErrorKind::InvalidInput, why));
+        }
+        let Some(result) = self.get(id)?.result.take() else { return Poll::Pending };
+        self.shut(id, How::Release, "");
+        self.queries.remove(&id);
+        Poll::Ready(result)
+    }
+
+    pub(crate) fn abandon(&mut self, id: QueryId) {
+        self.cancel(id, "the query was dropped");
+        self.queries.remove(&id);
+    }
+
+    pub(crate) fn poll_local(&mut self, id: QueryId) -> Poll<Result<Option<LocalWork>>> {
+        let query = self.get(id)?;
+        query.error().map_or(Ok(()), Err)?;
+        let Some(task) = query.ready_locals.pop_front() else {
+            return if query.locals_left == 0 { Poll::Ready(Ok(None)) } else { Poll::Pending };
+        };
+        query.locals_left -= 1;
+        let (record, mut inputs) = (&query.schedule.tasks[task], Vec::new());
+        record.inputs.iter().for_each(|handle| handle.encode(&mut inputs));
+        let locations =
+            query.mailboxes.clone().map(|mailboxes| mailboxes.locate(u32::MAX, Default::default()));
+        Poll::Ready(Ok(Some(LocalWork { task, stage: record.outcome.stage, inputs, locations })))
+    }
+
+    pub(crate) fn end_local(&mut self, id: QueryId, task: usize, ending: Ending) {
+        self.on_ending(id, task, ending);
+        self.advance(id);
+    }
+}

@@ -1,0 +1,198 @@
+//! Handing tasks to inboxes, and batching their outcomes. A backlog stays here, not in the store.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use super::Service;
+use super::runs::RunId;
+use crate::error::error;
+use crate::protocol::message::{self, Body, Report, Start, TaskEnding};
+use crate::store::inbox::{Assignment, Collected, Refusal};
+use crate::store::{Cause, EntryRef};
+use crate::worker::{Ending, MAX_RECORD_BYTES};
+use crate::{Failure, Result};
+
+/// Successes wait for the rest of their group, unless they come to this many bytes.
+const BATCH_BYTES: usize = 1 << 20;
+
+/// One group's tasks on this host.
+pub(super) struct Wave {
+    entry: EntryRef,
+    outstanding: usize,
+    unsent: Vec<TaskEnding>,
+    unsent_bytes: usize,
+}
+
+impl Wave {
+    pub(super) fn entry(&self) -> EntryRef {
+        self.entry
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Task {
+    run: RunId,
+    group: u32,
+    entry: EntryRef,
+    position: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Tasks {
+    /// They stay after their query has ended, until the worker has let go of the inbox.
+    assigned: Vec<(Task, Assignment)>,
+    /// By worker.
+    queued: BTreeMap<u32, VecDeque<Task>>,
+    /// Each worker's slot, as last seen.
+    directory: HashMap<u32, usize>,
+}
+
+impl Tasks {
+    pub(super) fn len(&self) -> usize {
+        self.assigned.len() + self.queued.values().map(VecDeque::len).sum::<usize>()
+    }
+}
+
+impl Service {
+    pub(super) fn start_tasks(
+        &mut self,
+        id: RunId,
+        group: u32,
+        entry: EntryRef,
+        tasks: &[message::Task],
+    ) -> Result<()> {
+        let Some(run) = self.runs.get_mut(&id) else { return Ok(()) };
+        run.waves.insert(
+            group,
+            Wave { entry, outstanding: tasks.len(), unsent: Vec::new(), unsent_bytes: 0 },
+        );
+        let Tasks { assigned, queued, directory } = &mut self.tasks;
+        for (position, &message::Task { worker, stage, .. }) in (0..).zip(tasks) {
+            let task = Task { run: id, group, entry, position };
+            let attempt = match queued.contains_key(&worker) {
+                true => Err(Refusal::Busy),
+                false => self.writer.attachment.assign(directory, worker, entry, position),
+            };
+            match attempt {
+                Ok(assignment) => assigned.push((task, assignment)),
+                Err(_) if run.common.queue => {
+                    queued.entry(worker).or_default().push_back(task);
+                    self.must_retry = true;
+                }
+                Err(refusal) => {
+                    let state = if refusal == Refusal::Absent {
+                        "has no inbox open"
+                    } else {
+                        "is busy with another task"
+                    };
+                    return Err(error!(
+                        Busy,
+                        "worker {worker} {state}, so stage {stage} cannot start; use Round::queue to wait for it"
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn assign_queued(&mut self) {
+        let Tasks { assigned, queued, directory } = &mut self.tasks;
+        queued.retain(|worker, backlog| {
+            if let Some(&task) = backlog.front()
+                && let Ok(assignment) =
+                    self.writer.attachment.assign(directory, *worker, task.entry, task.position)
+            {
+                assigned.push((task, assignment));
+                backlog.pop_front();
+            }
+            !backlog.is_empty()
+        });
+        self.must_retry |= !queued.is_empty();
+    }
+
+    pub(super) fn collect_outcomes(&mut self) {
+        let mut next = 0;
+        while let Some((task, assignment)) = self.tasks.assigned.get(next) {
+            let Some(collected) =
+                self.writer.attachment.collect(assignment, MAX_RECORD_BYTES as u64)
+            else {
+                next += 1;
+                continue;
+            };
+            let record = match collected {
+                Collected::Outcome(Ok(record)) => record,
+                Collected::Outcome(Err(error)) => Ending::Failed(error.into()).encode(),
+                Collected::WorkerGone => {
+                    Ending::Failed(Failure::new(0, "the worker died or closed its inbox")).encode()
+                }
+            };
+            let task = *task;
+            self.tasks.assigned.swap_remove(next);
+            self.record(task, record);
+        }
+    }
+
+    /// Withdraws a run's tasks that have not started, and tells the others to stop.
+    pub(super) fn stop_tasks(&mut self, id: RunId, gracefully: bool) {
+        if self.runs.get(&id).is_none_or(|run| run.waves.is_empty()) {
+            return;
+        }
+        let (attachment, mut withdrawn) = (&self.writer.attachment, Vec::new());
+        let is_withdrawn = |(task, assignment): &mut (Task, _)| {
+            task.run == id && attachment.stop_task(assignment, gracefully)
+        };
+        withdrawn.extend(self.tasks.assigned.extract_if(.., is_withdrawn).map(|(task, _)| task));
+        self.tasks.queued.retain(|_, backlog| {
+            withdrawn.extend(backlog.iter().filter(|task| task.run == id));
+            backlog.retain(|task| task.run != id);
+            !backlog.is_empty()
+        });
+        for task in withdrawn.into_iter().filter(|_| gracefully) {
+            self.writer.revoke_claim(task.entry, Some(task.position));
+            self.record(task, Ending::Skipped.encode());
+        }
+    }
+
+    /// Answers a `Start` that will never be published, because its query is finishing.
+    pub(super) fn skip(&mut self, (peer, query): RunId, start: &Start) {
+        let endings = (0..start.tasks.len() as u32)
+            .map(|position| TaskEnding { position, record: Ending::Skipped.encode() });
+        let report = Report {
+            query,
+            group: start.group,
+            endings: endings.collect(),
+            is_last: true,
+            ..Report::default()
+        };
+        self.send(peer, Body::Report(report));
+    }
+
+    fn record(&mut self, task: Task, record: Vec<u8>) {
+        let Some(waves) = self.runs.get_mut(&task.run).map(|run| &mut run.waves) else { return };
+        let Some(wave) = waves.get_mut(&task.group).filter(|wave| wave.entry == task.entry) else {
+            return;
+        };
+        let is_urgent = Ending::is_failure(&record);
+        wave.outstanding -= 1;
+        wave.unsent_bytes += record.len();
+        wave.unsent.push(TaskEnding { position: task.position, record });
+        let is_last = wave.outstanding == 0;
+        if !(is_last || is_urgent || wave.unsent_bytes >= BATCH_BYTES) {
+            return;
+        }
+        wave.unsent_bytes = 0;
+        let endings = std::mem::take(&mut wave.unsent);
+        if is_last {
+            // A worker that died before it started has left its claim behind.
+            self.writer.attachment.segment.close_if_open(task.entry, Cause::Consumed);
+            waves.remove(&task.group);
+        }
+        let report = Report {
+            query: task.run.1,
+            group: Some(task.group),
+            endings,
+            is_last,
+            ..Report::default()
+        };
+        self.send(task.run.0, Body::Report(report));
+    }
+}
