@@ -1,13 +1,17 @@
 //! The `plancast` command.
 
+mod credentials;
+mod dispatch;
 mod doctor;
 mod explain;
 mod input;
 mod inspect;
 mod output;
+mod run;
 mod stat;
 mod store;
 mod units;
+mod writer;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -31,6 +35,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Start a cluster on this machine, dispatch plans to it, and show what that took
+    Run(run::Args),
     /// Create a store
     Create(store::Create),
     /// Put a file into a store, for a number of readers
@@ -47,16 +53,25 @@ enum Command {
     Check(store::Check),
     /// Remove a store
     Remove(store::Remove),
+    /// Serve a host's store to coordinators, creating it if need be
+    Writer(writer::Args),
+    /// Send a file to the writers of several hosts
+    Dispatch(dispatch::Args),
     /// Show the stages, edges and rounds of a Greenplum or Cloudberry EXPLAIN
     Inspect(inspect::Args),
     /// Check that this host is fit to hold a store
     Doctor(doctor::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    RunWriter(run::child::Writer),
+    #[command(hide = true)]
+    RunReader(run::child::Reader),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Run(args) => args.run(),
         Command::Create(args) => args.run(),
         Command::Publish(args) => args.run(),
         Command::Read(args) => args.run(),
@@ -65,9 +80,13 @@ fn main() -> ExitCode {
         Command::List(args) => args.run(),
         Command::Check(args) => args.run(),
         Command::Remove(args) => args.run(),
+        Command::Writer(args) => args.run(),
+        Command::Dispatch(args) => args.run(),
         Command::Inspect(args) => inspect::run(&args),
         Command::Doctor(args) => args.run(),
         Command::Completions { shell } => completions(shell),
+        Command::RunWriter(args) => args.run(),
+        Command::RunReader(args) => args.run(),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen all that it wants.

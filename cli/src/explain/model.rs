@@ -23,13 +23,14 @@ impl Statement {
         self.slices.binary_search_by_key(&number, |slice| slice.number).ok()
     }
 
-    /// The processes of the widest slice on the segments, if the plan sizes any.
-    pub fn width(&self) -> Option<u32> {
+    /// How many segments the cluster seems to have: as the widest slice, or else one for each host.
+    pub fn segments(&self, hosts: u32) -> u32 {
         self.slices
             .iter()
             .map(|slice| slice.placement.segment_processes(0))
             .max()
-            .filter(|&width| width > 0)
+            .filter(|&width| width > 1)
+            .unwrap_or(hosts)
     }
 }
 

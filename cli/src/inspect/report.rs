@@ -38,7 +38,7 @@ pub struct Sends {
 
 impl<'a> Report<'a> {
     pub fn new(statement: &'a Statement, hosts: u32, segments: Option<u32>) -> Self {
-        let segments = segments.or(statement.width().filter(|&width| width > 1)).unwrap_or(hosts);
+        let segments = segments.unwrap_or_else(|| statement.segments(hosts));
         let widths = statement
             .slices
             .iter()

@@ -1,0 +1,60 @@
+//! `plancast dispatch`: one plan, to the keyed readers of several hosts.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use plancast::{Coordinator, Plan, Round};
+
+use crate::credentials::{self, Reach, parse_address};
+use crate::input::Input;
+use crate::store::{Delivery, Patience};
+use crate::units::parse_size;
+
+/// How long the writers get to say goodbye.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The writers, separated by commas: host:port, or a socket path if it has a slash
+    #[arg(long, required = true, value_name = "ADDR", value_delimiter = ',', value_parser = parse_address)]
+    to: Vec<String>,
+    #[command(flatten)]
+    delivery: Delivery,
+    #[command(flatten)]
+    patience: Patience,
+    /// Refuse a larger FILE; raise it for stores created with a higher limit
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_size)]
+    max_plan: u64,
+    #[command(flatten)]
+    credentials: credentials::Args,
+}
+
+impl Args {
+    pub fn run(&self) -> Result<()> {
+        let mut furthest = (Reach::UnixSocket, "");
+        for (index, address) in self.to.iter().enumerate() {
+            ensure!(!self.to[..index].contains(address), "--to names {address} twice");
+            furthest = furthest.max((Reach::of(address)?, address));
+        }
+        let credentials = self.credentials.load(furthest.1, furthest.0)?;
+        let remedy = "raise --max-plan, here and on the stores";
+        let plan = Plan::new(&Input::open(&self.delivery.file)?.read(self.max_plan, remedy)?)?;
+
+        let coordinator = Coordinator::builder().credentials(credentials).build()?;
+        let mut round = Round::new(self.delivery.key);
+        for address in &self.to {
+            round = round.readers(coordinator.host(address)?, self.delivery.keep());
+        }
+        if self.delivery.wait_for_space {
+            round = round.wait_for_space();
+        }
+        let published = coordinator.dispatch(&plan, round, self.patience.timeout)?.wait();
+        // With the plan's lease ended, the last read frees it. After a failure, closing is what
+        // gets the cancel to the hosts that have published.
+        drop(plan);
+        // A writer that misses the goodbye ends the lease when it sees the connection close.
+        _ = coordinator.close(CLOSE_TIMEOUT.min(self.patience.timeout));
+        published?;
+        Ok(())
+    }
+}

@@ -1,0 +1,6 @@
+//! The `plancast` command, run as a user runs it.
+
+mod dispatch;
+mod run;
+mod sandbox;
+mod store;
