@@ -31,7 +31,7 @@ impl Groups {
         for &(from, to, kind) in edges {
             match (position(from), position(to), kind) {
                 (Some(_), Some(_), Edge::Materialized) => {
-                    drop(groups.materialized.insert((from, to)))
+                    groups.materialized.insert((from, to));
                 }
                 (None, Some(_), Edge::Materialized) => {
                     return Err(error!(

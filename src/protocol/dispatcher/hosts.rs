@@ -119,8 +119,12 @@ impl Dispatcher {
         let cause = cause.on_host(&name);
         self.hosts[host.index] = Connection { name, ..Connection::default() };
         self.stirred.remove(&host.index);
-        self.plans.values_mut().for_each(|plan| drop(plan.hosts.remove(&host.index)));
-        self.queries.values_mut().for_each(|query| drop(query.contacted.remove(&host)));
+        for plan in self.plans.values_mut() {
+            plan.hosts.remove(&host.index);
+        }
+        for query in self.queries.values_mut() {
+            query.contacted.remove(&host);
+        }
         self.abort_where(|query| query.involves(host), &cause);
     }
 
