@@ -35,22 +35,20 @@ extern "C" fn take_over() {
         signal(Signal::SIGPIPE, SigHandler::SigIgn).unwrap();
     }
     let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap();
-    let me = CHILD.get_or_init(|| Child { channel: Channel::new(socket.into(), None), dir });
-    let fail = |why: String| {
-        me.channel.send(Err::<(), _>(why));
+    let me: &'static Child =
+        CHILD.get_or_init(|| Child { channel: Channel::new(socket.into(), None), dir });
+    std::panic::set_hook(Box::new(move |panic| {
+        me.channel.send(Err::<(), _>(panic.to_string()));
         exit(1)
-    };
-    std::panic::set_hook(Box::new(move |panic| fail(panic.to_string())));
+    }));
     set_pdeathsig(Signal::SIGKILL).unwrap();
 
     let offset: usize = me.recv();
     isolation::enter(me, &me.recv::<Vec<_>>());
     // SAFETY: the offset is `offset_of` a `Body`, in another run of this very executable.
     let body: Body = unsafe { std::mem::transmute((CONSTRUCTOR as usize).wrapping_add(offset)) };
-    match body(me) {
-        Ok(()) => exit(0),
-        Err(error) => fail(format!("returned {error:?}")),
-    }
+    let Ok(()) = body(me);
+    exit(0)
 }
 
 pub(crate) fn exit(status: i32) -> ! {

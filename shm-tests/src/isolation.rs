@@ -43,7 +43,7 @@ pub fn privileged() -> bool {
         let required = std::env::var_os("PLANCAST_REQUIRE_PRIVILEGED").is_some_and(|on| on == "1");
         assert!(!required, "{why}, and PLANCAST_REQUIRE_PRIVILEGED=1 forbids skipping it");
         // The test runner would swallow `eprintln!`.
-        writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
+        std::io::stderr().write_all(format!("\nSKIPPED: {why}\n").as_bytes()).unwrap();
     }
     allowed
 }

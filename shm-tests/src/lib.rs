@@ -48,7 +48,19 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const ONE_SECOND: Duration = Duration::from_secs(1);
 
 /// What a child's body, or a test, returns.
-pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+pub type Outcome = Result<(), Panics>;
+
+/// Makes `?` panic where it stands. An error that was returned would be hidden by the complaint of
+/// the [`Scene`] that it leaves unfinished.
+#[derive(Debug)]
+pub enum Panics {}
+
+impl<E: Into<Box<dyn std::error::Error>>> From<E> for Panics {
+    #[track_caller]
+    fn from(error: E) -> Self {
+        panic!("{:?}", error.into())
+    }
+}
 
 /// What a process runs.
 pub type Body = fn(&Child) -> Outcome;

@@ -1,6 +1,7 @@
 //! The harness must be able to fail.
 
-use shm_tests::{KEY, Namespace, Scene, privileged, publish};
+use plancast::Keep;
+use shm_tests::*;
 
 #[test]
 #[should_panic(expected = "is not empty")]
@@ -44,4 +45,16 @@ fn a_process_in_new_namespaces_can_be_stopped_and_killed() {
     assert_eq!(init.recv::<u32>(), 1);
     init.stop();
     init.kill();
+}
+
+#[test]
+#[should_panic(expected = "duplicate key")]
+fn an_error_is_not_hidden_by_the_entries_that_it_leaves() {
+    let scenario = || -> Outcome {
+        let scene = Scene::new();
+        let writer = scene.store().writer()?;
+        publish(&writer, KEY, 10, 1);
+        Ok(writer.publish(KEY, "again", Keep::claims(1), PATIENCE)?)
+    };
+    scenario().unwrap();
 }
