@@ -12,6 +12,8 @@ use crate::units::parse_size;
 
 /// How long the writers get to say goodbye.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// After a failure, one of them may well be stopped, and must not stretch `--timeout`.
+const CANCEL_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +55,7 @@ impl Args {
         // gets the cancel to the hosts that have published.
         drop(plan);
         // A writer that misses the goodbye ends the lease when it sees the connection close.
-        _ = coordinator.close(CLOSE_TIMEOUT.min(self.patience.timeout));
+        _ = coordinator.close(if published.is_ok() { CLOSE_TIMEOUT } else { CANCEL_TIMEOUT });
         published?;
         Ok(())
     }

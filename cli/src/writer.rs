@@ -64,7 +64,9 @@ impl Args {
         let store = self.store.options().open_or_create(&self.store.target.store)?;
         let default_dir = DefaultMailboxDir::of(&store);
         let mailbox_dir = self.mailbox_dir.as_ref().unwrap_or(&default_dir.0);
-        let service = Service::builder().mailbox_dir(mailbox_dir).build(&store)?;
+        let build = || Service::builder().mailbox_dir(mailbox_dir).build(&store);
+        // A predecessor on its way out can remove the default directory just as it is opened.
+        let service = build().or_else(|_| build())?;
         let mut builder = Server::builder().credentials(credentials);
         if let Some(timeout) = self.peer_timeout {
             builder = builder.peer_timeout(timeout);

@@ -41,17 +41,16 @@ impl<'a> Replay<'a> {
             let (began, deadline) = (Instant::now(), Deadline::from(cluster.timeout));
             let (slices, rounds) = (self.statement.slices.len(), self.rounds.len());
             let mut shape = Shape { statement: number, slices, rounds, ..Shape::default() };
-            let (mut params, waves) = (Params::default(), self.waves(staged));
+            let (mut params, waves) = (0, self.waves(staged));
             for index in 0..rounds {
-                let round = self.round(cluster, index).params(&params);
+                let round = self.round(cluster, index).params(&Params(params));
                 let round = if staged { round.staged() } else { round };
-                let seen = task::sum(params.0.iter().copied());
                 let offset = began.elapsed();
                 let query = cluster.coordinator.dispatch(plan, round, deadline)?;
                 while let Some(local) = query.next_local(deadline)? {
                     let stage = plan.view().stage(local.stage_id())?;
                     let inputs = |from| local.inputs(from);
-                    match task::execute(stage, seen, 0, inputs, &cluster.fetcher) {
+                    match task::execute(stage, params, 0, inputs, &cluster.fetcher) {
                         Ok(report) => local.succeed(&report.encode()),
                         Err(error) => local.fail(error),
                     }
@@ -60,10 +59,10 @@ impl<'a> Replay<'a> {
 
                 let reports = line.add(&outcomes)?;
                 ensure!(
-                    reports.iter().all(|report| report.params == seen),
+                    reports.iter().all(|report| report.params == params),
                     "a worker of round {index} saw other parameters than were sent"
                 );
-                params.0.push(task::sum(reports.iter().map(|report| report.result)));
+                params = task::sum(reports.iter().map(|report| report.result));
                 shape.add(&reports);
                 let micros = |time: Duration| (offset + time).as_micros() as u64;
                 shape.groups.extend(outcomes.groups.iter().map(|group| Group {

@@ -23,9 +23,9 @@ impl Schema for Slice {
     const NAME: &str = "plancast.run.Slice/1";
 }
 
-/// A round's parameters: the result of each InitPlan so far.
-#[derive(Default, rkyv::Archive, rkyv::Serialize)]
-pub struct Params(pub Vec<u64>);
+/// A round's parameters: the result of the InitPlan before it.
+#[derive(rkyv::Archive, rkyv::Serialize)]
+pub struct Params(pub u64);
 
 impl Schema for Params {
     const NAME: &str = "plancast.run.Params/1";
@@ -48,7 +48,7 @@ pub struct Report {
     pub sha256: String,
     pub bytes: u64,
     pub operators: u64,
-    /// The sum of the parameters that it saw.
+    /// The parameters that it saw.
     pub params: u64,
     /// A function of its parameters and operators.
     pub result: u64,
@@ -79,7 +79,7 @@ pub fn run(task: &Task, fetcher: &Fetcher) -> Result<Report> {
     let params = task.view()?.round()?.params()?;
     let params = match params.bytes() {
         [] => 0,
-        _ => sum(params.get::<Params>()?.0.iter().map(|value| value.to_native())),
+        _ => params.get::<Params>()?.0.to_native(),
     };
     let mut report = execute(stage, params, task.index(), |from| task.inputs(from), fetcher)?;
     if let Some(to) = slice.output.as_ref() {

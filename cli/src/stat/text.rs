@@ -17,11 +17,11 @@ pub fn describe(path: &Path, stat: &Stat) -> String {
     let counters = &stat.counters;
     let mut text = format!(
         "{}\n\
-         Memory   {} of {} used, {} of it in overflow; high-water mark {}\n\
+         Memory   {} of {} in the arena, {} in overflow; high-water mark {}\n\
          Tables   {} of {} entries, {} of {} slots\n\
          Totals   {} published, {} freed, {} expired, {} reclaimed from the dead, {} refused for space\n",
         printable(&path.to_string_lossy()),
-        size(stat.used_bytes),
+        size(stat.used_bytes.saturating_sub(stat.overflow_bytes)),
         size(stat.capacity_bytes),
         size(stat.overflow_bytes),
         size(counters.high_water_bytes),
