@@ -5,6 +5,8 @@ mod actors;
 mod probes;
 
 mod containers;
+#[cfg(crash_points)]
+mod crash_points;
 mod deaths;
 mod delivery;
 mod doorbells;

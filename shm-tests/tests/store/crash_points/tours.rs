@@ -1,0 +1,125 @@
+//! What victims do. Between them, the tours pass every crash point.
+//!
+//! A tour prepares, calls `arm`, and goes on whatever others have done to its keys meanwhile.
+
+use std::time::Duration;
+
+use nix::sys::wait::{WaitStatus, waitpid};
+use plancast::{Keep, Key, Store, Writer};
+use shm_tests::*;
+
+use super::{KEYS, MAX_OVERFLOW, STORE_BYTES, tasks};
+use crate::actors::{SMALL, tolerate};
+
+type Partner = fn(&Store, is_done: &dyn Fn() -> bool) -> plancast::Result<()>;
+
+pub struct Tour {
+    pub name: &'static str,
+    pub victim: fn(&Store, arm: &dyn Fn()) -> Outcome,
+    /// Runs in the test until it is told that it is done. It must be able to go on with a successor,
+    /// so the test takes the tour again once the victim is gone.
+    pub partner: Option<Partner>,
+}
+
+pub const TOURS: [Tour; 9] = [
+    Tour { name: "create", victim: create, partner: None },
+    Tour { name: "publish", victim: publish, partner: None },
+    Tour { name: "cancel", victim: cancel, partner: None },
+    Tour { name: "read", victim: read, partner: None },
+    Tour { name: "recover", victim: recover, partner: None },
+    Tour { name: "sweep", victim: sweep, partner: None },
+    Tour { name: "work", victim: tasks::work, partner: Some(tasks::keep_serving) },
+    Tour { name: "serve", victim: tasks::serve, partner: Some(tasks::keep_working) },
+    Tour { name: "recover tasks", victim: tasks::recover_tasks, partner: None },
+];
+
+pub const OVERFLOWS: usize = STORE_BYTES as usize + 1;
+const MOMENT: Duration = Duration::from_micros(100);
+
+fn put(writer: &Writer, key: Key, len: usize, keep: Keep) {
+    tolerate(writer.publish(key, &content(key, len), keep, PATIENCE));
+}
+
+fn create(store: &Store, arm: &dyn Fn()) -> Outcome {
+    let path = store.path().with_file_name("second");
+    arm();
+    tolerate(small_store().size(STORE_BYTES).create(&path));
+    Ok(Store::remove(&path)?)
+}
+
+fn publish(store: &Store, arm: &dyn Fn()) -> Outcome {
+    arm();
+    let writer = store.writer()?;
+    writer.own_session(0, 1)?;
+    put(&writer, KEY, SMALL, Keep::claims(2));
+    put(&writer, key(1), OVERFLOWS, Keep::named([0, 1]));
+    // A digest leaves no tombstone, so the next publish puts its entry first in the queue.
+    let digest = Key::from_digest([7; 32]);
+    put(&writer, digest, SMALL, Keep::lease());
+    writer.end_lease(digest)?;
+    drop(tolerate(writer.reserve(key(2), SMALL, Keep::claims(1), PATIENCE)));
+    put(&writer, key(2), SMALL, Keep::lease());
+    let all_the_overflow = writer.reserve(key(3), MAX_OVERFLOW as usize, Keep::lease(), PATIENCE);
+    drop(tolerate(all_the_overflow));
+    Ok(writer.own_store()?)
+}
+
+fn cancel(store: &Store, arm: &dyn Fn()) -> Outcome {
+    let writer = store.writer()?;
+    put(&writer, key(1), OVERFLOWS, Keep::claims(2));
+    put(&writer, key(2), SMALL, Keep::claims(1));
+    put(&writer, key(3), SMALL, Keep::lease());
+    arm();
+    writer.cancel(KEY, "before its publish", PATIENCE)?;
+    writer.fail(key(1), "after its publish", PATIENCE)?;
+    writer.revoke(key(2), None)?;
+    Ok(writer.end_session(0, 1, "the session ended", PATIENCE)?)
+}
+
+fn read(store: &Store, arm: &dyn Fn()) -> Outcome {
+    let writer = store.writer()?;
+    put(&writer, key(1), OVERFLOWS, Keep::claims(1));
+    put(&writer, key(2), SMALL, Keep::claims(2));
+    put(&writer, key(3), SMALL, Keep::named([0]));
+    put(&writer, key(4), OVERFLOWS, Keep::claims(1).ttl(Duration::ZERO));
+    arm();
+    let reader = store.named_reader(0)?;
+    let _bell = reader.doorbell()?;
+    tolerate(reader.try_view(key(5)));
+    for key in (1..KEYS).map(key) {
+        tolerate(reader.wait(key, MOMENT)).inspect(|view| _ = verify(view));
+    }
+    Ok(())
+}
+
+/// Forks a process that kills itself, and waits for it.
+pub fn leave_a_corpse(life: impl FnOnce() -> Outcome) {
+    assert!(matches!(waitpid(fork(life), None), Ok(WaitStatus::Signaled(..))));
+}
+
+/// Clears up after a process that died with one of everything, the writers' lock included.
+fn recover(store: &Store, arm: &dyn Fn()) -> Outcome {
+    leave_a_corpse(|| {
+        let (writer, reader, _inbox) = (store.writer()?, store.reader()?, store.inbox(0)?);
+        writer.own_store()?;
+        put(&writer, key(1), OVERFLOWS, Keep::claims(1));
+        put(&writer, key(2), SMALL, Keep::lease());
+        let _held = (reader.wait(key(1), PATIENCE)?, reader.doorbell()?);
+        let _room = writer.reserve(KEY, OVERFLOWS, Keep::claims(1), PATIENCE)?;
+        plancast::crash::arm("reserve.half_written", libc::SIGKILL, 0);
+        put(&writer, key(3), SMALL, Keep::claims(1));
+        Ok(())
+    });
+    arm();
+    store.stat()?;
+    put(&store.writer()?, key(3), SMALL, Keep::claims(1));
+    Ok(())
+}
+
+/// Asks for a key that never comes, until it has had its turn to sweep.
+fn sweep(store: &Store, arm: &dyn Fn()) -> Outcome {
+    let reader = store.reader()?;
+    arm();
+    tolerate(reader.poll(key(KEYS), Duration::from_millis(20), Duration::from_millis(300)));
+    Ok(())
+}
