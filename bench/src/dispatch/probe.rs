@@ -1,0 +1,71 @@
+//! A plan of opaque stages whose workers do next to nothing, so that what is left is dispatch.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use plancast::{Plan, StageId};
+
+use super::cluster::{Cluster, total};
+use crate::harness::PATIENCE;
+use crate::harness::race::Sender;
+
+/// Stages that are copies of `stage`, with their number as the first word. Plans differ by `id`.
+pub fn plan(stages: u32, stage: &[u8], id: u64) -> Result<Plan> {
+    let (mut plan, mut stage) = (Plan::builder(), stage.to_vec());
+    plan.common(&id.to_le_bytes())?;
+    for number in 0..u64::from(stages) {
+        stage[..8].copy_from_slice(&number.to_le_bytes());
+        plan.stage(&stage)?;
+    }
+    Ok(plan.build()?)
+}
+
+/// Gives the `workers` of every host a task, dealing the stages out in turn, and waits for them.
+pub fn execute(cluster: &Cluster, plan: &Plan, workers: Range<u32>, query: u32) -> Result<()> {
+    let stages = plan.view().stages()? as u32;
+    // No two sessions share a worker, so the first one can number the session.
+    let mut round = cluster.round(workers.start, query).params(&u64::from(query).to_le_bytes());
+    for &host in &cluster.hosts {
+        for stage in 0..stages {
+            round = round.place(
+                StageId(stage),
+                host,
+                workers.clone().skip(stage as usize).step_by(stages as usize),
+            );
+        }
+    }
+    let outcomes = cluster.coordinator.dispatch(plan, round, PATIENCE)?.wait()?;
+    let tasks = (cluster.hosts.len() * workers.len()) as u32;
+    ensure!(
+        total(&outcomes, tasks)? == sum(tasks, stages, query),
+        "the outcomes differ from what was sent"
+    );
+    Ok(())
+}
+
+fn sum(tasks: u32, stages: u32, query: u32) -> u64 {
+    (0..tasks).map(|task| u64::from(task % stages) + u64::from(query)).sum()
+}
+
+/// Runs on every worker of its cluster.
+pub struct Probe {
+    pub cluster: Cluster,
+    pub stages: u32,
+    pub stage: Vec<u8>,
+    /// If there is none, each round builds and sends a new plan.
+    pub prepared: Option<Plan>,
+}
+
+impl Sender<()> for Probe {
+    fn prepare(&mut self, (): &mut (), round: u32) -> Result<u64> {
+        Ok(sum(self.cluster.hosts.len() as u32 * self.cluster.workers, self.stages, round))
+    }
+
+    fn send(&mut self, (): &(), round: u32) -> Result<()> {
+        let plan = self
+            .prepared
+            .clone()
+            .map_or_else(|| plan(self.stages, &self.stage, round.into()), Ok)?;
+        execute(&self.cluster, &plan, 0..self.cluster.workers, round)
+    }
+}

@@ -1,0 +1,73 @@
+//! A pooled worker: it waits on its inbox, and does the same job for every task.
+
+use anyhow::{Context, Result};
+use plancast::{Deadline, Store, Task};
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use super::cluster::Site;
+use super::tree::{Common, Node};
+use super::{barrier, mailbox};
+use crate::harness::board::Board;
+use crate::harness::checksum;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Job {
+    /// Adds the first word of its stage to the round's parameter, and acknowledges.
+    Touch,
+    /// The same, but answers only through its outcome.
+    Answer,
+    /// Checks and walks its stage in place, and acknowledges.
+    Typed,
+    /// Decodes and walks its stage, and acknowledges.
+    Opaque,
+    Barrier,
+    Mailbox,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Worker {
+    pub site: Site,
+    pub id: u32,
+    pub job: Job,
+}
+
+impl Worker {
+    pub fn play(self) -> Result<()> {
+        let board = Board::open(&self.site.place)?;
+        let mut inbox = Store::open(self.site.store())?.inbox(self.id)?;
+        board.acknowledge(0);
+        loop {
+            let task = inbox.next(Deadline::NEVER)?;
+            let result = self.work(&task, &board)?;
+            task.succeed(&result.to_le_bytes())?;
+        }
+    }
+
+    fn work(&self, task: &Task, board: &Board) -> Result<u64> {
+        let acknowledge = |sum| {
+            board.acknowledge(sum);
+            Ok(sum)
+        };
+        match self.job {
+            Job::Touch => acknowledge(touch(task)?),
+            Job::Answer => touch(task),
+            Job::Typed => {
+                let (common, stage) = (task.view()?.get::<Common>()?, task.stage::<Node>()?);
+                acknowledge(stage.walk().wrapping_add(common.query.into()))
+            }
+            Job::Opaque => {
+                let common = Common::decode(task.view()?.bytes()?)?;
+                let stage = Node::decode(task.payload()?.bytes())?;
+                acknowledge(stage.walk().wrapping_add(common.query))
+            }
+            Job::Barrier => barrier::work(task, board),
+            Job::Mailbox => mailbox::work(task, &self.site.place),
+        }
+    }
+}
+
+fn touch(task: &Task) -> Result<u64> {
+    let first = task.payload()?.bytes().get(..8).context("the stage is too short")?;
+    Ok(checksum(first).wrapping_add(checksum(task.view()?.round()?.params()?.bytes())))
+}

@@ -1,0 +1,65 @@
+//! The acknowledgement that every contender uses: a shared countdown, and a sum of what was read.
+
+use std::ops::Deref;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::scratch::Place;
+use super::sys::{self, Page, SharedPage};
+
+pub struct Board(SharedPage);
+
+/// A countdown under way.
+#[must_use]
+pub struct Countdown(u32);
+
+impl Board {
+    pub fn open(place: &Place) -> Result<Self> {
+        SharedPage::open(&place.path("board")).map(Self)
+    }
+
+    /// Starts counting down from `readers`.
+    pub fn expect(&self, readers: u32) -> Countdown {
+        self.sum.store(0, SeqCst);
+        self.pending.store(readers, SeqCst);
+        Countdown(self.completed.get() + 1)
+    }
+
+    /// Sleeps until all have acknowledged. Gives the sum of their checksums, and when the last did.
+    pub fn wait(&self, countdown: Countdown) -> (u64, Duration) {
+        self.completed.wait_for(countdown.0);
+        (self.sum.load(SeqCst), Duration::from_nanos(self.last_acknowledged_ns.load(SeqCst)))
+    }
+
+    pub fn acknowledge(&self, checksum: u64) {
+        self.sum.fetch_add(checksum, SeqCst);
+        if self.pending.fetch_sub(1, SeqCst) == 1 {
+            self.last_acknowledged_ns.store(sys::now().as_nanos() as u64, SeqCst);
+            self.completed.set_and_wake(self.completed.get() + 1);
+        }
+    }
+
+    /// A reader's life: it says that it is ready, then plays each round, which must acknowledge once.
+    /// Between its contender's turns it sleeps at the gate, so that polling disturbs no rival.
+    pub fn serve(&self, mut play: impl FnMut(u32) -> Result<()>) -> Result<()> {
+        self.acknowledge(0);
+        let mut next = 1;
+        loop {
+            self.gate.wait_for(next);
+            let last = self.gate.get();
+            self.acknowledge(0);
+            (next..=last).try_for_each(&mut play)?;
+            next = last + 1;
+        }
+    }
+}
+
+impl Deref for Board {
+    type Target = Page;
+
+    fn deref(&self) -> &Page {
+        &self.0
+    }
+}

@@ -1,0 +1,71 @@
+//! A connection per reader, as the socket baselines use it.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+
+use anyhow::{Result, bail};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+pub fn listen() -> Result<(TcpListener, SocketAddr)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let address = listener.local_addr()?;
+    Ok((listener, address))
+}
+
+pub fn accept(listener: &TcpListener) -> Result<TcpStream> {
+    without_delay(listener.accept()?.0)
+}
+
+pub fn connect(address: SocketAddr) -> Result<TcpStream> {
+    without_delay(TcpStream::connect(address)?)
+}
+
+fn without_delay(stream: TcpStream) -> Result<TcpStream> {
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+/// Writes each non-blocking socket its message. A full one holds up no other.
+pub fn scatter<'a, S: AsFd>(sockets: &[S], message: impl Fn(usize) -> &'a [u8]) -> Result<()>
+where
+    for<'s> &'s S: Write,
+{
+    let mut unsent: Vec<_> =
+        sockets.iter().enumerate().map(|(i, s)| (s, message(i), true)).collect();
+    loop {
+        for (socket, rest, _) in unsent.iter_mut().filter(|(.., writable)| *writable) {
+            match socket.write(rest) {
+                Ok(written) => *rest = &rest[written..],
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        unsent.retain(|(_, rest, _)| !rest.is_empty());
+        if unsent.is_empty() {
+            return Ok(());
+        }
+        let mut waits: Vec<_> =
+            unsent.iter().map(|&(s, ..)| PollFd::new(s.as_fd(), PollFlags::POLLOUT)).collect();
+        poll(&mut waits, PollTimeout::NONE)?;
+        for ((.., writable), wait) in unsent.iter_mut().zip(waits) {
+            *writable = wait.any() != Some(false);
+        }
+    }
+}
+
+/// Waits for eight bytes, on a blocking or a non-blocking socket.
+pub fn read_word(mut stream: &TcpStream) -> Result<u64> {
+    let (mut word, mut filled) = ([0; 8], 0);
+    while filled < word.len() {
+        match stream.read(&mut word[filled..]) {
+            Ok(0) => bail!("a connection was closed"),
+            Ok(read) => filled += read,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(u64::from_le_bytes(word))
+}

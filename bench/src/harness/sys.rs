@@ -1,0 +1,129 @@
+//! The benchmark's unsafe code: futexes and shared mappings.
+
+use std::fs::File;
+use std::ops::Deref;
+use std::path::Path;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use memmap2::{MmapOptions, MmapRaw};
+use nix::time::ClockId;
+use shared_memory::Shmem;
+
+/// Time on a clock that every process shares.
+pub fn now() -> Duration {
+    ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock").into()
+}
+
+/// A number that only rises, and that processes can sleep on. It has a cache line to itself.
+#[repr(C, align(128))]
+pub struct Level(AtomicU32);
+
+impl Level {
+    pub fn get(&self) -> u32 {
+        self.0.load(SeqCst)
+    }
+
+    pub fn set(&self, level: u32) {
+        self.0.store(level, SeqCst);
+    }
+
+    pub fn set_and_wake(&self, level: u32) {
+        self.set(level);
+        self.futex(libc::FUTEX_WAKE, i32::MAX as u32);
+    }
+
+    pub fn wait_for(&self, level: u32) {
+        loop {
+            let seen = self.get();
+            if seen >= level {
+                return;
+            }
+            self.futex(libc::FUTEX_WAIT, seen);
+        }
+    }
+
+    fn futex(&self, operation: i32, value: u32) {
+        let no_timeout = std::ptr::null::<libc::timespec>();
+        // SAFETY: the word is valid for the call, and the kernel only reads it.
+        unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), operation, value, no_timeout) };
+    }
+}
+
+/// The page behind a [`Board`](super::board::Board). Every access is `SeqCst`, so each load pairs
+/// with the store that it reads.
+#[repr(C)]
+pub struct Page {
+    /// The last round that the readers may wait for.
+    pub gate: Level,
+    /// The last round that was published, for contenders with no signal of their own.
+    pub published: Level,
+    /// Tells the grid's readers what to read.
+    pub reading: Level,
+    /// The number of times that everyone has acknowledged.
+    pub completed: Level,
+    pub pending: AtomicU32,
+    pub sum: AtomicU64,
+    pub last_acknowledged_ns: AtomicU64,
+}
+
+pub struct SharedPage(Arena);
+
+impl SharedPage {
+    pub fn open(path: &Path) -> Result<Self> {
+        Arena::open(path, size_of::<Page>()).map(Self)
+    }
+}
+
+impl Deref for SharedPage {
+    type Target = Page;
+
+    fn deref(&self) -> &Page {
+        // SAFETY: the mapping is page-aligned and large enough, and `Page` is made of atomics.
+        unsafe { &*self.0.0.as_ptr().cast() }
+    }
+}
+
+/// A file, mapped shared with every page faulted in.
+pub struct Arena(MmapRaw);
+
+impl Arena {
+    pub fn open(path: &Path, len: usize) -> Result<Self> {
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+        let file = file.with_context(|| format!("open {}", path.display()))?;
+        nix::fcntl::posix_fallocate(&file, 0, len as i64)
+            .with_context(|| format!("reserve {len} bytes for {}", path.display()))?;
+        Ok(Self(MmapOptions::new().len(len).populate().map_raw(&file)?))
+    }
+}
+
+/// Memory that one process fills, and that others read between its signal and their acknowledgement.
+pub trait Shared {
+    fn region(&self) -> (*mut u8, usize);
+
+    fn bytes(&self) -> &[u8] {
+        let (start, len) = self.region();
+        // SAFETY: it is mapped while `self` lives, and not written until every reader is done.
+        unsafe { std::slice::from_raw_parts(start, len) }
+    }
+
+    fn fill(&mut self, bytes: &[u8]) {
+        let (start, len) = self.region();
+        // SAFETY: it is mapped writable while `self` lives, and nobody reads before the signal.
+        unsafe { std::slice::from_raw_parts_mut(start, len) }.copy_from_slice(bytes);
+    }
+}
+
+impl Shared for Arena {
+    fn region(&self) -> (*mut u8, usize) {
+        (self.0.as_mut_ptr(), self.0.len())
+    }
+}
+
+impl Shared for Shmem {
+    fn region(&self) -> (*mut u8, usize) {
+        (self.as_ptr(), self.len())
+    }
+}

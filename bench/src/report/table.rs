@@ -1,0 +1,153 @@
+//! One table, as aligned text, Markdown or JSON lines.
+
+use std::iter::once;
+
+use serde_json::{Map, Value};
+
+use super::Format;
+
+pub enum Cell {
+    Text(String),
+    /// A measurement, and its unit.
+    Number(f64, &'static str),
+    Count(u64),
+    Empty,
+}
+
+impl Cell {
+    pub fn ratio(ratio: f64) -> Self {
+        Self::Number(ratio, "×")
+    }
+
+    pub fn text(&self) -> String {
+        match *self {
+            Self::Text(ref text) => text.replace(char::is_control, " "),
+            Self::Number(number, unit) => match number.abs() {
+                100.0.. => format!("{}{unit}", grouped(number.round() as u64)),
+                10.0.. => format!("{number:.1}{unit}"),
+                _ => format!("{number:.2}{unit}"),
+            },
+            Self::Count(count) => grouped(count),
+            Self::Empty => "-".into(),
+        }
+    }
+
+    fn json(&self) -> Value {
+        match *self {
+            Self::Text(ref text) => text.as_str().into(),
+            Self::Number(number, _) => number.into(),
+            Self::Count(count) => count.into(),
+            Self::Empty => Value::Null,
+        }
+    }
+}
+
+impl From<f64> for Cell {
+    fn from(number: f64) -> Self {
+        Self::Number(number, "")
+    }
+}
+
+impl From<String> for Cell {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<&str> for Cell {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+fn grouped(number: u64) -> String {
+    match number {
+        1000.. => format!("{},{:03}", grouped(number / 1000), number % 1000),
+        _ => number.to_string(),
+    }
+}
+
+pub struct Table {
+    title: String,
+    columns: Vec<String>,
+    rows: Vec<Vec<Cell>>,
+}
+
+impl Table {
+    pub fn new(title: impl Into<String>, columns: &[impl ToString]) -> Self {
+        let columns = columns.iter().map(ToString::to_string).collect();
+        Self { title: title.into(), columns, rows: Vec::new() }
+    }
+
+    pub fn row(&mut self, cells: impl IntoIterator<Item = Cell>) {
+        let cells: Vec<_> = cells.into_iter().collect();
+        assert_eq!(cells.len(), self.columns.len(), "a row of {:?}", self.title);
+        self.rows.push(cells);
+    }
+
+    pub fn render(&self, format: Format) -> String {
+        match format {
+            _ if self.rows.is_empty() => String::new(),
+            Format::Text => self.text(),
+            Format::Markdown => self.markdown(),
+            Format::Json => self.rows.iter().map(|row| self.json(row)).collect(),
+        }
+    }
+
+    fn is_text(&self, column: usize) -> bool {
+        matches!(self.rows[0][column], Cell::Text(_))
+    }
+
+    fn lines(&self) -> Vec<Vec<String>> {
+        let rows = self.rows.iter().map(|row| row.iter().map(Cell::text).collect());
+        once(self.columns.clone()).chain(rows).collect()
+    }
+
+    fn text(&self) -> String {
+        let lines = self.lines();
+        let pad = |(column, text): (usize, &String)| {
+            let width = lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
+            if self.is_text(column) {
+                format!("  {text:<width$}")
+            } else {
+                format!("  {text:>width$}")
+            }
+        };
+        let line = |line: &Vec<String>| {
+            line.iter().enumerate().map(pad).collect::<String>().trim_end().to_owned() + "\n"
+        };
+        format!("{}\n{}\n", self.title, lines.iter().map(line).collect::<String>())
+    }
+
+    fn markdown(&self) -> String {
+        let mut lines = self.lines();
+        for text in lines.iter_mut().flatten() {
+            let escape = |c| r"\|<*[`".contains(c).then_some('\\').into_iter().chain([c]);
+            *text = text.chars().flat_map(escape).collect();
+        }
+        let rule = |column| if self.is_text(column) { "---" } else { "---:" }.to_owned();
+        lines.insert(1, (0..self.columns.len()).map(rule).collect());
+        let body: String = lines.iter().map(|line| format!("| {} |\n", line.join(" | "))).collect();
+        format!("### {}\n\n{body}\n", self.title)
+    }
+
+    fn json(&self, row: &[Cell]) -> String {
+        let cells = self.columns.iter().cloned().zip(row.iter().map(Cell::json));
+        let object: Map<_, _> =
+            once(("table".into(), self.title.as_str().into())).chain(cells).collect();
+        format!("{}\n", Value::Object(object))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn markdown_aligns_numbers_and_keeps_a_file_name_in_its_cell() {
+        let mut table = Table::new("Plans", &["File", "µs"]);
+        table.row(["a|b".into(), 12_345.6.into()]);
+        let expected = "### Plans\n\n| File | µs |\n| --- | ---: |\n| a\\|b | 12,346 |\n\n";
+        assert_eq!(table.render(Format::Markdown), expected);
+    }
+}
