@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use plancast::{Server, ServerHandle, Service, Store};
 use sha2::{Digest, Sha256};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -66,7 +66,10 @@ impl Args {
         let mailbox_dir = self.mailbox_dir.as_ref().unwrap_or(&default_dir.0);
         let build = || Service::builder().mailbox_dir(mailbox_dir).build(&store);
         // A predecessor on its way out can remove the default directory just as it is opened.
-        let service = build().or_else(|_| build())?;
+        let service = build().or_else(|_| build()).map_err(|error| {
+            let about_mailboxes = error.to_string().contains(&*mailbox_dir.to_string_lossy());
+            anyhow!("{error}{}", if about_mailboxes { " (see --mailbox-dir)" } else { "" })
+        })?;
         let mut builder = Server::builder().credentials(credentials);
         if let Some(timeout) = self.peer_timeout {
             builder = builder.peer_timeout(timeout);

@@ -135,6 +135,14 @@ fn a_signalled_writer_exits_cleanly_and_leaves_only_its_store() {
     }
 }
 
+#[test]
+fn an_unusable_temporary_directory_points_to_the_mailbox_flag() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "");
+    let mut command = sandbox.command("writer ./s --listen ./socket --size 1MiB");
+    Process::spawn(command.env("TMPDIR", sandbox.path("file"))).fails(1, "--mailbox-dir");
+}
+
 /// Starts a query on worker 0 of `./s`, signals its writer, and waits until that is draining.
 fn drain_with_a_task(sandbox: &Sandbox, flag: &str) -> (Process, Query, plancast::Task) {
     let (process, _) = writer(sandbox, &format!("./s --listen ./socket {flag}"));
