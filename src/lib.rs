@@ -1,4 +1,58 @@
 //! Gets a query plan to every worker process of an MPP cluster.
+//!
+//! A coordinator sends the plan once to each host's writer, which publishes it in that host's
+//! shared-memory [`Store`]. Readers wake, take a zero-copy [`View`], and the last one frees it. Any of
+//! these processes may be killed at any moment, and the others carry on.
+//!
+//! ```
+//! use std::time::Duration;
+//! use plancast::{Keep, Key, Schema, Store};
+//!
+//! #[derive(rkyv::Archive, rkyv::Serialize)]
+//! struct Scan {
+//!     table: String,
+//! }
+//! impl Schema for Scan {
+//!     const NAME: &str = "engine.Scan/1";
+//! }
+//!
+//! # let name = format!("doc-{}", std::process::id());
+//! let store = Store::options().open_or_create(&name)?;
+//! let (key, patience) = (Key::new(7, 1, 0), Duration::from_secs(5));
+//! store.writer()?.publish(key, &Scan { table: "orders".into() }, Keep::claims(1), patience)?;
+//!
+//! // In any process on this host, before or after the publish:
+//! let view = store.reader()?.wait(key, patience)?;
+//! assert_eq!(view.get::<Scan>()?.table, "orders");
+//! # Store::remove(&name)?;
+//! # Ok::<(), plancast::Error>(())
+//! ```
+//!
+//! # Caveats
+//!
+//! - Whoever can write a store's file is trusted like a thread of your process. Do not truncate it
+//!   or write to it yourself; [remove](Store::remove) it and create another.
+//! - After `fork`, the child must attach afresh. Inherited handles give [`ErrorKind::Forked`], and
+//!   references borrowed from a view before the fork must not be used.
+//! - A stopped process is alive. It keeps its views, and if it is a writer in the middle of a call,
+//!   it delays other writers up to their deadlines. It never delays a reader.
+//! - A round's [`Key`] is used once. Take a new query or round number to try again.
+//! - It needs 64-bit Linux 4.14 or later, with `/proc` mounted.
+//!
+//! # Where to start
+//!
+//! | To | Use | Feature |
+//! | --- | --- | --- |
+//! | share bytes, values or [`Plan`]s on one host | [`Store`], [`Writer`], [`Reader`] | |
+//! | run tasks in a pool of workers | [`Inbox`], [`Task`] | |
+//! | wait in an event loop | [`Doorbell`] | |
+//! | fetch a batch ahead | [`lookahead`] | |
+//! | dispatch to hosts over your own transport, in stages or at once | `Coordinator`, `Round`, `Link`, `Service` | `dispatch` |
+//! | do so over TCP or Unix sockets, and read remote mailboxes | `Server`, `Credentials`, `Fetcher` | `net` |
+//! | do so over TLS | `Credentials::trust`, `Credentials::identity` | `tls` |
+//!
+//! Stores, writers, readers and inboxes start no thread, install no signal handler and call no
+//! callback. Nothing in the crate prints.
 
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 

@@ -1,0 +1,93 @@
+//! Hosts on loopback, each a store, a writer process and some worker processes. They are all this
+//! program, run again with a role.
+
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use plancast::lookahead::Pool;
+use plancast::{Credentials, Deadline, Fetcher, Server, Service, Store};
+
+use crate::{Result, operators};
+
+pub const WORKERS_PER_HOST: u32 = 4;
+
+pub struct Cluster {
+    pub addresses: Vec<String>,
+    children: Vec<Child>,
+    dir: tempfile::TempDir,
+}
+
+impl Cluster {
+    pub fn start(hosts: usize) -> Result<Self> {
+        let mut cluster =
+            Self { addresses: Vec::new(), children: Vec::new(), dir: tempfile::tempdir()? };
+        std::fs::write(
+            cluster.dir.path().join("token"),
+            format!("{:x}{:x}", getrandom::u64()?, getrandom::u64()?),
+        )?;
+        for host in 0..hosts {
+            let store = cluster.dir.path().join(format!("host-{host}"));
+            Store::options().size(2 << 20).create(&store)?;
+            let address = cluster.spawn(&store, "writer")?;
+            cluster.addresses.push(address);
+            for worker in 0..WORKERS_PER_HOST {
+                cluster.spawn(&store, &worker.to_string())?;
+            }
+        }
+        Ok(cluster)
+    }
+
+    pub fn credentials(&self) -> Result<Credentials> {
+        Ok(Credentials::new().token_file(self.dir.path().join("token"))?)
+    }
+
+    /// Returns the line that the child prints once it is ready.
+    fn spawn(&mut self, store: &Path, role: &str) -> Result<String> {
+        let mut command = Command::new(std::env::current_exe()?);
+        let mut child =
+            command.arg(store).arg(role).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let output = child.stdout.take().ok_or("the child has no pipe")?;
+        self.children.push(child);
+        Ok(BufReader::new(output).lines().next().ok_or("a child could not start")??)
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        for child in &mut self.children {
+            // This closes its input, which is its cue to exit.
+            let _ = child.wait();
+        }
+    }
+}
+
+/// The `main` of a child.
+pub fn play(arguments: &[String]) -> Result<()> {
+    let [path, role] = arguments else { return Err("the only argument is a scale factor".into()) };
+    std::thread::spawn(|| {
+        let _ = std::io::stdin().read(&mut [0]);
+        std::process::exit(0);
+    });
+    let (store, path) = (Store::open(path)?, Path::new(path));
+    let credentials = Credentials::new().token_file(path.with_file_name("token"))?;
+
+    if role == "writer" {
+        let service =
+            Service::builder().mailbox_dir(path.with_extension("mailboxes")).build(&store)?;
+        let server = Server::builder().credentials(credentials).bind(service, "127.0.0.1:0")?;
+        println!("{}", server.address());
+        return Ok(server.run()?);
+    }
+
+    let (mut inbox, fetcher) =
+        (store.inbox(role.parse()?)?, Fetcher::new(credentials).spawner(Pool::new(1)));
+    println!("ready");
+    loop {
+        let task = inbox.next(Deadline::NEVER)?;
+        match operators::execute(&task, &fetcher) {
+            Ok(()) => task.succeed(&[])?,
+            Err(error) => task.fail(error)?,
+        }
+    }
+}
