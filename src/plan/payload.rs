@@ -141,21 +141,7 @@ impl<'a> Payload<'a> {
         let depth = NonZeroUsize::new(T::MAX_DEPTH.saturating_add(2));
         let archive = ArchiveValidator::with_max_depth(self.bytes, depth);
         let mut validator = Validator::new(archive, SharedValidator::new());
-        rkyv::api::access_with_context::<_, _, BoxedError>(self.bytes, &mut validator).map_err(
-            |e| {
-                let trace = e.to_string();
-                match trace.lines().next().unwrap_or_default() {
-                    _ if trace.contains("maximum subtree depth") => error!(
-                        TooLarge,
-                        "the {} is nested deeper than the limit of {}; flatten it, or raise \
-                     Schema::MAX_DEPTH",
-                        T::NAME,
-                        T::MAX_DEPTH
-                    ),
-                    cause => error!(Damaged, "the archive of {} is damaged: {cause}", T::NAME),
-                }
-            },
-        )
+        rkyv::api::access_with_context(self.bytes, &mut validator).map_err(refusal::<T>)
     }
 
     /// Like [`get`](Self::get), but compares only the schema id and does not walk the archive.
@@ -191,6 +177,23 @@ impl<'a> Payload<'a> {
             ))
         }
     }
+}
+
+/// rkyv wraps its first error in a trace per level. Only the `Debug` form of the innermost trace
+/// tells the depth limit from damage.
+#[cold]
+fn refusal<T: Schema>(error: BoxedError) -> crate::Error {
+    let chain = std::iter::successors(Some(BoxedError::inner(&error)), |error| error.source());
+    let chain: Vec<_> = chain.collect();
+    if matches!(chain[..], [.., trace, _] if format!("{trace:?}").contains("MaximumSubtreeDepth")) {
+        let (name, limit) = (T::NAME, T::MAX_DEPTH);
+        return error!(
+            TooLarge,
+            "the {name} is nested deeper than the limit of {limit}; flatten it, or raise \
+             Schema::MAX_DEPTH"
+        );
+    }
+    error!(Damaged, "the archive of {} is damaged: {}", T::NAME, chain[chain.len() - 1])
 }
 
 impl fmt::Debug for Payload<'_> {

@@ -97,7 +97,7 @@ impl Schema for Nested {
 }
 
 #[test]
-fn an_archive_nested_200_000_deep_is_an_error_and_no_stack_overflow() {
+fn an_archive_nested_200_000_deep_is_an_error_that_names_the_limit() {
     let scene = Scene::new();
     let writer = scene.spawn(|me| {
         let writer = me.store().writer()?;
@@ -114,7 +114,7 @@ fn an_archive_nested_200_000_deep_is_an_error_and_no_stack_overflow() {
     let reader = scene.spawn(|me| {
         let reader = me.store().reader()?;
         let too_deep = reader.wait(key(0), PATIENCE)?;
-        assert!(too_deep.get::<Nested>().is_err());
+        assert_fails(too_deep.get::<Nested>(), ErrorKind::TooLarge, "limit of 512");
         assert!(reader.wait(key(1), PATIENCE)?.get::<Nested>()?.0.is_some());
         Ok(())
     });
