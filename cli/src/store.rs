@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use clap::value_parser;
 use plancast::{Keep, Key, Store, StoreOptions};
 
-use crate::input::{Input, MAX_PLAN};
+use crate::input::Input;
 use crate::output;
 use crate::units::{parse_size, parse_time, parse_timeout};
 
@@ -136,11 +136,13 @@ pub struct Publish {
 
 impl Publish {
     pub fn run(&self) -> Result<()> {
-        let writer = self.target.open()?.writer()?;
+        let store = self.target.open()?;
+        let writer = store.writer()?;
         let (key, keep, timeout) = (self.delivery.key, self.delivery.keep(), self.patience.timeout);
         let input = Input::open(&self.delivery.file)?;
         let Some(len) = input.len else {
-            let bytes = input.read(MAX_PLAN, "save it to a file first")?;
+            let bytes = input
+                .read(store.stat()?.max_plan_bytes, "create the store with a higher --max-plan")?;
             return Ok(writer.publish(key, &bytes, keep, timeout)?);
         };
         let mut reservation = writer.reserve(key, len as usize, keep, timeout)?;

@@ -19,6 +19,8 @@ pub struct Stat {
     pub used_bytes: u64,
     /// The part of `used_bytes` that is outside the arena.
     pub overflow_bytes: u64,
+    /// The largest entry that the store accepts.
+    pub max_plan_bytes: u64,
     /// How many entries the store has room for.
     pub entry_capacity: usize,
     /// How many handles the store has room for.
@@ -147,6 +149,7 @@ impl Segment {
             capacity_bytes: self.geometry.arena_bytes(),
             used_bytes,
             overflow_bytes,
+            max_plan_bytes: self.max_plan(),
             entry_capacity: self.entries.len(),
             slot_capacity: self.slots.len(),
             entries,

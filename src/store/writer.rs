@@ -258,10 +258,14 @@ impl Writer {
 }
 
 impl Segment {
-    /// Fails if `len` bytes could not be stored even in an empty store.
-    fn check_size(&self, key: Key, len: u64) -> Result<()> {
+    /// The most that an entry could have even in an empty store.
+    pub(super) fn max_plan(&self) -> u64 {
         let limits = self.geometry.limits;
-        let limit = limits.max_plan.min(self.geometry.arena_bytes().max(limits.max_overflow));
+        limits.max_plan.min(self.geometry.arena_bytes().max(limits.max_overflow))
+    }
+
+    fn check_size(&self, key: Key, len: u64) -> Result<()> {
+        let limit = self.max_plan();
         if len <= limit {
             return Ok(());
         }
