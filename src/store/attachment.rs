@@ -99,6 +99,12 @@ impl Attachment {
         self.life.fork.inherited()
     }
 
+    /// From now on nothing of this handle touches the store, and its lock ends when it is dropped.
+    #[cfg(all(test, loom))]
+    pub(super) fn kill(&self) {
+        self.life.fork.wipe();
+    }
+
     /// Sweeps for the dead and the expired, unless somebody has just done so.
     pub(crate) fn sweep_if_due(&self) {
         self.segment.sweep_if_due(self.clock);

@@ -71,8 +71,13 @@ impl KeyCell {
     }
 
     pub(super) fn store(&self, key: Key) {
-        self.words.iter().zip(key.words).for_each(|(cell, word)| cell.store(word, Relaxed));
-        self.is_digest.store(key.is_digest.into(), Relaxed);
+        let words = self.words.iter().zip(key.words);
+        for (cell, word) in words.chain([(&self.is_digest, key.is_digest.into())]) {
+            // The model would try both the old and the new of every word, though they are equal.
+            if !(cfg!(loom) && cell.load(Relaxed) == word) {
+                cell.store(word, Relaxed);
+            }
+        }
     }
 }
 

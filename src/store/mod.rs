@@ -17,6 +17,8 @@ pub(crate) mod inbox;
 mod keep;
 mod layout;
 mod lock;
+#[cfg(all(test, loom))]
+mod model;
 mod open;
 mod owner;
 mod publish;

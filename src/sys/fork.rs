@@ -43,6 +43,12 @@ impl ForkGuard {
         self.mark().load(Relaxed) == 0
     }
 
+    /// Does what a `fork` would.
+    #[cfg(all(test, loom))]
+    pub(crate) fn wipe(&self) {
+        self.mark().store(0, Relaxed);
+    }
+
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         if self.inherited() { Err(inherited()) } else { Ok(()) }
@@ -110,6 +116,9 @@ pub(crate) fn without_fork<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         }
     }
 
+    if cfg!(loom) {
+        return work(); // The model's threads share a real one, which would wait for itself.
+    }
     // SAFETY: the control is initialized and never moves. Unlike `std::sync::Once`, glibc's
     // recovers in a child that was forked in mid-initialization.
     unsafe { libc::pthread_once(GATE.once.get(), register) };

@@ -75,7 +75,8 @@ impl Life {
 impl Drop for Life {
     fn drop(&mut self) {
         // A child never had the mapping, and may have put something else at its address.
-        if !self.fork.inherited() {
+        // The model never forks, and wipes the guard to stand for a kill.
+        if !self.fork.inherited() || cfg!(loom) {
             // SAFETY: this is the only drop of the field, which is not used again.
             unsafe { ManuallyDrop::drop(&mut self.anchor) };
         }

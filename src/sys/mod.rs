@@ -21,20 +21,10 @@ pub(crate) mod tcp;
 #[allow(unsafe_code)]
 pub mod crash;
 
-/// The model has no kernel to sleep in, so a sleeper yields until the word has changed. A lost
-/// wake-up then shows as a thread that never ends.
 #[cfg(loom)]
-pub(crate) mod futex {
-    use super::sync::{AtomicU32, Relaxed};
-
-    pub(crate) fn wait(word: &AtomicU32, expected: u32, _longest: std::time::Duration) {
-        while word.load(Relaxed) == expected {
-            loom::thread::yield_now();
-        }
-    }
-
-    pub(crate) fn wake_all(_word: &AtomicU32) {}
-}
+mod model;
+#[cfg(loom)]
+pub(crate) use model::futex;
 
 /// Names the instant after a write to shared state. With `--cfg crash_points`, a test can have the
 /// process killed or stopped here; otherwise it compiles to nothing.

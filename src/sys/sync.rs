@@ -4,15 +4,16 @@
 pub(crate) use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::{LockResult, PoisonError};
 
-#[cfg(loom)]
-pub(crate) use loom::sync::{
-    Mutex,
-    atomic::{AtomicU32, AtomicU64, fence},
-};
 #[cfg(not(loom))]
 pub(crate) use std::sync::{
     Mutex,
     atomic::{AtomicU32, AtomicU64, fence},
+};
+#[cfg(loom)]
+pub(crate) use {
+    super::model::fence,
+    loom::sync::Mutex,
+    loom::sync::atomic::{AtomicU32, AtomicU64},
 };
 
 /// Takes a lock whatever panicked under it: releasing a view must work while a thread unwinds.

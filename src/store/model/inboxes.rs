@@ -1,0 +1,105 @@
+//! Handing a task to a worker, and its outcome back.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::waking::has_rung;
+use super::*;
+use crate::Doorbell;
+use crate::store::attachment::Attachment;
+use crate::store::inbox::{Assignment, Collected};
+
+const WORKER: u32 = 4;
+
+impl World {
+    /// A worker, and a round with one task.
+    fn worker_and_round(&self) -> (Arc<Attachment>, EntryRef) {
+        let worker = Attachment::open_inbox(&self.store.0, WORKER).unwrap();
+        (worker, self.dispatch(KEY, Keep::tasks(1), None).unwrap())
+    }
+
+    fn assign(&self, round: EntryRef) -> Option<Assignment> {
+        self.writer.attachment.assign(&mut HashMap::new(), WORKER, round, 0).ok()
+    }
+
+    /// Runs the worker's task, if it has one.
+    fn run_task(&self, worker: &Arc<Attachment>) -> bool {
+        let Some(started) = worker.start_task() else { return false };
+        self.verify(&started.unwrap().0);
+        worker.report(b"rows").unwrap();
+        true
+    }
+
+    /// Whether the task has ended, and if so whether with its outcome.
+    fn collect(&self, task: &Assignment) -> Option<bool> {
+        self.writer.attachment.collect(task, 0).map(|ending| match ending {
+            Collected::Outcome(outcome) => {
+                assert_eq!(outcome.unwrap(), b"rows");
+                true
+            }
+            Collected::WorkerGone => false,
+        })
+    }
+}
+
+#[test]
+fn a_task_wakes_its_worker() {
+    explore(1, 3, |w| {
+        let (worker, round) = w.worker_and_round();
+        let [_, task] = race!(
+            w,
+            {
+                while !w.run_task(&worker) {
+                    worker.sleep_on_inbox(Duration::MAX, || worker.has_assignment());
+                }
+                None
+            },
+            { w.assign(round) }
+        );
+        assert_eq!(w.collect(&task.unwrap()), Some(true));
+    });
+}
+
+#[test]
+fn an_outcome_is_collected_whole_or_rings_the_writers_doorbell() {
+    explore(1, 3, |w| {
+        let (worker, round) = w.worker_and_round();
+        let doorbell = Doorbell::new(&w.writer.attachment).unwrap();
+        let (task, same) = (w.assign(round).unwrap(), Arc::clone(&worker));
+        let [_, collected] = race!(w, { w.run_task(&same) }, {
+            w.writer.attachment.arm(None);
+            w.collect(&task).is_some()
+        });
+        assert!(collected || has_rung(&doorbell));
+    });
+}
+
+#[test]
+fn a_task_is_started_or_withdrawn_but_not_both() {
+    explore(1, 3, |w| {
+        let (worker, round) = w.worker_and_round();
+        let task = w.assign(round).unwrap();
+        let [ran, withdrawn] =
+            race!(w, { w.run_task(&worker) }, { w.writer.attachment.stop_task(&task, false) });
+        assert_ne!(ran, withdrawn);
+        assert_eq!(w.writer.revoke_claim(round, Some(0)), withdrawn);
+    });
+}
+
+#[test]
+fn a_task_for_a_worker_that_is_leaving_is_refused_or_reported_lost() {
+    explore(1, 3, |w| {
+        let (worker, round) = w.worker_and_round();
+        let slot = worker.slot;
+        let [_, task] = race!(
+            w,
+            {
+                drop(worker);
+                None
+            },
+            { w.assign(round) }
+        );
+        assert!(task.is_none_or(|task| w.collect(&task) == Some(false)));
+        assert!(w.segment().inbox_is_vacant(slot) && w.writer.revoke_claim(round, Some(0)));
+    });
+}
