@@ -86,6 +86,9 @@ mod net;
 #[cfg(feature = "dispatch")]
 mod coordinator;
 
+#[cfg(all(fuzzing, feature = "dispatch"))]
+pub mod fuzzing;
+
 #[cfg(feature = "dispatch")]
 pub use coordinator::{Coordinator, CoordinatorBuilder, Link, LocalTask, Query};
 pub use deadline::Deadline;

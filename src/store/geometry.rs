@@ -153,7 +153,8 @@ impl Geometry {
         }
         Self::new(Limits { size, entries, slots, max_plan, max_overflow }, id)
             .ok()
-            .filter(|_| sum == checksum(fields))
+            // A fuzzer would never get past the checksum, to the checks behind it.
+            .filter(|_| sum == checksum(fields) || cfg!(fuzzing))
             .ok_or_else(|| {
                 error!(Damaged, "{store} has a damaged header; remove it and create it again")
             })

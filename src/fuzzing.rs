@@ -1,0 +1,48 @@
+//! The fuzz targets' way in to decoders that are not public. It exists only with `--cfg fuzzing`.
+
+use crate::mailbox::{Exchange, Handle, PartitionId, PartitionReader};
+use crate::plan::{TaskView, encode_round};
+use crate::worker::Ending;
+use crate::{Payload, Plan, PlanView, Result, RoundView, StageId};
+
+/// Any bytes, as a plan.
+pub fn plan(bytes: &[u8]) -> PlanView<'_> {
+    PlanView(bytes)
+}
+
+/// Any bytes, as a round.
+pub fn round(bytes: &[u8]) -> RoundView<'_> {
+    RoundView(bytes)
+}
+
+/// Decodes what a worker does when it starts a task, and returns the task's own bytes.
+pub fn task(round: RoundView<'_>, position: u32) -> Result<Payload<'_>> {
+    let task = round.task(position)?;
+    Handle::decode_all(task.inputs);
+    Exchange::decode(round.mailboxes()?, || Box::new(|| Ok(())))?;
+    Ok(task.bytes)
+}
+
+/// Decodes a worker's outcome, and encodes it again.
+pub fn outcome(record: &[u8]) -> Option<Vec<u8>> {
+    Ending::decode(record).map(|ending| ending.encode())
+}
+
+/// The bytes of `plan`, and of a round that carries its common section.
+pub fn envelopes(plan: &Plan) -> Result<[Vec<u8>; 2]> {
+    let bytes = plan.view().common()?;
+    let task = TaskView { stage: StageId(0), index: 0, bytes, inputs: &[0; 28] };
+    let round = encode_round([bytes; 2], [[0, 1]], &[1; 30], [task]);
+    Ok([plan.0.bytes.to_vec(), round.to_vec()])
+}
+
+/// Hands each batch of a mailbox to `sink`. The identity is that of the golden file in `tests`.
+pub fn mailbox(bytes: &[u8], mut sink: impl FnMut(&[u8])) -> Result<()> {
+    let id = PartitionId { from: 1, producer: 2, to: 3, partition: 4 };
+    let mut reader = PartitionReader::new(bytes, id, 0x0123_4567_89ab_cdef, bytes.len() as u64);
+    let mut batch = Vec::new();
+    while reader.next(&mut batch)? {
+        sink(&batch);
+    }
+    Ok(())
+}
