@@ -1,0 +1,91 @@
+//! Silence: a peer that is cut off is noticed, and one that merely idles is not mistaken for it.
+
+use shm_tests::Namespace;
+
+use crate::prelude::*;
+
+const PEER_TIMEOUT: Duration = Duration::from_secs(2);
+/// Leaves room for a loaded machine, and is still short of the default timeout.
+const NOTICED_WITHIN: Duration = Duration::from_secs(9);
+
+fn cabled() -> Cluster {
+    let setup = Setup { network: Network::Cable, peer_timeout: PEER_TIMEOUT, ..Setup::default() };
+    Cluster::with(setup, &[1])
+}
+
+/// Makes the machine of a process drop what it is sent, without a word.
+fn cut_off(pid: u32) -> Instant {
+    ip(pid, "address flush dev cable");
+    Instant::now()
+}
+
+#[test]
+fn a_coordinator_that_is_cut_off_loses_its_queries_and_leases() {
+    if privileged() {
+        alone(&[Namespace::Net], |_| {
+            let (cluster, prepared) = (cabled(), plan(&[Hold]));
+            let query =
+                cluster.coordinator.dispatch(&prepared, cluster.on(0, 0), Deadline::NEVER)?;
+            cluster[0].workers[0].started();
+            let cut = cut_off(std::process::id());
+            cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "its coordinator was lost");
+            assert!(cut.elapsed() < NOTICED_WITHIN);
+            cluster[0].empties();
+            assert_fails(query.wait(), ErrorKind::Unreachable, &cluster[0].address);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_host_that_is_cut_off_with_bytes_in_flight_fails_its_queries_until_it_is_back() {
+    if privileged() {
+        alone(&[Namespace::Net], |_| {
+            let cluster = cabled();
+            let query = cluster.hold();
+            let cut = cut_off(cluster[0].writer.pid());
+            query.set_deadline(PATIENCE);
+            assert_fails(query.wait(), ErrorKind::Unreachable, &cluster[0].address);
+            assert!(cut.elapsed() < NOTICED_WITHIN);
+            let connecting = probe(&cluster.coordinator, &cluster[0].address);
+            assert_fails(connecting, ErrorKind::Unreachable, &cluster[0].address);
+
+            ip(cluster[0].writer.pid(), "address add 192.0.2.2/24 dev cable");
+            ip(std::process::id(), "neighbour flush dev cable");
+            probe(&cluster.coordinator, &cluster[0].address)?;
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_threadless_coordinator_may_idle_past_the_peer_timeout_with_outcomes_unread() -> Outcome {
+    let setup = Setup { threadless: true, peer_timeout: PEER_TIMEOUT, ..Setup::default() };
+    let cluster = Cluster::with(setup, &[3]);
+    probe(&cluster.coordinator, &cluster[0].address)?;
+    let query = cluster.start(&plan(&[Return(MIB)]), cluster.everywhere());
+    std::thread::sleep(PEER_TIMEOUT * 7 / 4);
+    assert_eq!(query.wait()?.tasks.len(), 3);
+    Ok(())
+}
+
+#[test]
+fn a_threadless_coordinator_may_idle_through_its_handshake_more_than_once() -> Outcome {
+    let cluster = Cluster::with(Setup { threadless: true, ..Setup::default() }, &[1]);
+    let (writer, sockets) = (&cluster[0].writer, format!("/proc/{}/fd", cluster[0].writer.pid()));
+    let open = || std::fs::read_dir(&sockets).unwrap().count();
+    let unconnected = open();
+    // Stopped, so that no call here gets further than the greeting.
+    writer.stop();
+    let query = cluster.start(&plan(&[Rank]), cluster.on(0, 0));
+    for _ in 0..2 {
+        writer.resume();
+        eventually("the writer accepts", || open() > unconnected);
+        eventually("the writer gives up on the handshake", || open() == unconnected);
+        writer.stop();
+        assert!(query.error().is_none());
+    }
+    writer.resume();
+    assert_eq!(returned(query.wait()?), ["0/1"]);
+    Ok(())
+}

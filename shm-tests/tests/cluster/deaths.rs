@@ -1,0 +1,89 @@
+//! Writers and coordinators that are killed.
+
+use shm_tests::Child;
+
+use crate::prelude::*;
+
+#[test]
+fn a_killed_writer_fails_the_query_by_name_and_every_worker_is_cancelled() {
+    let cluster = Cluster::new(&[1, 1]);
+    let query = cluster.hold();
+    cluster[1].writer.kill();
+    let error = query.wait().unwrap_err();
+    assert_eq!((error.kind(), error.host()), (ErrorKind::Unreachable, Some(&*cluster[1].address)));
+    cluster[0].workers[0].stopped_by(ErrorKind::Failed, &cluster[1].address);
+    cluster[1].workers[0].stopped_by(ErrorKind::WriterDied, "writer died");
+}
+
+#[test]
+fn writers_that_are_all_killed_and_restarted_are_reconnected_and_sent_the_plan_again() -> Outcome {
+    let mut cluster = Cluster::with(Setup::unix(), &[1, 1]);
+    let prepared = plan(&[Rank]);
+    cluster.run(&prepared, cluster.everywhere());
+    let query = cluster.hold();
+    cluster.sites.iter().for_each(|site| site.writer.stop());
+    cluster.sites.iter().for_each(|site| site.writer.kill());
+    assert_fails(query.wait(), ErrorKind::Unreachable, ".sock");
+    cluster.workers().for_each(|worker| worker.stopped_by(ErrorKind::WriterDied, "writer died"));
+    for site in 0..2 {
+        let down = cluster.start(&prepared, cluster.on(site, 0));
+        assert_fails(down.wait(), ErrorKind::Unreachable, &cluster[site].address);
+        cluster.restart_writer(site);
+    }
+    let before = cluster.transfers();
+    assert_eq!(cluster.run(&prepared, cluster.everywhere()), ["0/2", "1/2"]);
+    assert_eq!(cluster.transfers() - before, 2);
+    Ok(())
+}
+
+#[test]
+fn a_writer_killed_in_the_middle_of_a_plan_leaves_none_of_it() -> Outcome {
+    let cluster = Cluster::with(Setup { threadless: true, ..Setup::unix() }, &[1]);
+    let query = cluster.start(&padded(&[], &noise(8 * MIB)), cluster.on(0, 0));
+    eventually("the plan begins to arrive", || {
+        cluster.coordinator.step(Duration::ZERO).unwrap();
+        cluster[0].vitals().bytes_received > 100_000
+    });
+    cluster[0].writer.kill();
+    assert_fails(query.wait(), ErrorKind::Unreachable, &cluster[0].address);
+    eventually("the store is empty", || cluster[0].store.stat().unwrap().entries.is_empty());
+    Ok(())
+}
+
+#[test]
+fn a_writer_that_is_told_to_stop_cancels_its_workers() {
+    let cluster = Cluster::new(&[1]);
+    let query = cluster.hold();
+    cluster[0].writer.send(&Order::Stop);
+    cluster[0].writer.join();
+    assert_fails(query.wait(), ErrorKind::Unreachable, &cluster[0].address);
+    cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "shut down");
+}
+
+/// Cancels query 2 in advance, and runs the plan that it is sent as query 1, until it is killed.
+pub fn doomed_coordinator(me: &Child) -> Outcome {
+    let (address, stages): (String, Vec<Vec<Step>>) = me.recv();
+    let coordinator = coordinator(&Setup::default());
+    let host = coordinator.host(&address)?;
+    coordinator.cancel(coordinator.key(1, 2, 0), "from a former life")?;
+    let round = Round::new(coordinator.key(1, 1, 0)).staged().readers(host, Keep::lease());
+    let round = (0..stages.len() as u32).fold(round, |round, n| round.place(StageId(n), host, [0]));
+    let plan = chain(&Vec::from_iter(stages.iter().map(Vec::as_slice)));
+    let _query = coordinator.dispatch(&plan, round, Deadline::NEVER)?;
+    me.pause();
+    Ok(())
+}
+
+#[test]
+fn a_killed_coordinator_loses_its_queries_and_leases_and_its_successor_inherits_nothing() {
+    let cluster = Cluster::new(&[1]);
+    let former = cluster.scene.spawn(doomed_coordinator).with(&(&cluster[0].address, [[Hold]]));
+    cluster[0].workers[0].started();
+    former.kill();
+    cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "its coordinator was lost");
+    cluster[0].empties();
+    for query in [1, 2] {
+        let round = cluster.spread(Round::new(cluster.coordinator.key(1, query, 0)), FIRST);
+        assert_eq!(cluster.run(&plan(&[Echo]), round.params("new")), ["new"]);
+    }
+}

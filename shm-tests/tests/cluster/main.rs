@@ -1,0 +1,36 @@
+//! Scenarios for dispatch and mailboxes, with real coordinators, writers, workers and sockets. They
+//! share one binary, because linking is slow.
+
+#[allow(unsafe_code)]
+mod heap;
+mod rig;
+mod script;
+mod wire;
+mod writer;
+
+mod credentials;
+mod cutoffs;
+mod deaths;
+mod endings;
+mod mailboxes;
+mod peers;
+mod pressure;
+mod scale;
+mod shapes;
+mod staged;
+mod workers;
+
+/// What every scenario uses.
+mod prelude {
+    pub use std::time::{Duration, Instant};
+
+    pub use plancast::{
+        Coordinator, Deadline, Edge, ErrorKind, Keep, Plan, Query, Round, StageId, Store,
+    };
+    pub use shm_tests::{Outcome, PATIENCE, Scene, assert_fails, eventually, privileged};
+
+    pub use crate::rig::*;
+    pub use crate::script::Step::*;
+    pub use crate::script::*;
+    pub use crate::writer::*;
+}
