@@ -145,8 +145,9 @@ impl Coordinator {
     ///
     /// # Errors
     /// `InvalidInput` if the round does not fit the plan, or its groups cannot be ordered;
-    /// `TooLarge` if one host's share of it passes 32 MiB; `Busy` if a host has 4 MiB unread.
-    /// Nothing has been sent then. What goes wrong on a host is reported by the [`Query`].
+    /// `TooLarge` if one host's share of it passes 32 MiB; `Busy` if a host has 64 MiB unread,
+    /// or 4 MiB and has read nothing for a second. Nothing has been sent then.
+    /// What goes wrong on a host is reported by the [`Query`].
     pub fn dispatch(
         &self,
         plan: &Plan,

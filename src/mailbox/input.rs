@@ -72,6 +72,7 @@ impl Partition {
             exchange: Arc::clone(&self.exchange),
             source: Box::new(source),
             batch: Vec::new(),
+            failure: None,
         }
     }
 }
@@ -83,6 +84,8 @@ pub struct Batches {
     exchange: Arc<Exchange>,
     source: Source,
     batch: Vec<u8>,
+    /// Given from then on, so that a broken stream never reads as one that has ended.
+    failure: Option<Error>,
 }
 
 impl Batches {
@@ -93,9 +96,11 @@ impl Batches {
     /// [`Task::check`](crate::Task::check).
     pub fn next_batch(&mut self) -> Result<Option<&[u8]>> {
         self.exchange.check()?;
-        // A cancel also breaks the stream, and is the better explanation.
-        let more =
-            (self.source)(&mut self.batch).map_err(|e| self.exchange.check().err().unwrap_or(e))?;
+        self.failure.clone().map_or(Ok(()), Err)?;
+        let more = (self.source)(&mut self.batch).map_err(|error| {
+            // A cancel also breaks the stream, and is the better explanation.
+            self.failure.insert(self.exchange.check().err().unwrap_or(error)).clone()
+        })?;
         Ok(more.then_some(&self.batch))
     }
 }

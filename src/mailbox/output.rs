@@ -60,6 +60,8 @@ impl Output {
             Err(error) if error.kind() != ErrorKind::Finished => return Err(error),
             _ => {}
         }
+        // A batch that the quota refused is missing, so the rest must not pass for the whole.
+        self.exchange.charge(0)?;
         self.partitions
             .into_iter()
             .try_for_each(|(id, writer)| self.exchange.committed(id, writer.commit()?))

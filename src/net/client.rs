@@ -16,6 +16,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// Other tokens are hosts' indexes.
 const WAKER: Token = Token(usize::MAX);
+/// A coordinator that is being driven looks at its sockets ten times in this.
+const NEGLECT: Duration = Duration::from_secs(1);
 
 /// Waits for sockets. It is apart from them, so that waiting holds up no other thread.
 #[derive(Debug)]
@@ -85,6 +87,8 @@ pub(crate) struct Sockets {
     /// Hosts whose turn ended with more to do.
     unfinished: BTreeSet<usize>,
     patrolled: Instant,
+    /// When events were last dealt with. Without a thread, that can be long ago.
+    attended: Instant,
 }
 
 impl Sockets {
@@ -104,6 +108,7 @@ impl Sockets {
             by_address: HashMap::new(),
             unfinished: BTreeSet::new(),
             patrolled: Instant::now(),
+            attended: Instant::now(),
         })
     }
 
@@ -135,6 +140,7 @@ impl Sockets {
         let mut ready = std::mem::take(&mut self.unfinished);
         ready.extend(poller.ready().map(|token| token.0));
         ready.into_iter().for_each(|index| self.serve(dispatcher, index, true));
+        self.attended = Instant::now();
         if self.patrolled.elapsed() >= PATROL_INTERVAL {
             self.patrolled = Instant::now();
             let silent = |(index, endpoint): (&usize, &Endpoint)| {
@@ -151,12 +157,16 @@ impl Sockets {
         while let Err(error) = self.try_serve(dispatcher, index, readable, attempt) {
             let Some(endpoint) = self.endpoints.get_mut(&index) else { return };
             // Nothing is lost by starting again before the handshake is over. Each address gets two
-            // tries, because a writer drops a handshake that an idle caller has left half done.
+            // tries. A writer drops a handshake that an idle caller has left half done, and that
+            // does not count as one.
+            let was_neglected = self.attended.elapsed() >= NEGLECT
+                && endpoint.connection.as_ref().is_some_and(|c| c.began.elapsed() >= NEGLECT);
             let opening = endpoint
                 .connection
                 .as_ref()
                 .map_or(Some(attempt), |c| c.handshake.as_ref().map(|_| c.attempt));
             match opening.filter(|_| error.kind() == ErrorKind::Unreachable) {
+                Some(tried) if was_neglected => attempt = tried,
                 Some(tried) if tried + 1 < 2 * endpoint.address.candidates.len() => {
                     attempt = tried + 1
                 }

@@ -7,13 +7,15 @@
 //!
 //! The tag is random and reaches only the query's own workers, so nobody can name another query's
 //! partitions. The file travels as it is, and the consumer checks it. A full socket holds the writer
-//! back, so it keeps one buffer for each stream.
+//! back, so it keeps one buffer for each stream. The consumer hangs up first: the kernel gives up on
+//! what a closed socket has not sent, and a consumer may pause for as long as it likes.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::Instant;
 
 use bytes::Buf;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -118,6 +120,7 @@ struct Download {
     stream: Stream,
     partition: Partition,
     address: String,
+    began: Instant,
     /// Relaxed: it guards no data.
     abandoned: Arc<AtomicBool>,
 }
@@ -131,6 +134,7 @@ impl Download {
                 stream,
                 partition: partition.clone(),
                 address: address.text.clone(),
+                began: Instant::now(),
                 abandoned: Arc::default(),
             };
             let mut handshake = Handshake::new(Some(Purpose::Fetch))?;
@@ -176,6 +180,10 @@ impl Download {
         if self.abandoned.load(Relaxed) {
             return Err(error!(Cancelled, "the stream was dropped"));
         }
+        // Keepalive covers only a connection that is up and has nothing in flight.
+        if self.began.elapsed() >= DEFAULT_PEER_TIMEOUT {
+            self.stream.check_answering(DEFAULT_PEER_TIMEOUT)?;
+        }
         let writable = if has_output || self.stream.has_unsent() {
             PollFlags::POLLOUT
         } else {
@@ -213,14 +221,16 @@ impl Read for Download {
 pub(super) struct Upload {
     request: Vec<u8>,
     /// The query's tag and what is left of the file, once the request has been granted.
-    source: Option<(u64, io::Take<File>)>,
+    /// If the file is truncated meanwhile, zeroes make up its length. The consumer then finds it
+    /// damaged, where an early end would look like a lost host.
+    source: Option<(u64, io::Take<io::Chain<File, io::Repeat>>)>,
     answered: bool,
     unsent: Vec<u8>,
 }
 
 impl Upload {
     /// Goes on for one turn. Returns whether it waits to write, and whether the turn was cut short.
-    /// The end of the stream is the error `Finished`.
+    /// The end of the stream is an error too: `Finished`, or that of the consumer's hanging up.
     pub(super) fn drive(&mut self, stream: &mut Stream, service: &Service) -> Result<(bool, bool)> {
         if !self.answered {
             if !stream.expect(&mut self.request, REQUEST_BYTES)? {
@@ -250,7 +260,11 @@ impl Upload {
                 return Ok((true, false));
             }
             if is_over {
-                return Err(error!(Finished, "the mailbox has been sent"));
+                self.unsent = Vec::new();
+                if self.source.is_some() && !stream.expect(&mut Vec::new(), 1)? {
+                    return Ok((false, false));
+                }
+                return Err(error!(Finished, "the request has been answered"));
             }
         }
         Ok((false, true))
@@ -264,7 +278,7 @@ impl Upload {
         let (len, file) = File::open(dir.join(id.file_name()))
             .and_then(|file| Ok((file.metadata()?.len(), file)))
             .map_err(|e| Error::os(format_args!("open {id}"), e))?;
-        self.source = Some((tag, file.take(len)));
+        self.source = Some((tag, file.chain(io::repeat(0)).take(len)));
         Ok(len)
     }
 

@@ -175,7 +175,10 @@ impl Session {
                 Err(e) if e.kind() == io::ErrorKind::UnexpectedEof => return Ok(0),
                 done => return done,
             }
-            self.0.read_tls(socket)?;
+            if self.0.read_tls(socket)? == 0 && self.0.is_handshaking() {
+                let why = "it hung up in the TLS handshake, as one without a certificate does";
+                return Err(io::Error::new(io::ErrorKind::ConnectionAborted, why));
+            }
             let processed = self.0.process_new_packets();
             // An answer or an alert; what does not fit now goes with the next flush.
             let _ = self.flush(socket);

@@ -162,6 +162,11 @@ impl Outbox {
         self.len
     }
 
+    /// How many pieces are waiting. A control message is one, or two with a shared part.
+    pub(super) fn parts(&self) -> usize {
+        self.parts.len()
+    }
+
     pub(super) fn send(&mut self, body: Body) {
         self.send_with(&Message { body: Some(body), common: None }, Bytes::new());
     }

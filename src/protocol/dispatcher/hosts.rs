@@ -6,6 +6,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::Write;
+use std::time::{Duration, Instant};
 
 use super::Dispatcher;
 use crate::error::error;
@@ -19,8 +20,11 @@ use crate::{Error, Result};
 /// waits until the writer has room and has not got it from someone else.
 const UNASKED_PLAN_BYTES: usize = 256 << 10;
 const TOP_UP_BYTES: usize = 4 * CHUNK_BYTES;
-/// A host with this much unsent gets no new queries.
-const MAX_BACKLOG_BYTES: usize = 4 << 20;
+/// A host gets no new queries with this much unsent,
+const MAX_BACKLOG_BYTES: usize = 64 << 20;
+/// or with this much if it has taken none of it for a while.
+const STUCK_BACKLOG_BYTES: usize = 4 << 20;
+const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Connection {
@@ -29,6 +33,8 @@ pub(super) struct Connection {
     pub(super) greeted: bool,
     pub(super) awaits_goodbye: bool,
     outbox: Outbox,
+    /// Since when writes have taken nothing of the outbox.
+    blocked_since: Option<Instant>,
     /// The plans that open queries need here, by id, with the number of those queries.
     needed: HashMap<u64, (WirePlan, usize)>,
     /// Plans on their way, by id, with the next chunk of each. They take turns.
@@ -53,8 +59,10 @@ impl Dispatcher {
         let known = self.hosts.get(host.index).filter(|_| host.coordinator == self.origin);
         let known = known
             .ok_or_else(|| error!(InvalidInput, "the round names a host of another coordinator"))?;
+        let is_stuck = known.blocked_since.is_some_and(|since| since.elapsed() >= STUCK_AFTER);
         match known.outbox.len() {
-            0..MAX_BACKLOG_BYTES => Ok(()),
+            0..STUCK_BACKLOG_BYTES => Ok(()),
+            STUCK_BACKLOG_BYTES..MAX_BACKLOG_BYTES if !is_stuck => Ok(()),
             backlog => {
                 Err(error!(Busy, "it has not read the last {backlog} bytes; it may be stopped")
                     .on_host(&known.name))
@@ -95,7 +103,8 @@ impl Dispatcher {
 
     /// Makes one write to `host`. Zero means that there is nothing to send, or that `sink` is full.
     pub(crate) fn transmit(&mut self, host: Host, sink: &mut impl Write) -> Result<usize> {
-        let Connection { outbox, needed, transfers, .. } = &mut self.hosts[host.index];
+        let Connection { outbox, blocked_since, needed, transfers, .. } =
+            &mut self.hosts[host.index];
         while outbox.len() < TOP_UP_BYTES
             && let Some((id, chunk)) = transfers.pop_front()
         {
@@ -108,7 +117,11 @@ impl Dispatcher {
                 self.stats.plan_transfers += 1;
             }
         }
-        outbox.write_to(sink).inspect(|written| self.stats.bytes_sent += *written as u64)
+        let written = outbox.write_to(sink)?;
+        self.stats.bytes_sent += written as u64;
+        *blocked_since =
+            (written == 0 && outbox.len() != 0).then(|| blocked_since.unwrap_or_else(Instant::now));
+        Ok(written)
     }
 
     /// Forgets a connection that has ended, and fails the queries that depend on it. The next

@@ -27,6 +27,8 @@ const TICK: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(5);
 /// The longest that the whole service stands still for the writers' lock.
 const LOCK_PATIENCE: Duration = Duration::from_millis(2);
+/// A peer that goes on sending with this many messages unread is dropped.
+const MAX_UNREAD_MESSAGES: usize = 100_000;
 
 /// One coordinator's connection to a [`Service`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -92,6 +94,7 @@ impl ServiceBuilder {
             plans: HashMap::new(),
             runs: HashMap::new(),
             keys: HashMap::new(),
+            tags: HashMap::new(),
             waiting: VecDeque::new(),
             tasks: Tasks::default(),
             chores: VecDeque::new(),
@@ -122,6 +125,8 @@ pub struct Service {
     plans: HashMap<Digest, StoredPlan>,
     runs: HashMap<RunId, Run>,
     keys: HashMap<Key, RunId>,
+    /// The runs that have mailboxes, by their tags.
+    tags: HashMap<u64, RunId>,
     /// Runs with something unpublished, oldest first.
     waiting: VecDeque<RunId>,
     tasks: Tasks,
@@ -217,6 +222,7 @@ impl Service {
         if self.ticked.elapsed() >= TICK {
             self.ticked = Instant::now();
             self.inspect_runs();
+            self.report_unsent();
         }
         self.do_chores();
         self.collect_outcomes();
@@ -246,6 +252,12 @@ impl Service {
     fn read_frame(&mut self, peer: Peer, source: &mut impl Read) -> Result<bool> {
         let connection = self.connection(peer)?;
         let Some(header) = connection.reader.header(source)? else { return Ok(false) };
+        if connection.outbox.parts() >= MAX_UNREAD_MESSAGES {
+            return Err(error!(
+                Protocol,
+                "the peer has left {MAX_UNREAD_MESSAGES} messages unread"
+            ));
+        }
         if header.kind == Kind::Control {
             let Some(message) = connection.reader.message(source, header.len)? else {
                 return Ok(false);
@@ -272,7 +284,7 @@ impl Service {
                 self.chore(Chore::Verdict(cancel.key.get(), Cause::Cancelled, cancel.reason))
             }
             (true, Some(Body::EndSession(cancel))) => {
-                self.chore(Chore::EndSession(cancel.key.session(), cancel.reason))
+                self.end_session(cancel.key.session(), cancel.reason)
             }
             (true, Some(Body::Goodbye(()))) => {
                 self.dismiss(peer, "its coordinator closed");

@@ -99,6 +99,7 @@ impl Service {
             dir,
         };
         self.keys.insert(key, id);
+        self.tags.extend(run.common.mailboxes.as_ref().map(|mailboxes| (mailboxes.tag, id)));
         self.runs.insert(id, run);
         Ok(())
     }
@@ -272,7 +273,20 @@ impl Service {
             self.writer.attachment.segment.close_if_open(entry, Cause::LeaseEnded);
         }
         self.keys.remove(&key);
+        if let Some(mailboxes) = &run.common.mailboxes {
+            self.tags.remove(&mailboxes.tag);
+        }
         self.unuse_plan(run.digest);
+    }
+
+    /// The sender has stopped its own queries, but the session may be another coordinator's.
+    pub(super) fn end_session(&mut self, (origin, session): (u64, u64), reason: String) {
+        let running = self.keys.iter().filter(|(key, _)| key.in_session(origin, session));
+        for id in running.map(|(_, id)| *id).collect::<Vec<_>>() {
+            self.fail(id, &error!(Cancelled, "{reason}"));
+            self.stop(id, How::Cancel, &reason);
+        }
+        self.chore(Chore::EndSession((origin, session), reason));
     }
 
     pub(super) fn on_renew(&mut self, peer: Peer, renew: Renew) {
@@ -328,10 +342,7 @@ impl Service {
     /// The directory of the open query whose ticket this is.
     #[cfg(feature = "net")]
     pub(crate) fn mailbox_dir(&self, tag: u64) -> Option<&std::path::Path> {
-        let has_tag = |run: &&Run| {
-            run.common.mailboxes.as_ref().is_some_and(|mailboxes| mailboxes.tag == tag)
-        };
-        Some(self.runs.values().find(has_tag)?.dir.as_ref()?.path())
+        Some(self.runs.get(self.tags.get(&tag)?)?.dir.as_ref()?.path())
     }
 }
 

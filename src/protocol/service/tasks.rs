@@ -1,6 +1,6 @@
 //! Handing tasks to inboxes, and batching their outcomes. A backlog stays here, not in the store.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 
 use super::Service;
 use super::runs::RunId;
@@ -11,13 +11,15 @@ use crate::store::{Cause, EntryRef};
 use crate::worker::{Ending, MAX_RECORD_BYTES};
 use crate::{Failure, Result};
 
-/// Successes wait for the rest of their group, unless they come to this many bytes.
+/// Successes wait for the rest of their group, until the next tick or this many bytes.
 const BATCH_BYTES: usize = 1 << 20;
 
 /// One group's tasks on this host.
 pub(super) struct Wave {
     entry: EntryRef,
     outstanding: usize,
+    /// The worker and turn of each task that was queued, so that a cancel searches no backlog.
+    queued: Vec<(u32, u64)>,
     unsent: Vec<TaskEnding>,
     unsent_bytes: usize,
 }
@@ -25,6 +27,12 @@ pub(super) struct Wave {
 impl Wave {
     pub(super) fn entry(&self) -> EntryRef {
         self.entry
+    }
+
+    fn take_report(&mut self, query: u64, group: u32) -> Report {
+        self.unsent_bytes = 0;
+        let (endings, is_last) = (std::mem::take(&mut self.unsent), self.outstanding == 0);
+        Report { query, group: Some(group), endings, is_last, ..Report::default() }
     }
 }
 
@@ -40,15 +48,15 @@ struct Task {
 pub(super) struct Tasks {
     /// They stay after their query has ended, until the worker has let go of the inbox.
     assigned: Vec<(Task, Assignment)>,
-    /// By worker.
-    queued: BTreeMap<u32, VecDeque<Task>>,
+    /// By worker, and then by turn.
+    queued: BTreeMap<u32, BTreeMap<u64, Task>>,
     /// Each worker's slot, as last seen.
     directory: HashMap<u32, usize>,
 }
 
 impl Tasks {
     pub(super) fn len(&self) -> usize {
-        self.assigned.len() + self.queued.values().map(VecDeque::len).sum::<usize>()
+        self.assigned.len() + self.queued.values().map(BTreeMap::len).sum::<usize>()
     }
 }
 
@@ -61,10 +69,14 @@ impl Service {
         tasks: &[message::Task],
     ) -> Result<()> {
         let Some(run) = self.runs.get_mut(&id) else { return Ok(()) };
-        run.waves.insert(
-            group,
-            Wave { entry, outstanding: tasks.len(), unsent: Vec::new(), unsent_bytes: 0 },
-        );
+        let wave = Wave {
+            entry,
+            outstanding: tasks.len(),
+            queued: Vec::new(),
+            unsent: Vec::new(),
+            unsent_bytes: 0,
+        };
+        let wave = run.waves.entry(group).insert_entry(wave).into_mut();
         let Tasks { assigned, queued, directory } = &mut self.tasks;
         for (position, &message::Task { worker, stage, .. }) in (0..).zip(tasks) {
             let task = Task { run: id, group, entry, position };
@@ -75,7 +87,9 @@ impl Service {
             match attempt {
                 Ok(assignment) => assigned.push((task, assignment)),
                 Err(_) if run.common.queue => {
-                    queued.entry(worker).or_default().push_back(task);
+                    self.last_id += 1;
+                    queued.entry(worker).or_default().insert(self.last_id, task);
+                    wave.queued.push((worker, self.last_id));
                     self.must_retry = true;
                 }
                 Err(refusal) => {
@@ -97,12 +111,12 @@ impl Service {
     pub(super) fn assign_queued(&mut self) {
         let Tasks { assigned, queued, directory } = &mut self.tasks;
         queued.retain(|worker, backlog| {
-            if let Some(&task) = backlog.front()
+            if let Some((_, &task)) = backlog.first_key_value()
                 && let Ok(assignment) =
                     self.writer.attachment.assign(directory, *worker, task.entry, task.position)
             {
                 assigned.push((task, assignment));
-                backlog.pop_front();
+                backlog.pop_first();
             }
             !backlog.is_empty()
         });
@@ -133,19 +147,19 @@ impl Service {
 
     /// Withdraws a run's tasks that have not started, and tells the others to stop.
     pub(super) fn stop_tasks(&mut self, id: RunId, gracefully: bool) {
-        if self.runs.get(&id).is_none_or(|run| run.waves.is_empty()) {
-            return;
-        }
+        let Some(run) = self.runs.get(&id).filter(|run| !run.waves.is_empty()) else { return };
         let (attachment, mut withdrawn) = (&self.writer.attachment, Vec::new());
         let is_withdrawn = |(task, assignment): &mut (Task, _)| {
             task.run == id && attachment.stop_task(assignment, gracefully)
         };
         withdrawn.extend(self.tasks.assigned.extract_if(.., is_withdrawn).map(|(task, _)| task));
-        self.tasks.queued.retain(|_, backlog| {
-            withdrawn.extend(backlog.iter().filter(|task| task.run == id));
-            backlog.retain(|task| task.run != id);
-            !backlog.is_empty()
-        });
+        for (worker, turn) in run.waves.values().flat_map(|wave| &wave.queued) {
+            let Some(backlog) = self.tasks.queued.get_mut(worker) else { continue };
+            withdrawn.extend(backlog.remove(turn));
+            if backlog.is_empty() {
+                self.tasks.queued.remove(worker);
+            }
+        }
         for task in withdrawn.into_iter().filter(|_| gracefully) {
             self.writer.revoke_claim(task.entry, Some(task.position));
             self.record(task, Ending::Skipped.encode());
@@ -179,20 +193,22 @@ impl Service {
         if !(is_last || is_urgent || wave.unsent_bytes >= BATCH_BYTES) {
             return;
         }
-        wave.unsent_bytes = 0;
-        let endings = std::mem::take(&mut wave.unsent);
+        let report = wave.take_report(task.run.1, task.group);
         if is_last {
             // A worker that died before it started has left its claim behind.
             self.writer.attachment.segment.close_if_open(task.entry, Cause::Consumed);
             waves.remove(&task.group);
         }
-        let report = Report {
-            query: task.run.1,
-            group: Some(task.group),
-            endings,
-            is_last,
-            ..Report::default()
-        };
         self.send(task.run.0, Body::Report(report));
+    }
+
+    /// Sends the successes that are waiting for slower tasks, so that a deadline blames only those.
+    pub(super) fn report_unsent(&mut self) {
+        let mut reports = Vec::new();
+        for (&(peer, query), run) in &mut self.runs {
+            let waves = run.waves.iter_mut().filter(|(_, wave)| !wave.unsent.is_empty());
+            reports.extend(waves.map(|(group, wave)| (peer, wave.take_report(query, *group))));
+        }
+        reports.into_iter().for_each(|(peer, report)| self.send(peer, Body::Report(report)));
     }
 }
