@@ -58,6 +58,30 @@ fn a_host_that_is_cut_off_with_bytes_in_flight_fails_its_queries_until_it_is_bac
     }
 }
 
+/// A fetcher's ten seconds cannot be shortened, so this needs `PLANCAST_LONG_TESTS=1`.
+#[test]
+fn a_consumer_gives_up_on_a_source_that_is_cut_off() {
+    if !is_long_run() {
+        return println!("skipped: it needs PLANCAST_LONG_TESTS=1");
+    }
+    if privileged() {
+        alone(&[Namespace::Net], |_| {
+            let peer_timeout = 4 * PATIENCE;
+            let setup = Setup { network: Network::Cable, peer_timeout, ..Setup::default() };
+            let cluster = Cluster::with(setup, &[1]);
+            let round = cluster.on(0, 0).place_in_coordinator(SECOND).staged();
+            let query = cluster.start(&chain(&[&[Produce(1, 1)], &[]]), round);
+            let task = query.next_local(PATIENCE)?.unwrap();
+            cut_off(cluster[0].writer.pid());
+            let fetcher = plancast::Fetcher::new(cluster.setup.coordinator.load());
+            let opened = fetcher.open(&task.inputs(FIRST)?[0]);
+            assert_fails(opened, ErrorKind::Unreachable, "has not answered for 10s");
+            cluster[0].writer.kill();
+            Ok(())
+        });
+    }
+}
+
 #[test]
 fn a_threadless_coordinator_may_idle_past_the_peer_timeout_with_outcomes_unread() -> Outcome {
     let setup = Setup { threadless: true, peer_timeout: PEER_TIMEOUT, ..Setup::default() };

@@ -57,7 +57,9 @@ fn a_writer_that_is_told_to_stop_cancels_its_workers() {
     cluster[0].writer.send(&Order::Stop);
     cluster[0].writer.join();
     assert_fails(query.wait(), ErrorKind::Unreachable, &cluster[0].address);
-    cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "shut down");
+    // A worker that looks only after the writer has left hears that it died.
+    let heard: String = cluster[0].workers[0].recv();
+    assert!(heard.contains("cancelled: this host's writer"), "{heard}");
 }
 
 /// Cancels query 2 in advance, and runs the plan that it is sent as query 1, until it is killed.

@@ -152,8 +152,9 @@ fn a_draining_writer_refuses_new_queries_and_exits_after_the_open_ones() -> Outc
     let open = cluster.start(&plan(&[Pause, Rank]), cluster.on(0, 0));
     cluster[0].workers[0].paused();
     cluster[0].writer.send(&Order::Drain);
-    cluster[0].writer.recv::<String>();
-    assert_fails(cluster.start(&plan(&[]), cluster.on(0, 1)).wait(), ErrorKind::Busy, "draining");
+    let another = || cluster.start(&plan(&[]), cluster.on(0, 1)).wait();
+    eventually("the writer has heard", || another().is_err());
+    assert_fails(another(), ErrorKind::Busy, "draining");
     cluster[0].workers[0].proceed();
     assert_eq!(returned(open.wait()?), ["0/1"]);
     cluster[0].writer.join();

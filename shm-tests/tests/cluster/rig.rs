@@ -141,8 +141,13 @@ impl std::ops::Index<usize> for Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            let stats = self.coordinator.stats();
-            assert_eq!((stats.queries, stats.plans), (0, 0), "the coordinator's tables");
+            eventually("the coordinator's tables are empty", || {
+                if self.setup.threadless {
+                    self.coordinator.step(Duration::ZERO).unwrap();
+                }
+                let stats = self.coordinator.stats();
+                (stats.queries, stats.plans) == (0, 0)
+            });
             self.sites.iter().filter(|site| site.writer.status().is_none()).for_each(Site::empties);
         }
     }

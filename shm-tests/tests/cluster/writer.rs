@@ -123,7 +123,7 @@ pub fn serve(me: &Child) -> Outcome {
             loop {
                 match me.recv() {
                     Order::Report => me.send(&*vitals.lock().unwrap()),
-                    Order::Drain => (handle.drain(), me.send("draining")).1,
+                    Order::Drain => handle.drain(),
                     Order::Stop => handle.stop(),
                 }
             }
