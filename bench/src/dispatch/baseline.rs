@@ -13,7 +13,7 @@ use crate::Role;
 use crate::harness::board::Board;
 use crate::harness::race::{Entrant, Sender, Team};
 use crate::harness::scratch::Place;
-use crate::harness::sockets;
+use crate::harness::{sockets, sys};
 
 /// With `per_stage`, each worker is sent only its own stage and the common section.
 pub fn enter(name: &str, per_stage: bool) -> Result<Entrant<Work>> {
@@ -82,6 +82,7 @@ pub struct SocketWorker {
 
 impl SocketWorker {
     pub fn play(self) -> Result<()> {
+        sys::keep_heap();
         let (board, stream) = (Board::open(&self.place)?, sockets::connect(self.address)?);
         let (mut input, mut frame) = (BufReader::with_capacity(128 << 10, &stream), Vec::new());
         board.serve(|_| {

@@ -9,7 +9,7 @@ use super::cluster::Site;
 use super::tree::{Common, Node};
 use super::{barrier, mailbox};
 use crate::harness::board::Board;
-use crate::harness::checksum;
+use crate::harness::{checksum, sys};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Job {
@@ -34,6 +34,9 @@ pub struct Worker {
 
 impl Worker {
     pub fn play(self) -> Result<()> {
+        if matches!(self.job, Job::Opaque) {
+            sys::keep_heap();
+        }
         let board = Board::open(&self.site.place)?;
         let mut inbox = Store::open(self.site.store())?.inbox(self.id)?;
         board.acknowledge(0);

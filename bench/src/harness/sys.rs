@@ -1,4 +1,4 @@
-//! The benchmark's unsafe code: futexes and shared mappings.
+//! The benchmark's unsafe code: futexes, shared mappings and allocator settings.
 
 use std::fs::File;
 use std::ops::Deref;
@@ -15,6 +15,17 @@ use shared_memory::Shmem;
 /// Time on a clock that every process shares.
 pub fn now() -> Duration {
     ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock").into()
+}
+
+/// Stops glibc from returning freed memory to the kernel. A worker that decodes plans would otherwise
+/// fault the same pages in for every one, which no tuned engine does.
+pub fn keep_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets parameters of the allocator.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 256 << 20);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+    }
 }
 
 /// A number that only rises, and that processes can sleep on. It has a cache line to itself.
