@@ -122,9 +122,9 @@ fn from_text(text: &str) -> Result<Node> {
     Ok(root)
 }
 
-/// Cuts off runs of siblings, from the leaves up, whenever they come to an eighth of the nodes.
-/// Stages that are left over stay empty, so that every plan has the same workers.
-fn cut(mut root: Node) -> Tree {
+/// Cuts off runs of siblings, from the leaves up, whenever they come to enough nodes. A plan too
+/// small for that gets empty stages, so that every plan has the same workers.
+fn cut(root: Node) -> Tree {
     fn prune(node: &mut Node, enough: usize, stages: &mut Vec<Node>) -> usize {
         let mut kept = 0;
         for mut child in std::mem::take(&mut node.children) {
@@ -138,9 +138,17 @@ fn cut(mut root: Node) -> Tree {
         }
         kept + 1
     }
-    let (enough, mut stages) = (root.count().div_ceil(STAGES), Vec::new());
-    prune(&mut root, enough, &mut stages);
-    stages.push(root);
+    // Cuts overshoot, so an eighth of the nodes may give too few stages.
+    let mut enough = root.count().div_ceil(STAGES);
+    let mut stages = loop {
+        let (mut rest, mut stages) = (root.clone(), Vec::new());
+        prune(&mut rest, enough, &mut stages);
+        stages.push(rest);
+        if stages.len() == STAGES || enough == 1 {
+            break stages;
+        }
+        enough = enough * 9 / 10;
+    };
     stages.resize_with(STAGES, Node::default);
     Tree { common: Common::default(), stages }
 }
