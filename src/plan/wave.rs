@@ -11,6 +11,7 @@ use crate::Result;
 const PARAMS: usize = 0;
 const CONTEXT: usize = 1;
 const WIDTHS: usize = 2;
+#[cfg(feature = "dispatch")]
 const MAILBOXES: usize = 3;
 const FIRST_TASK: usize = 4;
 

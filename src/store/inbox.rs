@@ -30,6 +30,7 @@ use crate::{Error, Key, Result};
 // sequence that each opening and each task increments.
 const PHASE: u64 = 7;
 const IDLE: u64 = 0;
+#[cfg(feature = "dispatch")]
 const FILLING: u64 = 1;
 const ASSIGNED: u64 = 2;
 const RUNNING: u64 = 3;
