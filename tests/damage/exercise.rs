@@ -24,7 +24,7 @@ pub fn image(dir: &Path) -> Result<Vec<u8>> {
     let store = options.create(dir.join("original"))?;
     let (writer, reader, _inbox) = (store.writer()?, store.reader()?, store.inbox(4)?);
     writer.own_session(0, 2)?;
-    writer.publish(key(0), "shared", Keep::claims(2), NOW)?;
+    writer.publish(key(0), "shared", Keep::claims(3), NOW)?;
     writer.publish(key(1), &Plan::new("common")?, Keep::claims(2), NOW)?;
     writer.publish(key(2), "named", Keep::named([1, 2]), NOW)?;
     writer.publish(key(3), "leased", Keep::lease(), NOW)?;

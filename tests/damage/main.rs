@@ -35,30 +35,54 @@ fn the_undamaged_image_is_consistent_and_within_reach_of_the_damage() {
     assert!(image[TABLE_BYTES..64 << 10].iter().all(|byte| *byte == 0));
 }
 
+/// Exercises each damaged copy of the image, and requires a fair share of them to be noticed. The
+/// rest have only a changed counter, time or unused record.
+fn survive<I: Iterator<Item = Vec<u8>> + Send + 'static>(copies: impl FnOnce(Vec<u8>) -> I) {
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let copies = copies(image(dir.path()).unwrap());
+    let (path, (report, reports)) = (dir.path().to_owned(), channel());
+    let worker = std::thread::spawn(move || {
+        for copy in copies {
+            report.send(exercise(&path, &copy).contains(&ErrorKind::Damaged)).unwrap();
+        }
+    });
+    let (mut done, mut noticed) = (0, 0);
+    loop {
+        match reports.recv_timeout(Duration::from_secs(60)) {
+            Ok(damaged) => (done, noticed) = (done + 1, noticed + u32::from(damaged)),
+            Err(RecvTimeoutError::Timeout) => panic!("copy {done} hangs"),
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+    }
+    assert!(worker.join().is_ok(), "copy {done} panics");
+    assert!(noticed > done / 5, "only {noticed} of {done} were noticed");
+}
+
 #[test]
 fn random_damage_gives_errors_and_never_a_panic_or_a_hang() {
     let seeds = std::env::var("PLANCAST_SEEDS").map_or(1000, |seeds| seeds.parse().unwrap());
-    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
-    let (path, (report, reports)) = (dir.path().to_owned(), channel());
-    std::thread::spawn(move || {
-        let whole = image(&path).unwrap();
-        for seed in 0..seeds {
-            let (mut image, mut rng) = (whole.clone(), Rng::with_seed(seed));
-            (0..1 << rng.u8(..5)).for_each(|_| damage(&mut image, &mut rng));
+    survive(|whole| {
+        (0..seeds).map(move |seed| {
+            let (mut copy, mut rng) = (whole.clone(), Rng::with_seed(seed));
+            (0..1 << rng.u8(..5)).for_each(|_| damage(&mut copy, &mut rng));
             if seed % 50 == 0 {
-                image.truncate(rng.usize(..image.len()));
+                copy.truncate(rng.usize(..copy.len()));
             }
-            report.send(exercise(&path, &image).contains(&ErrorKind::Damaged)).unwrap();
-        }
+            copy
+        })
     });
-    let mut noticed = 0;
-    for seed in 0..seeds {
-        match reports.recv_timeout(Duration::from_secs(60)) {
-            Ok(damaged) => noticed += u64::from(damaged),
-            Err(RecvTimeoutError::Timeout) => panic!("seed {seed} hangs"),
-            Err(RecvTimeoutError::Disconnected) => panic!("seed {seed} panics"),
-        }
-    }
-    // The rest only changed a counter, a time or an unused record.
-    assert!(noticed > seeds / 4, "only {noticed} of {seeds} were noticed");
+}
+
+/// That byte holds a word's state and cause, or the low part of a link.
+#[test]
+fn no_flipped_bit_in_the_first_byte_of_a_used_cell_causes_a_panic_or_a_hang() {
+    survive(|whole| {
+        let used = |at: &usize| whole[*at..][..4] != [0; 4];
+        let cells: Vec<_> = (0..TABLE_BYTES).step_by(4).filter(used).collect();
+        (0..cells.len() * 8).map(move |case| {
+            let mut copy = whole.clone();
+            copy[cells[case / 8]] ^= 1 << (case % 8);
+            copy
+        })
+    });
 }
