@@ -1,6 +1,6 @@
 //! Silence: a peer that is cut off is noticed, and one that merely idles is not mistaken for it.
 
-use shm_tests::Namespace;
+use shm_tests::{Namespace, Process};
 
 use crate::prelude::*;
 
@@ -96,20 +96,43 @@ fn a_threadless_coordinator_may_idle_past_the_peer_timeout_with_outcomes_unread(
 #[test]
 fn a_threadless_coordinator_may_idle_through_its_handshake_more_than_once() -> Outcome {
     let cluster = Cluster::with(Setup { threadless: true, ..Setup::default() }, &[1]);
-    let (writer, sockets) = (&cluster[0].writer, format!("/proc/{}/fd", cluster[0].writer.pid()));
-    let open = || std::fs::read_dir(&sockets).unwrap().count();
-    let unconnected = open();
+    let writer = &cluster[0].writer;
+    let unconnected = sockets(writer);
     // Stopped, so that no call here gets further than the greeting.
     writer.stop();
     let query = cluster.start(&plan(&[Rank]), cluster.on(0, 0));
     for _ in 0..2 {
-        writer.resume();
-        eventually("the writer accepts", || open() > unconnected);
-        eventually("the writer gives up on the handshake", || open() == unconnected);
+        resume_until_it_drops_a_handshake(writer, unconnected);
         writer.stop();
         assert!(query.error().is_none());
     }
     writer.resume();
     assert_eq!(returned(query.wait()?), ["0/1"]);
     Ok(())
+}
+
+#[test]
+fn a_consumer_that_stalls_in_its_handshake_connects_again() -> Outcome {
+    let cluster = Cluster::new(&[1, 1]);
+    let (writer, consumer) = (&cluster[0].writer, &cluster[1].workers[0]);
+    let plan = chain(&[&[Produce(1, 1)], &[Pause, Consume(0)]]);
+    let query = cluster.start(&plan, cluster.relay(&[0, 1]));
+    consumer.paused();
+    let before = [writer, consumer].map(sockets);
+    writer.stop();
+    consumer.proceed();
+    eventually("the consumer waits for a greeting", || {
+        sockets(consumer) > before[1] && consumer.state() == Some('S')
+    });
+    consumer.stop();
+    resume_until_it_drops_a_handshake(writer, before[0]);
+    consumer.resume();
+    assert_eq!(returned(query.wait()?), ["", "1"]);
+    Ok(())
+}
+
+fn resume_until_it_drops_a_handshake(writer: &Process, other_sockets: usize) {
+    writer.resume();
+    eventually("the writer accepts", || sockets(writer) > other_sockets);
+    eventually("the writer gives up on the handshake", || sockets(writer) == other_sockets);
 }

@@ -44,6 +44,21 @@ fn a_stopped_host_costs_the_coordinator_bounded_memory() {
 }
 
 #[test]
+fn renewals_for_a_stopped_host_do_not_pile_up() {
+    alone(&[], |_| {
+        let cluster = Cluster::with(Setup::unix(), &[1]);
+        let query = cluster.hold();
+        cluster[0].writer.stop();
+        let growth = heap::growth_during(|| (0..10_000).for_each(|_| query.set_deadline(PATIENCE)));
+        assert!(growth < 64 << 10, "{growth}");
+        cluster[0].writer.resume();
+        query.finish();
+        query.wait()?;
+        Ok(())
+    });
+}
+
+#[test]
 fn a_large_round_does_not_make_a_healthy_host_refuse_the_next() -> Outcome {
     // Without a thread, the first round is sure to be unsent when the second comes.
     let cluster = Cluster::with(Setup { threadless: true, ..Setup::default() }, &[2]);

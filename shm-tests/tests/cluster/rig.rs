@@ -258,3 +258,10 @@ pub fn alone(namespaces: &[Namespace], scenario: Body) {
 pub fn is_long_run() -> bool {
     std::env::var_os("PLANCAST_LONG_TESTS").is_some_and(|on| on == "1")
 }
+
+/// How many sockets a process has open.
+pub fn sockets(process: &Process) -> usize {
+    let files = std::fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap().flatten();
+    let targets = files.filter_map(|file| file.path().read_link().ok());
+    targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+}

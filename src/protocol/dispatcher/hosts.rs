@@ -8,13 +8,13 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use super::Dispatcher;
+use super::{Dispatcher, QueryId};
 use crate::error::error;
 use crate::protocol::frame::{CHUNK_BYTES, FrameReader, Outbox};
-use crate::protocol::message::{Body, VERSIONS};
+use crate::protocol::message::{Body, Renew, VERSIONS, micros};
 use crate::protocol::round::Host;
 use crate::protocol::wire_plan::{Digest, WirePlan};
-use crate::{Error, Result};
+use crate::{Deadline, Error, Result};
 
 /// A plan up to this size follows its first `Start` unasked, which saves a round trip. A larger one
 /// waits until the writer has room and has not got it from someone else.
@@ -35,6 +35,8 @@ pub(super) struct Connection {
     outbox: Outbox,
     /// Since when writes have taken nothing of the outbox.
     blocked_since: Option<Instant>,
+    /// New deadlines wait here while the outbox is blocked, so that only each query's last is kept.
+    pub(super) renewals: HashMap<QueryId, Deadline>,
     /// The plans that open queries need here, by id, with the number of those queries.
     needed: HashMap<u64, (WirePlan, usize)>,
     /// Plans on their way, by id, with the next chunk of each. They take turns.
@@ -98,13 +100,21 @@ impl Dispatcher {
     #[cfg(feature = "net")]
     pub(crate) fn has_output(&self, host: Host) -> bool {
         let connection = &self.hosts[host.index];
-        connection.outbox.len() != 0 || !connection.transfers.is_empty()
+        connection.outbox.len() != 0
+            || !connection.transfers.is_empty()
+            || !connection.renewals.is_empty()
     }
 
     /// Makes one write to `host`. Zero means that there is nothing to send, or that `sink` is full.
     pub(crate) fn transmit(&mut self, host: Host, sink: &mut impl Write) -> Result<usize> {
-        let Connection { outbox, blocked_since, needed, transfers, .. } =
+        let Connection { outbox, blocked_since, renewals, needed, transfers, .. } =
             &mut self.hosts[host.index];
+        if blocked_since.is_none() {
+            for (query, deadline) in std::mem::take(renewals) {
+                let remaining_us = deadline.remaining().map(micros);
+                outbox.send(Body::Renew(Renew { query, remaining_us }));
+            }
+        }
         while outbox.len() < TOP_UP_BYTES
             && let Some((id, chunk)) = transfers.pop_front()
         {

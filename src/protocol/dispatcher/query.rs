@@ -12,7 +12,7 @@ use bytes::Bytes;
 use super::{Dispatcher, QueryId, brief, cancelled};
 use crate::error::error;
 use crate::mailbox::Locations;
-use crate::protocol::message::{Blob, Body, How, Mailboxes, Renew, Report, Stop, micros};
+use crate::protocol::message::{Blob, Body, How, Mailboxes, Report, Stop};
 use crate::protocol::round::Host;
 use crate::protocol::schedule::{Outcomes, Schedule};
 use crate::protocol::wire_plan::WirePlan;
@@ -217,6 +217,7 @@ impl Dispatcher {
         let (_plan, plan_id) = (query.plan.take(), query.plan_id);
         for host in std::mem::take(&mut query.contacted) {
             self.release_plan(host.index, plan_id);
+            self.hosts[host.index].renewals.remove(&id);
             self.outbox(host.index).send(Body::Stop(Stop {
                 query: id,
                 how: how as i32,
@@ -289,10 +290,8 @@ impl Dispatcher {
         let Some(query) = self.open(id) else { return };
         query.deadline = deadline;
         for host in query.contacted.clone() {
-            self.outbox(host.index).send(Body::Renew(Renew {
-                query: id,
-                remaining_us: deadline.remaining().map(micros),
-            }));
+            self.hosts[host.index].renewals.insert(id, deadline);
+            self.stirred.insert(host.index);
         }
         self.set_timer(id);
     }
