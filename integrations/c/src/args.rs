@@ -1,0 +1,195 @@
+//! What C passes in, and where results go: all the code that follows a caller's pointers.
+
+use std::borrow::Cow;
+use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use plancast::{Deadline, Error, ErrorKind, Key, Result};
+
+/// A timeout without a limit.
+pub const PLANCAST_FOREVER: i64 = 9223372036854775807;
+
+/// No struct will grow past this, so a greater `struct_size` was left uninitialized.
+const MAX_STRUCT_BYTES: usize = 1024;
+
+/// What names an entry. A key is used once.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct plancast_key {
+    /// One life of a coordinator, from plancast_coordinator_origin(), or 0.
+    origin: u64,
+    session: u64,
+    query: u64,
+    round: u32,
+}
+
+impl From<plancast_key> for Key {
+    fn from(key: plancast_key) -> Self {
+        Key::new(key.session, key.query, key.round).with_origin(key.origin)
+    }
+}
+
+impl From<Key> for plancast_key {
+    fn from(key: Key) -> Self {
+        let (origin, session, query, round) = key.parts().unwrap_or_default();
+        Self { origin, session, query, round }
+    }
+}
+
+/// A run of bytes. `data` may be NULL if `size` is 0.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct plancast_bytes {
+    data: *const c_void,
+    size: usize,
+}
+
+impl plancast_bytes {
+    /// For C to read, for as long as the function that returns it says.
+    pub(crate) fn lend(bytes: &[u8]) -> Self {
+        Self { data: bytes.as_ptr().cast(), size: bytes.len() }
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Result<&[u8]> {
+        // SAFETY: only values from C are read, and C vouches for them during the call.
+        unsafe { array(self.data.cast(), self.size, name) }
+    }
+}
+
+/// A C string, or NULL.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Text(*const c_char);
+
+impl Text {
+    /// As [`plancast_bytes::lend`].
+    pub(crate) fn lend(text: &CStr) -> Self {
+        Self(text.as_ptr())
+    }
+
+    fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: as in `plancast_bytes::get`.
+        (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_bytes())
+    }
+
+    pub(crate) fn path(&self) -> Option<&Path> {
+        self.bytes().map(|bytes| Path::new(OsStr::from_bytes(bytes)))
+    }
+
+    /// Something that must be exact, such as an address.
+    pub(crate) fn exact(&self, name: &str) -> Result<&str> {
+        str::from_utf8(required(self.bytes(), name)?)
+            .map_err(|_| invalid(format!("`{name}` is not UTF-8")))
+    }
+
+    /// Something for people to read. An error report is never refused for its encoding.
+    pub(crate) fn prose(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.bytes().unwrap_or_default())
+    }
+}
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+pub(crate) fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
+    pointer.ok_or_else(|| invalid(format!("`{name}` is NULL")))
+}
+
+/// Checks that there is somewhere to put the result before `work` has any effect.
+pub(crate) fn give<T>(
+    out: Option<&mut MaybeUninit<T>>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<()> {
+    let out = out.ok_or_else(|| invalid("the pointer for the result is NULL"))?;
+    out.write(work()?);
+    Ok(())
+}
+
+pub(crate) fn check_flags(flags: u32, known: u32) -> Result<()> {
+    match flags & !known {
+        0 => Ok(()),
+        unknown => Err(invalid(format!("`flags` has bits that do not belong there: {unknown:#x}"))),
+    }
+}
+
+pub(crate) fn deadline(timeout_ms: i64) -> Deadline {
+    match timeout_ms {
+        PLANCAST_FOREVER => Deadline::NEVER,
+        _ => Duration::from_millis(timeout_ms.max(0).unsigned_abs()).into(),
+    }
+}
+
+/// # Safety
+/// Unless it is null, `first` points to `count` values that last for `'a`.
+pub(crate) unsafe fn array<'a, T>(first: *const T, count: usize, name: &str) -> Result<&'a [T]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    if first.is_null() {
+        return Err(invalid(format!("`{name}` is NULL, but its size is {count}")));
+    }
+    if count > isize::MAX as usize / size_of::<T>() {
+        return Err(invalid(format!("the size of `{name}` is {count}; was it negative?")));
+    }
+    // SAFETY: the caller's promise, and the checks above.
+    Ok(unsafe { std::slice::from_raw_parts(first, count) })
+}
+
+/// A struct to which later versions may add fields.
+///
+/// # Safety
+/// It starts with `struct_size: usize`, has no padding at its end, and may be all zeroes.
+pub(crate) unsafe trait Growable: Copy {
+    /// Reads as much as the caller's version has. The rest, or with null all of it, is zero.
+    ///
+    /// # Safety
+    /// Unless it is null, `from` points to `struct_size` bytes.
+    unsafe fn read(from: *const Self) -> Result<Self> {
+        let mut value = MaybeUninit::<Self>::zeroed();
+        // SAFETY: only the caller's `size` bytes are read, and only those that fit are copied.
+        // Zeroes are valid for the others.
+        unsafe {
+            if !from.is_null() {
+                let (size, from) = (struct_size(from)?, from.cast::<u8>());
+                let known = size.min(size_of::<Self>());
+                if (known..size).any(|offset| *from.add(offset) != 0) {
+                    let why = "a field is set that this version of libplancast lacks; upgrade it";
+                    return Err(Error::new(ErrorKind::Version, why));
+                }
+                from.copy_to_nonoverlapping(value.as_mut_ptr().cast(), known);
+            }
+            Ok(value.assume_init())
+        }
+    }
+
+    /// Writes the fields that both versions have, and leaves `struct_size` as it is.
+    ///
+    /// # Safety
+    /// Unless it is null, `to` points to `struct_size` writable bytes.
+    unsafe fn write(self, to: *mut Self) -> Result<()> {
+        if to.is_null() {
+            return Err(invalid("the pointer for the result is NULL"));
+        }
+        // SAFETY: the words copied are within both structs.
+        unsafe {
+            let words = struct_size(to)?.min(size_of::<Self>()) / size_of::<usize>();
+            let from = (&raw const self).cast::<usize>();
+            from.add(1).copy_to_nonoverlapping(to.cast::<usize>().add(1), words - 1);
+        }
+        Ok(())
+    }
+}
+
+unsafe fn struct_size<T: Growable>(of: *const T) -> Result<usize> {
+    // SAFETY: callers have checked for null, and a `Growable` starts with its size.
+    let size = unsafe { of.cast::<usize>().read() };
+    if size <= size_of::<usize>() || size > MAX_STRUCT_BYTES || size % size_of::<usize>() != 0 {
+        let name = std::any::type_name::<T>().rsplit(':').next().unwrap_or_default();
+        return Err(invalid(format!("struct_size is {size}; set it to sizeof({name})")));
+    }
+    Ok(size)
+}

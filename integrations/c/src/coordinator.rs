@@ -1,0 +1,228 @@
+//! The coordinator and its hosts.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::sync::{Arc, OnceLock};
+use std::task::Wake;
+
+use plancast::{Coordinator, Error, ErrorKind, Host, Link, Result};
+
+use crate::args::{Growable, Text, check_flags, deadline, give, plancast_key};
+use crate::connection::plancast_tcp_options;
+use crate::handle::{Bell, on_demand, plancast_handle};
+use crate::status::{call, plancast_status};
+use crate::table::{self, Kind};
+
+/// Sends plans to hosts and follows their queries. Its connections close when it, its queries and
+/// its links have all been released.
+pub type plancast_coordinator = plancast_handle;
+/// One host's writer, as one coordinator knows it.
+pub type plancast_host = plancast_handle;
+
+/// Start no thread. Sockets and deadlines are then served only during calls.
+pub const PLANCAST_COORDINATOR_THREADLESS: u32 = 1;
+/// Never compress a plan. That is quicker on a link faster than about 1 GB/s.
+pub const PLANCAST_COORDINATOR_NO_COMPRESSION: u32 = 2;
+
+/// How to make a coordinator.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct plancast_coordinator_options {
+    struct_size: usize,
+    /// PLANCAST_COORDINATOR_ flags.
+    flags: u32,
+    tcp: *const plancast_tcp_options,
+}
+
+// SAFETY: it starts with its size, and ends with a pointer that may be null.
+unsafe impl Growable for plancast_coordinator_options {}
+
+pub(crate) struct CoordinatorObject {
+    pub(crate) coordinator: Coordinator,
+    bell: OnceLock<Arc<LinkBell>>,
+}
+
+impl Kind for CoordinatorObject {
+    const NAME: &'static str = "a coordinator";
+}
+
+pub(crate) struct HostObject {
+    pub(crate) host: Host,
+    pub(crate) link: Option<Link>,
+}
+
+impl Kind for HostObject {
+    const NAME: &'static str = "a host";
+}
+
+/// An `eventfd(2)` in place of a waker, so that C needs no callback.
+pub(crate) struct LinkBell(File);
+
+impl CoordinatorObject {
+    pub(crate) fn bell(&self) -> Result<&LinkBell> {
+        let bell = on_demand(&self.bell, || {
+            // It starts out ringing, for whatever was dispatched before.
+            // SAFETY: the call takes no pointer.
+            let fd = unsafe { libc::eventfd(1, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
+            if fd < 0 {
+                let why = format!("cannot make a doorbell: {}", io::Error::last_os_error());
+                return Err(Error::new(ErrorKind::Io, why));
+            }
+            // SAFETY: the descriptor is new, and nothing else owns it.
+            Ok(Arc::new(LinkBell(unsafe { File::from_raw_fd(fd) })))
+        })?;
+        self.coordinator.set_waker(Arc::clone(bell).into());
+        Ok(bell)
+    }
+}
+
+impl Wake for LinkBell {
+    fn wake(self: Arc<Self>) {
+        // It can fail only when the counter is full, which is to say ringing.
+        let _ = (&self.0).write(&1u64.to_ne_bytes());
+    }
+}
+
+impl Bell for LinkBell {
+    fn clear(&self) {
+        let _ = (&self.0).read(&mut [0; 8]);
+    }
+}
+
+impl AsRawFd for LinkBell {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+fn get(coordinator: plancast_coordinator) -> Result<Coordinator> {
+    Ok(table::get::<CoordinatorObject>(coordinator)?.coordinator.clone())
+}
+
+/// The coordinator's thread inherits a mask that blocks every signal, so that the engine's handlers
+/// never run on it.
+fn with_signals_blocked<R>(work: impl FnOnce() -> R) -> R {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read. With these arguments neither call can fail.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = work();
+    // SAFETY: `before` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    result
+}
+
+/// Makes a coordinator. Unless it is threadless, it has one thread, which takes no signals.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_coordinator_open(
+    options: *const plancast_coordinator_options,
+    coordinator: Option<&mut MaybeUninit<plancast_coordinator>>,
+) -> plancast_status {
+    call(|| {
+        // SAFETY: the header's contract.
+        let given = unsafe { Growable::read(options) }?;
+        // SAFETY: likewise.
+        let tcp = unsafe { Growable::read(given.tcp) }?;
+        let known = PLANCAST_COORDINATOR_THREADLESS | PLANCAST_COORDINATOR_NO_COMPRESSION;
+        check_flags(given.flags, known)?;
+        let mut builder = Coordinator::builder()
+            .credentials(tcp.credentials()?)
+            .compress(given.flags & PLANCAST_COORDINATOR_NO_COMPRESSION == 0);
+        if given.flags & PLANCAST_COORDINATOR_THREADLESS != 0 {
+            builder = builder.threadless();
+        }
+        if let Some(timeout) = tcp.peer_timeout() {
+            builder = builder.peer_timeout(timeout);
+        }
+        give(coordinator, || {
+            let coordinator = with_signals_blocked(|| builder.build())?;
+            table::insert(CoordinatorObject { coordinator, bell: OnceLock::new() })
+        })
+    })
+}
+
+/// A random number for this coordinator's keys, so that after a restart it inherits none.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_coordinator_origin(
+    coordinator: plancast_coordinator,
+    origin: Option<&mut MaybeUninit<u64>>,
+) -> plancast_status {
+    call(|| give(origin, || Ok(get(coordinator)?.origin())))
+}
+
+/// The writer at host:port, or at a socket path if `address` has a slash. A name is resolved now.
+/// It is connected when there is something to send, and again after a loss.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_coordinator_host(
+    coordinator: plancast_coordinator,
+    address: Text,
+    host: Option<&mut MaybeUninit<plancast_host>>,
+) -> plancast_status {
+    call(|| {
+        give(host, || {
+            let host = get(coordinator)?.host(address.exact("address")?)?;
+            table::insert(HostObject { host, link: None })
+        })
+    })
+}
+
+/// A host whose bytes the engine carries, with plancast_transmit() and plancast_receive(). Errors
+/// call it `name`.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_coordinator_link(
+    coordinator: plancast_coordinator,
+    name: Text,
+    link: Option<&mut MaybeUninit<plancast_host>>,
+) -> plancast_status {
+    call(|| {
+        give(link, || {
+            let link = get(coordinator)?.link(name.exact("name")?)?;
+            table::insert(HostObject { host: link.host(), link: Some(link) })
+        })
+    })
+}
+
+/// For a threadless coordinator: waits until something happens, for 100 ms at most, and deals with
+/// it. Calls that wait for a query do the same.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_coordinator_step(
+    coordinator: plancast_coordinator,
+    timeout_ms: i64,
+) -> plancast_status {
+    call(|| get(coordinator)?.step(deadline(timeout_ms)))
+}
+
+/// Cancels a round: one that runs, one that was left to its readers, or one not dispatched yet.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_coordinator_cancel(
+    coordinator: plancast_coordinator,
+    key: plancast_key,
+    reason: Text,
+) -> plancast_status {
+    call(|| get(coordinator)?.cancel(key.into(), &reason.prose()))
+}
+
+/// Cancels all of a session's queries, and whatever they have left on any host.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_coordinator_end_session(
+    coordinator: plancast_coordinator,
+    origin: u64,
+    session: u64,
+    reason: Text,
+) -> plancast_status {
+    call(|| get(coordinator)?.end_session(origin, session, &reason.prose()))
+}
+
+/// Cancels the open queries, ends every lease, and waits until each host has done so. The handle
+/// must still be released, which without this call has the same effect but does not wait.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_coordinator_close(
+    coordinator: plancast_coordinator,
+    timeout_ms: i64,
+) -> plancast_status {
+    call(|| get(coordinator)?.close(deadline(timeout_ms)))
+}

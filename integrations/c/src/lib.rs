@@ -1,0 +1,27 @@
+//! The C interface. `include/plancast.h` is generated from these sources, comments included.
+//!
+//! Every function runs inside [`status::call`], looks its handles up in the [`table`], and takes
+//! its pointers apart with [`args`]. The header's opening comment is the safety contract of all.
+
+#![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
+
+mod args;
+mod status;
+mod table;
+
+mod handle;
+
+mod store;
+mod writer;
+
+mod plan;
+mod view;
+
+mod worker;
+
+mod connection;
+mod coordinator;
+mod query;
+mod round;
+mod service;
+mod transport;

@@ -1,0 +1,162 @@
+//! The writer service, by itself or on a socket.
+
+use std::ffi::CString;
+use std::mem::MaybeUninit;
+use std::sync::Mutex;
+
+use plancast::{Error, ErrorKind, Result, Server, ServerHandle, Service, Store};
+
+use crate::args::{Growable, Text, deadline, give};
+use crate::connection::plancast_tcp_options;
+use crate::handle::plancast_handle;
+use crate::status::{c_string, call, plancast_status};
+use crate::store::plancast_store;
+use crate::table::{self, Kind, lock};
+
+/// A host's writer service over the engine's own transport. It starts no thread. It ends, and
+/// cancels its queries, when it and its peers have been released.
+pub type plancast_service = plancast_handle;
+/// A host's writer service on a socket. It starts no thread. Releasing it cancels its queries.
+pub type plancast_server = plancast_handle;
+
+/// How to make a service or a server.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct plancast_service_options {
+    struct_size: usize,
+    /// Where this host's mailboxes go. Staged rounds with materialized edges need one.
+    mailbox_dir: Text,
+    /// For a server on TCP.
+    tcp: *const plancast_tcp_options,
+}
+
+// SAFETY: it starts with its size, and the rest is pointers that may be null.
+unsafe impl Growable for plancast_service_options {}
+
+pub(crate) struct ServiceObject(pub(crate) Mutex<Service>);
+
+impl Kind for ServiceObject {
+    const NAME: &'static str = "a service";
+}
+
+struct ServerObject {
+    server: Mutex<Server>,
+    handle: ServerHandle,
+    address: CString,
+}
+
+impl Kind for ServerObject {
+    const NAME: &'static str = "a server";
+}
+
+fn build(store: plancast_store, options: &plancast_service_options) -> Result<Service> {
+    let mut builder = Service::builder();
+    if let Some(dir) = options.mailbox_dir.path() {
+        builder = builder.mailbox_dir(dir);
+    }
+    builder.build(&*table::get::<Store>(store)?)
+}
+
+fn drained() -> Error {
+    Error::new(ErrorKind::Finished, "the service has drained")
+}
+
+/// Attaches a service to `store`. Authentication is left to the engine's transport.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_service_open(
+    store: plancast_store,
+    options: *const plancast_service_options,
+    service: Option<&mut MaybeUninit<plancast_service>>,
+) -> plancast_status {
+    call(|| {
+        // SAFETY: the header's contract.
+        let options = unsafe { Growable::read(options) }?;
+        give(service, || table::insert(ServiceObject(Mutex::new(build(store, &options)?))))
+    })
+}
+
+/// Does all that can be done now, and clears the doorbell. Call it after receiving, when the
+/// doorbell rings and after `next_ms`, then transmit. PLANCAST_FINISHED once it has drained.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_service_step(
+    service: plancast_service,
+    next_ms: Option<&mut MaybeUninit<i32>>,
+) -> plancast_status {
+    call(|| {
+        give(next_ms, || {
+            let object = table::get::<ServiceObject>(service)?;
+            let mut service = lock(&object.0);
+            // Rounded up, or the caller would spin through the last millisecond.
+            let next_ms = service.step()?.as_micros().div_ceil(1000);
+            if service.is_drained() {
+                return Err(drained());
+            }
+            Ok(next_ms.try_into().unwrap_or(i32::MAX))
+        })
+    })
+}
+
+/// Attaches a service to `store`, and listens at host:port, or at a socket path if `address` has a
+/// slash.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_server_open(
+    store: plancast_store,
+    address: Text,
+    options: *const plancast_service_options,
+    server: Option<&mut MaybeUninit<plancast_server>>,
+) -> plancast_status {
+    call(|| {
+        // SAFETY: the header's contract.
+        let options = unsafe { Growable::read(options) }?;
+        // SAFETY: likewise.
+        let tcp = unsafe { Growable::read(options.tcp) }?;
+        let address = address.exact("address")?;
+        let mut builder = Server::builder().credentials(tcp.credentials()?);
+        if let Some(timeout) = tcp.peer_timeout() {
+            builder = builder.peer_timeout(timeout);
+        }
+        give(server, || {
+            let server = builder.bind(build(store, &options)?, address)?;
+            let (handle, address) = (server.handle(), c_string(&server.address()));
+            table::insert(ServerObject { server: Mutex::new(server), handle, address })
+        })
+    })
+}
+
+/// Where the server listens, with the real port if 0 was asked for. It is valid until the release.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_server_address(
+    server: plancast_server,
+    address: Option<&mut MaybeUninit<Text>>,
+) -> plancast_status {
+    call(|| give(address, || Ok(Text::lend(&table::get::<ServerObject>(server)?.address))))
+}
+
+/// Waits until something happens or the timeout passes, and deals with it. PLANCAST_FINISHED once
+/// it has drained. PLANCAST_BUSY while another thread is in this call.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_server_step(
+    server: plancast_server,
+    timeout_ms: i64,
+) -> plancast_status {
+    call(|| {
+        let object = table::get::<ServerObject>(server)?;
+        let goes_on = table::claim(&object.server, "server")?.step(deadline(timeout_ms))?;
+        goes_on.then_some(()).ok_or_else(drained)
+    })
+}
+
+/// Makes a service or server refuse new queries with PLANCAST_BUSY, and let the open ones end.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_drain(handle: plancast_handle) -> plancast_status {
+    const WANTED: &str = "a service or server";
+    call(|| {
+        let object = table::find(handle, WANTED)?;
+        match (object.downcast_ref::<ServiceObject>(), object.downcast_ref::<ServerObject>()) {
+            (Some(service), _) => lock(&service.0).drain(),
+            (_, Some(server)) => server.handle.drain(),
+            _ => return Err(table::wrong_kind(WANTED)),
+        }
+        Ok(())
+    })
+}

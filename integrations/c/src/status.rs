@@ -1,0 +1,149 @@
+//! Status codes, each thread's last error, and the barrier that stops panics.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use plancast::{Error, ErrorKind, Result};
+
+use crate::args::{Growable, Text, plancast_bytes};
+use crate::worker::plancast_failure;
+
+/// PLANCAST_OK or a cause. Later versions may add causes.
+pub type plancast_status = i32;
+
+/// Success.
+pub const PLANCAST_OK: i32 = 0;
+/// The deadline passed.
+pub const PLANCAST_TIMED_OUT: i32 = 1;
+/// The key or query was cancelled. The message has the reason.
+pub const PLANCAST_CANCELLED: i32 = 2;
+/// The key or query failed. The message has the first cause.
+pub const PLANCAST_FAILED: i32 = 3;
+/// The query ended gracefully before this reader took its view.
+pub const PLANCAST_FINISHED: i32 = 4;
+/// The writer died, or gave up, before it had published.
+pub const PLANCAST_WRITER_DIED: i32 = 5;
+/// No claim is left for this reader.
+pub const PLANCAST_CONSUMED: i32 = 6;
+/// The entry's time to live ran out.
+pub const PLANCAST_EXPIRED: i32 = 7;
+/// The store's file was removed.
+pub const PLANCAST_REMOVED: i32 = 8;
+/// There is no such store, stage, worker or file.
+pub const PLANCAST_NOT_FOUND: i32 = 9;
+/// The store, key or worker id is taken.
+pub const PLANCAST_ALREADY_EXISTS: i32 = 10;
+/// Memory, entries, slots, disk space or a quota ran out.
+pub const PLANCAST_FULL: i32 = 11;
+/// The input is past a stated limit of size or depth.
+pub const PLANCAST_TOO_LARGE: i32 = 12;
+/// The bytes hold another type than the one asked for.
+pub const PLANCAST_WRONG_TYPE: i32 = 13;
+/// A store, plan, archive or mailbox failed its checks.
+pub const PLANCAST_DAMAGED: i32 = 14;
+/// The format or protocol version is not one that this build reads.
+pub const PLANCAST_VERSION: i32 = 15;
+/// Ownership, permissions or credentials were refused.
+pub const PLANCAST_DENIED: i32 = 16;
+/// The handle was inherited through fork().
+pub const PLANCAST_FORKED: i32 = 17;
+/// An argument or the order of calls is wrong.
+pub const PLANCAST_INVALID_INPUT: i32 = 18;
+/// A host could not be reached, or its connection was lost.
+pub const PLANCAST_UNREACHABLE: i32 = 19;
+/// A worker or host cannot take more work now.
+pub const PLANCAST_BUSY: i32 = 20;
+/// A peer sent something that the protocol does not allow.
+pub const PLANCAST_PROTOCOL: i32 = 21;
+/// The kernel or file system lacks something that plancast needs.
+pub const PLANCAST_UNSUPPORTED: i32 = 22;
+/// Any other failure of the operating system.
+pub const PLANCAST_IO: i32 = 23;
+
+// The header needs literals.
+const _: () = {
+    assert!(PLANCAST_TIMED_OUT == ErrorKind::TimedOut as i32);
+    assert!(PLANCAST_CANCELLED == ErrorKind::Cancelled as i32);
+    assert!(PLANCAST_FAILED == ErrorKind::Failed as i32);
+    assert!(PLANCAST_FINISHED == ErrorKind::Finished as i32);
+    assert!(PLANCAST_WRITER_DIED == ErrorKind::WriterDied as i32);
+    assert!(PLANCAST_CONSUMED == ErrorKind::Consumed as i32);
+    assert!(PLANCAST_EXPIRED == ErrorKind::Expired as i32);
+    assert!(PLANCAST_REMOVED == ErrorKind::Removed as i32);
+    assert!(PLANCAST_NOT_FOUND == ErrorKind::NotFound as i32);
+    assert!(PLANCAST_ALREADY_EXISTS == ErrorKind::AlreadyExists as i32);
+    assert!(PLANCAST_FULL == ErrorKind::Full as i32);
+    assert!(PLANCAST_TOO_LARGE == ErrorKind::TooLarge as i32);
+    assert!(PLANCAST_WRONG_TYPE == ErrorKind::WrongType as i32);
+    assert!(PLANCAST_DAMAGED == ErrorKind::Damaged as i32);
+    assert!(PLANCAST_VERSION == ErrorKind::Version as i32);
+    assert!(PLANCAST_DENIED == ErrorKind::Denied as i32);
+    assert!(PLANCAST_FORKED == ErrorKind::Forked as i32);
+    assert!(PLANCAST_INVALID_INPUT == ErrorKind::InvalidInput as i32);
+    assert!(PLANCAST_UNREACHABLE == ErrorKind::Unreachable as i32);
+    assert!(PLANCAST_BUSY == ErrorKind::Busy as i32);
+    assert!(PLANCAST_PROTOCOL == ErrorKind::Protocol as i32);
+    assert!(PLANCAST_UNSUPPORTED == ErrorKind::Unsupported as i32);
+    assert!(PLANCAST_IO == ErrorKind::Io as i32);
+};
+
+struct LastError {
+    error: Error,
+    message: CString,
+    failure_message: CString,
+}
+
+thread_local! {
+    // Always `try_with`: an `atexit` handler can call after this has been destroyed.
+    static LAST: RefCell<Option<LastError>> = const { RefCell::new(None) };
+}
+
+pub(crate) fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', "\u{fffd}")).unwrap_or_default()
+}
+
+/// Runs the body of a C function.
+pub(crate) fn call(body: impl FnOnce() -> Result<()>) -> plancast_status {
+    let error = match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => return PLANCAST_OK,
+        Ok(Err(error)) => error,
+        Err(panic) => {
+            let formatted = panic.downcast_ref::<String>().map(String::as_str);
+            let what = formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+            Error::new(ErrorKind::Failed, format!("a bug in plancast: {what}"))
+        }
+    };
+    let status = error.kind() as i32;
+    let message = c_string(&error.to_string());
+    let failure_message = c_string(error.failure().map_or("", |failure| failure.message()));
+    let _ = LAST.try_with(|last| last.replace(Some(LastError { error, message, failure_message })));
+    status
+}
+
+/// The cause of this thread's last failed call, in UTF-8 and never NULL. It is valid until the next
+/// call fails. It can quote text from another process.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_message() -> Text {
+    let message = LAST.try_with(|last| last.borrow().as_ref().map(|it| Text::lend(&it.message)));
+    message.ok().flatten().unwrap_or_else(|| Text::lend(<&CStr>::default()))
+}
+
+/// If this thread's last failed call was a query's, and a task's failure was the cause, gives what
+/// that task reported and returns true. Its pointers are valid until the next call fails.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_last_failure(failure: *mut plancast_failure) -> bool {
+    let found = LAST.try_with(|last| {
+        let last = last.borrow();
+        let last = last.as_ref()?;
+        last.error.failure().map(|failure| plancast_failure {
+            struct_size: 0,
+            code: failure.code(),
+            flags: 0,
+            message: Text::lend(&last.failure_message),
+            data: plancast_bytes::lend(failure.data()),
+        })
+    });
+    // SAFETY: the header's contract.
+    found.ok().flatten().is_some_and(|found| unsafe { found.write(failure) }.is_ok())
+}

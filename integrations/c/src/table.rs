@@ -1,0 +1,135 @@
+//! The process's table of handles.
+//!
+//! A handle is a serial number, and so its own generation: none is ever used twice. The table's lock
+//! is held for one map operation. A call works on its own reference to the object, so a release on
+//! another thread cannot pull it away, and objects are dropped outside the lock.
+//!
+//! A forked child never touches its parent's table, whose lock may belong to a thread that is gone.
+//! It starts one of its own and goes on counting, which tells inherited handles from its own.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+
+use memmap2::MmapMut;
+use plancast::{Error, ErrorKind, Result};
+
+use crate::args::invalid;
+
+/// Far from 0, so that a descriptor or an index passed by mistake is no handle.
+const FIRST: u64 = 1 << 32;
+
+/// Relaxed throughout: only the order of its own values matters.
+static NEXT: AtomicU64 = AtomicU64::new(FIRST);
+static TABLE: AtomicPtr<Table> = AtomicPtr::new(std::ptr::null_mut());
+
+pub(crate) type Object = Arc<dyn Any + Send + Sync>;
+
+/// What a handle can stand for.
+pub(crate) trait Kind: Any + Send + Sync {
+    /// Completes "the handle is not …".
+    const NAME: &'static str;
+}
+
+struct Table {
+    /// Its first byte is 1, until the kernel wipes it in a child.
+    page: MmapMut,
+    /// Handles below this were made by an ancestor.
+    first: u64,
+    objects: Mutex<BTreeMap<u64, Object>>,
+    /// Keeps the inherited table reachable, for leak checkers.
+    _parent: *const Table,
+}
+
+fn table() -> Result<&'static Table> {
+    loop {
+        let current = TABLE.load(Ordering::Acquire); // Pairs with the exchange below.
+        // SAFETY: a table is never freed once it has been installed.
+        if let Some(table) = unsafe { current.as_ref() }.filter(|table| table.page[0] == 1) {
+            return Ok(table);
+        }
+        let page = wiped_on_fork().map_err(|cause| {
+            let why = format!("cannot map a page with MADV_WIPEONFORK (Linux 4.14): {cause}");
+            Error::new(ErrorKind::Unsupported, why)
+        })?;
+        let table = Table { page, first: mark(), objects: Mutex::default(), _parent: current };
+        let new = Box::into_raw(Box::new(table));
+        if TABLE.compare_exchange(current, new, Ordering::Release, Ordering::Relaxed).is_err() {
+            // SAFETY: another thread's table won, so this one was never shared.
+            drop(unsafe { Box::from_raw(new) });
+        }
+    }
+}
+
+fn wiped_on_fork() -> std::io::Result<MmapMut> {
+    let mut page = MmapMut::map_anon(1)?;
+    // SAFETY: the range is this function's own private mapping.
+    if unsafe { libc::madvise(page.as_mut_ptr().cast(), 1, libc::MADV_WIPEONFORK) } != 0 {
+        return Err(std::io::Error::last_os_error());
+    }
+    page[0] = 1;
+    Ok(page)
+}
+
+/// The next handle.
+pub(crate) fn mark() -> u64 {
+    NEXT.load(Ordering::Relaxed)
+}
+
+pub(crate) fn insert(object: impl Kind) -> Result<u64> {
+    let (table, object) = (table()?, Arc::new(object));
+    let handle = NEXT.fetch_add(1, Ordering::Relaxed);
+    lock(&table.objects).insert(handle, object);
+    Ok(handle)
+}
+
+/// The object of any kind; `wanted` names those that would do.
+pub(crate) fn find(handle: u64, wanted: &str) -> Result<Object> {
+    let table = table()?;
+    let found = lock(&table.objects).get(&handle).cloned();
+    found.ok_or_else(|| match handle {
+        _ if handle < FIRST || handle >= mark() => {
+            invalid(format!("expected {wanted}, but {handle} is not a handle"))
+        }
+        _ if handle < table.first => Error::new(
+            ErrorKind::Forked,
+            "this handle was inherited through fork; make a new one in the child",
+        ),
+        _ => invalid(format!("expected {wanted}, but the handle has been released")),
+    })
+}
+
+pub(crate) fn get<T: Kind>(handle: u64) -> Result<Arc<T>> {
+    find(handle, T::NAME)?.downcast().map_err(|_| wrong_kind(T::NAME))
+}
+
+pub(crate) fn wrong_kind(wanted: &str) -> Error {
+    invalid(format!("the handle is not {wanted}"))
+}
+
+pub(crate) fn remove(handle: u64) -> Option<Object> {
+    lock(&table().ok()?.objects).remove(&handle)
+}
+
+/// Takes out `mark` and every later handle, oldest first.
+pub(crate) fn remove_since(mark: u64) -> Vec<Object> {
+    let removed = table().map(|table| lock(&table.objects).split_off(&mark));
+    removed.unwrap_or_default().into_values().collect()
+}
+
+/// For state that is never held through a wait.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For state that one thread at a time may wait on. A second is refused, so nobody waits for a lock.
+pub(crate) fn claim<'a, T>(mutex: &'a Mutex<T>, what: &str) -> Result<MutexGuard<'a, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Ok(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => {
+            Err(Error::new(ErrorKind::Busy, format!("another thread is using this {what}")))
+        }
+    }
+}
