@@ -1,0 +1,167 @@
+/*
+ * execute.c
+ *		Wait for a plan, decode it straight from the store, and run it.
+ */
+#include "postgres.h"
+
+#include "executor/executor.h"
+#include "executor/tstoreReceiver.h"
+#include "funcapi.h"
+#include "miscadmin.h"
+#include "storage/latch.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/guc.h"
+#include "utils/snapmgr.h"
+#include "utils/wait_event.h"
+
+#include "pg_plancast.h"
+
+PG_FUNCTION_INFO_V1(pg_plancast_execute);
+
+/* How often a running plan looks whether its key has been cancelled. */
+#define ROWS_PER_CHECK 100
+
+/* Sleeps on the doorbell and the latch together, so either ends it at once. */
+static plancast_view
+wait_for_view(plancast_key key)
+{
+	plancast_reader reader = session_reader();
+	plancast_view view;
+	plancast_status status = plancast_reader_wait(reader, key, 0, &view);
+
+	/* A backend that never has to wait never makes a doorbell. */
+	while (status == PLANCAST_TIMED_OUT)
+	{
+		int			doorbell;
+
+		check_status(plancast_doorbell(reader, &doorbell));
+		check_status(plancast_doorbell_clear(reader));
+		status = plancast_reader_wait(reader, key, 0, &view);
+		if (status != PLANCAST_TIMED_OUT)
+			break;
+		(void) WaitLatchOrSocket(MyLatch,
+								 WL_LATCH_SET | WL_SOCKET_READABLE | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
+								 doorbell, PLANCAST_PATIENCE_MS, PG_WAIT_EXTENSION);
+		ResetLatch(MyLatch);
+		CHECK_FOR_INTERRUPTS();
+	}
+	check_status(status);
+	return view;
+}
+
+/* The executor expects the locks that planning would have taken. */
+static void
+lock_relations(const PlannedStmt *stmt)
+{
+	ListCell   *cell;
+
+	foreach(cell, stmt->rtable)
+	{
+		const RangeTblEntry *rte = lfirst_node(RangeTblEntry, cell);
+
+		if (rte->rtekind == RTE_RELATION)
+			LockRelationOid(rte->relid, rte->rellockmode);
+	}
+}
+
+static void
+check_columns(TupleDesc planned, TupleDesc declared)
+{
+	if (planned->natts != declared->natts)
+		ereport(ERROR,
+				(errcode(ERRCODE_DATATYPE_MISMATCH),
+				 errmsg("the plan returns %d columns, but the column definition list has %d",
+						planned->natts, declared->natts)));
+
+	for (int i = 0; i < planned->natts; i++)
+	{
+		const FormData_pg_attribute *is = TupleDescAttr(planned, i);
+		const FormData_pg_attribute *wanted = TupleDescAttr(declared, i);
+
+		if (is->atttypid != wanted->atttypid ||
+			(wanted->atttypmod >= 0 && is->atttypmod != wanted->atttypmod))
+			ereport(ERROR,
+					(errcode(ERRCODE_DATATYPE_MISMATCH),
+					 errmsg("column %d of the plan has type %s, not %s", i + 1,
+							format_type_with_typemod(is->atttypid, is->atttypmod),
+							format_type_with_typemod(wanted->atttypid, wanted->atttypmod))));
+	}
+}
+
+static void
+run_plan(PlannedStmt *stmt, const char *sql, plancast_view view, const ReturnSetInfo *result)
+{
+	DestReceiver *dest = CreateDestReceiver(DestTuplestore);
+	int			guc_level = NewGUCNestLevel();
+	QueryDesc  *desc;
+
+	/* A SELECT can still call a function that writes. */
+	(void) set_config_option("transaction_read_only", "on", PGC_USERSET, PGC_S_SESSION,
+							 GUC_ACTION_SAVE, true, 0, false);
+	SetTuplestoreDestReceiverParams(dest, result->setResult, CurrentMemoryContext, false, NULL, NULL);
+
+	/* The statement's own snapshot dates from before the wait. */
+	PushActiveSnapshot(GetTransactionSnapshot());
+	desc = CreateQueryDesc(stmt, sql, GetActiveSnapshot(), InvalidSnapshot, dest, NULL, NULL, 0);
+	ExecutorStart(desc, 0);
+	check_columns(desc->tupDesc, result->setDesc);
+	do
+	{
+		check_status(plancast_check(view));
+		ExecutorRun(desc, ForwardScanDirection, ROWS_PER_CHECK, false);
+	} while (desc->estate->es_processed == ROWS_PER_CHECK);
+	ExecutorFinish(desc);
+	ExecutorEnd(desc);
+	FreeQueryDesc(desc);
+	PopActiveSnapshot();
+	dest->rDestroy(dest);
+	AtEOXact_GUC(true, guc_level);
+}
+
+static void
+run_view(plancast_view view, instr_time clock, const ReturnSetInfo *result)
+{
+	plancast_bytes bytes;
+	Parcel		parcel;
+	PlannedStmt *stmt;
+	double		viewed_ms;
+	double		decoded_ms;
+
+	check_status(plancast_read(view, PLANCAST_PART_COMMON, &bytes));
+	parcel = parcel_open(bytes);
+	viewed_ms = lap_ms(&clock);
+	stmt = stringToNode(parcel.plan);
+	decoded_ms = lap_ms(&clock);
+	lock_relations(stmt);
+	parcel_check_publisher(&parcel);
+	elog(DEBUG1, "plancast: viewed in %.4f ms, decoded in %.4f ms, locked in %.4f ms",
+		 viewed_ms, decoded_ms, lap_ms(&clock));
+
+	/* The text is used in error reports, which can outlive the view. */
+	run_plan(stmt, pstrdup(parcel.sql), view, result);
+}
+
+Datum
+pg_plancast_execute(PG_FUNCTION_ARGS)
+{
+	plancast_key key = begin_call(fcinfo);
+	plancast_view view;
+	instr_time	clock;
+
+	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
+	INSTR_TIME_SET_CURRENT(clock);
+	view = wait_for_view(key);
+
+	/* An error that a subtransaction catches does not release the session. */
+	PG_TRY();
+	{
+		run_view(view, clock, (ReturnSetInfo *) fcinfo->resultinfo);
+	}
+	PG_FINALLY();
+	{
+		plancast_release(view);
+	}
+	PG_END_TRY();
+	return (Datum) 0;
+}

@@ -1,0 +1,143 @@
+/*
+ * parcel.c
+ *		The bytes that are published: a Parcel's strings, each with its NUL.
+ *
+ * A plan is full of OIDs, and the format of nodes belongs to one build.  Read
+ * anywhere else it could crash the backend, so both are checked first.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "catalog/catversion.h"
+#include "catalog/pg_type.h"
+#include "lib/stringinfo.h"
+#include "miscadmin.h"
+#include "storage/lock.h"
+#include "storage/proc.h"
+#include "utils/builtins.h"
+#include "utils/fmgrprotos.h"
+
+#include "pg_plancast.h"
+
+#define PARCEL_MAGIC "pg_plancast 1"
+
+/* version() is the running server's, whatever this module was compiled with. */
+static char *
+this_build(void)
+{
+	return psprintf("%s, catalog %d",
+					TextDatumGetCString(DirectFunctionCall1(pgsql_version, 0)),
+					CATALOG_VERSION_NO);
+}
+
+static char *
+this_database(void)
+{
+	return psprintf("database %u of cluster " UINT64_FORMAT, MyDatabaseId, GetSystemIdentifier());
+}
+
+static void
+append_field(StringInfo out, const char *field)
+{
+	appendBinaryStringInfo(out, field, strlen(field) + 1);
+}
+
+/*
+ * A constant of an anonymous row type refers to a descriptor by a number that
+ * only this backend knows.  nodeToString escapes braces and spaces in names
+ * and writes datums as numbers, so these patterns match nothing else.
+ */
+static bool
+has_record_constant(const char *plan)
+{
+	return strstr(plan, "{CONST :consttype " CppAsString2(RECORDOID) " ") ||
+		strstr(plan, "{CONST :consttype " CppAsString2(RECORDARRAYOID) " ");
+}
+
+plancast_bytes
+parcel_pack(const char *sql, const PlannedStmt *stmt)
+{
+	const char *plan = nodeToString(stmt);
+	StringInfoData out;
+
+	if (has_record_constant(plan))
+		ereport(ERROR,
+				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				 errmsg("cannot publish a plan with a constant of type record"),
+				 errhint("Cast the row to a named composite type.")));
+
+	initStringInfo(&out);
+	append_field(&out, PARCEL_MAGIC);
+	append_field(&out, this_build());
+	append_field(&out, this_database());
+	append_field(&out, psprintf("%d/%u", MyProc->backendId, MyProc->lxid));
+	append_field(&out, sql);
+	append_field(&out, plan);
+	return (plancast_bytes) {out.data, out.len};
+}
+
+static void
+pg_attribute_noreturn() not_a_parcel(void)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_DATA_CORRUPTED),
+			 errmsg("the entry was not published by this version of pg_plancast")));
+}
+
+static const char *
+take_field(plancast_bytes *rest)
+{
+	const char *field = rest->data;
+	size_t		length = strnlen(field, rest->size);
+
+	if (length == rest->size)
+		not_a_parcel();
+	*rest = (plancast_bytes) {field + length + 1, rest->size - length - 1};
+	return field;
+}
+
+static void
+require_same(const char *what, const char *theirs, const char *ours)
+{
+	if (strcmp(theirs, ours) != 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("the plan was made for another %s", what),
+				 errdetail("It is for %s, and this is %s.", theirs, ours)));
+}
+
+/* The strings point into the store, and last as long as the view does. */
+Parcel
+parcel_open(plancast_bytes bytes)
+{
+	Parcel		parcel;
+
+	if (strcmp(take_field(&bytes), PARCEL_MAGIC) != 0)
+		not_a_parcel();
+	parcel.build = take_field(&bytes);
+	parcel.database = take_field(&bytes);
+	parcel.transaction = take_field(&bytes);
+	parcel.sql = take_field(&bytes);
+	parcel.plan = take_field(&bytes);
+	require_same("server build", parcel.build, this_build());
+	require_same("database", parcel.database, this_database());
+	return parcel;
+}
+
+/*
+ * Call this with the plan's relations locked.  If the publisher still has its
+ * own locks now, no DDL can have come in between.
+ */
+void
+parcel_check_publisher(const Parcel *parcel)
+{
+	VirtualTransactionId vxid;
+
+	if (sscanf(parcel->transaction, "%d/%u", &vxid.backendId, &vxid.localTransactionId) != 2)
+		not_a_parcel();
+	if (VirtualXactLock(vxid, false))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("the transaction that published the plan has ended"),
+				 errhint("Keep it open until every backend has started to run the plan.")));
+}
