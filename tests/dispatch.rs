@@ -2,8 +2,10 @@
 //! Real processes and sockets are in `shm-tests`.
 #![cfg(feature = "dispatch")]
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, poll};
 use plancast::{
     Coordinator, Deadline, Edge, ErrorKind, Failure, Keep, Link, Peer, Plan, Query, Round, Service,
     StageId, Store, StoreOptions,
@@ -281,4 +283,33 @@ fn a_staged_round_hands_mailboxes_from_group_to_group_and_ends_in_the_coordinato
     bench.assert_empty(&wire);
     let spool = bench.dir.path().join("mail").read_dir().unwrap().next().unwrap().unwrap();
     assert!(spool.path().read_dir().unwrap().all(|file| !file.unwrap().path().is_dir()));
+}
+
+#[test]
+fn a_task_is_never_queued_behind_one_that_it_streams_to() {
+    let wire = Bench::small().connect();
+    let host = wire.link.host();
+    let round = || wire.round(1).queue().place(FIRST, host, [4]).place(StageId(1), host, [4]);
+    let error = wire.coordinator.dispatch(&chain(2, Edge::Streaming), round(), LONG).unwrap_err();
+    assert!(error.to_string().contains("worker 4 has tasks of stages 0 and 1"), "{error}");
+    assert!(
+        wire.coordinator.dispatch(&chain(2, Edge::Materialized), round().staged(), LONG).is_ok()
+    );
+}
+
+#[test]
+fn successes_ring_the_writer_only_when_their_group_can_end() {
+    let mut bench = Bench::small();
+    let wire = bench.connect();
+    let mut inboxes = Vec::from_iter((0..40).map(|id| bench.store.inbox(id).unwrap()));
+    let query = wire
+        .dispatch(&chain(1, Edge::Streaming), wire.round(1).place(FIRST, wire.link.host(), 0..40));
+    bench.settle(&wire);
+    for (done, inbox) in (1..).zip(&mut inboxes) {
+        inbox.next(LONG).unwrap().succeed(&[]).unwrap();
+        let bell = PollFd::new(bench.service.doorbell().as_fd(), PollFlags::POLLIN);
+        assert_eq!(poll(&mut [bell], 0_u8).unwrap() == 1, done == 40);
+    }
+    bench.settle(&wire);
+    assert_eq!(query.wait().unwrap().tasks.len(), 40);
 }

@@ -64,7 +64,8 @@ pub(super) struct Hello {
     pub(super) newest: u32,
 }
 
-/// Publishes a round for keyed readers, or starts one group's tasks.
+/// Publishes a round for keyed readers, or starts one group's tasks. With neither, it only has the
+/// host get the plan, ready for a later group.
 #[derive(Clone, prost::Message)]
 pub(super) struct Start {
     /// The coordinator's number for the query. It is never reused, so nothing stale can match it.

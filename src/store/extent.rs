@@ -59,8 +59,8 @@ impl Segment {
 /// How one process reaches an extent.
 #[derive(Debug)]
 struct Window {
-    /// An extent of the tail has a mapping of its own.
-    overflow: Option<Mapping>,
+    /// An extent of the tail has a mapping of its own, boxed to keep views small.
+    overflow: Option<Box<Mapping>>,
     start: usize,
     len: usize,
 }
@@ -82,7 +82,7 @@ impl Window {
         } else if segment.is_overflow(extent) && end <= file::metadata(&segment.file)?.len() {
             let mapping = Mapping::new(&segment.file, extent.offset, len, access)?;
             mapping.prefer_huge_pages();
-            Ok(Self { overflow: Some(mapping), start: 0, len })
+            Ok(Self { overflow: Some(Box::new(mapping)), start: 0, len })
         } else {
             Err(segment.damaged("an entry lies outside the file"))
         }
@@ -139,7 +139,7 @@ impl Published {
     fn lend<'a>(&'a self, window: &'a Window) -> Result<&'a [u8]> {
         let attachment = self.pin.attachment();
         attachment.check_process()?;
-        let mapping = window.overflow.as_ref().unwrap_or(&attachment.segment.arena);
+        let mapping = window.overflow.as_deref().unwrap_or(&attachment.segment.arena);
         // SAFETY: the entry was LIVE under our pin, so its writer is done with the bytes, and no
         // other gets them until the entry is FREE. That needs our bit clear, which outlasts the
         // borrow, in this process as just checked. A round's plan was LIVE when the round linked
@@ -192,7 +192,7 @@ impl Unpublished {
     pub(super) fn bytes(&mut self) -> Result<&mut [u8]> {
         let attachment = self.pin.attachment();
         attachment.check_process()?;
-        let mapping = self.window.overflow.as_ref().unwrap_or(&self.arena);
+        let mapping = self.window.overflow.as_deref().unwrap_or(&self.arena);
         // SAFETY: readers touch the bytes only once the entry is LIVE, and `Reservation::commit`
         // consumes the owner of this value to make it so. A cancel closes the entry but cannot free
         // it under our pin. `&mut self` excludes this process's other threads.

@@ -11,6 +11,9 @@
 //! worker: the slot is not reused until the inbox is IDLE. If the writer goes, its reaper resets
 //! the inbox, or marks a running task as cancelled and orphaned, for the worker to reset.
 
+#[cfg(feature = "dispatch")]
+mod assigning;
+
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,11 +23,14 @@ use super::entry::EntryRef;
 use super::extent::Extent;
 use super::layout::{INLINE_OUTCOME_BYTES, store_bytes};
 use super::segment::Segment;
+use super::signal::{GANG_SIZE, Gang};
 use super::view::View;
 use crate::error::error;
-use crate::sys::sync::{AcqRel, Acquire, Relaxed, Release, fence};
+use crate::sys::sync::{AcqRel, Acquire, Relaxed, Release, SeqCst, fence};
 use crate::sys::{crash_point, file};
 use crate::{Error, Key, Result};
+#[cfg(feature = "dispatch")]
+pub(crate) use assigning::{Assignment, Collected, Refusal};
 
 // An inbox's word: the phase in bits 0–2, flags 3–6, the writer's slot 8–23, and above them a
 // sequence that each opening and each task increments.
@@ -80,8 +86,36 @@ impl Segment {
     }
 
     pub(super) fn wake_worker(&self, slot: usize) {
-        self.inboxes[slot].signal.raise();
-        self.ring(slot);
+        self.wake_workers([slot]);
+    }
+
+    /// Makes one system call for each run of slots that are in one gang.
+    pub(super) fn wake_workers(&self, slots: impl IntoIterator<Item = usize>) {
+        let (mut slots, mut members) = (slots.into_iter().peekable(), 0);
+        while let Some(slot) = slots.next() {
+            members |= u32::from(self.inboxes[slot].signal.take_sleepers()) << (slot % GANG_SIZE);
+            self.ring(slot);
+            if members != 0 && slots.peek().is_none_or(|next| next / GANG_SIZE != slot / GANG_SIZE)
+            {
+                self.gang_of(slot).wake(std::mem::take(&mut members));
+            }
+        }
+    }
+
+    fn gang_of(&self, slot: usize) -> &Gang {
+        &self.inboxes[slot - slot % GANG_SIZE].gang
+    }
+
+    /// Tells a writer of an outcome. It sends successes in batches, so they wake it only when there
+    /// are enough to end some group. The count is a hint: the writer also looks on a timer.
+    fn tell_writer(&self, writer: usize, is_urgent: bool) {
+        let Some(record) = self.slots.get(writer) else { return };
+        fence(SeqCst); // Pairs with the one in `arm`: the writer sees the outcome, or we its quorum.
+        let before = record.quorum.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        crash_point!("quorum.counted");
+        if is_urgent || !before.is_ok_and(|left| left > 1) {
+            self.ring(writer);
+        }
     }
 
     /// Punches out a long outcome, if the inbox is still on the task that `word` belongs to.
@@ -167,10 +201,12 @@ impl Attachment {
 
     /// Sleeps for at most `longest` unless `ready`, which is tested once the wake-up is assured.
     pub(crate) fn sleep_on_inbox(&self, longest: Duration, ready: impl FnOnce() -> bool) {
-        let signal = &self.segment.inboxes[self.slot].signal;
-        let ticket = signal.announce();
+        let (signal, gang) =
+            (&self.segment.inboxes[self.slot].signal, self.segment.gang_of(self.slot));
+        let ticket = gang.ticket();
+        signal.announce();
         if !ready() {
-            signal.sleep(ticket, longest);
+            gang.sleep(ticket, self.slot % GANG_SIZE, longest);
         }
     }
 
@@ -221,7 +257,7 @@ impl Attachment {
     }
 
     /// Ends the running task with `outcome`. After an error it is still running.
-    pub(crate) fn report(&self, outcome: &[u8]) -> Result<()> {
+    pub(crate) fn report(&self, outcome: &[u8], is_urgent: bool) -> Result<()> {
         let (segment, inbox) = (&*self.segment, &self.segment.inboxes[self.slot]);
         let len = outcome.len() as u64;
         if outcome.len() <= INLINE_OUTCOME_BYTES {
@@ -253,133 +289,7 @@ impl Attachment {
             })
         });
         crash_point!("inbox.done");
-        before.inspect(|before| segment.ring(writer_of(*before)));
+        before.inspect(|before| segment.tell_writer(writer_of(*before), is_urgent));
         Ok(())
-    }
-}
-
-#[cfg(feature = "dispatch")]
-pub(crate) use assigning::{Assignment, Collected, Refusal};
-
-/// The writer's side.
-#[cfg(feature = "dispatch")]
-mod assigning {
-    use std::collections::HashMap;
-
-    use super::*;
-    use crate::store::layout::load_bytes;
-
-    /// A task in an inbox. The inbox is this writer's until it has collected or withdrawn it.
-    #[derive(Debug)]
-    pub(crate) struct Assignment {
-        slot: usize,
-    }
-
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(crate) enum Refusal {
-        Absent,
-        Busy,
-    }
-
-    pub(crate) enum Collected {
-        Outcome(Result<Vec<u8>>),
-        WorkerGone,
-    }
-
-    impl Attachment {
-        /// Gives `worker` the task at `position` of a round. `directory` remembers workers' slots.
-        pub(crate) fn assign(
-            &self,
-            directory: &mut HashMap<u32, usize>,
-            worker: u32,
-            round: EntryRef,
-            position: u32,
-        ) -> std::result::Result<Assignment, Refusal> {
-            let segment = &*self.segment;
-            let is_there =
-                |slot: &usize| segment.worker_in(*slot).is_some_and(|(id, _)| id == worker);
-            if !directory.get(&worker).is_some_and(is_there) {
-                directory.clear();
-                directory.extend(
-                    segment
-                        .used_slots()
-                        .filter_map(|slot| Some((segment.worker_in(slot)?.0, slot))),
-                );
-            }
-            let slot = *directory.get(&worker).ok_or(Refusal::Absent)?;
-            // The sequence in the word makes the swap fail if the slot has changed hands.
-            segment
-                .change_inbox(slot, |word| {
-                    (word & PHASE == IDLE && is_there(&slot)).then(|| {
-                        word.wrapping_add(SEQUENCE_ONE) | (self.slot as u64) << 8 | FILLING
-                    })
-                })
-                .ok_or(Refusal::Busy)?;
-            crash_point!("inbox.filling");
-            // Relaxed: published by ASSIGNED.
-            let inbox = &segment.inboxes[slot];
-            inbox.entry.store(round.index as u32, Relaxed);
-            inbox.generation.store(round.generation, Relaxed);
-            inbox.position.store(position, Relaxed);
-            inbox.outcome_len.store(0, Relaxed);
-            crash_point!("inbox.filled");
-            // If the worker has left meanwhile, the task is lost as if it had left a moment later.
-            segment.change_inbox(slot, |word| {
-                Some(with_phase(word, if word & OPEN == 0 { LOST } else { ASSIGNED }))
-            });
-            crash_point!("inbox.assigned");
-            segment.wake_worker(slot);
-            Ok(Assignment { slot })
-        }
-
-        /// Takes the task's ending, if it has one, and frees the inbox.
-        pub(crate) fn collect(&self, assignment: &Assignment, max_bytes: u64) -> Option<Collected> {
-            let (segment, slot) = (&*self.segment, assignment.slot);
-            let word = segment.inbox_word(slot);
-            let collected = match word & PHASE {
-                ASSIGNED | RUNNING => return None,
-                DONE => Collected::Outcome(self.read_outcome(slot, max_bytes)),
-                _ => Collected::WorkerGone,
-            };
-            segment.discard_outcome(slot, word);
-            segment.change_inbox(slot, |word| Some(idle(word)));
-            crash_point!("inbox.collected");
-            Some(collected)
-        }
-
-        fn read_outcome(&self, slot: usize, max_bytes: u64) -> Result<Vec<u8>> {
-            // Relaxed: published by DONE.
-            let inbox = &self.segment.inboxes[slot];
-            let (offset, len) =
-                (inbox.outcome_offset.load(Relaxed), inbox.outcome_len.load(Relaxed));
-            if len <= INLINE_OUTCOME_BYTES as u64 {
-                return Ok(load_bytes(inbox.outcome.as_flattened(), len));
-            }
-            if len > max_bytes {
-                return Err(error!(
-                    TooLarge,
-                    "an outcome of {len} bytes is over the limit of {max_bytes}"
-                ));
-            }
-            let mut outcome = vec![0; len as usize];
-            self.segment
-                .file
-                .read_exact_at(&mut outcome, offset)
-                .map_err(|e| Error::os("read an outcome", e))?;
-            Ok(outcome)
-        }
-
-        /// Withdraws the task if the worker has not started it, and returns true; that frees the
-        /// inbox. Otherwise tells the worker to stop, and the ending is still to be collected.
-        pub(crate) fn stop_task(&self, assignment: &Assignment, gracefully: bool) -> bool {
-            let before = self.segment.change_inbox(assignment.slot, |word| match word & PHASE {
-                ASSIGNED => Some(idle(word)),
-                RUNNING => Some(word | if gracefully { FINISH } else { CANCEL }),
-                _ => None,
-            });
-            crash_point!("inbox.stopped");
-            self.segment.wake_worker(assignment.slot);
-            before.is_some_and(|word| word & PHASE == ASSIGNED)
-        }
     }
 }

@@ -4,7 +4,7 @@
 //! used. A link holds an index plus one, so that zero is "none" and a zeroed file is empty.
 //! Changing anything here means a new `geometry::VERSION`.
 
-use super::signal::Signal;
+use super::signal::{Gang, Signal};
 use crate::Key;
 use crate::sys::map::shared_record;
 use crate::sys::sync::{AtomicU32, AtomicU64, Relaxed};
@@ -92,11 +92,13 @@ shared_record! {
         pub(super) pid: AtomicU32,
         /// Origin and session, if the word says that the slot owns a session.
         pub(super) owned_session: [AtomicU64; 2],
-        // The rest is for `stat`, and written only by the owner. A zero time is "not now".
+        // The next four are for `stat`, and written only by the owner. A zero time is "not now".
         pub(super) attached_at_ms: AtomicU64,
         pub(super) holding_since_ms: AtomicU64,
         pub(super) waiting_since_ms: AtomicU64,
         pub(super) waiting_for: KeyCell,
+        /// A writer sets how many successes are worth ringing for, and its workers count them down.
+        pub(super) quorum: AtomicU32,
     }
 }
 
@@ -108,7 +110,7 @@ shared_record! {
     Inbox, 512 bytes, align 64 {
         /// An `InboxWord`.
         pub(super) word: AtomicU64,
-        /// Raised when a task is assigned or told to stop.
+        /// Where the worker announces that it sleeps until a task is assigned or told to stop.
         pub(super) signal: Signal,
         /// The engine's id for the worker. Written before the inbox opens.
         pub(super) worker: AtomicU32,
@@ -120,6 +122,8 @@ shared_record! {
         pub(super) outcome_offset: AtomicU64,
         pub(super) outcome_len: AtomicU64,
         pub(super) outcome: [[AtomicU64; 8]; 7],
+        /// Used in every 32nd inbox, by it and the 31 after it.
+        pub(super) gang: Gang,
     }
 }
 

@@ -10,12 +10,13 @@
 use std::time::Duration;
 
 use crate::sys::map::shared_record;
-use crate::sys::sync::{AtomicU32, Relaxed, SeqCst, fence};
+use crate::sys::sync::{Acquire, AtomicU32, Relaxed, Release, SeqCst, fence};
 use crate::sys::{crash_point, futex};
 
 /// Together with the sweep interval, this bounds how long a death goes unnoticed.
-pub(crate) const WAIT_SLICE: Duration = Duration::from_millis(400);
+pub(crate) const WAIT_SLICE: Duration = Duration::from_millis(500);
 
+const EVERYONE: u32 = u32::MAX;
 const SLEEPERS: u32 = 1;
 const DOORBELLS: u32 = 2;
 const FLAGS: u32 = SLEEPERS | DOORBELLS;
@@ -50,25 +51,65 @@ impl Signal {
     }
 
     pub(super) fn sleep(&self, ticket: Ticket, longest: Duration) {
-        futex::wait(&self.word, ticket.0, longest);
+        futex::wait(&self.word, ticket.0, EVERYONE, longest);
     }
 
     /// Wakes the sleepers, and returns whether there are doorbells to ring too.
     #[inline]
     pub(super) fn raise(&self) -> bool {
-        fence(SeqCst); // Pairs with the fence in `set`.
-        self.word.load(Relaxed) & FLAGS != 0 && self.wake()
+        let announced = self.take_announcements();
+        if announced & SLEEPERS != 0 {
+            futex::wake_all(&self.word, EVERYONE);
+            crash_point!("signal.woken");
+        }
+        announced & DOORBELLS != 0
     }
 
-    fn wake(&self) -> bool {
+    /// Like [`Self::raise`], but leaves the waking to a caller whose sleepers are in a [`Gang`].
+    pub(super) fn take_sleepers(&self) -> bool {
+        self.take_announcements() & SLEEPERS != 0
+    }
+
+    #[inline]
+    fn take_announcements(&self) -> u32 {
+        fence(SeqCst); // Pairs with the fence in `set`.
+        if self.word.load(Relaxed) & FLAGS == 0 {
+            return 0;
+        }
         // Clears the flags and counts one. Relaxed: the fences order everything else.
         let (Ok(before) | Err(before)) =
             self.word.fetch_update(Relaxed, Relaxed, |word| Some((word | FLAGS).wrapping_add(1)));
         crash_point!("signal.cleared");
-        if before & SLEEPERS != 0 {
-            futex::wake_all(&self.word);
-            crash_point!("signal.woken");
-        }
-        before & DOORBELLS != 0
+        before
+    }
+}
+
+/// How many inboxes share a [`Gang`]: one for each bit of a futex's set.
+pub(super) const GANG_SIZE: usize = 32;
+
+shared_record! {
+    /// A futex word on which several inboxes sleep, each under its own bit, so that one system call
+    /// wakes all the workers of a round and no others. Each still announces on its own [`Signal`].
+    Gang, 4 bytes, align 4 {
+        wakeups: AtomicU32,
+    }
+}
+
+impl Gang {
+    /// Call this before announcing.
+    pub(super) fn ticket(&self) -> Ticket {
+        // Acquire: pairs with `wake`. A waker that this has seen cannot clear the announcement to come.
+        Ticket(self.wakeups.load(Acquire))
+    }
+
+    pub(super) fn sleep(&self, ticket: Ticket, member: usize, longest: Duration) {
+        futex::wait(&self.wakeups, ticket.0, 1 << member, longest);
+    }
+
+    pub(super) fn wake(&self, members: u32) {
+        self.wakeups.fetch_add(1, Release); // Pairs with `ticket`.
+        crash_point!("gang.counted");
+        futex::wake_all(&self.wakeups, members);
+        crash_point!("gang.woken");
     }
 }

@@ -25,21 +25,23 @@ pub(crate) mod futex {
 
     // All the threads of a model take turns on one real thread.
     std::thread_local! {
-        static SLEEPERS: RefCell<Vec<(*const AtomicU32, Thread)>> = RefCell::default();
+        static SLEEPERS: RefCell<Vec<(*const AtomicU32, u32, Thread)>> = RefCell::default();
     }
 
-    pub(crate) fn wait(word: &AtomicU32, expected: u32, _longest: Duration) {
+    pub(crate) fn wait(word: &AtomicU32, expected: u32, bits: u32, _longest: Duration) {
         // Like the kernel, a swap sees the latest value. No other thread runs before the park.
         if word.compare_exchange(expected, expected, Relaxed, Relaxed).is_ok() {
-            SLEEPERS.with_borrow_mut(|sleepers| sleepers.push((word, thread::current())));
+            SLEEPERS.with_borrow_mut(|sleepers| sleepers.push((word, bits, thread::current())));
             thread::park();
         }
     }
 
-    pub(crate) fn wake_all(word: &AtomicU32) {
+    pub(crate) fn wake_all(word: &AtomicU32, bits: u32) {
         let woken: Vec<_> = SLEEPERS.with_borrow_mut(|sleepers| {
-            sleepers.extract_if(.., |(on, _)| std::ptr::eq(*on, word)).collect()
+            sleepers
+                .extract_if(.., |(on, own, _)| std::ptr::eq(*on, word) && *own & bits != 0)
+                .collect()
         });
-        woken.iter().for_each(|(_, thread)| thread.unpark());
+        woken.iter().for_each(|(.., thread)| thread.unpark());
     }
 }

@@ -134,13 +134,15 @@ impl Attachment {
     /// Reports `ending`. If there is no memory for it, reports that instead, in a record small
     /// enough to need none.
     pub(super) fn report_briefly(&self, ending: &Ending) -> Result<()> {
-        self.report(&ending.encode()).inspect_err(|error| {
-            let mut record = Ending::Failed(error.clone().into()).encode();
-            if record.len() > crate::store::INLINE_OUTCOME_BYTES {
-                record = Ending::Failed(crate::Failure::new(0, "the outcome could not be stored"))
-                    .encode();
-            }
-            let _ = self.report(&record);
-        })
+        self.report(&ending.encode(), matches!(ending, Ending::Failed(_) | Ending::Skipped))
+            .inspect_err(|error| {
+                let mut record = Ending::Failed(error.clone().into()).encode();
+                if record.len() > crate::store::INLINE_OUTCOME_BYTES {
+                    record =
+                        Ending::Failed(crate::Failure::new(0, "the outcome could not be stored"))
+                            .encode();
+                }
+                let _ = self.report(&record, true);
+            })
     }
 }

@@ -16,7 +16,9 @@ fn independent_groups_run_side_by_side_and_their_consumer_waits_for_both() -> Ou
     eventually("one producer is done", || {
         matches!(cluster[0].vitals(), Vitals { tasks: 0, queries: 1, .. })
     });
-    assert_eq!(cluster[2].vitals().bytes_received, 0);
+    eventually("the consumer's host has the plan, and no task", || {
+        matches!(cluster[2].vitals(), Vitals { tasks: 0, queries: 1, plans: 1, .. })
+    });
     cluster[1].workers[0].proceed();
 
     let outcomes = query.wait()?;
@@ -71,7 +73,13 @@ fn a_failure_or_a_missing_mailbox_stops_everything_downstream() {
         let query = cluster.start(&plan, cluster.relay(&[0, 0, 1]));
         assert_fails(query.wait(), ErrorKind::Failed, words);
     }
-    assert_eq!(cluster[1].vitals().peers, 0);
+    eventually("the consumer's host has heard all", || {
+        matches!(cluster[1].vitals(), Vitals { peers: 1, queries: 0, plans: 0, .. })
+    });
+    assert!(
+        cluster[1].store.stat().unwrap().counters.published <= 2,
+        "more than the two plans was published"
+    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Checking a round, and sending its groups as they become ready.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use bytes::Bytes;
 use prost::Message as _;
@@ -14,7 +14,7 @@ use crate::protocol::message::{self, Body, Common, Mailboxes, Message, Start, mi
 use crate::protocol::round::{Host, Round};
 use crate::protocol::schedule::Schedule;
 use crate::protocol::wire_plan::WirePlan;
-use crate::{Deadline, Keep, Result};
+use crate::{Deadline, Edge, Keep, Result, StageId};
 
 impl Dispatcher {
     pub(crate) fn dispatch(
@@ -90,9 +90,23 @@ impl Dispatcher {
             self.queries.remove(&id);
             return Err(error);
         }
+        self.prepare_later_hosts(id);
         self.set_timer(id);
         self.conclude_if_complete(id);
         Ok(id)
+    }
+
+    /// Gets the plan to the hosts of later waves while the first runs, so that no barrier waits for it.
+    fn prepare_later_hosts(&mut self, id: QueryId) {
+        let Some(query) = self.queries.get(&id) else { return };
+        let later: Vec<_> = query
+            .schedule
+            .hosts
+            .iter()
+            .filter(|host| !query.contacted.contains(host))
+            .copied()
+            .collect();
+        later.into_iter().for_each(|host| self.send_start(id, host, Start::default()));
     }
 
     /// Sends `starts`, and those of every group that has become ready. After an error nothing has
@@ -179,12 +193,36 @@ fn schedule(plan: &WirePlan, round: &mut Round) -> Result<Schedule> {
         ));
     }
     round.readers.values().try_for_each(|keep| keep.validate(usize::MAX))?;
+    if round.queue {
+        refuse_waiting_for_itself(plan, round, &placed)?;
+    }
     let graph = if round.staged {
         Groups::staged(&placed, &view.edges()?)?
     } else {
         Groups::unstaged(placed)
     };
     Schedule::new(&round.placement, graph)
+}
+
+/// Tasks that stream to each other must run at the same time, which one worker cannot do.
+fn refuse_waiting_for_itself(plan: &WirePlan, round: &Round, placed: &[StageId]) -> Result<()> {
+    let mut edges = plan.plan.view().edges()?;
+    edges.retain(|(.., kind)| *kind != Edge::Materialized);
+    for stages in Groups::staged(placed, &edges)?.stages.iter().filter(|stages| stages.len() > 1) {
+        let mut given = HashMap::new();
+        for stage in stages {
+            for place @ (_, worker) in round.placement[stage].iter().flatten() {
+                if let Some(other) = given.insert(place, stage) {
+                    return Err(error!(
+                        InvalidInput,
+                        "worker {worker} has tasks of stages {other} and {stage}, which must run at the \
+                         same time because their group streams; give each task its own worker"
+                    ));
+                }
+            }
+        }
+    }
+    Ok(())
 }
 
 fn readers(keep: &Keep) -> message::Readers {

@@ -190,7 +190,7 @@ impl Service {
         self.step_without_clearing()
     }
 
-    /// Rings when a worker has an outcome. [`step`](Self::step) clears it.
+    /// Rings when workers have outcomes worth sending. [`step`](Self::step) clears it.
     pub fn doorbell(&self) -> &Doorbell {
         &self.doorbell
     }
@@ -216,18 +216,19 @@ impl Service {
         attachment.check_process()?;
         attachment.sweep_if_due();
         attachment.segment.check_present()?;
-        // Armed before looking, so that an outcome either is seen below or rings.
-        attachment.arm(None);
         self.must_retry = false;
         if self.ticked.elapsed() >= TICK {
             self.ticked = Instant::now();
+            self.collect_outcomes();
             self.inspect_runs();
             self.report_unsent();
         }
         self.do_chores();
-        self.collect_outcomes();
-        self.assign_queued();
-        self.advance_waiting();
+        if !self.waiting.is_empty() {
+            self.collect_outcomes();
+            self.advance_waiting();
+        }
+        self.tend_inboxes();
         Ok(match () {
             () if self.must_retry => RETRY,
             () if self.runs.is_empty() && self.tasks.len() == 0 => WAIT_SLICE,

@@ -189,6 +189,10 @@ impl Service {
         else {
             return Ok(());
         };
+        if start.group.is_none() && start.readers.is_none() {
+            self.runs.entry(id).and_modify(|run| drop(run.unpublished.pop_front()));
+            return Ok(());
+        }
         let common = &run.common;
         let locations = common.mailboxes.clone().zip(run.dir.as_ref());
         let locations = locations

@@ -78,6 +78,7 @@ impl Service {
         };
         let wave = run.waves.entry(group).insert_entry(wave).into_mut();
         let Tasks { assigned, queued, directory } = &mut self.tasks;
+        let (first, mut result) = (assigned.len(), Ok(()));
         for (position, &message::Task { worker, stage, .. }) in (0..).zip(tasks) {
             let task = Task { run: id, group, entry, position };
             let attempt = match queued.contains_key(&worker) {
@@ -98,14 +99,18 @@ impl Service {
                     } else {
                         "is busy with another task"
                     };
-                    return Err(error!(
+                    result = Err(error!(
                         Busy,
                         "worker {worker} {state}, so stage {stage} cannot start; use Round::queue to wait for it"
                     ));
+                    break;
                 }
             }
         }
-        Ok(())
+        self.writer
+            .attachment
+            .wake_assigned(assigned[first..].iter().map(|(_, assignment)| assignment));
+        result
     }
 
     pub(super) fn assign_queued(&mut self) {
@@ -115,6 +120,7 @@ impl Service {
                 && let Ok(assignment) =
                     self.writer.attachment.assign(directory, *worker, task.entry, task.position)
             {
+                self.writer.attachment.wake_assigned([&assignment]);
                 assigned.push((task, assignment));
                 backlog.pop_first();
             }
@@ -123,8 +129,32 @@ impl Service {
         self.must_retry |= !queued.is_empty();
     }
 
-    pub(super) fn collect_outcomes(&mut self) {
-        let mut next = 0;
+    /// Collects outcomes and refills inboxes, and leaves the doorbell armed for what comes next.
+    pub(super) fn tend_inboxes(&mut self) {
+        self.collect_outcomes();
+        loop {
+            self.assign_queued();
+            self.writer.attachment.await_outcomes(self.quorum());
+            // An outcome from before the quorum was set has not counted towards it.
+            if !self.collect_outcomes() {
+                return;
+            }
+        }
+    }
+
+    /// The fewest successes that could end a group, or free an inbox that a task is waiting for.
+    fn quorum(&self) -> usize {
+        let waves =
+            || self.runs.values().flat_map(|run| run.waves.values()).map(|wave| wave.outstanding);
+        // Otherwise some task is queued, or has outlived its query.
+        let all_counted =
+            self.tasks.queued.is_empty() && waves().sum::<usize>() == self.tasks.assigned.len();
+        waves().min().filter(|_| all_counted).unwrap_or(1)
+    }
+
+    /// Returns whether there were any.
+    pub(super) fn collect_outcomes(&mut self) -> bool {
+        let (before, mut next) = (self.tasks.assigned.len(), 0);
         while let Some((task, assignment)) = self.tasks.assigned.get(next) {
             let Some(collected) =
                 self.writer.attachment.collect(assignment, MAX_RECORD_BYTES as u64)
@@ -143,6 +173,7 @@ impl Service {
             self.tasks.assigned.swap_remove(next);
             self.record(task, record);
         }
+        self.tasks.assigned.len() != before
     }
 
     /// Withdraws a run's tasks that have not started, and tells the others to stop.

@@ -19,14 +19,16 @@ impl World {
     }
 
     fn assign(&self, round: EntryRef) -> Option<Assignment> {
-        self.writer.attachment.assign(&mut HashMap::new(), WORKER, round, 0).ok()
+        let task = self.writer.attachment.assign(&mut HashMap::new(), WORKER, round, 0).ok();
+        self.writer.attachment.wake_assigned(&task);
+        task
     }
 
     /// Runs the worker's task, if it has one.
     fn run_task(&self, worker: &Arc<Attachment>) -> bool {
         let Some(started) = worker.start_task() else { return false };
         self.verify(&started.unwrap().0);
-        worker.report(b"rows").unwrap();
+        worker.report(b"rows", false).unwrap();
         true
     }
 

@@ -40,8 +40,8 @@ mutation 'checking the word before pinning' entries::an_acquire attachment.rs \
     'let pin = «self.hold(index, word)»;' \
     'let same = self.segment.word(index) == word; let pin = self.hold(index, word); fence(SeqCst); return same.then_some(pin)'
 mutation 'looking for a task before announcing the sleep' inboxes::a_task_wakes inbox.rs \
-    'let ticket = «signal.announce()»;' \
-    'if !ready() { signal.sleep(signal.announce(), longest) } return'
+    '«signal.announce()»;' \
+    'if !ready() { signal.announce(); gang.sleep(ticket, self.slot % GANG_SIZE, longest) } return'
 mutation 'looking for rounds before holders' entries::a_round_that_races entry.rs \
     'if «self.is_held(index, word)» {' \
     'self.rounds_of(index).next().is_some() || self.is_held(index, Word(0))'
