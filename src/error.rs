@@ -103,12 +103,12 @@ impl Error {
         self.0.kind
     }
 
-    /// The address or name of the host where a query's trouble began, if it began on one.
+    /// The address or name of the host that reported a query's trouble, or was lost.
     pub fn host(&self) -> Option<&str> {
         self.0.host.as_deref()
     }
 
-    /// What the worker reported, if a task's failure is the cause.
+    /// The task's failure, if that is the cause.
     pub fn failure(&self) -> Option<&Failure> {
         self.0.failure.as_ref()
     }

@@ -39,7 +39,12 @@ impl Failure {
         Self { is_consequence: true, ..self }
     }
 
-    /// The engine's code.
+    /// `Failed`, unless it was made from an [`Error`] of another kind.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The engine's code. It is 0 if plancast made the failure, as for a worker that died.
     pub fn code(&self) -> i32 {
         self.code
     }

@@ -58,7 +58,7 @@ pub struct Create {
     pub target: Target,
     /// Memory to reserve for a new store, tables included [default: 32MiB]
     #[arg(long, value_parser = parse_size)]
-    size: Option<u64>,
+    pub size: Option<u64>,
     /// Its entries, for live keys and tombstones [default: 5120, fewer under 15MiB]
     #[arg(long, value_name = "N")]
     entries: Option<u32>,
@@ -141,8 +141,10 @@ impl Publish {
         let (key, keep, timeout) = (self.delivery.key, self.delivery.keep(), self.patience.timeout);
         let input = Input::open(&self.delivery.file)?;
         let Some(len) = input.len else {
-            let bytes = input
-                .read(store.stat()?.max_plan_bytes, "create the store with a higher --max-plan")?;
+            let bytes = input.read(
+                store.stat()?.max_plan_bytes,
+                "create the store with a higher --max-plan and --max-overflow",
+            )?;
             return Ok(writer.publish(key, &bytes, keep, timeout)?);
         };
         let mut reservation = writer.reserve(key, len as usize, keep, timeout)?;

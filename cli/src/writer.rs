@@ -62,6 +62,13 @@ impl Args {
         // Caught from here on, so that a signal during start-up leaves nothing behind either.
         let signals = Signals::new([SIGTERM, SIGINT])?;
         let store = self.store.options().open_or_create(&self.store.target.store)?;
+        let arena_bytes = store.stat()?.capacity_bytes;
+        if self.store.size.is_some_and(|size| !(size / 2..size).contains(&arena_bytes)) {
+            tracing::warn!(
+                arena_bytes,
+                "--size applies only to a new store; remove this one to resize it"
+            );
+        }
         let default_dir = DefaultMailboxDir::of(&store);
         let mailbox_dir = self.mailbox_dir.as_ref().unwrap_or(&default_dir.0);
         let build = || Service::builder().mailbox_dir(mailbox_dir).build(&store);

@@ -174,6 +174,13 @@ impl Server {
         &self.service
     }
 
+    /// The service, for also feeding it a [`Link`](crate::Link) over another transport while this
+    /// server serves its mailboxes. [`step`](Self::step) the server rather than the service.
+    pub fn service_mut(&mut self) -> &mut Service {
+        self.patience = Duration::ZERO;
+        &mut self.service
+    }
+
     /// Serves until it is stopped or drained through its [handle](Self::handle).
     ///
     /// # Errors

@@ -220,7 +220,7 @@ fn ready<T>(result: io::Result<T>) -> Result<Option<T>> {
 
 fn unreachable(cause: &io::Error) -> Error {
     match cause.kind() {
-        io::ErrorKind::PermissionDenied => error!(Denied, "the connection was refused: {cause}"),
+        io::ErrorKind::PermissionDenied => error!(Denied, "access was denied: {cause}"),
         _ => error!(Unreachable, "cannot reach it: {cause}; is its writer running?"),
     }
 }

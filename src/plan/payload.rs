@@ -163,7 +163,7 @@ impl<'a> Payload<'a> {
         if self.tag == wanted {
             Ok(())
         } else if !self.tag.is_archive() {
-            Err(error!(WrongType, "expected a {name}, but found opaque bytes; read them as bytes"))
+            Err(error!(WrongType, "expected {name}, but found opaque bytes; read them as bytes"))
         } else if self.tag.0 >> 8 == wanted.0 >> 8 {
             Err(error!(
                 WrongType,
@@ -173,7 +173,7 @@ impl<'a> Payload<'a> {
         } else {
             Err(error!(
                 WrongType,
-                "expected a {name}, but found another type; compare Schema::NAME on both sides"
+                "expected {name}, but found another type; compare Schema::NAME on both sides"
             ))
         }
     }

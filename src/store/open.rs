@@ -52,7 +52,12 @@ impl Store {
     /// `NotFound`; `Denied`; `Damaged` if the file is not a store at all, which is left alone.
     pub fn remove(name: impl AsRef<Path>) -> Result<()> {
         let path = locate(name.as_ref())?;
-        let file = file::open_trusted(&path, None)?;
+        let file = file::open_trusted(&path, None).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => {
+                error!(NotFound, "there is no store at {} to remove", path.display())
+            }
+            _ => error,
+        })?;
         let is_store = Segment::has_magic(&file);
         let segment = match Segment::open(file, path.clone(), false) {
             Err(error) if !is_store => return Err(error),

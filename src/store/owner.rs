@@ -69,11 +69,14 @@ impl Segment {
 }
 
 impl Attachment {
-    /// Becomes the only owner of `scope`, and gives up any other. An older owner that is still
-    /// exiting loses the flag, so however it ends, no waiter hears of it.
+    /// Becomes an owner of `scope`, and gives up any other. A session's older owner that is still
+    /// exiting loses the flag, so however it ends, no waiter hears of it. The store's live owners
+    /// keep theirs, since either may be the one that stays.
     pub(super) fn own(&self, scope: Scope) {
         let record = &self.segment.slots[self.slot];
-        self.segment.depose(|slot, _, other| slot == self.slot || other == scope);
+        self.segment
+            .depose(|slot, _, other| slot == self.slot || scope.is_some() && other == scope);
+        self.segment.forget_dead_store_owners();
         for (cell, part) in record.owned_session.iter().zip(scope.unwrap_or_default()) {
             cell.store(part, Relaxed); // Published by the flag.
             crash_point!("owner.session");

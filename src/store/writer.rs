@@ -237,13 +237,13 @@ impl Writer {
     /// Promises to publish this session's keys, so that readers get `WriterDied` if this process
     /// dies, even for keys that it had not reserved yet. Dropping the writer is not a death.
     ///
-    /// A handle owns one thing at a time, and takes it over from any earlier owner.
+    /// A handle owns one thing at a time, and takes a session over from any earlier owner.
     pub fn own_session(&self, origin: u64, session: u64) -> Result<()> {
         self.enter().map(|_| self.attachment.own(Some([origin, session])))
     }
 
-    /// Like [`own_session`](Self::own_session), for every key. After a death, readers get
-    /// `WriterDied` until another writer attaches.
+    /// Like [`own_session`](Self::own_session), for every key. A store can have several owners.
+    /// Once all are dead, readers get `WriterDied` until another writer attaches.
     pub fn own_store(&self) -> Result<()> {
         self.enter().map(|_| self.attachment.own(None))
     }

@@ -148,7 +148,7 @@ impl Task {
     }
 
     /// Reports a failure, which fails the query. A plancast [`Error`](crate::Error) converts into
-    /// one, and keeps its kind.
+    /// one, and keeps its kind; `Finished` counts as a success.
     ///
     /// # Errors
     /// As for [`succeed`](Self::succeed).
@@ -217,9 +217,10 @@ fn check(attachment: &Attachment, key: Key) -> Result<()> {
         None => attachment.segment.check_present(),
         Some(Halt::Finish) => Err(error!(Finished, "{key} needs no more rows")),
         Some(Halt::Cancel) => Err(attachment.cancel_reason(key)),
-        Some(Halt::WriterGone) => {
-            Err(error!(WriterDied, "{key} was cancelled: this host's writer died"))
-        }
+        Some(Halt::WriterGone) => Err(attachment
+            .segment
+            .verdict(key)
+            .unwrap_or_else(|| error!(WriterDied, "{key} was cancelled: this host's writer died"))),
     }
 }
 

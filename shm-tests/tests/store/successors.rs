@@ -92,3 +92,14 @@ fn an_old_writers_clean_up_cannot_touch_its_successors_entries() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn a_second_owner_that_comes_and_goes_does_not_hide_the_first_ones_death() -> Outcome {
+    let scene = Scene::new();
+    let first = owner(&scene, true);
+    scene.store().writer()?.own_store()?;
+    let waiter = doomed_waiter(&scene, KEY);
+    first.kill();
+    assert_told(&waiter, ErrorKind::WriterDied, "writer died");
+    Ok(())
+}
