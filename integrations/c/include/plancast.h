@@ -147,7 +147,7 @@
 #define PLANCAST_IO 23
 
 /**
- * The longest poll of a doorbell with which deaths are still noticed within a second.
+ * How long to poll a doorbell for, so that deaths are still noticed within a second.
  */
 #define PLANCAST_PATIENCE_MS 400
 
