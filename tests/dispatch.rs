@@ -291,7 +291,10 @@ fn a_task_is_never_queued_behind_one_that_it_streams_to() {
     let host = wire.link.host();
     let round = || wire.round(1).queue().place(FIRST, host, [4]).place(StageId(1), host, [4]);
     let error = wire.coordinator.dispatch(&chain(2, Edge::Streaming), round(), LONG).unwrap_err();
-    assert!(error.to_string().contains("worker 4 has tasks of stages 0 and 1"), "{error}");
+    assert!(
+        error.to_string().contains("worker 4 has a task of stage 0 and one of stage 1"),
+        "{error}"
+    );
     assert!(
         wire.coordinator.dispatch(&chain(2, Edge::Materialized), round().staged(), LONG).is_ok()
     );

@@ -19,7 +19,7 @@ impl Schema for Scan {
     const NAME: &str = "golden.Scan/1";
 }
 
-/// Large enough to be compressed on the wire.
+/// It is compressed in the sample of the wire.
 fn common() -> Vec<u8> {
     b"range table ".repeat(12_000)
 }

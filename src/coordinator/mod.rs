@@ -37,7 +37,7 @@ impl CoordinatorBuilder {
         Self { threadless: true, ..self }
     }
 
-    /// Whether plans of 128 KiB or more are compressed, where that saves an eighth. They are by
+    /// Whether plans of 256 KiB or more are compressed, where that saves an eighth. They are by
     /// default; on a link that is faster than about 1 GB/s, it is quicker not to.
     pub fn compress(self, compress: bool) -> Self {
         Self { compress, ..self }

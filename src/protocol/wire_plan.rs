@@ -12,8 +12,8 @@ use crate::sys::sync::unpoisoned;
 
 pub(super) type Digest = [u8; 32];
 
-/// Below this, compressing takes longer than sending on any network that a cluster would have.
-const COMPRESS_FROM_BYTES: usize = 128 << 10;
+/// Below this, compressing takes longer than it saves on a cluster's network.
+const COMPRESS_FROM_BYTES: usize = 256 << 10;
 
 /// How a coordinator hears that a plan has been dropped. It takes no lock of the coordinator's,
 /// since the last clone can go anywhere, also under that lock.

@@ -107,7 +107,9 @@ impl Published {
         }
         // Relaxed, both: stable while pinned.
         let tag = Tag(segment.entries[index].tag.load(Relaxed));
-        let plan = match segment.plans[index].load(Relaxed) as usize {
+        // Only a round has a link. Not looking saves other readers a page, cold after a wake-up.
+        let link = if tag == Tag::ROUND { segment.plans[index].load(Relaxed) } else { 0 };
+        let plan = match link as usize {
             0 => None,
             link if link > segment.entries.len() => {
                 return Err(segment.damaged("a round has no plan"));

@@ -215,7 +215,7 @@ fn refuse_waiting_for_itself(plan: &WirePlan, round: &Round, placed: &[StageId])
                 if let Some(other) = given.insert(place, stage) {
                     return Err(error!(
                         InvalidInput,
-                        "worker {worker} has tasks of stages {other} and {stage}, which must run at the \
+                        "worker {worker} has a task of stage {other} and one of stage {stage}, which must run at the \
                          same time because their group streams; give each task its own worker"
                     ));
                 }

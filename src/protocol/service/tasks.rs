@@ -132,13 +132,12 @@ impl Service {
     /// Collects outcomes and refills inboxes, and leaves the doorbell armed for what comes next.
     pub(super) fn tend_inboxes(&mut self) {
         self.collect_outcomes();
-        loop {
-            self.assign_queued();
-            self.writer.attachment.await_outcomes(self.quorum());
-            // An outcome from before the quorum was set has not counted towards it.
-            if !self.collect_outcomes() {
-                return;
-            }
+        self.assign_queued();
+        self.writer.attachment.await_outcomes(self.quorum());
+        // An outcome from before the quorum was set has not counted towards it. Ringing, rather
+        // than looping, gives the connections their turn during a long backlog.
+        if self.collect_outcomes() {
+            self.writer.attachment.ring_self();
         }
     }
 
