@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "executor/executor.h"
 #include "executor/tstoreReceiver.h"
 #include "funcapi.h"
@@ -60,8 +61,16 @@ lock_relations(const PlannedStmt *stmt)
 	{
 		const RangeTblEntry *rte = lfirst_node(RangeTblEntry, cell);
 
-		if (rte->rtekind == RTE_RELATION)
-			LockRelationOid(rte->relid, rte->rellockmode);
+		/*
+		 * Waiting behind a request that waits for the publisher, which waits
+		 * for us, is a deadlock that the server cannot see.
+		 */
+		if (rte->rtekind == RTE_RELATION &&
+			!ConditionalLockRelationOid(rte->relid, rte->rellockmode))
+			ereport(ERROR,
+					(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+					 errmsg("could not lock relation %u of the plan", rte->relid),
+					 errdetail("Another transaction holds or awaits an exclusive lock on it.")));
 	}
 }
 
@@ -95,6 +104,13 @@ run_plan(PlannedStmt *stmt, const char *sql, plancast_view view, const ReturnSet
 	DestReceiver *dest = CreateDestReceiver(DestTuplestore);
 	int			guc_level = NewGUCNestLevel();
 	QueryDesc  *desc;
+
+	/* Only the planner checks that an index is usable under a snapshot. */
+	if (IsolationUsesXactSnapshot())
+		ereport(ERROR,
+				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				 errmsg("cannot run a published plan under a snapshot that may be older than it"),
+				 errhint("Use READ COMMITTED.")));
 
 	/* A SELECT can still call a function that writes. */
 	(void) set_config_option("transaction_read_only", "on", PGC_USERSET, PGC_S_SESSION,

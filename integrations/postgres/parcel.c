@@ -16,6 +16,7 @@
 #include "storage/proc.h"
 #include "utils/builtins.h"
 #include "utils/fmgrprotos.h"
+#include "utils/timestamp.h"
 
 #include "pg_plancast.h"
 
@@ -30,10 +31,12 @@ this_build(void)
 					CATALOG_VERSION_NO);
 }
 
+/* A standby or a clone has the same identifier, but its own start time. */
 static char *
 this_database(void)
 {
-	return psprintf("database %u of cluster " UINT64_FORMAT, MyDatabaseId, GetSystemIdentifier());
+	return psprintf("database %u of cluster " UINT64_FORMAT ", started at " UINT64_FORMAT,
+					MyDatabaseId, GetSystemIdentifier(), (uint64) PgStartTime);
 }
 
 static void

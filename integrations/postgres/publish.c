@@ -94,6 +94,9 @@ make_parcel(const text *source)
 	/* Rolling back to a savepoint would give up the locks under the plan. */
 	if (IsSubTransaction())
 		refuse("from a subtransaction");
+	/* Other backends would see neither its rows nor its catalog changes. */
+	if (TransactionIdIsValid(GetTopTransactionIdIfAny()))
+		refuse("from a transaction that has written");
 
 	INSTR_TIME_SET_CURRENT(clock);
 	stmt = plan_select(sql);

@@ -199,7 +199,22 @@ test_what_other_backends_cannot_run_is_not_published() {
         expect "${refusal%:*}" "$(ask planner "$(publish "${refusal##*:}")")"
     done
     expect subtransaction "$(ask planner "BEGIN; SAVEPOINT s; $(publish 'SELECT 1'); ROLLBACK")"
+    expect 'has written' "$(ask planner "BEGIN; CREATE TABLE new (); $(publish 'SELECT 1'); ROLLBACK")"
 }
+
+test_a_plan_is_not_run_behind_an_exclusive_lock_or_under_an_old_snapshot() {
+    tell planner "BEGIN; $(publish 'SELECT 1 FROM orders LIMIT 1')"
+    expect 'READ COMMITTED' "$(ask reader "BEGIN ISOLATION LEVEL REPEATABLE READ; $(execute); ROLLBACK")"
+    open ddl
+    send ddl 'BEGIN; LOCK orders; COMMIT'
+    await a_lock_is_awaited
+    expect 'could not lock' "$(ask reader "$(execute)")"
+    tell planner COMMIT
+    expect_exactly '' "$(reply ddl)"
+    close ddl
+}
+
+a_lock_is_awaited() { [[ $(sql 'SELECT count(*) FROM pg_locks WHERE NOT granted') == 1 ]]; }
 
 test_a_plan_runs_read_only_and_with_its_own_column_types() {
     tell planner "BEGIN; $(publish "SELECT nextval('counter')")"
