@@ -1,10 +1,11 @@
 //! Bytes sent and time taken for TPC-H's 22 queries at 128 partitions, on three clusters that take
-//! turns at each query. `scripts/test-ballista bench [ROUNDS]` runs it.
+//! turns at each query. `scripts/test-ballista bench [ROUNDS [QUERY...]]` runs it.
 
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../tests/cluster/support/mod.rs"]
 mod support;
 
+use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use support::{Cluster, Layout, Plans, tpch};
@@ -12,13 +13,18 @@ use support::{Cluster, Layout, Plans, tpch};
 const PARTITIONS: usize = 128;
 const CONTENDERS: [Plans; 3] = [Plans::Stock, Plans::Compressed, Plans::Shared];
 const LEAST_SAVING: f64 = 20.0;
+const USAGE: &str = "expected a number of rounds, then numbers of queries from 1 to 22";
 
 #[tokio::main]
 async fn main() {
-    let rounds = std::env::args().skip(1).find(|argument| argument != "--bench");
-    let rounds =
-        rounds.map_or(Ok(3), |rounds| rounds.parse::<std::num::NonZeroUsize>().map(usize::from));
-    let rounds = rounds.expect("the number of rounds");
+    let arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
+    let mut numbers = arguments.map(|it| it.parse::<NonZeroUsize>().expect(USAGE).get());
+    let rounds = numbers.next().unwrap_or(1);
+    let mut queries: Vec<_> = numbers.inspect(|&query| assert!(query <= 22, "{USAGE}")).collect();
+    let all_queries = queries.is_empty();
+    if all_queries {
+        queries.extend(1..=22);
+    }
     let (mut clusters, mut clients) = (Vec::new(), Vec::new());
     for plans in CONTENDERS {
         let cluster = Cluster::start(Layout { plans, ..Layout::default() }).await;
@@ -33,7 +39,7 @@ async fn main() {
     // By round, then contender.
     let mut seconds = vec![[0.0; CONTENDERS.len()]; rounds];
     let mut ratios = CONTENDERS.map(|_| Vec::new());
-    for query in 1..=22 {
+    for query in queries {
         let sql = tpch::query(query);
         let expected = tpch::expected(&sql).await;
         for (round, totals) in seconds.iter_mut().enumerate() {
@@ -51,8 +57,6 @@ async fn main() {
                 ratios[contender].push(time / took[0]);
             }
         }
-        eprintln!("  compressed so far: {:?}", clusters[1].stats().await);
-        eprintln!("  shared so far: {:?}", clusters[2].stats().await);
     }
 
     let after = [clusters[1].stats().await, clusters[2].stats().await];
@@ -93,7 +97,12 @@ async fn main() {
             per_round(contender),
         );
     }
-    assert!(stock[0] / sent(1)[0] >= LEAST_SAVING, "plans shrink less than {LEAST_SAVING} times");
+    if all_queries {
+        assert!(
+            stock[0] / sent(1)[0] >= LEAST_SAVING,
+            "plans shrink less than {LEAST_SAVING} times"
+        );
+    }
 }
 
 /// The mean, between the ends of its 95% interval.
