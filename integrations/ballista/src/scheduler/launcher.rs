@@ -145,7 +145,8 @@ impl Launch<'_> {
     /// Gives `false` if the job has to fail.
     async fn run(mut self) -> Result<bool> {
         let (job, executor) = (self.rest.job_id.clone(), &self.executor.id);
-        let give_up = Instant::now() + WRITER_PATIENCE;
+        // Counted from the first refusal, since packing a large plan can itself take that long.
+        let mut give_up = None;
         let mut form = self.job.form(executor);
         let mut needs = None;
         let mut pause = Duration::ZERO;
@@ -163,7 +164,10 @@ impl Launch<'_> {
                     Some((next, what)) => (form, needs) = (next, Some(what)),
                     None => return Ok(false),
                 },
-                Answer::TooLarge if Instant::now() < give_up => {
+                Answer::TooLarge
+                    if Instant::now()
+                        < *give_up.get_or_insert_with(|| Instant::now() + WRITER_PATIENCE) =>
+                {
                     // The first retry only moves the delta to the store, and need not wait.
                     tokio::time::sleep(mem::replace(&mut pause, RETRY_INTERVAL)).await;
                     (form, needs) = (Form::Lean, None);
@@ -172,7 +176,7 @@ impl Launch<'_> {
                     error!(
                         "job {job} fails: a launch message of {} bytes is too large for executor \
                          {executor}, and its plan cannot go through a store; start that host's \
-                         plancast writer, or raise the gRPC message limits",
+                         plancast writer, or raise the publish timeout or the gRPC message limits",
                         self.too_large.unwrap_or_default()
                     );
                     return Ok(false);
