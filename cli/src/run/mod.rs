@@ -72,7 +72,7 @@ impl Args {
         }
 
         // A misspelt name should not have to wait for the files before it.
-        for path in self.files.iter().filter(|path| *path != "-") {
+        for path in self.files.iter().filter(|path| path.as_os_str() != "-") {
             path.metadata().with_context(|| format!("cannot open {}", path.display()))?;
         }
         let mut cluster = self.start(self.readers.unwrap_or(DEFAULT_READERS).into())?;
