@@ -237,6 +237,8 @@ fn serve(driver: &Weak<Driver>, poller: &Mutex<Poller>) {
 impl Drop for Driver {
     fn drop(&mut self) {
         if !self.alarm.fork.inherited() {
+            #[cfg(feature = "net")]
+            unpoisoned(self.state.get_mut()).sockets.close();
             self.alarm.poller.wake_by_ref();
         }
     }

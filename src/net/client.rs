@@ -227,6 +227,13 @@ impl Sockets {
         stream.watch(&self.registry, Token(index), dispatcher.has_output(*host))
     }
 
+    /// Ends every connection, which merely closing would not while a forked child has it too.
+    pub(crate) fn close(&mut self) {
+        let connections =
+            self.endpoints.values_mut().filter_map(|endpoint| endpoint.connection.take());
+        connections.for_each(|connection| connection.stream.close(&self.registry));
+    }
+
     fn give_up(&mut self, dispatcher: &mut Dispatcher, index: usize, cause: Error) {
         let Some(endpoint) = self.endpoints.get_mut(&index) else { return };
         endpoint

@@ -73,8 +73,13 @@ impl AsRawFd for Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
+        if self.fork.inherited() {
+            return;
+        }
+        // A forked child's copy would go on taking connections.
+        let _ = self.socket.shutdown(std::net::Shutdown::Both);
         // A successor may have put its own socket there.
-        if let Some((path, inode)) = self.file.as_ref().filter(|_| !self.fork.inherited())
+        if let Some((path, inode)) = &self.file
             && path.symlink_metadata().is_ok_and(|found| found.ino() == *inode)
         {
             let _ = std::fs::remove_file(path);

@@ -357,6 +357,17 @@ impl Server {
     }
 }
 
+impl Drop for Server {
+    fn drop(&mut self) {
+        // Merely closing would end no connection that a forked child has too.
+        if self.service.check_process().is_ok() {
+            self.connections
+                .drain()
+                .for_each(|(_, connection)| connection.stream.close(self.poller.registry()));
+        }
+    }
+}
+
 impl std::fmt::Debug for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Server").field("address", &self.address).finish_non_exhaustive()

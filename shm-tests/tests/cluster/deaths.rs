@@ -89,3 +89,26 @@ fn a_killed_coordinator_loses_its_queries_and_leases_and_its_successor_inherits_
         assert_eq!(cluster.run(&plan(&[Echo]), round.params("new")), ["new"]);
     }
 }
+
+#[test]
+fn a_dropped_coordinator_lets_go_though_a_forked_child_has_its_sockets() {
+    let cluster = Cluster::with(Setup::unix(), &[0]);
+    let engine = cluster.scene.spawn(|me| {
+        let coordinator = plancast::Coordinator::builder().threadless().build()?;
+        let host = coordinator.host(&me.recv::<String>())?;
+        let (plan, key) = (Plan::new("prepared")?, coordinator.key(1, 1, 0));
+        let round = Round::new(key).readers(host, Keep::lease());
+        coordinator.dispatch(&plan, round, PATIENCE)?.wait()?;
+        shm_tests::fork(|| {
+            loop {
+                std::thread::park();
+            }
+        });
+        drop(coordinator);
+        me.pause();
+        Ok(())
+    });
+    engine.send(&cluster[0].address);
+    engine.paused();
+    cluster[0].empties();
+}

@@ -1,4 +1,4 @@
-use std::net::IpAddr;
+use std::net::{IpAddr, TcpListener};
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::sync::Arc;
 
@@ -56,6 +56,14 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result {
+    // Ballista names no port when one is taken, and for the Flight port it exits with success.
+    for (flag, port) in
+        [("--bind-port", options.bind_port), ("--bind-grpc-port", options.bind_grpc_port)]
+    {
+        TcpListener::bind((options.bind_host, port.get())).map_err(|e| {
+            format!("cannot listen on port {port}: {e}; choose another with {flag}")
+        })?;
+    }
     let mut session = default_config_producer();
     for (option, value) in &options.set {
         session.options_mut().set(option, value).map_err(|e| format!("--set {option}: {e}"))?;
