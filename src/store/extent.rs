@@ -107,9 +107,7 @@ impl Published {
         }
         // Relaxed, both: stable while pinned.
         let tag = Tag(segment.entries[index].tag.load(Relaxed));
-        // Only a round has a link. Not looking saves other readers a page, cold after a wake-up.
-        let link = if tag == Tag::ROUND { segment.plans[index].load(Relaxed) } else { 0 };
-        let plan = match link as usize {
+        let plan = match segment.plans[index].load(Relaxed) as usize {
             0 => None,
             link if link > segment.entries.len() => {
                 return Err(segment.damaged("a round has no plan"));

@@ -66,4 +66,4 @@ mutation 'a recoverer that probes the lock without holding it' recovery::a_slow_
 mutation 'no wake-up after freeing' waking::the_last_release entry.rs \
     '«self.status().space.raise()»;' false
 mutation 'no system call to wake sleepers' waking::a_cancel_wakes signal.rs \
-    '«futex::wake_all(&self.word)»;' ''
+    '«futex::wake_all(&self.word, EVERYONE)»;' ''
