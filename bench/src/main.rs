@@ -1,4 +1,4 @@
-//! Measures plancast beside its peers, with real processes. `docs/performance.md` has the method.
+//! Measures plancast beside its peers, with real processes. `docs/benchmark.md` has the method.
 
 mod dispatch;
 mod grid;
