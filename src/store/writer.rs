@@ -75,7 +75,7 @@ impl Writer {
     }
 
     fn reserve_for(&self, request: &Request<'_>, deadline: Deadline) -> Result<Reservation> {
-        let segment = self.enter()?;
+        let segment = &self.attachment.segment;
         let mut ticket = None;
         loop {
             let full = match self.try_reserve(request, deadline) {
