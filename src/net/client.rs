@@ -172,11 +172,7 @@ impl Sockets {
                 }
                 _ => return self.give_up(dispatcher, index, error),
             }
-            endpoint
-                .connection
-                .take()
-                .into_iter()
-                .for_each(|connection| connection.stream.close(&self.registry));
+            endpoint.disconnect(&self.registry);
         }
     }
 
@@ -229,19 +225,21 @@ impl Sockets {
 
     /// Ends every connection, which merely closing would not while a forked child has it too.
     pub(crate) fn close(&mut self) {
-        let connections =
-            self.endpoints.values_mut().filter_map(|endpoint| endpoint.connection.take());
-        connections.for_each(|connection| connection.stream.close(&self.registry));
+        self.endpoints.values_mut().for_each(|endpoint| endpoint.disconnect(&self.registry));
     }
 
     fn give_up(&mut self, dispatcher: &mut Dispatcher, index: usize, cause: Error) {
         let Some(endpoint) = self.endpoints.get_mut(&index) else { return };
-        endpoint
-            .connection
-            .take()
-            .into_iter()
-            .for_each(|connection| connection.stream.close(&self.registry));
+        endpoint.disconnect(&self.registry);
         dispatcher.reset(endpoint.host, cause);
+    }
+}
+
+impl Endpoint {
+    fn disconnect(&mut self, registry: &Registry) {
+        if let Some(connection) = self.connection.take() {
+            connection.stream.close(registry);
+        }
     }
 }
 
