@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Registry, Token};
 
+use super::address::Attempt;
 use super::handshake::{Handshake, Purpose};
 use super::stream::Stream;
 use super::{Address, Credentials, PATROL_INTERVAL, TURN_BYTES};
@@ -73,8 +74,7 @@ struct Connection {
     stream: Stream,
     /// `None` once the writer has let us in.
     handshake: Option<Handshake>,
-    /// Counts tries since there was last a working connection, and picks the address.
-    attempt: usize,
+    attempt: Attempt,
     began: Instant,
 }
 
@@ -131,7 +131,7 @@ impl Sockets {
 
     /// Sends what `host` has waiting. False if it is not a socket's host.
     pub(crate) fn flush(&mut self, dispatcher: &mut Dispatcher, host: Host) -> bool {
-        self.serve(dispatcher, host.index, false);
+        self.serve(dispatcher, host.index, false, Attempt::default());
         self.endpoints.contains_key(&host.index)
     }
 
@@ -139,40 +139,54 @@ impl Sockets {
     pub(crate) fn process(&mut self, dispatcher: &mut Dispatcher, poller: &Poller) {
         let mut ready = std::mem::take(&mut self.unfinished);
         ready.extend(poller.ready().map(|token| token.0));
-        ready.into_iter().for_each(|index| self.serve(dispatcher, index, true));
+        ready.into_iter().for_each(|index| self.serve(dispatcher, index, true, Attempt::default()));
         self.attended = Instant::now();
         if self.patrolled.elapsed() >= PATROL_INTERVAL {
-            self.patrolled = Instant::now();
-            let silent = |(index, endpoint): (&usize, &Endpoint)| {
-                Some((*index, endpoint.connection.as_ref()?.check(self.peer_timeout).err()?))
-            };
-            for (index, error) in self.endpoints.iter().filter_map(silent).collect::<Vec<_>>() {
-                self.give_up(dispatcher, index, error);
+            self.patrol(dispatcher);
+        }
+    }
+
+    /// Ends the connections that have been silent for too long.
+    fn patrol(&mut self, dispatcher: &mut Dispatcher) {
+        self.patrolled = Instant::now();
+        let silent = |(index, endpoint): (&usize, &Endpoint)| {
+            let connection = endpoint.connection.as_ref()?;
+            let error = connection.check(self.peer_timeout).err()?;
+            let next = connection.opening().and_then(|it| it.next(&endpoint.address, &error, true));
+            Some((*index, error, next))
+        };
+        for (index, error, next) in self.endpoints.iter().filter_map(silent).collect::<Vec<_>>() {
+            self.disconnect(dispatcher, index, next.is_none().then_some(error));
+            if let Some(attempt) = next {
+                self.serve(dispatcher, index, false, attempt);
             }
         }
     }
 
-    fn serve(&mut self, dispatcher: &mut Dispatcher, index: usize, readable: bool) {
-        let mut attempt = 0;
+    /// `attempt` is for a connection that has to be opened.
+    fn serve(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        index: usize,
+        readable: bool,
+        mut attempt: Attempt,
+    ) {
         while let Err(error) = self.try_serve(dispatcher, index, readable, attempt) {
-            let Some(endpoint) = self.endpoints.get_mut(&index) else { return };
-            // Nothing is lost by starting again before the handshake is over. Each address gets two
-            // tries. A writer drops a handshake that an idle caller has left half done, and that
-            // does not count as one.
-            let was_neglected = self.attended.elapsed() >= NEGLECT
-                && endpoint.connection.as_ref().is_some_and(|c| c.began.elapsed() >= NEGLECT);
-            let opening = endpoint
-                .connection
-                .as_ref()
-                .map_or(Some(attempt), |c| c.handshake.as_ref().map(|_| c.attempt));
-            match opening.filter(|_| error.kind() == ErrorKind::Unreachable) {
-                Some(tried) if was_neglected => attempt = tried,
-                Some(tried) if tried + 1 < 2 * endpoint.address.candidates.len() => {
-                    attempt = tried + 1
-                }
-                _ => return self.give_up(dispatcher, index, error),
-            }
-            endpoint.disconnect(&self.registry);
+            let Some(Endpoint { address, connection, .. }) = self.endpoints.get(&index) else {
+                return;
+            };
+            // A writer drops a handshake that an idle caller has left half done, and that does not
+            // count as a try.
+            let was_neglected = error.kind() == ErrorKind::Unreachable
+                && self.attended.elapsed() >= NEGLECT
+                && connection.as_ref().is_some_and(|c| c.began.elapsed() >= NEGLECT);
+            let next = match connection.as_ref().map_or(Some(attempt), Connection::opening) {
+                Some(failed) if !was_neglected => failed.next(address, &error, false),
+                same => same,
+            };
+            self.disconnect(dispatcher, index, next.is_none().then_some(error));
+            let Some(next) = next else { return };
+            attempt = next;
         }
     }
 
@@ -181,7 +195,7 @@ impl Sockets {
         dispatcher: &mut Dispatcher,
         index: usize,
         readable: bool,
-        attempt: usize,
+        attempt: Attempt,
     ) -> Result<()> {
         let Some(Endpoint { host, address, connection }) = self.endpoints.get_mut(&index) else {
             return Ok(());
@@ -190,7 +204,7 @@ impl Sockets {
             Some(connection) => connection,
             None if !dispatcher.has_output(*host) => return Ok(()),
             None => {
-                let to = &address.candidates[attempt % address.candidates.len()];
+                let to = attempt.target(address);
                 let stream = Stream::connect(address, to, &self.credentials, self.peer_timeout)?;
                 let handshake = Some(Handshake::new(Some(Purpose::Dispatch))?);
                 connection.insert(Connection { stream, handshake, attempt, began: Instant::now() })
@@ -228,10 +242,13 @@ impl Sockets {
         self.endpoints.values_mut().for_each(|endpoint| endpoint.disconnect(&self.registry));
     }
 
-    fn give_up(&mut self, dispatcher: &mut Dispatcher, index: usize, cause: Error) {
+    /// With a cause, the host's queries fail. Without one, they wait for the next attempt.
+    fn disconnect(&mut self, dispatcher: &mut Dispatcher, index: usize, cause: Option<Error>) {
         let Some(endpoint) = self.endpoints.get_mut(&index) else { return };
         endpoint.disconnect(&self.registry);
-        dispatcher.reset(endpoint.host, cause);
+        if let Some(cause) = cause {
+            dispatcher.reset(endpoint.host, cause);
+        }
     }
 }
 
@@ -244,6 +261,11 @@ impl Endpoint {
 }
 
 impl Connection {
+    /// Its attempt, until the writer has let us in.
+    fn opening(&self) -> Option<Attempt> {
+        self.handshake.as_ref().map(|_| self.attempt)
+    }
+
     fn check(&self, timeout: Duration) -> Result<()> {
         if self.handshake.is_none() || self.stream.is_connected() {
             self.stream.check_answering(timeout)
@@ -252,5 +274,64 @@ impl Connection {
         } else {
             Ok(())
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::SocketAddr;
+    use std::os::fd::AsFd;
+
+    use nix::poll::{PollFd, PollFlags, poll};
+    use socket2::{SockAddr, Socket, Type};
+
+    use super::*;
+
+    /// A listener whose queue one connection fills.
+    fn listen(at: &SockAddr) -> Socket {
+        let listener = Socket::new(at.domain(), Type::STREAM, None).unwrap();
+        listener.bind(at).and_then(|()| listener.listen(0)).unwrap();
+        listener
+    }
+
+    fn is_reached(listener: &Socket) -> bool {
+        poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 30_000_u16) == Ok(1)
+    }
+
+    fn fill(listener: &Socket) -> Socket {
+        let at = listener.local_addr().unwrap();
+        let client = Socket::new(at.domain(), Type::STREAM, None).unwrap();
+        client.connect(&at).unwrap();
+        assert!(is_reached(listener));
+        client
+    }
+
+    #[test]
+    fn a_name_whose_first_address_is_silent_is_reached_at_its_second() {
+        let listeners = [(); 2].map(|()| listen(&SocketAddr::from(([127, 0, 0, 1], 0)).into()));
+        // With its queue full, it drops what comes, as a filter does.
+        let _filler = fill(&listeners[0]);
+        let candidates = listeners.iter().map(|it| it.local_addr().unwrap()).collect();
+
+        let (poller, waker) = Poller::new().unwrap();
+        let credentials = Credentials::new().token(b"a token of the test's own").unwrap();
+        let mut sockets = Sockets::new(&poller, credentials, Duration::ZERO).unwrap();
+        let dispatcher = &mut Dispatcher::new(1, false, waker);
+        let host = sockets.add(dispatcher, Address { text: "both:1".into(), candidates }).unwrap();
+        dispatcher.end_session(1, 1, "something to send").unwrap();
+        sockets.flush(dispatcher, host);
+        sockets.patrol(dispatcher);
+        assert!(dispatcher.has_output(host) && is_reached(&listeners[1]));
+    }
+
+    #[test]
+    fn a_socket_with_a_full_queue_is_busy_rather_than_unreachable() {
+        let dir = tempfile::tempdir().unwrap();
+        let address = Address::resolve(dir.path().join("socket").to_str().unwrap()).unwrap();
+        let at = &address.candidates[0];
+        let listener = listen(at);
+        let _filler = fill(&listener);
+        let refusal = Stream::connect(&address, at, &Credentials::new(), Duration::ZERO).err();
+        assert_eq!(refusal.map(|error| error.kind()), Some(ErrorKind::Busy));
     }
 }

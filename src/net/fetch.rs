@@ -19,8 +19,8 @@ use std::time::Instant;
 
 use bytes::Buf;
 use nix::poll::{PollFd, PollFlags, poll};
-use socket2::SockAddr;
 
+use super::address::Attempt;
 use super::handshake::{Handshake, Purpose};
 use super::stream::Stream;
 use super::{Address, Credentials, DEFAULT_PEER_TIMEOUT, TURN_BYTES};
@@ -36,7 +36,6 @@ const MAX_MESSAGE_BYTES: u64 = 4096;
 const BUFFER_BYTES: u64 = 128 << 10;
 /// A cancel also makes the writer hang up, but that writer may be stopped or gone.
 const CANCEL_CHECK_MS: u8 = 10;
-const HANDSHAKE_TRIES: u32 = 3;
 
 /// Opens partitions wherever they are.
 ///
@@ -130,10 +129,15 @@ struct Download {
 impl Download {
     fn open(partition: &Partition, address: &Address, credentials: &Credentials) -> Result<Self> {
         credentials.check_for_client(address)?;
-        let attempt = |to| Self::connect(partition, address, to, credentials);
-        let mut this = address.candidates[1..]
-            .iter()
-            .fold(attempt(&address.candidates[0]), |so_far, to| so_far.or_else(|_| attempt(to)))?;
+        let mut attempt = Attempt::default();
+        let mut this = loop {
+            match Self::connect(partition, address, attempt, credentials) {
+                Ok(this) => break this,
+                Err((error, was_silent)) => {
+                    attempt = attempt.next(address, &error, was_silent).ok_or(error)?
+                }
+            }
+        };
 
         let mut request = partition.exchange.locations.tag.to_le_bytes().to_vec();
         partition.handle.encode(&mut request);
@@ -152,36 +156,27 @@ impl Download {
         partition.check_size(len).map(|()| this)
     }
 
-    /// A writer drops a handshake that takes too long, as it does if either end stalls. Nothing is
-    /// lost by starting again.
+    /// An error comes with whether it ended a wait, as silence does.
     fn connect(
         partition: &Partition,
         address: &Address,
-        to: &SockAddr,
+        attempt: Attempt,
         credentials: &Credentials,
-    ) -> Result<Self> {
-        let mut tries_left = HANDSHAKE_TRIES;
-        'tries: loop {
-            tries_left -= 1;
-            let mut this = Self {
-                stream: Stream::connect(address, to, credentials, DEFAULT_PEER_TIMEOUT)?,
-                partition: partition.clone(),
-                address: address.text.clone(),
-                began: Instant::now(),
-                abandoned: Arc::default(),
-            };
-            let mut handshake = Handshake::new(Some(Purpose::Fetch))?;
-            loop {
-                match handshake.drive_client(&mut this.stream, credentials) {
-                    Ok(true) => return Ok(this),
-                    Ok(false) => this.pause(handshake.has_output())?,
-                    Err(e) if e.kind() == ErrorKind::Unreachable && tries_left != 0 => {
-                        continue 'tries;
-                    }
-                    Err(e) => return Err(e),
-                }
-            }
+    ) -> Result<Self, (Error, bool)> {
+        let (to, prompt) = (attempt.target(address), |error| (error, false));
+        let mut this = Self {
+            stream: Stream::connect(address, to, credentials, DEFAULT_PEER_TIMEOUT)
+                .map_err(prompt)?,
+            partition: partition.clone(),
+            address: address.text.clone(),
+            began: Instant::now(),
+            abandoned: Arc::default(),
+        };
+        let mut handshake = Handshake::new(Some(Purpose::Fetch)).map_err(prompt)?;
+        while !handshake.drive_client(&mut this.stream, credentials).map_err(prompt)? {
+            this.pause(handshake.has_output()).map_err(|error| (error, true))?;
         }
+        Ok(this)
     }
 
     fn expect(&mut self, len: usize) -> Result<Vec<u8>> {

@@ -32,7 +32,8 @@ impl Listener {
                 socket.set_reuse_address(true)?;
             }
             socket.bind(at)?;
-            socket.listen(libc::SOMAXCONN)?;
+            // The kernel cuts this to `net.core.somaxconn`. musl's SOMAXCONN is only 128.
+            socket.listen(i32::MAX)?;
             let file = match at.as_pathname() {
                 Some(path) => Some((std::path::absolute(path)?, path.metadata()?.ino())),
                 None => None,

@@ -317,7 +317,8 @@ impl Server {
             ErrorKind::Unreachable | ErrorKind::Finished | ErrorKind::Cancelled => {
                 tracing::debug!(%cause, "connection ended")
             }
-            _ => tracing::warn!(%cause, "connection refused"),
+            _ if matches!(role, Role::Stranger(_)) => tracing::warn!(%cause, "connection refused"),
+            _ => tracing::warn!(%cause, "connection dropped"),
         }
         stream.close(self.poller.registry());
         self.strangers.remove(&token);

@@ -72,9 +72,20 @@ impl Stream {
         credentials: &Credentials,
         peer_timeout: Duration,
     ) -> Result<Self> {
-        let socket = Socket::new(to.domain(), Type::STREAM.nonblocking(), None)
-            .map_err(|e| Error::os("open a socket", e))?;
+        let socket = match Socket::new(to.domain(), Type::STREAM.nonblocking(), None) {
+            // A name's other addresses may be of a family that this kernel has.
+            Err(e) if e.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
+                return Err(error!(Unreachable, "cannot reach it: {e}"));
+            }
+            socket => socket.map_err(|e| Error::os("open a socket", e))?,
+        };
         match socket.connect(to) {
+            Err(e) if to.is_unix() && e.kind() == io::ErrorKind::WouldBlock => {
+                return Err(error!(
+                    Busy,
+                    "its queue of new connections is full; its writer may be stopped or overloaded"
+                ));
+            }
             Err(e) if e.raw_os_error() != Some(libc::EINPROGRESS) => return Err(unreachable(&e)),
             _ => {}
         }

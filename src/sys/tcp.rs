@@ -22,6 +22,8 @@ pub(crate) fn is_unanswered(socket: BorrowedFd<'_>, timeout: Duration) -> bool {
             &raw mut len,
         )
     };
+    // While data only streams in, the time of the last acknowledgement stands still.
+    let silent_ms = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
     (info.tcpi_retransmits > 0 || info.tcpi_probes > 1)
-        && u128::from(info.tcpi_last_ack_recv) >= timeout.as_millis()
+        && u128::from(silent_ms) >= timeout.as_millis()
 }
