@@ -1,4 +1,5 @@
 use std::io::Write;
+use std::sync::Arc;
 
 use super::Coordinator;
 use crate::error::error;
@@ -10,20 +11,31 @@ use crate::{Host, Result};
 /// Carry what [`transmit`](Self::transmit) writes to [`Service::receive`](crate::Service::receive)
 /// on that host, and what the service transmits back to [`receive`](Self::receive): each way in
 /// order and without loss, split however you like. [`Coordinator::set_waker`] says when to transmit.
+///
+/// Dropping the last clone retires the host: its queries fail, and rounds can no longer name it.
 #[derive(Clone, Debug)]
-pub struct Link {
+pub struct Link(Arc<Linked>);
+
+#[derive(Debug)]
+struct Linked {
     coordinator: Coordinator,
     host: Host,
 }
 
+impl Drop for Linked {
+    fn drop(&mut self) {
+        let _ = self.coordinator.0.with(|dispatcher| dispatcher.retire(self.host));
+    }
+}
+
 impl Link {
     pub(super) fn new(coordinator: &Coordinator, host: Host) -> Self {
-        Self { coordinator: coordinator.clone(), host }
+        Self(Arc::new(Linked { coordinator: coordinator.clone(), host }))
     }
 
     /// The host, for placing stages.
     pub fn host(&self) -> Host {
-        self.host
+        self.0.host
     }
 
     /// Makes one write of what is waiting, and returns its length. Call it until it returns 0, which
@@ -33,10 +45,10 @@ impl Link {
     /// # Errors
     /// `Unreachable` if `sink` fails. The link has been [reset](Self::reset) then.
     pub fn transmit(&self, sink: &mut impl Write) -> Result<usize> {
-        self.coordinator.0.with(|dispatcher| {
+        self.0.coordinator.0.with(|dispatcher| {
             dispatcher
-                .transmit(self.host, sink)
-                .inspect_err(|error| dispatcher.reset(self.host, error.clone()))
+                .transmit(self.0.host, sink)
+                .inspect_err(|error| dispatcher.reset(self.0.host, error.clone()))
         })?
     }
 
@@ -45,9 +57,9 @@ impl Link {
     /// # Errors
     /// `Protocol` or `Version`. The link has been [reset](Self::reset) then.
     pub fn receive(&self, bytes: &[u8]) -> Result<()> {
-        self.coordinator.0.with(|dispatcher| {
-            let received = dispatcher.receive(self.host, &mut Unblocked(bytes));
-            received.inspect_err(|error| dispatcher.reset(self.host, error.clone()))
+        self.0.coordinator.0.with(|dispatcher| {
+            let received = dispatcher.receive(self.0.host, &mut Unblocked(bytes));
+            received.inspect_err(|error| dispatcher.reset(self.0.host, error.clone()))
         })?
     }
 
@@ -55,8 +67,9 @@ impl Link {
     /// What is transmitted next begins a new conversation, for a new [`Peer`](crate::Peer).
     pub fn reset(&self, reason: &str) {
         let _ = self
+            .0
             .coordinator
             .0
-            .with(|dispatcher| dispatcher.reset(self.host, error!(Unreachable, "{reason}")));
+            .with(|dispatcher| dispatcher.reset(self.0.host, error!(Unreachable, "{reason}")));
     }
 }

@@ -127,7 +127,7 @@ impl Coordinator {
     }
 
     /// A host whose bytes the engine carries itself. Errors call it `name`, and remote mailboxes
-    /// are fetched from there if it is an address.
+    /// are fetched from there if it is an address. The host lasts as long as the link.
     ///
     /// # Errors
     /// `Forked`.
@@ -144,7 +144,7 @@ impl Coordinator {
     /// Starts a round of `plan`, without waiting for any host. `deadline` covers the whole query.
     ///
     /// # Errors
-    /// `InvalidInput` if the round does not fit the plan, or its groups cannot be ordered;
+    /// `InvalidInput` if the round is empty, does not fit the plan, or has groups that cannot be ordered;
     /// `TooLarge` if one host's share of it passes 32 MiB; `Busy` if a host has 64 MiB unread,
     /// or 4 MiB and has read nothing for a second. Nothing has been sent then.
     /// What goes wrong on a host is reported by the [`Query`].

@@ -152,7 +152,7 @@ impl Exchange {
             return Err(error!(
                 Full,
                 "the task's mailboxes would reach {total} bytes, over its quota of {quota}; raise \
-                 Round::mailbox_quota"
+                 the round's mailbox quota"
             ));
         }
         Ok(())
@@ -202,6 +202,6 @@ fn damaged() -> Error {
 pub(crate) fn not_staged() -> Error {
     error!(
         InvalidInput,
-        "this round has no mailboxes; give its plan a materialized edge, and call Round::staged"
+        "this round has no mailboxes; give its plan a materialized edge, and make it staged"
     )
 }

@@ -39,7 +39,7 @@ impl Partition {
         if !self.is_local() {
             return Err(error!(
                 InvalidInput,
-                "the partition is on another host; open it with a Fetcher"
+                "the partition is on another host; open it with a fetcher"
             ));
         }
         let (Handle { id, len, .. }, locations) = (self.handle, &self.exchange.locations);

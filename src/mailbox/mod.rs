@@ -24,7 +24,7 @@ pub use input::{Batches, Partition};
 pub use output::Output;
 pub(crate) use reader::PartitionReader;
 pub(crate) use spool::{QueryDir, Spool};
-pub(crate) use writer::PartitionWriter;
+use writer::{PartitionWriter, Process};
 
 use crate::error::{Error, error};
 
@@ -58,8 +58,10 @@ impl fmt::Display for PartitionId {
 /// [`Error::os`], with a remedy for each resource that mailboxes can use up.
 fn disk_error(doing: impl fmt::Display, cause: io::Error) -> Error {
     let remedy = match cause.raw_os_error() {
-        Some(libc::ENOSPC) => "the disk is full; free space or put the spool on a larger one",
-        Some(libc::EDQUOT) => "the disk quota is used up; raise it or put the spool elsewhere",
+        Some(libc::ENOSPC) => {
+            "the disk is full; free space or put the mailbox directory on a larger one"
+        }
+        Some(libc::EDQUOT) => "the disk quota is used up; raise it or move the mailbox directory",
         Some(libc::EFBIG) => "the file size limit is reached; raise `ulimit -f` or add partitions",
         Some(libc::EMFILE) => "each open partition takes a descriptor; raise `ulimit -n`",
         _ => return Error::os(doing, cause),

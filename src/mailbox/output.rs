@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::{Exchange, PartitionId, PartitionWriter};
+use super::{Exchange, PartitionId, PartitionWriter, Process};
 use crate::error::error;
 use crate::{ErrorKind, Result};
 
@@ -20,8 +20,9 @@ impl Output {
         exchange: &Arc<Exchange>,
         ids: impl Iterator<Item = PartitionId>,
     ) -> Result<Self> {
-        let locations = &exchange.locations;
-        let create = |id| Ok((id, PartitionWriter::create(&locations.dir, id, locations.tag)?));
+        let (locations, process) = (&exchange.locations, Process::current()?);
+        let create =
+            |id| Ok((id, PartitionWriter::create(&locations.dir, id, locations.tag, &process)?));
         Ok(Self {
             exchange: Arc::clone(exchange),
             partitions: ids.map(create).collect::<Result<_>>()?,
@@ -36,15 +37,15 @@ impl Output {
     /// Appends a batch of at most 64 MiB to one partition.
     ///
     /// # Errors
-    /// Those of [`Task::check`](crate::Task::check); `Full` for a full disk or a spent quota;
-    /// `TooLarge`; `InvalidInput` if there is no such partition.
+    /// Those of [`Task::check`](crate::Task::check); `Full` for a full disk, a spent quota or the
+    /// file size limit; `TooLarge`; `InvalidInput` if there is no such partition.
     pub fn write(&mut self, partition: usize, batch: &[u8]) -> Result<()> {
         self.exchange.check()?;
         let count = self.partitions.len();
         let (_, writer) = self.partitions.get_mut(partition).ok_or_else(|| {
             error!(
                 InvalidInput,
-                "there is no partition {partition}: the consumer has {count} workers"
+                "there is no partition {partition}: each task of the consumer has one, {count} in all"
             )
         })?;
         self.exchange.charge(batch.len())?;

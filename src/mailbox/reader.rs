@@ -131,6 +131,9 @@ impl<R: io::Read> PartitionReader<R> {
     }
 
     fn damaged(&self, how: impl fmt::Display) -> Error {
-        error!(Damaged, "{} is damaged: {how}; check the spool's disk and rerun the query", self.id)
+        error!(
+            Damaged,
+            "{} is damaged: {how}; check the mailbox directory's disk and rerun the query", self.id
+        )
     }
 }

@@ -5,36 +5,65 @@
 //! directory for the next sweep. A forked child shares the lock until it exits or calls `exec`,
 //! which can only put a sweep off.
 
-use std::fs::{self, DirBuilder, File, Metadata, Permissions, TryLockError};
-use std::hash::{BuildHasher, RandomState};
+use std::collections::VecDeque;
+use std::fs::{self, DirBuilder, File, Metadata, Permissions, ReadDir, TryLockError};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::{io, process};
+use std::sync::{Arc, Mutex};
 
 use nix::unistd::geteuid;
 
 use super::disk_error;
-use crate::error::{Result, error};
+use crate::error::{ErrorKind, Result, error};
+use crate::sys::fork::ForkGuard;
+use crate::sys::sync::unpoisoned;
 
 const PREFIX: &str = "plancast-spool-";
 const PRIVATE: u32 = 0o700;
 const SHARED: u32 = 0o2770;
 /// The bound on retries after losing a race.
 const ATTEMPTS: usize = 64;
+/// Unlinking takes time for each file and for each page of it, while the service's other queries
+/// wait. One batch ends after this many files or bytes.
+const BATCH_FILES: usize = 256;
+const BATCH_BYTES: u64 = 32 << 20;
 
 /// One writer service's directory. Dropping it removes the files of all its queries.
 #[derive(Debug)]
 pub(crate) struct Spool {
-    // Declared first, so that it is removed while the lock is still held.
-    dir: OwnedDir,
+    path: PathBuf,
     mode: u32,
+    shared: Arc<Shared>,
     _lock: File,
+}
+
+/// What a spool shares with its queries' directories.
+#[derive(Debug)]
+struct Shared {
+    /// Only the process that made a directory removes it.
+    fork: ForkGuard,
+    /// The directories of ended queries that one batch did not empty, oldest first.
+    ended: Mutex<VecDeque<Removal>>,
 }
 
 impl Spool {
     /// Creates `root` if it is missing, sweeps what dead services left, and makes a spool in it.
     pub(crate) fn open(root: &Path) -> Result<Self> {
-        let failed = |e| disk_error(format_args!("open the spool root {}", root.display()), e);
+        // Another service's sweep can take the new directory before it is locked, and one on its
+        // way out can take an empty root.
+        for _ in 1..ATTEMPTS {
+            match Self::try_open(root) {
+                Err(lost) if matches!(lost.kind(), ErrorKind::NotFound | ErrorKind::Busy) => {}
+                opened => return opened,
+            }
+        }
+        Self::try_open(root)
+    }
+
+    fn try_open(root: &Path) -> Result<Self> {
+        let failed =
+            |e| disk_error(format_args!("open the mailbox directory {}", root.display()), e);
         // Workers have working directories of their own, and a trailing slash hides a symlink.
         let root: PathBuf = std::path::absolute(root).map_err(failed)?.components().collect();
         if fs::symlink_metadata(&root).is_err() {
@@ -45,60 +74,100 @@ impl Spool {
         let mode = if is_shared(&metadata) { SHARED } else { PRIVATE };
         sweep(&root).map_err(failed)?;
 
-        // Another service's sweep can take the new directory before it is locked.
-        for _ in 0..ATTEMPTS {
-            let path = root.join(format!("{PREFIX}{:016x}", random()));
-            match create_dir(&path, mode).and_then(|()| try_lock(&path)) {
-                Ok(Some(lock)) => return Ok(Self { dir: OwnedDir::new(path), mode, _lock: lock }),
-                Ok(None) => {}
-                Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
-                Err(cause) => {
-                    let _ = fs::remove_dir(&path);
-                    return Err(failed(cause));
-                }
+        let shared = Arc::new(Shared { fork: ForkGuard::new()?, ended: Mutex::default() });
+        let path = root.join(format!("{PREFIX}{:016x}", crate::sys::random()?));
+        match create_dir(&path, mode).and_then(|()| try_lock(&path)) {
+            Ok(Some(lock)) => Ok(Self { path, mode, shared, _lock: lock }),
+            Ok(None) => Err(error!(
+                Busy,
+                "new directories in {} keep vanishing; use another",
+                root.display()
+            )),
+            Err(cause) => {
+                let _ = fs::remove_dir(&path);
+                Err(failed(cause))
             }
         }
-        Err(error!(Busy, "new directories in {} keep vanishing; use another", root.display()))
     }
 
     /// Makes the directory of the query with this random tag.
     pub(crate) fn query(&self, tag: u64) -> Result<QueryDir> {
-        let path = self.dir.path.join(format!("{tag:016x}"));
+        let path = self.path.join(format!("{tag:016x}"));
         create_dir(&path, self.mode)
             .map_err(|cause| disk_error(format_args!("create {}", path.display()), cause))?;
-        Ok(QueryDir(OwnedDir::new(path)))
+        Ok(QueryDir { path, shared: Arc::clone(&self.shared) })
+    }
+
+    /// Removes some of the files that ended queries have left. Returns whether there are more.
+    pub(crate) fn remove_batch(&self) -> bool {
+        let mut ended = unpoisoned(self.shared.ended.lock());
+        if ended.front_mut().is_some_and(Removal::advance) {
+            ended.pop_front();
+        }
+        !ended.is_empty()
     }
 }
 
-/// One query's directory. Dropping it removes its files, and makes its producers fail.
+impl Drop for Spool {
+    fn drop(&mut self) {
+        if !self.shared.fork.inherited() {
+            remove(&shut(&self.path));
+        }
+    }
+}
+
+/// One query's directory. Dropping it makes its producers fail and removes a batch of its files.
+/// Any others are left to [`Spool::remove_batch`].
 #[derive(Debug)]
-pub(crate) struct QueryDir(OwnedDir);
+pub(crate) struct QueryDir {
+    path: PathBuf,
+    shared: Arc<Shared>,
+}
 
 impl QueryDir {
     /// An absolute path.
     pub(crate) fn path(&self) -> &Path {
-        &self.0.path
+        &self.path
     }
 }
 
-/// A directory that goes when the process that made it drops it.
-#[derive(Debug)]
-struct OwnedDir {
-    path: PathBuf,
-    creator: u32,
-}
-
-impl OwnedDir {
-    fn new(path: PathBuf) -> Self {
-        Self { path, creator: process::id() }
-    }
-}
-
-impl Drop for OwnedDir {
+impl Drop for QueryDir {
     fn drop(&mut self) {
-        if self.creator == process::id() {
-            remove(&self.path);
+        if self.shared.fork.inherited() {
+            return;
         }
+        let path = shut(&self.path);
+        let Ok(files) = fs::read_dir(&path) else { return };
+        let mut removal = Removal { path, files };
+        if !removal.advance() {
+            unpoisoned(self.shared.ended.lock()).push_back(removal);
+        }
+    }
+}
+
+/// A directory that is being emptied.
+#[derive(Debug)]
+struct Removal {
+    path: PathBuf,
+    files: ReadDir,
+}
+
+impl Removal {
+    /// Unlinks one batch. True once it is over.
+    fn advance(&mut self) -> bool {
+        let mut bytes = 0;
+        for _ in 0..BATCH_FILES {
+            let Some(Ok(file)) = self.files.next() else {
+                remove(&self.path);
+                return true;
+            };
+            bytes += file.metadata().map_or(0, |found| found.len());
+            let _ = fs::remove_file(file.path());
+            if bytes >= BATCH_BYTES {
+                break;
+            }
+        }
+        false
     }
 }
 
@@ -115,24 +184,22 @@ fn is_shared(dir: &Metadata) -> bool {
 fn check_root(root: &Path, metadata: &Metadata, user: u32) -> Result<()> {
     let (root, owner) = (root.display(), metadata.uid());
     if metadata.is_symlink() {
-        Err(error!(Denied, "the spool root {root} is a symlink; name the directory itself"))
+        Err(error!(Denied, "the mailbox directory {root} is a symlink; name the directory itself"))
     } else if !metadata.is_dir() {
-        Err(error!(InvalidInput, "the spool root {root} is a file; name a directory"))
+        Err(error!(InvalidInput, "the mailbox directory {root} is a file; name a directory"))
     } else if owner != user {
         Err(error!(
             Denied,
-            "the spool root {root} belongs to user {owner}; name a directory of user {user}"
+            "the mailbox directory {root} belongs to user {owner}; name a directory of user {user}"
         ))
     } else if metadata.mode() & (libc::S_IWOTH | libc::S_ISVTX) == libc::S_IWOTH {
-        Err(error!(Denied, "any user can replace what is in the spool root {root}; `chmod o-w` it"))
+        Err(error!(
+            Denied,
+            "any user can replace what is in the mailbox directory {root}; `chmod o-w` it"
+        ))
     } else {
         Ok(())
     }
-}
-
-fn random() -> u64 {
-    // A forked child repeats its parent's keys, so mix the process in.
-    RandomState::new().hash_one(process::id())
 }
 
 fn create_dir(path: &Path, mode: u32) -> io::Result<()> {
@@ -162,7 +229,7 @@ fn sweep(root: &Path) -> io::Result<()> {
         if entry.file_name().to_str().is_some_and(is_spool_name)
             && let Ok(Some(_lock)) = try_lock(&entry.path())
         {
-            remove(&entry.path());
+            remove(&shut(&entry.path()));
         }
     }
     Ok(())
@@ -175,14 +242,16 @@ fn is_spool_name(name: &str) -> bool {
     })
 }
 
-/// Removes a directory in which producers may still be creating files.
-///
-/// They go by path, so the rename shuts them out. Only a call that was already past its lookup can
-/// still add a name, hence the retries. What cannot be removed waits for a sweep.
-fn remove(path: &Path) {
+/// Shuts producers out of a directory, and returns where it is now. They go by path.
+fn shut(path: &Path) -> PathBuf {
     let ended = path.with_extension("ended");
     // A rename can fail on a full disk, which is when removal matters most.
-    let path = if fs::rename(path, &ended).is_ok() { &ended } else { path };
+    if fs::rename(path, &ended).is_ok() { ended } else { path.into() }
+}
+
+/// Removes a directory that has been [shut]. Only a producer's call that was already past its
+/// lookup can still add a name, hence the retries. What cannot be removed waits for a sweep.
+fn remove(path: &Path) {
     for _ in 0..ATTEMPTS {
         match fs::remove_dir_all(path) {
             Err(cause) if cause.kind() == io::ErrorKind::DirectoryNotEmpty => {}
@@ -198,9 +267,8 @@ mod tests {
     use std::thread;
 
     use super::*;
-    use crate::ErrorKind;
-    use crate::mailbox::tests::{ID, QUERY, names};
-    use crate::mailbox::{PartitionId, PartitionWriter};
+    use crate::mailbox::PartitionId;
+    use crate::mailbox::tests::{ID, QUERY, create, names};
 
     fn chmod(path: &Path, mode: u32) {
         fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
@@ -214,10 +282,10 @@ mod tests {
         let [first, second] = [1, 2].map(|tag| spool.query(tag).unwrap());
         assert_eq!(spool.query(1).unwrap_err().kind(), ErrorKind::AlreadyExists);
         for query in [&first, &second] {
-            PartitionWriter::create(query.path(), ID, QUERY).unwrap().commit().unwrap();
+            create(query.path(), ID, QUERY).unwrap().commit().unwrap();
         }
         drop(first);
-        assert_eq!(names(&spool.dir.path), ["0000000000000002"]);
+        assert_eq!(names(&spool.path), ["0000000000000002"]);
         drop(spool);
         assert!(names(&root).is_empty());
     }
@@ -259,13 +327,25 @@ mod tests {
     }
 
     #[test]
-    fn another_process_does_not_remove_an_inherited_spool() {
+    fn many_or_large_files_go_a_batch_at_a_time_or_with_the_spool() {
         let root = tempfile::tempdir().unwrap();
-        let mut spool = Spool::open(root.path()).unwrap();
-        let path = spool.dir.path.clone();
-        spool.dir.creator += 1;
+        let spool = Spool::open(root.path()).unwrap();
+        let end_with = |files: usize, len| {
+            let query = spool.query(1).unwrap();
+            for name in 0..files {
+                File::create(query.path().join(name.to_string())).unwrap().set_len(len).unwrap();
+            }
+        };
+        let left = || names(&spool.path.join("0000000000000001.ended")).len();
+        for (batch, len) in [(BATCH_FILES, 0), (2, BATCH_BYTES / 2)] {
+            end_with(2 * batch + 1, len);
+            assert_eq!(left(), batch + 1);
+            assert_eq!((spool.remove_batch(), left()), (true, 1));
+            assert!(!spool.remove_batch() && names(&spool.path).is_empty());
+        }
+        end_with(2, BATCH_BYTES);
         drop(spool);
-        assert!(path.is_dir());
+        assert!(names(root.path()).is_empty());
     }
 
     #[test]
@@ -294,8 +374,8 @@ mod tests {
             chmod(root.path(), root_mode);
             let spool = Spool::open(root.path()).unwrap();
             let query = spool.query(QUERY).unwrap();
-            PartitionWriter::create(query.path(), ID, QUERY).unwrap().commit().unwrap();
-            let modes = [&spool.dir.path, query.path(), &query.path().join(ID.file_name())]
+            create(query.path(), ID, QUERY).unwrap().commit().unwrap();
+            let modes = [&spool.path, query.path(), &query.path().join(ID.file_name())]
                 .map(|path| fs::metadata(path).unwrap().mode() & 0o7777);
             assert_eq!(modes, [dirs, dirs, files]);
         }
@@ -312,7 +392,7 @@ mod tests {
             let produce = |producer| {
                 (0..u32::MAX).try_for_each(|partition| {
                     let id = PartitionId { producer, partition, ..ID };
-                    let committed = PartitionWriter::create(dir, id, tag).and_then(|w| w.commit());
+                    let committed = create(dir, id, tag).and_then(|w| w.commit());
                     progress.send(()).unwrap();
                     committed.map(drop)
                 })
@@ -325,7 +405,8 @@ mod tests {
                     assert_eq!(producer.join().unwrap().unwrap_err().kind(), ErrorKind::Cancelled);
                 }
             });
-            assert!(names(&spool.dir.path).is_empty());
+            while spool.remove_batch() {}
+            assert!(names(&spool.path).is_empty());
         }
     }
 }

@@ -20,9 +20,13 @@ pub(super) fn names(dir: &Path) -> Vec<String> {
     names
 }
 
+pub(super) fn create(dir: &Path, id: PartitionId, query: u64) -> Result<PartitionWriter> {
+    PartitionWriter::create(dir, id, query, &Process::current()?)
+}
+
 fn encode(id: PartitionId, query: u64, batches: &[impl AsRef<[u8]>]) -> Vec<u8> {
     let dir = tempfile::tempdir().unwrap();
-    let mut writer = PartitionWriter::create(dir.path(), id, query).unwrap();
+    let mut writer = create(dir.path(), id, query).unwrap();
     batches.iter().for_each(|batch| writer.write(batch.as_ref()).unwrap());
     let length = writer.commit().unwrap();
     let file = fs::read(dir.path().join(id.file_name())).unwrap();
@@ -145,16 +149,16 @@ fn an_error_of_the_source_comes_through_unchanged_and_repeats() {
 #[test]
 fn a_partition_appears_once_and_only_on_commit() {
     let dir = tempfile::tempdir().unwrap();
-    let create = || PartitionWriter::create(dir.path(), ID, QUERY);
-    drop(create().unwrap());
+    let start = || create(dir.path(), ID, QUERY);
+    drop(start().unwrap());
     assert!(names(dir.path()).is_empty());
 
-    let mut writer = create().unwrap();
+    let mut writer = start().unwrap();
     writer.write(&[1; 20_000]).unwrap();
-    assert_eq!(create().unwrap_err().kind(), ErrorKind::AlreadyExists);
+    assert_eq!(start().unwrap_err().kind(), ErrorKind::AlreadyExists);
     assert_eq!(names(dir.path()), ["1-2-3-4.partial"]);
     writer.commit().unwrap();
-    assert_eq!(create().unwrap_err().kind(), ErrorKind::AlreadyExists);
+    assert_eq!(start().unwrap_err().kind(), ErrorKind::AlreadyExists);
     assert_eq!(names(dir.path()), [ID.file_name()]);
 }
 
@@ -165,7 +169,7 @@ fn a_batch_at_the_limit_passes_and_a_longer_one_fails_the_partition() {
     assert_eq!(decode(&file[..], file.len()).unwrap()[0].len(), MAX_BATCH_BYTES);
 
     let dir = tempfile::tempdir().unwrap();
-    let mut writer = PartitionWriter::create(dir.path(), ID, QUERY).unwrap();
+    let mut writer = create(dir.path(), ID, QUERY).unwrap();
     assert_eq!(writer.write(&batch).unwrap_err().kind(), ErrorKind::TooLarge);
     assert_eq!(writer.commit().unwrap_err().kind(), ErrorKind::TooLarge);
 }
@@ -176,11 +180,11 @@ fn producers_of_a_query_that_has_ended_are_cancelled() {
     let spool = Spool::open(root.path()).unwrap();
     let query = spool.query(QUERY).unwrap();
     let dir = query.path().to_owned();
-    let create = |partition| PartitionWriter::create(&dir, PartitionId { partition, ..ID }, QUERY);
-    let (mut writing, committing) = (create(0).unwrap(), create(1).unwrap());
+    let start = |partition| create(&dir, PartitionId { partition, ..ID }, QUERY);
+    let (mut writing, committing) = (start(0).unwrap(), start(1).unwrap());
     drop(query);
     assert_eq!(writing.write(&vec![0; 1 << 20]).unwrap_err().kind(), ErrorKind::Cancelled);
     assert_eq!(committing.commit().unwrap_err().kind(), ErrorKind::Cancelled);
-    assert_eq!(create(2).unwrap_err().kind(), ErrorKind::Cancelled);
+    assert_eq!(start(2).unwrap_err().kind(), ErrorKind::Cancelled);
     assert!(!dir.exists());
 }

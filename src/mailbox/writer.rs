@@ -4,20 +4,39 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::process;
+use std::sync::Arc;
+
+use nix::sys::resource::{Resource, getrlimit};
 
 use super::format::{self, Chain, MAX_BATCH_BYTES};
 use super::{PartitionId, disk_error, spool};
 use crate::error::{Error, Result, error};
+use crate::sys::fork::ForkGuard;
 
 /// Small, because a shuffle keeps one writer open for each consumer.
 const BUFFER_BYTES: usize = 8 << 10;
 /// An unlinked file still takes disk space, so look this often whether the query has ended.
 const CHECK_EVERY_BYTES: u64 = 1 << 20;
 
+/// What the writers of one output know about the process that made them.
+#[derive(Debug)]
+pub(super) struct Process {
+    fork: ForkGuard,
+    /// Writing past this raises SIGXFSZ rather than just failing.
+    max_file_bytes: u64,
+}
+
+impl Process {
+    pub(super) fn current() -> Result<Arc<Self>> {
+        let (max_file_bytes, _) = getrlimit(Resource::RLIMIT_FSIZE)
+            .map_err(|e| Error::os("read the file size limit", e))?;
+        Ok(Arc::new(Self { fork: ForkGuard::new()?, max_file_bytes }))
+    }
+}
+
 /// Dropping it before [`commit`](Self::commit) removes what it wrote.
 #[derive(Debug)]
-pub(crate) struct PartitionWriter {
+pub(super) struct PartitionWriter {
     id: PartitionId,
     file: File,
     path: PathBuf,
@@ -29,12 +48,17 @@ pub(crate) struct PartitionWriter {
     checked_at: u64,
     failure: Option<Error>,
     committed: bool,
-    creator: u32,
+    process: Arc<Process>,
 }
 
 impl PartitionWriter {
     /// Starts a partition in `dir`. A `dir` that is missing belongs to a query that has ended.
-    pub(crate) fn create(dir: &Path, id: PartitionId, query: u64) -> Result<Self> {
+    pub(super) fn create(
+        dir: &Path,
+        id: PartitionId,
+        query: u64,
+        process: &Arc<Process>,
+    ) -> Result<Self> {
         let path = dir.join(id.file_name());
         let temporary = path.with_extension("partial");
         let failed = |cause| file_error(id, &path, cause);
@@ -52,7 +76,7 @@ impl PartitionWriter {
             checked_at: 0,
             failure: None,
             committed: false,
-            creator: process::id(),
+            process: Arc::clone(process),
         };
         // Whoever holds the temporary name is alone in being able to commit, so this cannot race.
         if path.try_exists().map_err(failed)? {
@@ -67,7 +91,7 @@ impl PartitionWriter {
     ///
     /// After any failure every later call gives the same error, so that a partition that lacks a
     /// batch cannot be committed.
-    pub(crate) fn write(&mut self, batch: &[u8]) -> Result<()> {
+    pub(super) fn write(&mut self, batch: &[u8]) -> Result<()> {
         self.check_intact()?;
         let written = if batch.len() > MAX_BATCH_BYTES {
             let (id, bytes) = (self.id, batch.len());
@@ -83,7 +107,7 @@ impl PartitionWriter {
     }
 
     /// Ends the stream, makes the partition visible, and returns the length of its file.
-    pub(crate) fn commit(mut self) -> Result<u64> {
+    pub(super) fn commit(mut self) -> Result<u64> {
         self.check_intact()?;
         let (frame, totals) = self.chain.end();
         self.append(&frame)?;
@@ -100,6 +124,9 @@ impl PartitionWriter {
 
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.length += bytes.len() as u64;
+        if self.length > self.process.max_file_bytes {
+            return Err(file_error(self.id, &self.path, io::Error::from_raw_os_error(libc::EFBIG)));
+        }
         if self.buffer.len() + bytes.len() > BUFFER_BYTES {
             if bytes.len() > BUFFER_BYTES / 2 {
                 return self.flush(bytes);
@@ -113,7 +140,7 @@ impl PartitionWriter {
 
     /// Writes the buffer, then `more`.
     fn flush(&mut self, more: &[u8]) -> Result<()> {
-        if self.creator != process::id() {
+        if self.process.fork.inherited() {
             return Err(error!(Forked, "{} was opened before a fork; write it there", self.id));
         }
         let failed = |cause| file_error(self.id, &self.path, cause);
@@ -131,7 +158,7 @@ impl PartitionWriter {
 
 impl Drop for PartitionWriter {
     fn drop(&mut self) {
-        if !self.committed && self.creator == process::id() {
+        if !self.committed && !self.process.fork.inherited() {
             // If this fails, the file still goes with the query's directory.
             let _ = fs::remove_file(&self.temporary);
         }
@@ -152,12 +179,12 @@ fn file_error(id: PartitionId, path: &Path, cause: io::Error) -> Error {
 mod tests {
     use super::*;
     use crate::ErrorKind;
-    use crate::mailbox::tests::{ID, QUERY, names};
+    use crate::mailbox::tests::{ID, QUERY, create, names};
 
     #[test]
     fn a_full_disk_names_the_remedy_and_poisons_the_writer() {
         let dir = tempfile::tempdir().unwrap();
-        let mut writer = PartitionWriter::create(dir.path(), ID, QUERY).unwrap();
+        let mut writer = create(dir.path(), ID, QUERY).unwrap();
         let full = File::options().write(true).open("/dev/full").unwrap();
         let roomy = std::mem::replace(&mut writer.file, full);
         let failure = writer.write(&[0; 2 * BUFFER_BYTES]).unwrap_err();
@@ -178,18 +205,9 @@ mod tests {
     }
 
     #[test]
-    fn another_process_neither_commits_nor_removes_an_inherited_writer() {
-        let dir = tempfile::tempdir().unwrap();
-        let mut writer = PartitionWriter::create(dir.path(), ID, QUERY).unwrap();
-        writer.creator += 1;
-        assert_eq!(writer.commit().unwrap_err().kind(), ErrorKind::Forked);
-        assert_eq!(names(dir.path()), ["1-2-3-4.partial"]);
-    }
-
-    #[test]
     fn the_buffer_stays_small_whatever_the_batches() {
         let dir = tempfile::tempdir().unwrap();
-        let mut writer = PartitionWriter::create(dir.path(), ID, QUERY).unwrap();
+        let mut writer = create(dir.path(), ID, QUERY).unwrap();
         for bytes in (0..3 * BUFFER_BYTES).step_by(511) {
             writer.write(&vec![7; bytes]).unwrap();
             assert!(writer.buffer.capacity() <= BUFFER_BYTES);

@@ -6,6 +6,8 @@ mod key;
 mod payload;
 mod wave;
 
+#[cfg(feature = "dispatch")]
+pub(crate) use envelope::Buffer;
 pub use graph::{Edge, Plan, PlanBuilder, PlanView, StageId};
 pub use key::Key;
 pub(crate) use payload::Tag;

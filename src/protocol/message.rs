@@ -257,9 +257,9 @@ pub(super) struct Report {
     /// Fails the query.
     #[prost(message, optional, tag = "5")]
     pub(super) problem: Option<Problem>,
-    /// What the query is waiting for, to be quoted if its deadline passes.
-    #[prost(string, tag = "6")]
-    pub(super) delay: String,
+    /// What the query is waiting for, to be quoted if its deadline passes. Empty when that is over.
+    #[prost(string, optional, tag = "6")]
+    pub(super) delay: Option<String>,
 }
 
 #[derive(Clone, prost::Message)]

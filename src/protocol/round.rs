@@ -21,7 +21,8 @@ pub(super) type Place = Option<(Host, u32)>;
 /// ```
 /// # use plancast::{Coordinator, Round, StageId};
 /// # let coordinator = Coordinator::builder().build()?;
-/// # let (a, b) = (coordinator.link("a")?.host(), coordinator.link("b")?.host());
+/// # let links = (coordinator.link("a")?, coordinator.link("b")?);
+/// # let (a, b) = (links.0.host(), links.1.host());
 /// # let (scan, join) = (StageId(0), StageId(1));
 /// let round = Round::new(coordinator.key(7, 1, 0))
 ///     .place(scan, a, 0..8)
@@ -66,17 +67,16 @@ impl Round {
     }
 
     /// Gives `stage` to the [inboxes](crate::Inbox) of these workers. Call it once for each host
-    /// that runs the stage; the tasks are [numbered](crate::Task::index) in that order.
+    /// that runs the stage; the tasks are [numbered](crate::Task::index) in that order. A host
+    /// may be given no workers, but the stage needs one somewhere.
     pub fn place(
         mut self,
         stage: StageId,
         host: Host,
         workers: impl IntoIterator<Item = u32>,
     ) -> Self {
-        let mut places = workers.into_iter().map(|worker| Some((host, worker))).peekable();
-        if places.peek().is_some() {
-            self.placement.entry(stage).or_default().extend(places);
-        }
+        let places = workers.into_iter().map(|worker| Some((host, worker)));
+        self.placement.entry(stage).or_default().extend(places);
         self
     }
 

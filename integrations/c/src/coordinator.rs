@@ -53,15 +53,6 @@ pub(crate) struct HostObject {
     pub(crate) link: Option<Link>,
 }
 
-impl Drop for HostObject {
-    fn drop(&mut self) {
-        // Nothing could carry its bytes any more, so its queries would wait out their limits.
-        if let Some(link) = &self.link {
-            link.reset("its link was released");
-        }
-    }
-}
-
 impl Kind for HostObject {
     const NAME: &'static str = "a host";
 }

@@ -15,6 +15,7 @@ mod endings;
 mod mailboxes;
 mod peers;
 mod pressure;
+mod processes;
 mod scale;
 mod shapes;
 mod staged;

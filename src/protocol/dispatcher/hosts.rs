@@ -4,8 +4,9 @@
 //! So a stopped host costs little memory, and a control message or a small plan never waits behind
 //! more than those few chunks of a large one.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::io::Write;
+use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
 use super::{Dispatcher, QueryId};
@@ -43,6 +44,40 @@ pub(super) struct Connection {
     transfers: VecDeque<(u64, u32)>,
 }
 
+/// The hosts in service, by index. An index is not used again, so a stale [`Host`] names nobody.
+///
+/// Whatever is kept elsewhere may index this: a host is retired only after a reset has taken it out
+/// of every plan and ended every open query that involves it.
+#[derive(Default)]
+pub(super) struct Hosts {
+    connections: BTreeMap<usize, Connection>,
+    added: usize,
+}
+
+impl Hosts {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Connection> {
+        self.connections.values()
+    }
+
+    pub(super) fn indexes(&self) -> Vec<usize> {
+        self.connections.keys().copied().collect()
+    }
+}
+
+impl Index<usize> for Hosts {
+    type Output = Connection;
+
+    fn index(&self, index: usize) -> &Connection {
+        &self.connections[&index]
+    }
+}
+
+impl IndexMut<usize> for Hosts {
+    fn index_mut(&mut self, index: usize) -> &mut Connection {
+        self.connections.get_mut(&index).expect("nothing refers to a retired host")
+    }
+}
+
 pub(super) struct KnownPlan {
     id: u64,
     /// How many separately built plans with this digest are alive.
@@ -53,14 +88,30 @@ pub(super) struct KnownPlan {
 
 impl Dispatcher {
     pub(crate) fn add_host(&mut self, name: &str) -> Host {
-        self.hosts.push(Connection { name: name.into(), ..Connection::default() });
-        Host { coordinator: self.origin, index: self.hosts.len() - 1 }
+        let index = self.hosts.added;
+        self.hosts.added += 1;
+        self.hosts
+            .connections
+            .insert(index, Connection { name: name.into(), ..Connection::default() });
+        Host { coordinator: self.origin, index }
+    }
+
+    /// Forgets a host whose bytes nothing can carry any more.
+    pub(crate) fn retire(&mut self, host: Host) {
+        self.reset(host, error!(Unreachable, "its link was released"));
+        self.hosts.connections.remove(&host.index);
     }
 
     pub(super) fn check_host(&self, host: Host) -> Result<()> {
-        let known = self.hosts.get(host.index).filter(|_| host.coordinator == self.origin);
-        let known = known
-            .ok_or_else(|| error!(InvalidInput, "the round names a host of another coordinator"))?;
+        if host.coordinator != self.origin {
+            return Err(error!(InvalidInput, "the round names a host of another coordinator"));
+        }
+        let known = self.hosts.connections.get(&host.index).ok_or_else(|| {
+            error!(
+                InvalidInput,
+                "the round names a host whose link has been released; keep a link while its host is in use"
+            )
+        })?;
         let is_stuck = known.blocked_since.is_some_and(|since| since.elapsed() >= STUCK_AFTER);
         match known.outbox.len() {
             0..STUCK_BACKLOG_BYTES => Ok(()),
@@ -83,7 +134,7 @@ impl Dispatcher {
     }
 
     pub(super) fn broadcast(&mut self, body: &Body) {
-        for host in 0..self.hosts.len() {
+        for host in self.hosts.indexes() {
             // A host that reads nothing is left to its times to live.
             if !self.closed && self.hosts[host].outbox.len() < 2 * MAX_BACKLOG_BYTES {
                 self.outbox(host).send(body.clone());

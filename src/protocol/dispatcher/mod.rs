@@ -18,7 +18,7 @@ use super::round::Host;
 use super::wire_plan::{Digest, Obituaries};
 use crate::error::error;
 use crate::{Error, Key, Result};
-use hosts::{Connection, KnownPlan};
+use hosts::{Hosts, KnownPlan};
 use query::Active;
 pub(crate) use query::LocalWork;
 
@@ -47,7 +47,7 @@ pub struct CoordinatorStats {
 pub(crate) struct Dispatcher {
     origin: u64,
     compress: bool,
-    hosts: Vec<Connection>,
+    hosts: Hosts,
     /// Hosts that have had something to send since [`Self::take_stirred`].
     stirred: BTreeSet<usize>,
     plans: HashMap<Digest, KnownPlan>,
@@ -70,7 +70,7 @@ impl Dispatcher {
         Self {
             origin,
             compress,
-            hosts: Vec::new(),
+            hosts: Hosts::default(),
             stirred: BTreeSet::new(),
             plans: HashMap::new(),
             obituaries: Arc::new(Obituaries { sender, waker: on_plan_drop }),
@@ -163,7 +163,7 @@ impl Dispatcher {
         }
         self.abort_where(|_| true, &cancelled("the coordinator closed"));
         self.plans.clear();
-        for index in 0..self.hosts.len() {
+        for index in self.hosts.indexes() {
             if self.hosts[index].greeted {
                 self.hosts[index].awaits_goodbye = true;
                 self.outbox(index).send(Body::Goodbye(()));

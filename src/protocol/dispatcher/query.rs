@@ -3,7 +3,7 @@
 //! It is *open* while hosts keep something for it. A failure closes it at once. So does success,
 //! unless it has keyed readers: those can still be cancelled until the handle is waited for.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -41,7 +41,8 @@ pub(super) struct Active {
     pub(super) ready_locals: VecDeque<usize>,
     pub(super) deadline: Deadline,
     pub(super) timer: Option<Instant>,
-    pub(super) delay: Option<Error>,
+    /// The hosts where it is waiting for room now, and what each of them lacks.
+    pub(super) delays: BTreeMap<Host, String>,
     /// The first consequence, and when it stands as the error for want of a cause.
     pub(super) suspect: Option<(Error, Instant)>,
     pub(super) result: Option<Result<Outcomes>>,
@@ -83,8 +84,10 @@ impl Dispatcher {
             let error = Error::from(problem).on_host(name);
             return self.abort(id, error);
         }
-        if !report.delay.is_empty() {
-            query.delay = Some(Error::new(ErrorKind::Full, report.delay).on_host(name));
+        match report.delay {
+            Some(lack) if lack.is_empty() => drop(query.delays.remove(&host)),
+            Some(lack) => drop(query.delays.insert(host, lack)),
+            None => {}
         }
         let Some(group) = report.group else {
             if report.is_last && query.unpublished.remove(&host) && query.unpublished.is_empty() {
@@ -247,17 +250,16 @@ impl Dispatcher {
     pub(super) fn on_timer(&mut self, id: QueryId) {
         let Some(query) = self.queries.get_mut(&id) else { return };
         let task = query.schedule.outstanding().next();
-        let late = query.unpublished.first().copied().or(task.and_then(|task| task.host));
-        let what = match (&query.delay, task) {
-            (Some(delay), _) => format!("for room on {delay}"),
-            (None, Some(task)) if query.unpublished.is_empty() => {
-                format!("for task {} of stage {}", task.index, task.stage)
+        let (what, late) = match (query.delays.first_key_value(), query.unpublished.first(), task) {
+            (Some((host, lack)), ..) => (format!("for room: {lack}"), Some(*host)),
+            (_, Some(host), _) => ("for the round to be published".into(), Some(*host)),
+            (.., Some(task)) => {
+                (format!("for task {} of stage {}", task.index, task.stage), task.host)
             }
-            (None, _) if late.is_some() => "for the round to be published".into(),
-            (None, _) => "to be collected".into(),
+            _ => ("to be collected".into(), None),
         };
         let mut error = error!(TimedOut, "the deadline passed while {} waited {what}", query.key);
-        if let Some(host) = late.filter(|_| query.delay.is_none()) {
+        if let Some(host) = late {
             error = error.on_host(&self.hosts[host.index].name);
         }
         let error = query.suspect.take().map_or(error, |(consequence, _)| consequence);
@@ -342,7 +344,7 @@ impl Dispatcher {
     pub(crate) fn poll_result(&mut self, id: QueryId) -> Poll<Result<Outcomes>> {
         let query = self.get(id)?;
         if query.locals_left != 0 {
-            let why = "a stage is placed in the coordinator; run it with Query::next_local before waiting";
+            let why = "a stage is placed in the coordinator; take its local task and run it before waiting";
             self.abort(id, Error::new(ErrorKind::InvalidInput, why));
         }
         let Some(result) = self.get(id)?.result.take() else { return Poll::Pending };

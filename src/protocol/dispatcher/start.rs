@@ -1,6 +1,6 @@
 //! Checking a round, and sending its groups as they become ready.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use bytes::Bytes;
 use prost::Message as _;
@@ -76,7 +76,7 @@ impl Dispatcher {
             ready_locals: Default::default(),
             deadline,
             timer: None,
-            delay: None,
+            delays: BTreeMap::new(),
             suspect: None,
             result: None,
             wakers: Vec::new(),
@@ -92,7 +92,6 @@ impl Dispatcher {
         }
         self.prepare_later_hosts(id);
         self.set_timer(id);
-        self.conclude_if_complete(id);
         Ok(id)
     }
 
@@ -178,10 +177,20 @@ fn schedule(plan: &WirePlan, round: &mut Round) -> Result<Schedule> {
     let (view, placed) = (plan.plan.view(), Vec::from_iter(round.placement.keys().copied()));
     let stages = view.stages()?;
     if let Some(stage) = placed.last().filter(|stage| stage.0 as usize >= stages) {
+        let noun = if stages == 1 { "stage" } else { "stages" };
         return Err(error!(
             InvalidInput,
-            "the round places stage {stage}, but the plan has {stages} stages"
+            "the round places stage {stage}, but the plan has {stages} {noun}"
         ));
+    }
+    if let Some((stage, _)) = round.placement.iter().find(|(_, places)| places.is_empty()) {
+        return Err(error!(
+            InvalidInput,
+            "the round places stage {stage} on no worker of any host; give it one, or leave it out"
+        ));
+    }
+    if placed.is_empty() && round.readers.is_empty() {
+        return Err(error!(InvalidInput, "the round is empty; place a stage, or give it readers"));
     }
     let is_stray = |(stage, index): &&(_, u32)| {
         round.placement.get(stage).is_none_or(|places| places.len() <= *index as usize)

@@ -3,6 +3,7 @@
 //! A chunk counts only if it is the next one of the transfer in progress, and any other is read and
 //! dropped. So either side can abandon or restart a transfer without agreeing on it first.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::time::{Duration, Instant};
 
@@ -27,6 +28,38 @@ pub(super) struct StoredPlan {
     leases: usize,
     queries: usize,
     last_used: u64,
+    place: Place,
+}
+
+/// Where a plan's bytes are, and so what evicting it makes room in.
+#[derive(Clone, Copy, Debug)]
+enum Place {
+    Arena,
+    Overflow,
+}
+
+impl Place {
+    fn of(request: &Request<'_>) -> Self {
+        if request.may_overflow { Self::Overflow } else { Self::Arena }
+    }
+}
+
+/// The plans that are present and that no query uses: for each place, by their last use.
+#[derive(Default)]
+pub(super) struct IdlePlans([BTreeMap<u64, Digest>; 2]);
+
+impl IdlePlans {
+    fn insert(&mut self, digest: Digest, plan: &StoredPlan) {
+        self.0[plan.place as usize].insert(plan.last_used, digest);
+    }
+
+    fn remove(&mut self, plan: &StoredPlan) {
+        self.0[plan.place as usize].remove(&plan.last_used);
+    }
+
+    fn oldest(&self, place: Place) -> Option<Digest> {
+        self.0[place as usize].values().next().copied()
+    }
 }
 
 #[derive(Debug)]
@@ -60,9 +93,16 @@ impl Service {
             known => known.is_none(),
         };
         self.connection(peer)?.plans.insert(common.plan, digest);
-        let absent =
-            StoredPlan { len: 0, state: State::Absent, leases: 0, queries: 0, last_used: 0 };
+        let absent = StoredPlan {
+            len: 0,
+            state: State::Absent,
+            leases: 0,
+            queries: 0,
+            last_used: 0,
+            place: Place::Arena,
+        };
         let plan = self.plans.entry(digest).or_insert(absent);
+        self.idle_plans.remove(plan);
         plan.leases += usize::from(is_new_lease);
         plan.queries += 1;
         plan.last_used = now;
@@ -81,6 +121,9 @@ impl Service {
                 .any(|((peer, _), run)| *peer == transfer.sender && run.digest == digest)
         {
             plan.state = State::Absent;
+        }
+        if plan.queries == 0 && matches!(plan.state, State::Present(_)) {
+            self.idle_plans.insert(digest, plan);
         }
         self.drop_if_unwanted(digest);
     }
@@ -107,6 +150,7 @@ impl Service {
         if let Some(plan) = self.plans.get_mut(&digest)
             && let State::Present(entry) = std::mem::replace(&mut plan.state, State::Absent)
         {
+            self.idle_plans.remove(plan);
             self.writer.attachment.segment.close_if_open(entry, Cause::LeaseEnded);
         }
     }
@@ -127,12 +171,9 @@ impl Service {
         if len == 0 {
             return Err(error!(Damaged, "the plan is empty, without even a header"));
         }
-        let reservation = self.reserve(Request::new(
-            Key::from_digest(digest),
-            len as usize,
-            Tag::PLAN,
-            &Keep::plan(),
-        ))?;
+        let keep = Keep::plan();
+        let mut request = Request::new(Key::from_digest(digest), len as usize, Tag::PLAN, &keep);
+        let reservation = self.reserve(&mut request)?;
         let (serial, hasher) = (self.next_id(), blake3::Hasher::new());
         let transfer = Transfer {
             serial,
@@ -142,9 +183,10 @@ impl Service {
             hasher,
             reservation,
         };
-        self.plans
-            .entry(digest)
-            .and_modify(|plan| (plan.len, plan.state) = (len, State::Arriving(Box::new(transfer))));
+        self.plans.entry(digest).and_modify(|plan| {
+            (plan.len, plan.place) = (len, Place::of(&request));
+            plan.state = State::Arriving(Box::new(transfer));
+        });
         if !follows {
             self.send(peer, Body::Want(plan_id));
         }
@@ -153,26 +195,30 @@ impl Service {
 
     /// Reserves room, evicting idle plans, least recently used first, before it spills out of the
     /// arena: sending one again costs less than mapping overflow in every reader of every query.
-    pub(super) fn reserve(&mut self, mut request: Request<'_>) -> Result<Reservation> {
+    /// Afterwards, `request.may_overflow` says whether it came to that.
+    pub(super) fn reserve(&mut self, request: &mut Request<'_>) -> Result<Reservation> {
         request.may_overflow = !self.writer.attachment.segment.fits_arena(request.len);
         loop {
-            let full = match self.writer.try_reserve(&request, LOCK_PATIENCE.into()) {
+            let full = match self.writer.try_reserve(request, LOCK_PATIENCE.into()) {
                 Err(error) if error.kind() == ErrorKind::Full => error,
                 done => return done,
             };
-            let idle = self
-                .plans
-                .iter()
-                .filter(|(_, plan)| plan.queries == 0 && matches!(plan.state, State::Present(_)));
-            match idle.min_by_key(|(_, plan)| plan.last_used) {
-                Some((&digest, plan)) => {
-                    tracing::debug!(bytes = plan.len, "evicting an idle plan");
+            // A plan in the arena is of no use to the overflow, except for the entry that it takes.
+            let for_its_entry =
+                || self.idle_plans.oldest(Place::Arena).filter(|_| self.lacks_entries());
+            match self.idle_plans.oldest(Place::of(request)).or_else(for_its_entry) {
+                Some(digest) => {
+                    tracing::debug!(bytes = self.plans[&digest].len, "evicting an idle plan");
                     self.evict(digest);
                 }
                 None if request.may_overflow => return Err(full),
                 None => request.may_overflow = true,
             }
         }
+    }
+
+    fn lacks_entries(&self) -> bool {
+        self.store.stat().is_ok_and(|stat| stat.entries.len() >= stat.entry_capacity)
     }
 
     /// Reads one chunk, straight into the store if it is not compressed. False if it is incomplete.

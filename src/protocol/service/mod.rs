@@ -17,7 +17,7 @@ use crate::error::error;
 use crate::mailbox::Spool;
 use crate::store::{Cause, WAIT_SLICE};
 use crate::{Doorbell, Key, Result, Store, Writer};
-use intake::StoredPlan;
+use intake::{IdlePlans, StoredPlan};
 use runs::{Chore, Run, RunId};
 use tasks::Tasks;
 
@@ -86,12 +86,13 @@ impl ServiceBuilder {
         let writer = store.writer()?;
         writer.own_store()?;
         // A predecessor's tasks must be gone from the inboxes before the first query comes.
-        store.stat()?;
+        let slots = store.stat()?.slot_capacity;
         Ok(Service {
             doorbell: Doorbell::new(&writer.attachment)?,
             peers: HashMap::new(),
             stirred: BTreeSet::new(),
             plans: HashMap::new(),
+            idle_plans: IdlePlans::default(),
             runs: HashMap::new(),
             keys: HashMap::new(),
             tags: HashMap::new(),
@@ -103,6 +104,8 @@ impl ServiceBuilder {
             ticked: Instant::now(),
             draining: false,
             stats: ServiceStats::default(),
+            store: store.clone(),
+            slots,
             spool,
             writer,
         })
@@ -112,7 +115,7 @@ impl ServiceBuilder {
 /// A host's writer: it takes plans and rounds from coordinators, publishes them, hands tasks to
 /// inboxes, and sends outcomes back.
 ///
-/// It does no I/O of its own. With the `net` feature, a `Server` runs it over sockets. Over another
+/// It opens no connection of its own. With the `net` feature, a `Server` runs it over sockets. Over another
 /// transport, carry bytes in order with [`receive`](Self::receive) and [`transmit`](Self::transmit),
 /// and call [`step`](Self::step) after receiving, when the [doorbell](Self::doorbell) rings and when
 /// the time that it returned is up. Authentication is then the transport's job.
@@ -123,6 +126,7 @@ pub struct Service {
     /// Peers that have had something to send since [`Self::take_stirred`].
     stirred: BTreeSet<Peer>,
     plans: HashMap<Digest, StoredPlan>,
+    idle_plans: IdlePlans,
     runs: HashMap<RunId, Run>,
     keys: HashMap<Key, RunId>,
     /// The runs that have mailboxes, by their tags.
@@ -139,6 +143,9 @@ pub struct Service {
     spool: Option<Spool>,
     doorbell: Doorbell,
     writer: Writer,
+    store: Store,
+    /// How many the store has. An entry can name no more tasks than that.
+    slots: usize,
 }
 
 impl Service {
@@ -229,7 +236,9 @@ impl Service {
             self.advance_waiting();
         }
         self.tend_inboxes();
+        let has_files_to_remove = self.spool.as_ref().is_some_and(Spool::remove_batch);
         Ok(match () {
+            () if has_files_to_remove => Duration::ZERO,
             () if self.must_retry => RETRY,
             () if self.runs.is_empty() && self.tasks.len() == 0 => WAIT_SLICE,
             () => TICK,

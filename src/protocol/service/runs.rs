@@ -13,7 +13,7 @@ use super::tasks::Wave;
 use super::{LOCK_PATIENCE, Peer, Service};
 use crate::error::error;
 use crate::mailbox::QueryDir;
-use crate::plan::{Tag, TaskView, encode_round};
+use crate::plan::{Buffer, Tag, TaskView, encode_round};
 use crate::protocol::message::{
     Blob, Body, Common, How, Readers, Renew, Report, Start, deadline_in,
 };
@@ -32,6 +32,8 @@ pub(super) struct Run {
     key: Key,
     deadline: Deadline,
     unpublished: VecDeque<Start>,
+    /// The first of those, kept from a try that had to wait.
+    encoded: Option<EncodedRound>,
     /// The keyed readers' entry, and whether it is leased.
     keyed: Option<(EntryRef, bool)>,
     dir: Option<QueryDir>,
@@ -39,6 +41,44 @@ pub(super) struct Run {
     halted: bool,
     delay_reported: bool,
     span: tracing::Span,
+}
+
+struct EncodedRound {
+    key: Key,
+    keep: Keep,
+    bytes: Buffer,
+}
+
+impl Run {
+    fn encode(&self, start: &Start) -> EncodedRound {
+        let common = &self.common;
+        let locations = common.mailboxes.clone().zip(self.dir.as_ref());
+        let locations = locations
+            .map(|(mailboxes, dir)| mailboxes.locate(start.host, dir.path().into()).encode());
+        let tasks = start.tasks.iter().map(|task| TaskView {
+            stage: StageId(task.stage),
+            index: task.index,
+            bytes: task.bytes.as_ref().map(Blob::get).unwrap_or_default(),
+            inputs: &task.inputs,
+        });
+        let bytes = encode_round(
+            [common.params.get(), common.context.get()],
+            common.widths.as_chunks().0.iter().copied(),
+            &locations.unwrap_or_default(),
+            tasks,
+        );
+        let (key, keep) = match start.group {
+            Some(group) => (self.key.for_group(group), Keep::tasks(start.tasks.len() as u32)),
+            None => (self.key, keep(start.readers.clone().unwrap_or_default())),
+        };
+        EncodedRound { key, keep, bytes }
+    }
+
+    /// Makes it publish nothing more, and returns what it had not published yet.
+    fn halt(&mut self) -> VecDeque<Start> {
+        (self.halted, self.encoded) = (true, None);
+        std::mem::take(&mut self.unpublished)
+    }
 }
 
 /// Work that needs the writers' lock, and so may have to wait for a stopped writer.
@@ -90,6 +130,7 @@ impl Service {
             deadline: deadline_in(start.remaining_us),
             waves: HashMap::new(),
             unpublished: VecDeque::new(),
+            encoded: None,
             keyed: None,
             halted: false,
             delay_reported: false,
@@ -141,13 +182,15 @@ impl Service {
             if self.runs.get(&id).is_none_or(|run| run.unpublished.is_empty()) {
                 return true;
             }
-            let published = match self.obtain_plan(id, plan_follows) {
-                Ok(Some(plan)) => self.publish(id, plan),
-                Ok(None) => return false,
-                Err(error) => Err(error),
-            };
-            if let Err(error) = published {
-                break error;
+            let plan = self.obtain_plan(id, plan_follows);
+            match plan.and_then(|plan| plan.map(|plan| self.publish(id, plan)).transpose()) {
+                Ok(published) => {
+                    self.report_delay(id, None);
+                    if published.is_none() {
+                        return false;
+                    }
+                }
+                Err(error) => break error,
             }
         };
         let Some(run) = self.runs.get_mut(&id) else { return true };
@@ -158,18 +201,7 @@ impl Service {
                 let digest = run.digest;
                 self.evict(digest);
             }
-            ErrorKind::Full if run.common.wait_for_space => {
-                if !std::mem::replace(&mut run.delay_reported, true) {
-                    self.send(
-                        id.0,
-                        Body::Report(Report {
-                            query: id.1,
-                            delay: error.to_string(),
-                            ..Report::default()
-                        }),
-                    );
-                }
-            }
+            ErrorKind::Full if run.common.wait_for_space => self.report_delay(id, Some(&error)),
             kind => {
                 if kind == ErrorKind::Full {
                     self.writer.count_refusal();
@@ -182,53 +214,52 @@ impl Service {
         false
     }
 
+    /// Tells the coordinator when a wait for room begins, and when it is over.
+    fn report_delay(&mut self, id: RunId, lack: Option<&Error>) {
+        let Some(run) = self.runs.get_mut(&id) else { return };
+        if std::mem::replace(&mut run.delay_reported, lack.is_some()) != lack.is_some() {
+            let delay = Some(lack.map(Error::to_string).unwrap_or_default());
+            self.send(id.0, Body::Report(Report { query: id.1, delay, ..Report::default() }));
+        }
+    }
+
     /// Publishes the run's oldest unpublished round.
     fn publish(&mut self, id: RunId, plan: EntryRef) -> Result<()> {
-        let Some((run, start)) =
-            self.runs.get(&id).and_then(|run| Some((run, run.unpublished.front()?)))
-        else {
-            return Ok(());
-        };
+        let Some(run) = self.runs.get_mut(&id) else { return Ok(()) };
+        let Some(start) = run.unpublished.front() else { return Ok(()) };
         if start.group.is_none() && start.readers.is_none() {
-            self.runs.entry(id).and_modify(|run| drop(run.unpublished.pop_front()));
+            run.unpublished.pop_front();
             return Ok(());
         }
-        let common = &run.common;
-        let locations = common.mailboxes.clone().zip(run.dir.as_ref());
-        let locations = locations
-            .map(|(mailboxes, dir)| mailboxes.locate(start.host, dir.path().into()).encode());
-        let tasks = start.tasks.iter().map(|task| TaskView {
-            stage: StageId(task.stage),
-            index: task.index,
-            bytes: task.bytes.as_ref().map(Blob::get).unwrap_or_default(),
-            inputs: &task.inputs,
-        });
-        let widths = common.widths.as_chunks().0.iter().copied();
-        let round = encode_round(
-            [common.params.get(), common.context.get()],
-            widths,
-            &locations.unwrap_or_default(),
-            tasks,
-        );
-        let (key, keep) = match start.group {
-            Some(group) => (run.key.for_group(group), Keep::tasks(start.tasks.len() as u32)),
-            None => (run.key, keep(start.readers.clone().unwrap_or_default())),
-        };
-
-        let mut reservation = self.reserve(Request {
-            plan: Some(plan),
-            ..Request::new(key, round.len(), Tag::ROUND, &keep)
-        })?;
-        reservation.append(&round)?;
-        let entry = reservation.commit_entry()?;
+        if start.tasks.len() > self.slots {
+            return Err(error!(
+                InvalidInput,
+                "{} tasks start together on this host, but its store has slots for {}; place fewer, \
+                 or create it with more slots",
+                start.tasks.len(),
+                self.slots
+            ));
+        }
+        let round = run.encoded.take().unwrap_or_else(|| run.encode(start));
+        let request = Request::new(round.key, round.bytes.len(), Tag::ROUND, &round.keep);
+        let reserved = self.reserve(&mut Request { plan: Some(plan), ..request });
 
         let Some(run) = self.runs.get_mut(&id) else { return Ok(()) };
+        let mut reservation = match reserved {
+            Ok(reservation) => reservation,
+            Err(error) => {
+                run.encoded = Some(round);
+                return Err(error);
+            }
+        };
+        reservation.append(&round.bytes)?;
+        let entry = reservation.commit_entry()?;
         let Some(start) = run.unpublished.pop_front() else { return Ok(()) };
         tracing::debug!(parent: &run.span, group = start.group, tasks = start.tasks.len(), "published");
         if let Some(group) = start.group {
             return self.start_tasks(id, group, entry, &start.tasks);
         }
-        run.keyed = Some((entry, keep.is_lease()));
+        run.keyed = Some((entry, round.keep.is_lease()));
         self.send(id.0, Body::Report(Report { query: id.1, is_last: true, ..Report::default() }));
         Ok(())
     }
@@ -236,8 +267,7 @@ impl Service {
     pub(super) fn fail(&mut self, id: RunId, error: &Error) {
         let Some(run) = self.runs.get_mut(&id) else { return };
         tracing::warn!(parent: &run.span, %error, "failed");
-        run.halted = true;
-        run.unpublished.clear();
+        run.halt();
         self.report_problem(id, error);
     }
 
@@ -251,8 +281,7 @@ impl Service {
     pub(super) fn stop(&mut self, id: RunId, how: How, reason: &str) {
         let Some(run) = self.runs.get_mut(&id) else { return };
         tracing::debug!(parent: &run.span, ?how, reason, "stopping");
-        run.halted = true;
-        let (key, keyed, unpublished) = (run.key, run.keyed, std::mem::take(&mut run.unpublished));
+        let (key, keyed, unpublished) = (run.key, run.keyed, run.halt());
         let cause = match how {
             How::Cancel => Some(Cause::Cancelled),
             How::Fail => Some(Cause::Failed),
@@ -268,6 +297,7 @@ impl Service {
         }
         self.stop_tasks(id, how == How::Finish);
         if how == How::Finish {
+            self.report_delay(id, None);
             return unpublished.iter().for_each(|start| self.skip(id, start));
         }
 
@@ -311,8 +341,12 @@ impl Service {
             _ => Some((*id, segment.verdict(run.key)?)),
         };
         for (id, error) in self.runs.iter().filter_map(trouble).collect::<Vec<_>>() {
+            let reason = match error.kind() {
+                ErrorKind::TimedOut => "its deadline passed",
+                _ => "its key was cancelled on this host",
+            };
             self.fail(id, &error);
-            self.stop(id, How::Cancel, "its deadline passed");
+            self.stop(id, How::Cancel, reason);
         }
     }
 

@@ -101,7 +101,7 @@ impl Service {
                     };
                     result = Err(error!(
                         Busy,
-                        "worker {worker} {state}, so stage {stage} cannot start; use Round::queue to wait for it"
+                        "worker {worker} {state}, so stage {stage} cannot start; have the round queue its tasks to wait for it"
                     ));
                     break;
                 }
@@ -143,12 +143,15 @@ impl Service {
 
     /// The fewest successes that could end a group, or free an inbox that a task is waiting for.
     fn quorum(&self) -> usize {
-        let waves =
-            || self.runs.values().flat_map(|run| run.waves.values()).map(|wave| wave.outstanding);
-        // Otherwise some task is queued, or has outlived its query.
-        let all_counted =
-            self.tasks.queued.is_empty() && waves().sum::<usize>() == self.tasks.assigned.len();
-        waves().min().filter(|_| all_counted).unwrap_or(1)
+        if !self.tasks.queued.is_empty() || self.tasks.assigned.is_empty() {
+            return 1;
+        }
+        let waves = self.runs.values().flat_map(|run| run.waves.values());
+        let (fewest, all) = waves.fold((usize::MAX, 0), |(fewest, all), wave| {
+            (wave.outstanding.min(fewest), all + wave.outstanding)
+        });
+        // Otherwise some task has outlived its query.
+        if all == self.tasks.assigned.len() { fewest } else { 1 }
     }
 
     /// Returns whether there were any.

@@ -2,6 +2,8 @@
 //! Real processes and sockets are in `shm-tests`.
 #![cfg(feature = "dispatch")]
 
+mod limits;
+
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -315,4 +317,26 @@ fn successes_ring_the_writer_only_when_their_group_can_end() {
     }
     bench.settle(&wire);
     assert_eq!(query.wait().unwrap().tasks.len(), 40);
+}
+
+#[cfg(feature = "net")]
+#[test]
+fn a_server_takes_a_links_query_through_its_service() {
+    let mut bench = Bench::small();
+    let (wire, socket) = (bench.connect(), bench.dir.path().join("socket"));
+    let mut server =
+        plancast::Server::builder().bind(bench.service, socket.to_str().unwrap()).unwrap();
+    let mut inbox = bench.store.inbox(0).unwrap();
+    let round = wire.round(1).place(FIRST, wire.link.host(), [0]);
+    let query = wire.dispatch(&chain(1, Edge::Streaming), round);
+
+    let (mut down, mut up) = (Vec::new(), Vec::new());
+    while wire.link.transmit(&mut down).unwrap() != 0 {}
+    server.service_mut().receive(wire.peer, &down).unwrap();
+    inbox.next(LONG).unwrap().succeed(b"rows").unwrap();
+    assert!(server.step(LONG).unwrap());
+    while server.service_mut().transmit(wire.peer, &mut up).unwrap() != 0 {}
+    wire.link.receive(&up).unwrap();
+    assert!(query.wait_until(Duration::ZERO).unwrap());
+    assert_eq!(query.wait().unwrap().tasks[0].data, b"rows");
 }
