@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use plancast::{Coordinator, Plan, Round};
 
+use crate::Usage;
 use crate::credentials::{self, Reach, parse_address};
 use crate::input::Input;
 use crate::store::{Delivery, Patience};
@@ -35,7 +36,10 @@ impl Args {
     pub fn run(&self) -> Result<()> {
         let mut furthest = (Reach::UnixSocket, "");
         for (index, address) in self.to.iter().enumerate() {
-            ensure!(!self.to[..index].contains(address), "--to names {address} twice");
+            ensure!(
+                !self.to[..index].contains(address),
+                Usage(format!("--to names {address} twice"))
+            );
             furthest = furthest.max((Reach::of(address)?, address));
         }
         let credentials = self.credentials.load(furthest.1, furthest.0)?;

@@ -10,6 +10,7 @@ mod output;
 mod run;
 mod stat;
 mod store;
+mod threads;
 mod units;
 mod writer;
 
@@ -19,10 +20,20 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use plancast::ErrorKind;
 
-// clap exits with 2 for wrong usage.
 const FAILED: u8 = 1;
+const WRONG_USAGE: u8 = 2;
 const TIMED_OUT: u8 = 3;
 const CANCELLED: u8 = 4;
+
+/// A mistake on the command line that clap cannot see. It has the status of those that clap can.
+#[derive(Debug)]
+struct Usage(String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
 
 /// Gets a query plan to every worker process of an MPP cluster
 #[derive(Parser)]
@@ -97,6 +108,7 @@ fn main() -> ExitCode {
     ExitCode::from(match error.downcast_ref().map(plancast::Error::kind) {
         Some(ErrorKind::TimedOut) => TIMED_OUT,
         Some(ErrorKind::Cancelled) => CANCELLED,
+        _ if error.is::<Usage>() => WRONG_USAGE,
         _ => FAILED,
     })
 }

@@ -17,12 +17,24 @@ pub fn line(text: &str) -> io::Result<()> {
 
 /// One line of JSON.
 pub fn json(value: &impl serde::Serialize) -> io::Result<()> {
-    let mut line = String::new();
-    // JSON lets a string hold DEL and the C1 controls as they are, but a terminal acts on them.
-    for c in serde_json::to_string(value)?.chars() {
-        if c.is_control() { line += &format!("\\u{:04x}", u32::from(c)) } else { line.push(c) }
+    json_text(&serde_json::to_string(value)?)
+}
+
+/// JSON on indented lines.
+pub fn indented_json(value: &impl serde::Serialize) -> io::Result<()> {
+    json_text(&serde_json::to_string_pretty(value)?)
+}
+
+fn json_text(text: &str) -> io::Result<()> {
+    let mut escaped = String::with_capacity(text.len() + 1);
+    for c in text.chars() {
+        match c {
+            // JSON lets a string hold DEL and the C1 controls as they are, but a terminal acts on them.
+            '\u{7f}'..='\u{9f}' => escaped += &format!("\\u{:04x}", u32::from(c)),
+            _ => escaped.push(c),
+        }
     }
-    bytes((line + "\n").as_bytes())
+    bytes((escaped + "\n").as_bytes())
 }
 
 /// Escaped rows under a header, in columns as wide as their widest cell.

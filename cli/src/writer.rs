@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{fs, io};
 
 use anyhow::{Result, anyhow, ensure};
 use plancast::{Server, ServerHandle, Service, Store};
@@ -17,7 +17,10 @@ use tracing_subscriber::field::MakeExt;
 use crate::credentials::{self, Reach, parse_address};
 use crate::explain::printable;
 use crate::units::{parse_time, parse_timeout};
-use crate::{output, store};
+use crate::{output, store, threads};
+
+/// A store's size is rounded down to a multiple of this.
+const SIZE_ROUNDING: u64 = 64 << 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,7 +66,9 @@ impl Args {
         let signals = Signals::new([SIGTERM, SIGINT])?;
         let store = self.store.options().open_or_create(&self.store.target.store)?;
         let arena_bytes = store.stat()?.capacity_bytes;
-        if self.store.size.is_some_and(|size| !(size / 2..size).contains(&arena_bytes)) {
+        // A store's size is more than its arena, and no more than its file, but for rounding.
+        let its_size = arena_bytes + 1..store.path().metadata()?.len() + SIZE_ROUNDING;
+        if self.store.size.is_some_and(|size| !its_size.contains(&size)) {
             tracing::warn!(
                 arena_bytes,
                 "--size applies only to a new store; remove this one to resize it"
@@ -71,18 +76,17 @@ impl Args {
         }
         let default_dir = DefaultMailboxDir::of(&store);
         let mailbox_dir = self.mailbox_dir.as_ref().unwrap_or(&default_dir.0);
-        let build = || Service::builder().mailbox_dir(mailbox_dir).build(&store);
-        // A predecessor on its way out can remove the default directory just as it is opened.
-        let service = build().or_else(|_| build()).map_err(|error| {
-            let about_mailboxes = error.to_string().contains(&*mailbox_dir.to_string_lossy());
-            anyhow!("{error}{}", if about_mailboxes { " (see --mailbox-dir)" } else { "" })
-        })?;
+        let service =
+            Service::builder().mailbox_dir(mailbox_dir).build(&store).map_err(|error| {
+                let about_mailboxes = Service::builder().build(&store).is_ok();
+                anyhow!("{error}{}", if about_mailboxes { " (see --mailbox-dir)" } else { "" })
+            })?;
         let mut builder = Server::builder().credentials(credentials);
         if let Some(timeout) = self.peer_timeout {
             builder = builder.peer_timeout(timeout);
         }
         let server = builder.bind(service, &self.listen)?;
-        stop_on(signals, server.handle(), self.drain_timeout);
+        stop_on(signals, server.handle(), self.drain_timeout)?;
         tracing::info!(address = %server.address(), store = %store.path().display(), "listening");
         // The service is no less useful if nobody reads its address.
         _ = output::line(&server.address());
@@ -93,17 +97,17 @@ impl Args {
 }
 
 /// The first signal drains. A second one, or the end of `patience`, stops.
-fn stop_on(mut signals: Signals, server: ServerHandle, patience: Duration) {
+fn stop_on(mut signals: Signals, server: ServerHandle, patience: Duration) -> Result<()> {
     let (sender, receiver) = mpsc::channel();
-    thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
-    thread::spawn(move || {
+    threads::spawn(move || _ = signals.forever().try_for_each(|signal| sender.send(signal)))?;
+    threads::spawn(move || {
         _ = receiver.recv();
         server.drain();
         tracing::info!("draining; signal again to stop at once");
         _ = receiver.recv_timeout(patience);
         tracing::warn!("stopping without waiting for the queries that still run");
         server.stop();
-    });
+    })
 }
 
 fn start_logging(level: LevelFilter) {

@@ -346,3 +346,9 @@ fn plans_from_the_regression_suites_have_their_expected_shape() {
         }
     }
 }
+
+#[test]
+fn json_holds_no_control_code_that_a_terminal_would_act_on() {
+    let text = printed(JOIN.replace("ships\n", "sh\u{9b}\u{7f}ips\n"), &["--json"]);
+    assert!(text.contains(r"sh\u009b\u007fips"), "{text}");
+}

@@ -7,7 +7,8 @@ use crate::{Error, Result};
 /// What names an entry: one round of a query, or a digest of the content.
 ///
 /// A round's key is used once. It is written `session.query.round`, with `origin.` in front unless
-/// the origin is 0. A digest is written as 64 hexadecimal digits.
+/// the origin is 0. A digest is written as 64 hexadecimal digits. The entry with one group's tasks is
+/// shown with `/group` behind its round's key, and that text is read as the round's key.
 ///
 /// ```
 /// use plancast::Key;
@@ -18,7 +19,7 @@ use crate::{Error, Result};
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
-    /// A digest; or origin, session, query, and the round with its wave in the upper half.
+    /// A digest; or origin, session, query, and the round with its group plus 1 in the upper half.
     pub(crate) words: [u64; 4],
     pub(crate) is_digest: bool,
 }
@@ -90,7 +91,7 @@ impl fmt::Display for Key {
         write!(f, "{session}.{query}.{round}")?;
         match self.words[3] >> 32 {
             0 => Ok(()),
-            wave => write!(f, "/{}", wave - 1),
+            group => write!(f, "/{}", group - 1),
         }
     }
 }
@@ -120,6 +121,8 @@ fn parse(text: &str) -> Option<Key> {
         let word = |i: usize| u64::from_str_radix(&text[i * 16..][..16], 16).ok();
         return Some(Key { words: [word(0)?, word(1)?, word(2)?, word(3)?], is_digest: true });
     }
+    let (text, group) = text.split_once('/').unwrap_or((text, "0"));
+    group.parse::<u32>().ok()?;
     let numbers: Vec<u64> = text.splitn(5, '.').map(|n| n.parse().ok()).collect::<Option<_>>()?;
     let (origin, session, query, round) = match numbers[..] {
         [session, query, round] => (0, session, query, round),
@@ -139,6 +142,14 @@ mod tests {
         assert!(digest.to_string().starts_with("000102"));
         for key in [Key::new(0, 0, 0), Key::new(u64::MAX, 2, u32::MAX).with_origin(9), digest] {
             assert_eq!(key.to_string().parse::<Key>().unwrap(), key);
+        }
+    }
+
+    #[test]
+    fn the_key_of_a_group_reads_as_its_rounds() {
+        assert_eq!("9.7.1.0/3".parse::<Key>().unwrap(), Key::new(7, 1, 0).with_origin(9));
+        for text in ["7.1.0/", "7.1.0/x", "7.1.0/1/2", "7.1/0"] {
+            assert!(text.parse::<Key>().is_err(), "{text}");
         }
     }
 

@@ -12,6 +12,7 @@ use clap::value_parser;
 
 use crate::explain::{self, Statement};
 use crate::input::{self, Input};
+use crate::output;
 use report::Report;
 
 #[derive(clap::Args)]
@@ -38,16 +39,15 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         .iter()
         .map(|statement| Report::new(statement, args.hosts, args.segments))
         .collect();
-    let mut out = BufWriter::new(io::stdout().lock());
     if args.json {
         #[derive(serde::Serialize)]
         struct Output<'a> {
             statements: &'a [Report<'a>],
         }
-        serde_json::to_writer_pretty(&mut out, &Output { statements: &reports })
-            .map_err(io::Error::from)?;
-        writeln!(out)?;
-    } else if args.dot {
+        return Ok(output::indented_json(&Output { statements: &reports })?);
+    }
+    let mut out = BufWriter::new(io::stdout().lock());
+    if args.dot {
         dot::write(&mut out, &reports)?;
     } else {
         table::write(&mut out, &reports)?;

@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::{io, process, thread};
+use std::{io, process};
 
 use anyhow::{Context, Result};
 use plancast::{Credentials, Deadline, ErrorKind, Failure, Fetcher, Inbox, Server, Service, Store};
@@ -11,7 +11,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::task;
-use crate::output;
+use crate::{output, threads};
 
 pub const TOKEN_VARIABLE: &str = "PLANCAST_RUN_TOKEN";
 /// The store's name within its host's directory.
@@ -30,32 +30,31 @@ pub struct Writer {
 
 impl Writer {
     pub fn run(&self) -> Result<()> {
-        let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+        let signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
         let created = DirBuilder::new().mode(0o700).create(&self.dir);
         if let Err(error) = created.with_context(|| format!("cannot create {}", self.dir.display()))
         {
             return announce(Err(error));
         }
-        let served = match self.listen() {
-            Ok(server) => {
-                let (on_close, on_signal) = (server.handle(), server.handle());
-                when_input_closes(move || on_close.stop());
-                thread::spawn(move || signals.forever().for_each(|_| on_signal.stop()));
-                announce(Ok(server.address())).and_then(|()| Ok(server.run()?))
-            }
+        let served = match self.listen(signals) {
+            Ok(server) => announce(Ok(server.address())).and_then(|()| Ok(server.run()?)),
             Err(error) => announce(Err(error)),
         };
         remove_host(&self.dir);
         served
     }
 
-    fn listen(&self) -> Result<Server> {
+    fn listen(&self, mut signals: Signals) -> Result<Server> {
         let options = Store::options().size(self.size).entries(self.entries).slots(self.slots);
         // A plan of the largest size, with room for its envelope.
         let options = options.max_plan(crate::input::MAX_PLAN + (1 << 20));
         let store = options.create(self.dir.join(STORE))?;
         let service = Service::builder().mailbox_dir(self.dir.join("mailboxes")).build(&store)?;
-        Ok(Server::builder().credentials(credentials()?).bind(service, "127.0.0.1:0")?)
+        let server = Server::builder().credentials(credentials()?).bind(service, "127.0.0.1:0")?;
+        let (on_close, on_signal) = (server.handle(), server.handle());
+        when_input_closes(move || on_close.stop())?;
+        threads::spawn(move || signals.forever().for_each(|_| on_signal.stop()))?;
+        Ok(server)
     }
 }
 
@@ -67,7 +66,6 @@ pub struct Reader {
 
 impl Reader {
     pub fn run(&self) -> Result<()> {
-        when_input_closes(|| process::exit(0));
         let (mut inbox, fetcher) = match self.attach() {
             Ok(attached) => attached,
             Err(error) => return announce(Err(error)),
@@ -87,6 +85,7 @@ impl Reader {
     }
 
     fn attach(&self) -> Result<(Inbox, Fetcher)> {
+        when_input_closes(|| process::exit(0))?;
         Ok((Store::open(self.dir.join(STORE))?.inbox(self.id)?, Fetcher::new(credentials()?)))
     }
 }
@@ -101,11 +100,11 @@ fn announce(started: Result<String>) -> Result<()> {
     Ok(output::json(&started)?)
 }
 
-fn when_input_closes(then: impl FnOnce() + Send + 'static) {
-    thread::spawn(|| {
+fn when_input_closes(then: impl FnOnce() + Send + 'static) -> Result<()> {
+    threads::spawn(|| {
         _ = io::copy(&mut io::stdin(), &mut io::sink());
         then();
-    });
+    })
 }
 
 pub fn remove_host(dir: &Path) {

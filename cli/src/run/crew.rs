@@ -17,6 +17,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::child::{self, Started};
+use crate::threads;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// After this, a child that has not exited (a stopped one, say) is killed.
@@ -44,7 +45,7 @@ impl Crew {
         let members = Arc::new(Mutex::new(members));
 
         let (mut signals, doomed) = (Signals::new([SIGINT, SIGTERM])?, Arc::clone(&members));
-        thread::spawn(move || {
+        threads::spawn(move || {
             if let Some(signal) = signals.forever().next() {
                 // The lock is kept to the end, so that the main thread starts no more children
                 // and does not report their going as an error.
@@ -52,11 +53,14 @@ impl Crew {
                 members.dismiss();
                 _ = signal_hook::low_level::emulate_default_handler(signal);
             }
-        });
+        })?;
         let (sender, reports) = mpsc::channel();
-        thread::spawn(move || {
-            BufReader::new(lines).lines().map_while(Result::ok).try_for_each(|l| sender.send(l))
-        });
+        threads::spawn(move || {
+            _ = BufReader::new(lines)
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|l| sender.send(l));
+        })?;
         Ok(Self { members, token, stdin, stdout, reports })
     }
 

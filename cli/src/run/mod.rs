@@ -111,7 +111,8 @@ impl Args {
         } else {
             line.print_text(file)?
         }
-        ensure!(line.entries_left == 0, "{file}: {} entries were not freed", line.entries_left);
+        let left = count(line.entries_left as u64, "entry was", "entries were");
+        ensure!(line.entries_left == 0, "{file}: {left} not freed");
         Ok(())
     }
 }

@@ -99,6 +99,8 @@ fn each_kind_of_failure_has_its_exit_code() {
     sandbox.ok("cancel ./s 1.1.0 --reason \x1b[2J\nbye");
     sandbox.fails("read ./s 1.1.0", 4, r"\u{1b}[2J\nbye");
     sandbox.fails("publish ./s 1.1.0 plan --readers 1", 4, "bye");
+    sandbox.ok("cancel ./s 1.2.0/0 --reason as-stat-shows-it");
+    sandbox.fails("read ./s 1.2.0", 4, "as-stat-shows-it");
     sandbox.assert_empty("./s");
 }
 
