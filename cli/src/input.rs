@@ -7,6 +7,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::explain::{self, Statement};
+
 /// The library's default for the largest plan.
 pub const MAX_PLAN: u64 = 1 << 30;
 
@@ -67,4 +69,11 @@ impl Input {
         ensure!(copied == len && extra == 0, "{} changed size while it was read", self.name);
         Ok(())
     }
+}
+
+/// Reads the statements of an EXPLAIN file.
+pub fn statements(path: &Path) -> Result<Vec<Statement>> {
+    let bytes =
+        Input::open(path)?.read(explain::MAX_BYTES as u64, "save fewer plans in one file")?;
+    explain::parse(&bytes).with_context(|| name(path))
 }

@@ -104,7 +104,7 @@ fn main() -> ExitCode {
     if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    _ = writeln!(io::stderr(), "plancast: {}", explain::printable(&format!("{error:#}")));
+    _ = writeln!(io::stderr(), "plancast: {}", output::printable(&format!("{error:#}")));
     ExitCode::from(match error.downcast_ref().map(plancast::Error::kind) {
         Some(ErrorKind::TimedOut) => TIMED_OUT,
         Some(ErrorKind::Cancelled) => CANCELLED,

@@ -2,7 +2,17 @@
 
 use std::io::{self, Write};
 
-use crate::explain::printable;
+/// Escapes whatever a terminal would act on instead of showing: control codes and direction marks.
+pub fn printable(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            '"' | '\'' | '\\' => out.push(c),
+            _ => out.extend(c.escape_debug()),
+        }
+    }
+    out
+}
 
 pub fn bytes(bytes: &[u8]) -> io::Result<()> {
     let mut out = io::stdout().lock();

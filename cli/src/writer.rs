@@ -15,7 +15,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::field::MakeExt;
 
 use crate::credentials::{self, Reach, parse_address};
-use crate::explain::printable;
+use crate::output::printable;
 use crate::units::{parse_time, parse_timeout};
 use crate::{output, store, threads};
 

@@ -1,82 +1,13 @@
-//! One task's connection to its query's mailboxes, and the handles that name them.
+//! One task's connection to its query's mailboxes.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::{Output, Partition, PartitionId};
+use super::{Handle, Locations, Output, Partition, PartitionId};
 use crate::error::error;
 use crate::sys::sync::unpoisoned;
 use crate::{Error, Result, StageId};
-
-/// A committed mailbox. It travels as five `u32` and a `u64`, little-endian, in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Handle {
-    pub(crate) id: PartitionId,
-    /// The producer's position among the round's hosts.
-    pub(crate) host: u32,
-    pub(crate) len: u64,
-}
-
-impl Handle {
-    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        let PartitionId { from, producer, to, partition } = self.id;
-        out.extend(
-            [from, producer, to, partition, self.host].into_iter().flat_map(u32::to_le_bytes),
-        );
-        out.extend(self.len.to_le_bytes());
-    }
-
-    pub(crate) fn decode_all(bytes: &[u8]) -> Option<Vec<Self>> {
-        let (records, []) = bytes.as_chunks::<28>() else { return None };
-        let decode = |record: &[u8; 28]| {
-            let [from, producer, to, partition, host, low, high] =
-                std::array::from_fn(|i| u32::from_le_bytes(record.as_chunks().0[i]));
-            let len = u64::from(high) << 32 | u64::from(low);
-            Self { id: PartitionId { from, producer, to, partition }, host, len }
-        };
-        Some(records.iter().map(decode).collect())
-    }
-}
-
-/// Where a query's mailboxes are, as seen from one host. It is stored as three `u64`, then the
-/// directory and each address, separated by NULs.
-#[derive(Clone, Debug)]
-pub(crate) struct Locations {
-    /// Random, and known only to the query's own processes, so it is also their ticket to fetch.
-    pub(crate) tag: u64,
-    /// The most that one task may write.
-    pub(crate) quota: u64,
-    /// This host's position in `addresses`; out of range in the coordinator.
-    pub(crate) host: u32,
-    pub(crate) dir: PathBuf,
-    pub(crate) addresses: Vec<String>,
-}
-
-impl Locations {
-    pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut bytes = [self.tag, self.quota, self.host.into()].map(u64::to_le_bytes).concat();
-        bytes.extend(self.dir.as_os_str().as_bytes());
-        for address in &self.addresses {
-            bytes.push(0);
-            bytes.extend(address.as_bytes());
-        }
-        bytes
-    }
-
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        let (numbers, rest) = bytes.split_first_chunk::<24>()?;
-        let [tag, quota, host] =
-            std::array::from_fn(|i| u64::from_le_bytes(numbers.as_chunks().0[i]));
-        let mut names = rest.split(|byte| *byte == 0);
-        let dir = OsStr::from_bytes(names.next()?).into();
-        let addresses = names.map(|name| String::from_utf8_lossy(name).into_owned()).collect();
-        Some(Self { tag, quota, host: host as u32, dir, addresses })
-    }
-}
 
 /// Fails once the task should stop.
 pub(crate) type Watch = Box<dyn Fn() -> Result<()> + Send + Sync>;

@@ -17,12 +17,12 @@ pub(super) const END: u32 = u32::MAX;
 
 const _: () = assert!(MAX_BATCH_BYTES < END as usize);
 
-pub(super) fn header(id: PartitionId, query: u64) -> [u8; HEADER_BYTES] {
+pub(super) fn header(id: PartitionId, ticket: u64) -> [u8; HEADER_BYTES] {
     let mut header = [0; HEADER_BYTES];
     header[..8].copy_from_slice(&MAGIC);
     let words = [VERSION, id.from, id.producer, id.to, id.partition];
     header[8..28].copy_from_slice(words.map(u32::to_le_bytes).as_flattened());
-    header[28..].copy_from_slice(&query.to_le_bytes());
+    header[28..].copy_from_slice(&ticket.to_le_bytes());
     header
 }
 

@@ -49,7 +49,7 @@ impl Partition {
             .and_then(|file| Ok((file.metadata()?.len(), file)))
             .map_err(|e| Error::os(format_args!("open the mailbox {}", path.display()), e))?;
         self.check_size(size)?;
-        let mut reader = PartitionReader::new(BufReader::new(file), id, locations.tag, len);
+        let mut reader = PartitionReader::new(BufReader::new(file), id, locations.ticket, len);
         Ok(self.batches(move |batch| reader.next(batch)))
     }
 

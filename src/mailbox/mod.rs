@@ -9,6 +9,7 @@
 
 mod exchange;
 mod format;
+mod handle;
 mod input;
 mod output;
 mod reader;
@@ -19,7 +20,8 @@ mod writer;
 
 use std::{fmt, io};
 
-pub(crate) use exchange::{Exchange, Handle, Locations, not_staged};
+pub(crate) use exchange::{Exchange, not_staged};
+pub(crate) use handle::{Handle, Locations};
 pub use input::{Batches, Partition};
 pub use output::Output;
 pub(crate) use reader::PartitionReader;

@@ -22,7 +22,7 @@ impl Output {
     ) -> Result<Self> {
         let (locations, process) = (&exchange.locations, Process::current()?);
         let create =
-            |id| Ok((id, PartitionWriter::create(&locations.dir, id, locations.tag, &process)?));
+            |id| Ok((id, PartitionWriter::create(&locations.dir, id, locations.ticket, &process)?));
         Ok(Self {
             exchange: Arc::clone(exchange),
             partitions: ids.map(create).collect::<Result<_>>()?,

@@ -24,8 +24,8 @@ pub(crate) struct PartitionReader<R> {
 
 impl<R: io::Read> PartitionReader<R> {
     /// Does no I/O. `length` is what the producer's commit returned, and no more is ever read.
-    pub(crate) fn new(source: R, id: PartitionId, query: u64, length: u64) -> Self {
-        let header = format::header(id, query);
+    pub(crate) fn new(source: R, id: PartitionId, ticket: u64, length: u64) -> Self {
+        let header = format::header(id, ticket);
         Self { source, id, header, chain: Chain::new(&header), length, offset: 0, outcome: None }
     }
 

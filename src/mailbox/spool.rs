@@ -1,4 +1,4 @@
-//! The directories that hold mailboxes: `ROOT/plancast-spool-RANDOM/QUERY/`.
+//! The directories that hold mailboxes: `ROOT/plancast-spool-RANDOM/TICKET/`.
 //!
 //! A service holds an exclusive `flock` on its spool directory for life, and whoever can take that
 //! lock may remove the directory. A kill at any step, of a removal too, leaves an unlocked
@@ -90,9 +90,9 @@ impl Spool {
         }
     }
 
-    /// Makes the directory of the query with this random tag.
-    pub(crate) fn query(&self, tag: u64) -> Result<QueryDir> {
-        let path = self.path.join(format!("{tag:016x}"));
+    /// Makes the directory of the query with this random ticket.
+    pub(crate) fn query(&self, ticket: u64) -> Result<QueryDir> {
+        let path = self.path.join(format!("{ticket:016x}"));
         create_dir(&path, self.mode)
             .map_err(|cause| disk_error(format_args!("create {}", path.display()), cause))?;
         Ok(QueryDir { path, shared: Arc::clone(&self.shared) })
@@ -268,7 +268,7 @@ mod tests {
 
     use super::*;
     use crate::mailbox::PartitionId;
-    use crate::mailbox::tests::{ID, QUERY, create, names};
+    use crate::mailbox::tests::{ID, TICKET, create, names};
 
     fn chmod(path: &Path, mode: u32) {
         fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
@@ -279,10 +279,10 @@ mod tests {
         let parent = tempfile::tempdir().unwrap();
         let root = parent.path().join("not/there");
         let spool = Spool::open(&root).unwrap();
-        let [first, second] = [1, 2].map(|tag| spool.query(tag).unwrap());
+        let [first, second] = [1, 2].map(|ticket| spool.query(ticket).unwrap());
         assert_eq!(spool.query(1).unwrap_err().kind(), ErrorKind::AlreadyExists);
         for query in [&first, &second] {
-            create(query.path(), ID, QUERY).unwrap().commit().unwrap();
+            create(query.path(), ID, TICKET).unwrap().commit().unwrap();
         }
         drop(first);
         assert_eq!(names(&spool.path), ["0000000000000002"]);
@@ -317,9 +317,9 @@ mod tests {
         thread::scope(|scope| {
             for _ in 0..4 {
                 scope.spawn(|| {
-                    for tag in 0..50 {
+                    for ticket in 0..50 {
                         let spool = Spool::open(root.path()).unwrap();
-                        assert!(spool.query(tag).unwrap().path().is_dir());
+                        assert!(spool.query(ticket).unwrap().path().is_dir());
                     }
                 });
             }
@@ -373,8 +373,8 @@ mod tests {
             let root = tempfile::tempdir().unwrap();
             chmod(root.path(), root_mode);
             let spool = Spool::open(root.path()).unwrap();
-            let query = spool.query(QUERY).unwrap();
-            create(query.path(), ID, QUERY).unwrap().commit().unwrap();
+            let query = spool.query(TICKET).unwrap();
+            create(query.path(), ID, TICKET).unwrap().commit().unwrap();
             let modes = [&spool.path, query.path(), &query.path().join(ID.file_name())]
                 .map(|path| fs::metadata(path).unwrap().mode() & 0o7777);
             assert_eq!(modes, [dirs, dirs, files]);
@@ -385,14 +385,14 @@ mod tests {
     fn a_query_that_ends_under_busy_producers_leaves_nothing() {
         let root = tempfile::tempdir().unwrap();
         let spool = Spool::open(root.path()).unwrap();
-        for tag in 0..20 {
-            let query = spool.query(tag).unwrap();
+        for ticket in 0..20 {
+            let query = spool.query(ticket).unwrap();
             let dir = &query.path().to_owned();
             let (progress, progressed) = mpsc::channel();
             let produce = |producer| {
                 (0..u32::MAX).try_for_each(|partition| {
                     let id = PartitionId { producer, partition, ..ID };
-                    let committed = create(dir, id, tag).and_then(|w| w.commit());
+                    let committed = create(dir, id, ticket).and_then(|w| w.commit());
                     progress.send(()).unwrap();
                     committed.map(drop)
                 })

@@ -7,7 +7,7 @@ use super::*;
 use crate::{ErrorKind, Result};
 
 pub(super) const ID: PartitionId = PartitionId { from: 1, producer: 2, to: 3, partition: 4 };
-pub(super) const QUERY: u64 = 0x0123_4567_89ab_cdef;
+pub(super) const TICKET: u64 = 0x0123_4567_89ab_cdef;
 
 const GOLDEN: &[u8] = include_bytes!("../../tests/golden/partition-v1.mailbox");
 const GOLDEN_BATCHES: [&[u8]; 3] = [b"first", b"", b"the last batch"];
@@ -20,13 +20,13 @@ pub(super) fn names(dir: &Path) -> Vec<String> {
     names
 }
 
-pub(super) fn create(dir: &Path, id: PartitionId, query: u64) -> Result<PartitionWriter> {
-    PartitionWriter::create(dir, id, query, &Process::current()?)
+pub(super) fn create(dir: &Path, id: PartitionId, ticket: u64) -> Result<PartitionWriter> {
+    PartitionWriter::create(dir, id, ticket, &Process::current()?)
 }
 
-fn encode(id: PartitionId, query: u64, batches: &[impl AsRef<[u8]>]) -> Vec<u8> {
+fn encode(id: PartitionId, ticket: u64, batches: &[impl AsRef<[u8]>]) -> Vec<u8> {
     let dir = tempfile::tempdir().unwrap();
-    let mut writer = create(dir.path(), id, query).unwrap();
+    let mut writer = create(dir.path(), id, ticket).unwrap();
     batches.iter().for_each(|batch| writer.write(batch.as_ref()).unwrap());
     let length = writer.commit().unwrap();
     let file = fs::read(dir.path().join(id.file_name())).unwrap();
@@ -35,7 +35,7 @@ fn encode(id: PartitionId, query: u64, batches: &[impl AsRef<[u8]>]) -> Vec<u8> 
 }
 
 fn decode(source: impl io::Read, length: usize) -> Result<Vec<Vec<u8>>> {
-    let mut reader = PartitionReader::new(source, ID, QUERY, length as u64);
+    let mut reader = PartitionReader::new(source, ID, TICKET, length as u64);
     let (mut batches, mut batch) = (Vec::new(), Vec::new());
     while reader.next(&mut batch)? {
         batches.push(batch.clone());
@@ -51,7 +51,7 @@ fn refusal(file: &[u8]) -> ErrorKind {
 #[test]
 fn the_golden_file_is_read_and_written_byte_for_byte() {
     assert_eq!(decode(GOLDEN, GOLDEN.len()).unwrap(), GOLDEN_BATCHES);
-    assert_eq!(encode(ID, QUERY, &GOLDEN_BATCHES), GOLDEN);
+    assert_eq!(encode(ID, TICKET, &GOLDEN_BATCHES), GOLDEN);
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn batches_of_any_size_come_back_in_order() {
     let sizes = [0, 1, 4096, 4097, 0, 8180, 8192, 100_000, 3, 4000, 4000, 4000, 0];
     let batches = sizes.map(|size: usize| (0..size).map(|i| (i + size) as u8).collect::<Vec<_>>());
     for count in 0..=batches.len() {
-        let file = encode(ID, QUERY, &batches[..count]);
+        let file = encode(ID, TICKET, &batches[..count]);
         assert_eq!(decode(&file[..], file.len()).unwrap(), batches[..count]);
     }
 }
@@ -98,11 +98,11 @@ fn bytes_after_the_end_are_refused_within_the_length_and_unread_beyond_it() {
 
 #[test]
 fn moved_doubled_dropped_and_transplanted_batches_are_refused() {
-    let file = encode(ID, QUERY, &[b"a", b"b"]);
+    let file = encode(ID, TICKET, &[b"a", b"b"]);
     let (header, rest) = file.split_at(HEADER_BYTES);
     let (a, rest) = rest.split_at(FRAME_BYTES + 1);
     let (b, end) = rest.split_at(FRAME_BYTES + 1);
-    let foreign = encode(ID, QUERY + 1, &[b"a", b"b"]);
+    let foreign = encode(ID, TICKET + 1, &[b"a", b"b"]);
     let bodies: [&[&[u8]]; 5] =
         [&[b, a, end], &[a, a, b, end], &[a, end], &[end], &[&foreign[HEADER_BYTES..]]];
     for body in bodies {
@@ -112,8 +112,8 @@ fn moved_doubled_dropped_and_transplanted_batches_are_refused() {
 
 #[test]
 fn the_file_of_another_partition_or_query_is_refused() {
-    for (id, query) in [(PartitionId { partition: 5, ..ID }, QUERY), (ID, QUERY + 1)] {
-        assert_eq!(refusal(&encode(id, query, &GOLDEN_BATCHES)), ErrorKind::Damaged);
+    for (id, ticket) in [(PartitionId { partition: 5, ..ID }, TICKET), (ID, TICKET + 1)] {
+        assert_eq!(refusal(&encode(id, ticket, &GOLDEN_BATCHES)), ErrorKind::Damaged);
     }
 }
 
@@ -123,7 +123,7 @@ fn a_false_batch_length_allocates_nothing() {
         let mut file = GOLDEN.to_vec();
         file[HEADER_BYTES..][..4].copy_from_slice(&(claimed as u32).to_le_bytes());
         let mut batch = Vec::new();
-        let failure = PartitionReader::new(&file[..], ID, QUERY, length).next(&mut batch);
+        let failure = PartitionReader::new(&file[..], ID, TICKET, length).next(&mut batch);
         assert_eq!((failure.unwrap_err().kind(), batch.capacity()), (ErrorKind::Damaged, 0));
     }
 }
@@ -137,7 +137,7 @@ fn an_error_of_the_source_comes_through_unchanged_and_repeats() {
         }
     }
     let source = io::Read::chain(&GOLDEN[..HEADER_BYTES + FRAME_BYTES + 2], Cancelled);
-    let mut reader = PartitionReader::new(source, ID, QUERY, GOLDEN.len() as u64);
+    let mut reader = PartitionReader::new(source, ID, TICKET, GOLDEN.len() as u64);
     let mut batch = Vec::new();
     for _ in 0..2 {
         let failure = reader.next(&mut batch).unwrap_err();
@@ -149,7 +149,7 @@ fn an_error_of_the_source_comes_through_unchanged_and_repeats() {
 #[test]
 fn a_partition_appears_once_and_only_on_commit() {
     let dir = tempfile::tempdir().unwrap();
-    let start = || create(dir.path(), ID, QUERY);
+    let start = || create(dir.path(), ID, TICKET);
     drop(start().unwrap());
     assert!(names(dir.path()).is_empty());
 
@@ -165,11 +165,11 @@ fn a_partition_appears_once_and_only_on_commit() {
 #[test]
 fn a_batch_at_the_limit_passes_and_a_longer_one_fails_the_partition() {
     let batch = vec![0; MAX_BATCH_BYTES + 1];
-    let file = encode(ID, QUERY, &[&batch[1..]]);
+    let file = encode(ID, TICKET, &[&batch[1..]]);
     assert_eq!(decode(&file[..], file.len()).unwrap()[0].len(), MAX_BATCH_BYTES);
 
     let dir = tempfile::tempdir().unwrap();
-    let mut writer = create(dir.path(), ID, QUERY).unwrap();
+    let mut writer = create(dir.path(), ID, TICKET).unwrap();
     assert_eq!(writer.write(&batch).unwrap_err().kind(), ErrorKind::TooLarge);
     assert_eq!(writer.commit().unwrap_err().kind(), ErrorKind::TooLarge);
 }
@@ -178,9 +178,9 @@ fn a_batch_at_the_limit_passes_and_a_longer_one_fails_the_partition() {
 fn producers_of_a_query_that_has_ended_are_cancelled() {
     let root = tempfile::tempdir().unwrap();
     let spool = Spool::open(root.path()).unwrap();
-    let query = spool.query(QUERY).unwrap();
+    let query = spool.query(TICKET).unwrap();
     let dir = query.path().to_owned();
-    let start = |partition| create(&dir, PartitionId { partition, ..ID }, QUERY);
+    let start = |partition| create(&dir, PartitionId { partition, ..ID }, TICKET);
     let (mut writing, committing) = (start(0).unwrap(), start(1).unwrap());
     drop(query);
     assert_eq!(writing.write(&vec![0; 1 << 20]).unwrap_err().kind(), ErrorKind::Cancelled);

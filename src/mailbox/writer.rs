@@ -56,7 +56,7 @@ impl PartitionWriter {
     pub(super) fn create(
         dir: &Path,
         id: PartitionId,
-        query: u64,
+        ticket: u64,
         process: &Arc<Process>,
     ) -> Result<Self> {
         let path = dir.join(id.file_name());
@@ -64,7 +64,7 @@ impl PartitionWriter {
         let failed = |cause| file_error(id, &path, cause);
         let mode = spool::file_mode(&fs::metadata(dir).map_err(failed)?);
         let file = File::options().write(true).create_new(true).mode(mode).open(&temporary);
-        let header = format::header(id, query);
+        let header = format::header(id, ticket);
         let writer = Self {
             id,
             file: file.map_err(failed)?,
@@ -179,12 +179,12 @@ fn file_error(id: PartitionId, path: &Path, cause: io::Error) -> Error {
 mod tests {
     use super::*;
     use crate::ErrorKind;
-    use crate::mailbox::tests::{ID, QUERY, create, names};
+    use crate::mailbox::tests::{ID, TICKET, create, names};
 
     #[test]
     fn a_full_disk_names_the_remedy_and_poisons_the_writer() {
         let dir = tempfile::tempdir().unwrap();
-        let mut writer = create(dir.path(), ID, QUERY).unwrap();
+        let mut writer = create(dir.path(), ID, TICKET).unwrap();
         let full = File::options().write(true).open("/dev/full").unwrap();
         let roomy = std::mem::replace(&mut writer.file, full);
         let failure = writer.write(&[0; 2 * BUFFER_BYTES]).unwrap_err();
@@ -207,7 +207,7 @@ mod tests {
     #[test]
     fn the_buffer_stays_small_whatever_the_batches() {
         let dir = tempfile::tempdir().unwrap();
-        let mut writer = create(dir.path(), ID, QUERY).unwrap();
+        let mut writer = create(dir.path(), ID, TICKET).unwrap();
         for bytes in (0..3 * BUFFER_BYTES).step_by(511) {
             writer.write(&vec![7; bytes]).unwrap();
             assert!(writer.buffer.capacity() <= BUFFER_BYTES);

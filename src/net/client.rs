@@ -1,68 +1,20 @@
 //! The coordinator's sockets: one for each host, opened when there is something to send.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
-use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use mio::{Events, Poll, Registry, Token};
+use mio::{Registry, Token};
 
 use super::address::Attempt;
 use super::handshake::{Handshake, Purpose};
 use super::stream::Stream;
-use super::{Address, Credentials, PATROL_INTERVAL, TURN_BYTES};
+use super::{Address, Credentials, PATROL_INTERVAL, Poller, TURN_BYTES};
 use crate::error::error;
 use crate::protocol::{Dispatcher, Host};
 use crate::{Error, ErrorKind, Result};
 
-/// Other tokens are hosts' indexes.
-const WAKER: Token = Token(usize::MAX);
 /// A coordinator that is being driven looks at its sockets ten times in this.
 const NEGLECT: Duration = Duration::from_secs(1);
-
-/// Waits for sockets. It is apart from them, so that waiting holds up no other thread.
-#[derive(Debug)]
-pub(crate) struct Poller {
-    poll: Poll,
-    events: Events,
-}
-
-struct Interrupt(mio::Waker);
-
-impl Wake for Interrupt {
-    fn wake(self: Arc<Self>) {
-        // If this fails, the wait still ends at its time limit.
-        let _ = self.0.wake();
-    }
-}
-
-impl Poller {
-    /// Also gives what interrupts it.
-    pub(crate) fn new() -> Result<(Self, Waker)> {
-        let poll = Poll::new().map_err(|e| Error::os("create an epoll instance", e))?;
-        let waker = mio::Waker::new(poll.registry(), WAKER)
-            .map_err(|e| Error::os("create an eventfd", e))?;
-        Ok((Self { poll, events: Events::with_capacity(256) }, Arc::new(Interrupt(waker)).into()))
-    }
-
-    pub(super) fn registry(&self) -> &Registry {
-        self.poll.registry()
-    }
-
-    pub(crate) fn wait(&mut self, longest: Duration) -> Result<()> {
-        match self.poll.poll(&mut self.events, Some(longest)) {
-            Err(e) if e.kind() != std::io::ErrorKind::Interrupted => {
-                Err(Error::os("wait for sockets", e))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// What the last wait found ready.
-    pub(super) fn ready(&self) -> impl Iterator<Item = Token> {
-        self.events.iter().map(mio::event::Event::token).filter(|token| *token != WAKER)
-    }
-}
 
 struct Endpoint {
     host: Host,

@@ -1,16 +1,15 @@
 //! Remote mailboxes: a consumer streams a partition's file from the writer of the producer's host.
 //!
 //! ```text
-//! consumer: the query's tag: u64, then the partition's handle
+//! consumer: the query's ticket: u64, then the partition's handle
 //! writer:   error kind or 0: u32, length: u64, then the file or a message of that length
 //! ```
 //!
-//! The tag is random and reaches only the query's own workers, so nobody can name another query's
+//! The ticket is random and reaches only the query's own workers, so nobody can name another query's
 //! partitions. The file travels as it is, and the consumer checks it. A full socket holds the writer
 //! back, so it keeps one buffer for each stream. The consumer hangs up first: the kernel gives up on
 //! what a closed socket has not sent, and a consumer may pause for as long as it likes.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -23,17 +22,16 @@ use nix::poll::{PollFd, PollFlags, poll};
 use super::address::Attempt;
 use super::handshake::{Handshake, Purpose};
 use super::stream::Stream;
-use super::{Address, Credentials, DEFAULT_PEER_TIMEOUT, TURN_BYTES};
+use super::{Address, Credentials, DEFAULT_PEER_TIMEOUT};
 use crate::error::error;
 use crate::lookahead::{Lookahead, Spawner};
 use crate::mailbox::{Handle, PartitionReader};
 use crate::sys::sync::unpoisoned;
-use crate::{Batches, Error, ErrorKind, Partition, Result, Service};
+use crate::{Batches, Error, ErrorKind, Partition, Result};
 
-const REQUEST_BYTES: usize = 8 + 28;
-const REPLY_BYTES: usize = 4 + 8;
+pub(super) const REQUEST_BYTES: usize = 8 + Handle::BYTES;
+pub(super) const REPLY_BYTES: usize = 4 + 8;
 const MAX_MESSAGE_BYTES: u64 = 4096;
-const BUFFER_BYTES: u64 = 128 << 10;
 /// A cancel also makes the writer hang up, but that writer may be stopped or gone.
 const CANCEL_CHECK_MS: u8 = 10;
 
@@ -88,7 +86,7 @@ impl Fetcher {
         let download = Download::open(partition, &Address::resolve(address)?, &self.credentials)
             .map_err(|e| partition.exchange.check().err().unwrap_or_else(|| e.on_host(address)))?;
         let abandoned = Arc::clone(&download.abandoned);
-        let mut reader = PartitionReader::new(download, id, locations.tag, len);
+        let mut reader = PartitionReader::new(download, id, locations.ticket, len);
         let Some(spawner) = self.spawner.clone() else {
             return Ok(partition.batches(move |batch| reader.next(batch)));
         };
@@ -139,7 +137,7 @@ impl Download {
             }
         };
 
-        let mut request = partition.exchange.locations.tag.to_le_bytes().to_vec();
+        let mut request = partition.exchange.locations.ticket.to_le_bytes().to_vec();
         partition.handle.encode(&mut request);
         while !this.stream.send(&mut request)? {
             this.pause(true)?;
@@ -227,83 +225,4 @@ impl Read for Download {
         let error = error!(Unreachable, "{} broke off: {cause}", self.partition.handle.id);
         Err(io::Error::other(error.on_host(&self.address)))
     }
-}
-
-/// The writer's end.
-#[derive(Default)]
-pub(super) struct Upload {
-    request: Vec<u8>,
-    /// The query's tag and what is left of the file, once the request has been granted.
-    /// If the file is truncated meanwhile, zeroes make up its length. The consumer then finds it
-    /// damaged, where an early end would look like a lost host.
-    source: Option<(u64, io::Take<io::Chain<File, io::Repeat>>)>,
-    answered: bool,
-    unsent: Vec<u8>,
-}
-
-impl Upload {
-    /// Goes on for one turn. Returns whether it waits to write, and whether the turn was cut short.
-    /// The end of the stream is an error too: `Finished`, or that of the consumer's hanging up.
-    pub(super) fn drive(&mut self, stream: &mut Stream, service: &Service) -> Result<(bool, bool)> {
-        if !self.answered {
-            if !stream.expect(&mut self.request, REQUEST_BYTES)? {
-                return Ok((false, false));
-            }
-            self.answered = true;
-            let (kind, len, message) = match self.open(service) {
-                Ok(len) => (0, len, String::new()),
-                Err(error) => {
-                    (error.kind() as u32, error.to_string().len() as u64, error.to_string())
-                }
-            };
-            self.unsent =
-                [&kind.to_le_bytes()[..], &len.to_le_bytes(), message.as_bytes()].concat();
-        }
-        for _ in 0..TURN_BYTES as u64 / BUFFER_BYTES {
-            if let Some((_, file)) =
-                self.source.as_mut().filter(|_| self.unsent.len() <= REPLY_BYTES)
-            {
-                self.unsent.reserve(file.limit().min(BUFFER_BYTES) as usize);
-                file.take(BUFFER_BYTES)
-                    .read_to_end(&mut self.unsent)
-                    .map_err(|e| Error::os("read a mailbox", e))?;
-            }
-            let is_over = self.unsent.is_empty();
-            if !stream.send(&mut self.unsent)? || stream.has_unsent() {
-                return Ok((true, false));
-            }
-            if is_over {
-                self.unsent = Vec::new();
-                if self.source.is_some() && !stream.expect(&mut Vec::new(), 1)? {
-                    return Ok((false, false));
-                }
-                return Err(error!(Finished, "the request has been answered"));
-            }
-        }
-        Ok((false, true))
-    }
-
-    fn open(&mut self, service: &Service) -> Result<u64> {
-        let mut request = &self.request[..];
-        let tag = request.get_u64_le();
-        let id = Handle::decode_all(request).and_then(|handles| Some(handles.first()?.id));
-        let (dir, id) = service.mailbox_dir(tag).zip(id).ok_or_else(ended)?;
-        let (len, file) = File::open(dir.join(id.file_name()))
-            .and_then(|file| Ok((file.metadata()?.len(), file)))
-            .map_err(|e| Error::os(format_args!("open {id}"), e))?;
-        self.source = Some((tag, file.chain(io::repeat(0)).take(len)));
-        Ok(len)
-    }
-
-    /// Fails once the stream's query has ended.
-    pub(super) fn check(&self, service: &Service) -> Result<()> {
-        match &self.source {
-            Some((tag, _)) if service.mailbox_dir(*tag).is_none() => Err(ended()),
-            _ => Ok(()),
-        }
-    }
-}
-
-fn ended() -> Error {
-    error!(Cancelled, "no running query has that mailbox")
 }

@@ -10,17 +10,20 @@ mod credentials;
 mod fetch;
 mod handshake;
 mod listener;
+mod poller;
 mod server;
 mod stream;
 #[cfg(feature = "tls")]
 mod tls;
+mod upload;
 
 use std::time::Duration;
 
 pub(crate) use address::Address;
-pub(crate) use client::{Poller, Sockets};
+pub(crate) use client::Sockets;
 pub use credentials::Credentials;
 pub use fetch::Fetcher;
+pub(crate) use poller::Poller;
 pub use server::{Server, ServerBuilder, ServerHandle};
 
 pub(crate) const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(10);

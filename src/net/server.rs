@@ -10,12 +10,11 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 
-use super::client::Poller;
-use super::fetch::Upload;
 use super::handshake::{Handshake, Purpose};
 use super::listener::Listener;
 use super::stream::Stream;
-use super::{Address, Credentials, DEFAULT_PEER_TIMEOUT, PATROL_INTERVAL};
+use super::upload::Upload;
+use super::{Address, Credentials, DEFAULT_PEER_TIMEOUT, PATROL_INTERVAL, Poller};
 use crate::error::error;
 use crate::{Deadline, Error, ErrorKind, Peer, Result, Service};
 

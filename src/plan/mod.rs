@@ -4,7 +4,7 @@ mod envelope;
 mod graph;
 mod key;
 mod payload;
-mod wave;
+mod round;
 
 #[cfg(feature = "dispatch")]
 pub(crate) use envelope::Buffer;
@@ -12,7 +12,7 @@ pub use graph::{Edge, Plan, PlanBuilder, PlanView, StageId};
 pub use key::Key;
 pub(crate) use payload::Tag;
 pub use payload::{Content, Payload, Schema};
-pub use wave::RoundView;
-pub(crate) use wave::TaskView;
+pub use round::RoundView;
+pub(crate) use round::TaskView;
 #[cfg(feature = "dispatch")]
-pub(crate) use wave::encode_round;
+pub(crate) use round::encode_round;

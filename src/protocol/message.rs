@@ -164,7 +164,7 @@ impl Blob {
 #[derive(Clone, prost::Message)]
 pub(super) struct Mailboxes {
     #[prost(fixed64, tag = "1")]
-    pub(super) tag: u64,
+    pub(super) ticket: u64,
     #[prost(uint64, tag = "2")]
     pub(super) quota: u64,
     #[prost(string, repeated, tag = "3")]
@@ -173,7 +173,7 @@ pub(super) struct Mailboxes {
 
 impl Mailboxes {
     pub(super) fn locate(self, host: u32, dir: std::path::PathBuf) -> Locations {
-        Locations { tag: self.tag, quota: self.quota, host, dir, addresses: self.addresses }
+        Locations { ticket: self.ticket, quota: self.quota, host, dir, addresses: self.addresses }
     }
 }
 

@@ -99,9 +99,7 @@ impl World {
     }
 
     fn succeed(&mut self, task: usize, handles: &[Handle]) -> crate::Result<()> {
-        let mut bytes = Vec::new();
-        handles.iter().for_each(|handle| handle.encode(&mut bytes));
-        self.schedule.succeed(task, Vec::new(), &bytes)
+        self.schedule.succeed(task, Vec::new(), &Handle::encode_all(handles))
     }
 
     fn deliver(&mut self, Report { group, host, position }: Report) {

@@ -18,7 +18,7 @@ const COMPRESS_FROM_BYTES: usize = 256 << 10;
 /// How a coordinator hears that a plan has been dropped. It takes no lock of the coordinator's,
 /// since the last clone can go anywhere, also under that lock.
 #[derive(Debug)]
-pub(super) struct Obituaries {
+pub(super) struct DropListener {
     pub(super) sender: Sender<Digest>,
     pub(super) waker: Waker,
 }
@@ -28,14 +28,14 @@ struct Derived {
     digest: Digest,
     /// Filled chunk by chunk as the first host needs them. `None` where it does not pay.
     compressed: Box<[OnceLock<Option<Bytes>>]>,
-    mourners: Mutex<Vec<Weak<Obituaries>>>,
+    listeners: Mutex<Vec<Weak<DropListener>>>,
 }
 
 impl Drop for Derived {
     fn drop(&mut self) {
-        for mourner in unpoisoned(self.mourners.get_mut()).iter().filter_map(Weak::upgrade) {
-            if mourner.sender.send(self.digest).is_ok() {
-                mourner.waker.wake_by_ref();
+        for listener in unpoisoned(self.listeners.get_mut()).iter().filter_map(Weak::upgrade) {
+            if listener.sender.send(self.digest).is_ok() {
+                listener.waker.wake_by_ref();
             }
         }
     }
@@ -69,7 +69,7 @@ impl WirePlan {
             Arc::new(Derived {
                 digest: blake3::hash(&plan.0.bytes).into(),
                 compressed: (0..chunks).map(|_| OnceLock::new()).collect(),
-                mourners: Mutex::default(),
+                listeners: Mutex::default(),
             })
         });
         let derived = Arc::clone(derived).downcast().expect("only this function fills the cell");
@@ -84,13 +84,13 @@ impl WirePlan {
         self.plan.size().div_ceil(CHUNK_BYTES) as u32
     }
 
-    /// Asks for word of this plan's drop. False if `mourner` has asked before.
-    pub(super) fn notify_on_drop(&self, mourner: &Arc<Obituaries>) -> bool {
-        let (mut mourners, mourner) =
-            (unpoisoned(self.derived.mourners.lock()), Arc::downgrade(mourner));
-        mourners.retain(|other| other.strong_count() != 0);
-        let is_new = !mourners.iter().any(|other| other.ptr_eq(&mourner));
-        mourners.extend(is_new.then_some(mourner));
+    /// Asks for word of this plan's drop. False if `listener` has asked before.
+    pub(super) fn notify_on_drop(&self, listener: &Arc<DropListener>) -> bool {
+        let (mut listeners, listener) =
+            (unpoisoned(self.derived.listeners.lock()), Arc::downgrade(listener));
+        listeners.retain(|other| other.strong_count() != 0);
+        let is_new = !listeners.iter().any(|other| other.ptr_eq(&listener));
+        listeners.extend(is_new.then_some(listener));
         is_new
     }
 

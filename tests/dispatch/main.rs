@@ -283,8 +283,8 @@ fn a_staged_round_hands_mailboxes_from_group_to_group_and_ends_in_the_coordinato
     assert_eq!(Vec::from_iter(outcomes.tasks.iter().map(|task| task.data[0])), [0, 1, 2]);
     assert_eq!((outcomes.groups.len(), wire.coordinator.stats().plan_transfers), (3, 1));
     bench.assert_empty(&wire);
-    let spool = bench.dir.path().join("mail").read_dir().unwrap().next().unwrap().unwrap();
-    assert!(spool.path().read_dir().unwrap().all(|file| !file.unwrap().path().is_dir()));
+    let own = bench.dir.path().join("mail").read_dir().unwrap().next().unwrap().unwrap();
+    assert!(own.path().read_dir().unwrap().all(|file| !file.unwrap().path().is_dir()));
 }
 
 #[test]

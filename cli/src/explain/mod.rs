@@ -2,7 +2,7 @@
 //!
 //! A file passes through [`frame`] (psql's decoration comes off), [`scan`] (the plans are found among whatever else
 //! was saved), [`text`] or [`json`] (a plan becomes a flat list of nodes) and [`slices`] (the nodes become a
-//! [`Statement`]). No step recurses. The module uses nothing else of this crate, so a fuzz target can include it.
+//! [`Statement`]). No step recurses. Of this crate it uses only `output`, so a fuzz target can include the two.
 
 mod frame;
 mod json;
@@ -15,6 +15,7 @@ mod text;
 
 use std::fmt;
 
+use crate::output::printable;
 pub use model::{Edge, Operator, Placement, SharedScan, Slice, Statement};
 pub use staging::Group;
 
@@ -66,18 +67,6 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
-
-/// Escapes whatever a terminal would act on instead of showing: control codes and direction marks.
-pub fn printable(text: &str) -> String {
-    let mut out = String::with_capacity(text.len());
-    for c in text.chars() {
-        match c {
-            '"' | '\'' | '\\' => out.push(c),
-            _ => out.extend(c.escape_debug()),
-        }
-    }
-    out
-}
 
 /// The beginning of `text`, quoted for an error message.
 fn excerpt(text: &str) -> String {

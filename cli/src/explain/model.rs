@@ -76,7 +76,7 @@ impl Placement {
 /// A plan node.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Operator {
-    /// Such as `Seq Scan on orders`. This is the file's text: show it through [`printable`](super::printable).
+    /// Such as `Seq Scan on orders`. This is the file's text: show it through [`printable`](crate::output::printable).
     pub name: String,
     /// 0 for the top operator of its slice.
     pub depth: usize,

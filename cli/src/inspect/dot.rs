@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 
 use super::report::Report;
-use crate::explain::printable;
+use crate::output::printable;
 
 pub fn write(out: &mut impl Write, reports: &[Report]) -> io::Result<()> {
     writeln!(out, "digraph plan {{\n  rankdir=BT;\n  labelloc=b;\n  node [shape=box];")?;

@@ -5,14 +5,11 @@ mod report;
 mod table;
 
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::Context;
 use clap::value_parser;
 
-use crate::explain::{self, Statement};
-use crate::input::{self, Input};
-use crate::output;
+use crate::{input, output};
 use report::Report;
 
 #[derive(clap::Args)]
@@ -34,7 +31,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let statements = load(&args.file)?;
+    let statements = input::statements(&args.file)?;
     let reports: Vec<_> = statements
         .iter()
         .map(|statement| Report::new(statement, args.hosts, args.segments))
@@ -53,11 +50,4 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         table::write(&mut out, &reports)?;
     }
     Ok(out.flush()?)
-}
-
-/// Reads the statements of an EXPLAIN file, or of standard input for `-`.
-pub fn load(path: &Path) -> anyhow::Result<Vec<Statement>> {
-    let bytes =
-        Input::open(path)?.read(explain::MAX_BYTES as u64, "save fewer plans in one file")?;
-    explain::parse(&bytes).with_context(|| input::name(path))
 }

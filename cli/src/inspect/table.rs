@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::report::{Report, Sends};
-use crate::explain::printable;
+use crate::output::printable;
 use crate::units::count;
 
 pub fn write(out: &mut impl Write, reports: &[Report]) -> io::Result<()> {

@@ -18,8 +18,8 @@ use clap::value_parser;
 use plancast::{Plan, Round};
 
 use crate::input::{self, Input, MAX_PLAN};
+use crate::output;
 use crate::units::{count, parse_timeout};
-use crate::{inspect, output};
 use cluster::Cluster;
 use replay::Replay;
 use report::Line;
@@ -58,7 +58,7 @@ pub struct Args {
 impl Args {
     pub fn run(&self) -> Result<()> {
         if let Some(path) = &self.explain {
-            let statements = inspect::load(path)?;
+            let statements = input::statements(path)?;
             let replays: Vec<_> = statements.iter().map(|s| Replay::new(s, self.hosts)).collect();
             let needed = replays.iter().map(Replay::workers_per_host).max().unwrap_or(0);
             let mut cluster = self.start(needed.max(self.readers.unwrap_or(0).into()))?;

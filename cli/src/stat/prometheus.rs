@@ -4,7 +4,7 @@ use std::path::Path;
 
 use plancast::Stat;
 
-use crate::explain::printable;
+use crate::output::printable;
 
 pub fn describe(store: &Path, stat: &Stat) -> String {
     let label = printable(&store.to_string_lossy()).replace('\\', r"\\").replace('"', "\\\"");

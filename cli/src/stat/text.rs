@@ -5,7 +5,7 @@ use std::path::Path;
 use plancast::{EntryStat, HandleStat, Role, Stat};
 
 use super::{holdings, role_name, state_name};
-use crate::explain::printable;
+use crate::output::printable;
 use crate::output::table;
 use crate::units::{size, time};
 

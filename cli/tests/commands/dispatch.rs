@@ -203,3 +203,14 @@ fn a_second_signal_or_the_drain_timeout_stops_a_busy_writer() {
         assert!(task.sleep(Duration::from_secs(30)).is_err());
     }
 }
+
+#[test]
+fn a_thread_that_cannot_start_is_an_error_and_no_panic() {
+    let sandbox = Sandbox::new();
+    for line in ["writer ./s --listen ./socket --size 1MiB", "run --dir ."] {
+        // Unlike `ulimit -u`, a stack that fits no address space stops root too.
+        let mut command = sandbox.command(line);
+        command.env("RUST_MIN_STACK", (1_u64 << 60).to_string());
+        Process::spawn(&mut command).fails(1, "cannot start a thread");
+    }
+}

@@ -5,6 +5,9 @@
 #[allow(dead_code, unused_imports)]
 #[path = "../../../cli/src/explain/mod.rs"]
 mod explain;
+#[allow(dead_code)]
+#[path = "../../../cli/src/output.rs"]
+mod output;
 
 const SEEDS: [&str; 3] = [
     include_str!("../../seeds/explain/plain.txt"),

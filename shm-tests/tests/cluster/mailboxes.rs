@@ -56,27 +56,28 @@ fn a_consumer_with_wrong_credentials_gets_nothing() {
 }
 
 /// Asks for the mailbox from task 0 of stage 0 to task 0 of stage 1. Returns the error's number.
-fn request(site: &Site, tag: u64) -> (u32, std::os::unix::net::UnixStream) {
+fn request(site: &Site, ticket: u64) -> (u32, std::os::unix::net::UnixStream) {
     let (mut socket, mut reply) = (enter(site, FETCH), [0; 12]);
     let handle = [0, 0, 1, 0, 0, 0, 0].map(u32::to_le_bytes).concat();
-    socket.write_all(&[&tag.to_le_bytes()[..], &handle].concat()).unwrap();
+    socket.write_all(&[&ticket.to_le_bytes()[..], &handle].concat()).unwrap();
     socket.read_exact(&mut reply).unwrap();
     (u32::from_le_bytes(*reply.first_chunk().unwrap()), socket)
 }
 
-fn tags(site: &Site) -> Vec<u64> {
-    let tag = |dir: &std::path::PathBuf| u64::from_str_radix(dir.file_name()?.to_str()?, 16).ok();
-    site.query_dirs().iter().filter_map(tag).collect()
+fn tickets(site: &Site) -> Vec<u64> {
+    let ticket =
+        |dir: &std::path::PathBuf| u64::from_str_radix(dir.file_name()?.to_str()?, 16).ok();
+    site.query_dirs().iter().filter_map(ticket).collect()
 }
 
 #[test]
-fn a_tag_opens_only_its_own_querys_mailboxes_and_only_while_that_runs() {
+fn a_ticket_opens_only_its_own_querys_mailboxes_and_only_while_that_runs() {
     let cluster = Cluster::with(Setup::unix(), &[1, 1]);
     let (site, owner) = (&cluster[0], paused_consumer(&cluster, 1, &[Pause]));
-    let own = tags(site)[0];
+    let own = tickets(site)[0];
     let _other = cluster.start(&chain(&[&[Hold], &[]]), cluster.relay(&[0, 0]));
     site.workers[0].started();
-    let others = tags(site).into_iter().find(|tag| *tag != own).unwrap();
+    let others = tickets(site).into_iter().find(|ticket| *ticket != own).unwrap();
 
     assert_eq!(request(site, own).0, 0);
     assert_eq!(request(site, others).0, ErrorKind::NotFound as u32);
@@ -93,7 +94,7 @@ fn a_writer_keeps_a_stream_open_until_its_consumer_or_its_query_is_done() -> Out
     let cluster = Cluster::with(Setup::unix(), &[1]);
     let query = cluster.start(&chain(&[&[Produce(1, 1)], &[Hold]]), cluster.relay(&[0, 0]));
     cluster[0].workers[0].started();
-    let (_, mut socket) = request(&cluster[0], tags(&cluster[0])[0]);
+    let (_, mut socket) = request(&cluster[0], tickets(&cluster[0])[0]);
     socket.read_exact(&mut vec![0; cluster[0].files()[0].metadata()?.len() as usize])?;
     socket.set_read_timeout(Some(BRIEFLY))?;
     assert!(socket.read(&mut [0]).is_err(), "the writer hung up");

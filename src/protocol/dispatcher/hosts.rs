@@ -210,7 +210,7 @@ impl Dispatcher {
             copies: 0,
             hosts: HashSet::new(),
         });
-        known.copies += usize::from(plan.notify_on_drop(&self.obituaries));
+        known.copies += usize::from(plan.notify_on_drop(&self.drop_listener));
         known.id
     }
 

@@ -1,6 +1,7 @@
 //! The coordinator's state machine. `hosts` has the connections and plans, `start` the beginning of
-//! a query, and `query` the rest of its life.
+//! a query, `query` the rest of its life, and `calls` what its handle asks for.
 
+mod calls;
 mod hosts;
 mod query;
 mod start;
@@ -15,12 +16,12 @@ use std::time::Instant;
 use super::frame::Kind;
 use super::message::{Body, Cancel, VERSIONS, WireKey};
 use super::round::Host;
-use super::wire_plan::{Digest, Obituaries};
+use super::wire_plan::{Digest, DropListener};
 use crate::error::error;
 use crate::{Error, Key, Result};
+pub(crate) use calls::LocalWork;
 use hosts::{Hosts, KnownPlan};
-use query::Active;
-pub(crate) use query::LocalWork;
+use query::Query;
 
 pub(crate) type QueryId = u64;
 
@@ -51,9 +52,9 @@ pub(crate) struct Dispatcher {
     /// Hosts that have had something to send since [`Self::take_stirred`].
     stirred: BTreeSet<usize>,
     plans: HashMap<Digest, KnownPlan>,
-    obituaries: Arc<Obituaries>,
+    drop_listener: Arc<DropListener>,
     dropped_plans: Receiver<Digest>,
-    queries: HashMap<QueryId, Active>,
+    queries: HashMap<QueryId, Query>,
     timers: BTreeSet<(Instant, QueryId)>,
     /// The last number given to a query or a plan.
     last_id: u64,
@@ -73,7 +74,7 @@ impl Dispatcher {
             hosts: Hosts::default(),
             stirred: BTreeSet::new(),
             plans: HashMap::new(),
-            obituaries: Arc::new(Obituaries { sender, waker: on_plan_drop }),
+            drop_listener: Arc::new(DropListener { sender, waker: on_plan_drop }),
             dropped_plans,
             queries: HashMap::new(),
             timers: BTreeSet::new(),

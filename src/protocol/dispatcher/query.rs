@@ -4,25 +4,24 @@
 //! unless it has keyed readers: those can still be cancelled until the handle is waited for.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::{Dispatcher, QueryId, brief, cancelled};
+use super::{Dispatcher, QueryId, brief};
 use crate::error::error;
-use crate::mailbox::Locations;
 use crate::protocol::message::{Blob, Body, How, Mailboxes, Report, Stop};
 use crate::protocol::round::Host;
-use crate::protocol::schedule::{Outcomes, Schedule};
+use crate::protocol::schedule::Schedule;
 use crate::protocol::wire_plan::WirePlan;
 use crate::worker::Ending;
-use crate::{Deadline, Error, ErrorKind, Failure, Key, Result, StageId};
+use crate::{Deadline, Error, ErrorKind, Failure, Key, Outcomes, Result, StageId};
 
 /// How long a mere consequence waits for its cause. It covers finding a dead worker.
 const CAUSE_GRACE: Duration = Duration::from_millis(500);
 
-pub(super) struct Active {
+pub(super) struct Query {
     pub(super) key: Key,
     /// `None` once the query is closed.
     pub(super) plan: Option<WirePlan>,
@@ -50,29 +49,26 @@ pub(super) struct Active {
     pub(super) span: tracing::Span,
 }
 
-impl Active {
+impl Query {
+    fn is_open(&self) -> bool {
+        self.plan.is_some()
+    }
+
     pub(super) fn involves(&self, host: Host) -> bool {
         self.keyed.contains(&host) || self.schedule.hosts.binary_search(&host).is_ok()
     }
 
-    fn error(&self) -> Option<Error> {
+    pub(super) fn error(&self) -> Option<Error> {
         self.result.as_ref()?.as_ref().err().cloned()
     }
 }
 
-/// A task for the coordinator's own process.
-pub(crate) struct LocalWork {
-    pub(crate) task: usize,
-    pub(crate) stage: StageId,
-    pub(crate) inputs: Vec<u8>,
-    pub(crate) locations: Option<Locations>,
+/// It takes the table alone, so that the caller can go on using the dispatcher's other fields.
+pub(super) fn open(queries: &mut HashMap<QueryId, Query>, id: QueryId) -> Option<&mut Query> {
+    queries.get_mut(&id).filter(|query| query.is_open())
 }
 
 impl Dispatcher {
-    fn open(&mut self, id: QueryId) -> Option<&mut Active> {
-        self.queries.get_mut(&id).filter(|query| query.plan.is_some())
-    }
-
     pub(super) fn on_report(&mut self, host: Host, report: Report) {
         let id = report.query;
         let Some(query) = self.queries.get_mut(&id).filter(|query| query.contacted.contains(&host))
@@ -97,21 +93,20 @@ impl Dispatcher {
             return;
         };
         for ending in report.endings {
-            let awaited = self
-                .open(id)
+            let awaited = open(&mut self.queries, id)
                 .and_then(|query| query.schedule.awaited(group, host, ending.position));
             let Some(task) = awaited else { continue };
             let malformed = || Ending::Failed(error!(Protocol, "its outcome is malformed").into());
             self.on_ending(id, task, Ending::decode(&ending.record).unwrap_or_else(malformed));
         }
-        if let Some(query) = self.open(id).filter(|_| report.is_last) {
+        if let Some(query) = open(&mut self.queries, id).filter(|_| report.is_last) {
             query.schedule.close_part(group, host);
         }
         self.advance(id);
     }
 
-    fn on_ending(&mut self, id: QueryId, task: usize, ending: Ending) {
-        let Some(query) = self.queries.get_mut(&id).filter(|query| query.plan.is_some()) else {
+    pub(super) fn on_ending(&mut self, id: QueryId, task: usize, ending: Ending) {
+        let Some(query) = open(&mut self.queries, id) else {
             return;
         };
         let finishing = query.schedule.is_finishing();
@@ -157,8 +152,8 @@ impl Dispatcher {
         self.set_timer(id);
     }
 
-    fn advance(&mut self, id: QueryId) {
-        if self.open(id).is_some() {
+    pub(super) fn advance(&mut self, id: QueryId) {
+        if open(&mut self.queries, id).is_some() {
             match self.start_ready(id, Vec::new()) {
                 Ok(()) => self.conclude_if_complete(id),
                 Err(error) => self.abort(id, error),
@@ -191,8 +186,8 @@ impl Dispatcher {
     }
 
     /// Ends an open query with `error`, which is also what its workers and readers are told.
-    fn abort(&mut self, id: QueryId, error: Error) {
-        let Some(query) = self.queries.get_mut(&id).filter(|query| query.plan.is_some()) else {
+    pub(super) fn abort(&mut self, id: QueryId, error: Error) {
+        let Some(query) = open(&mut self.queries, id) else {
             return;
         };
         tracing::info!(parent: &query.span, %error, "ended");
@@ -208,15 +203,15 @@ impl Dispatcher {
     }
 
     /// Returns how many open queries there were to abort.
-    pub(super) fn abort_where(&mut self, wanted: impl Fn(&Active) -> bool, error: &Error) -> usize {
-        let open = self.queries.iter().filter(|(_, query)| query.plan.is_some() && wanted(query));
+    pub(super) fn abort_where(&mut self, wanted: impl Fn(&Query) -> bool, error: &Error) -> usize {
+        let open = self.queries.iter().filter(|(_, query)| query.is_open() && wanted(query));
         let ids: Vec<_> = open.map(|(id, _)| *id).collect();
         ids.iter().for_each(|id| self.abort(*id, error.clone()));
         ids.len()
     }
 
-    fn shut(&mut self, id: QueryId, how: How, reason: &str) {
-        let Some(query) = self.open(id) else { return };
+    pub(super) fn shut(&mut self, id: QueryId, how: How, reason: &str) {
+        let Some(query) = open(&mut self.queries, id) else { return };
         let (_plan, plan_id) = (query.plan.take(), query.plan_id);
         for host in std::mem::take(&mut query.contacted) {
             self.release_plan(host.index, plan_id);
@@ -238,7 +233,7 @@ impl Dispatcher {
             .into_iter()
             .chain(query.suspect.as_ref().map(|(_, due)| *due))
             .min();
-        let due = due.filter(|_| query.plan.is_some());
+        let due = due.filter(|_| query.is_open());
         if let Some(before) = std::mem::replace(&mut query.timer, due) {
             self.timers.remove(&(before, id));
         }
@@ -264,116 +259,5 @@ impl Dispatcher {
         }
         let error = query.suspect.take().map_or(error, |(consequence, _)| consequence);
         self.abort(id, error);
-    }
-
-    pub(crate) fn cancel(&mut self, id: QueryId, reason: &str) {
-        self.abort(id, cancelled(reason));
-    }
-
-    pub(crate) fn finish(&mut self, id: QueryId) {
-        let Some(query) = self.open(id).filter(|query| !query.schedule.is_finishing()) else {
-            return;
-        };
-        query.schedule.finish();
-        query.locals_left = 0;
-        query.ready_locals.drain(..).for_each(|task| query.schedule.end_task(task));
-        for host in query.contacted.clone() {
-            self.outbox(host.index).send(Body::Stop(Stop {
-                query: id,
-                how: How::Finish as i32,
-                reason: String::new(),
-            }));
-        }
-        self.set_timer(id);
-        self.conclude_if_complete(id);
-    }
-
-    pub(crate) fn set_deadline(&mut self, id: QueryId, deadline: Deadline) {
-        let Some(query) = self.open(id) else { return };
-        query.deadline = deadline;
-        for host in query.contacted.clone() {
-            self.hosts[host.index].renewals.insert(id, deadline);
-            self.stirred.insert(host.index);
-        }
-        self.set_timer(id);
-    }
-
-    /// Has `waker` woken when anything that the `poll` methods look at may have changed.
-    pub(crate) fn watch(&mut self, id: QueryId, waker: &Waker) {
-        if let Some(query) = self
-            .queries
-            .get_mut(&id)
-            .filter(|query| !query.wakers.iter().any(|other| other.will_wake(waker)))
-        {
-            query.wakers.push(waker.clone());
-        }
-    }
-
-    pub(crate) fn unwatch(&mut self, id: QueryId, waker: &Waker) {
-        self.queries
-            .entry(id)
-            .and_modify(|query| query.wakers.retain(|other| !other.will_wake(waker)));
-    }
-
-    fn get(&mut self, id: QueryId) -> Result<&mut Active> {
-        self.queries.get_mut(&id).ok_or_else(|| error!(Cancelled, "the query has ended"))
-    }
-
-    /// Whether a task of this query should go on.
-    pub(crate) fn status(&mut self, id: QueryId) -> Result<()> {
-        let query = self.get(id)?;
-        query.error().map_or(Ok(()), Err)?;
-        if query.schedule.is_finishing() {
-            Err(error!(Finished, "{} needs no more rows", query.key))
-        } else {
-            Ok(())
-        }
-    }
-
-    pub(crate) fn poll_published(&mut self, id: QueryId) -> Poll<Result<()>> {
-        let query = self.get(id)?;
-        query.error().map_or(Ok(()), Err)?;
-        if query.unpublished.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
-    }
-
-    pub(crate) fn is_done(&self, id: QueryId) -> bool {
-        self.queries.get(&id).is_none_or(|query| query.result.is_some())
-    }
-
-    /// Gives the result and forgets the query.
-    pub(crate) fn poll_result(&mut self, id: QueryId) -> Poll<Result<Outcomes>> {
-        let query = self.get(id)?;
-        if query.locals_left != 0 {
-            let why = "a stage is placed in the coordinator; take its local task and run it before waiting";
-            self.abort(id, Error::new(ErrorKind::InvalidInput, why));
-        }
-        let Some(result) = self.get(id)?.result.take() else { return Poll::Pending };
-        self.shut(id, How::Release, "");
-        self.queries.remove(&id);
-        Poll::Ready(result)
-    }
-
-    pub(crate) fn abandon(&mut self, id: QueryId) {
-        self.cancel(id, "the query was dropped");
-        self.queries.remove(&id);
-    }
-
-    pub(crate) fn poll_local(&mut self, id: QueryId) -> Poll<Result<Option<LocalWork>>> {
-        let query = self.get(id)?;
-        query.error().map_or(Ok(()), Err)?;
-        let Some(task) = query.ready_locals.pop_front() else {
-            return if query.locals_left == 0 { Poll::Ready(Ok(None)) } else { Poll::Pending };
-        };
-        query.locals_left -= 1;
-        let (record, mut inputs) = (&query.schedule.tasks[task], Vec::new());
-        record.inputs.iter().for_each(|handle| handle.encode(&mut inputs));
-        let locations =
-            query.mailboxes.clone().map(|mailboxes| mailboxes.locate(u32::MAX, Default::default()));
-        Poll::Ready(Ok(Some(LocalWork { task, stage: record.outcome.stage, inputs, locations })))
-    }
-
-    pub(crate) fn end_local(&mut self, id: QueryId, task: usize, ending: Ending) {
-        self.on_ending(id, task, ending);
-        self.advance(id);
     }
 }

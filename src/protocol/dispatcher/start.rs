@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use bytes::Bytes;
 use prost::Message as _;
 
-use super::query::Active;
+use super::query::Query;
 use super::{Dispatcher, QueryId, round_key};
 use crate::error::error;
+use crate::mailbox::Handle;
 use crate::protocol::frame::MAX_CONTROL_BYTES;
 use crate::protocol::groups::Groups;
 use crate::protocol::message::{self, Body, Common, Mailboxes, Message, Start, micros};
@@ -37,7 +38,7 @@ impl Dispatcher {
         let mailboxes = match schedule.has_mailboxes() {
             false => None,
             true => Some(Mailboxes {
-                tag: crate::sys::random()?,
+                ticket: crate::sys::random()?,
                 quota: round.mailbox_quota,
                 addresses: schedule
                     .hosts
@@ -61,7 +62,7 @@ impl Dispatcher {
             mailboxes: mailboxes.clone(),
         };
         let span = tracing::info_span!("query", key = %round.key, plan_bytes = plan.plan.size());
-        let query = Active {
+        let query = Query {
             key: round.key,
             common: Message { body: None, common: Some(common) }.encode_to_vec().into(),
             plan: Some(plan),
@@ -95,7 +96,7 @@ impl Dispatcher {
         Ok(id)
     }
 
-    /// Gets the plan to the hosts of later waves while the first runs, so that no barrier waits for it.
+    /// Gets the plan to the hosts of later groups while the first run, so that no barrier waits for it.
     fn prepare_later_hosts(&mut self, id: QueryId) {
         let Some(query) = self.queries.get(&id) else { return };
         let later: Vec<_> = query
@@ -125,15 +126,14 @@ impl Dispatcher {
             }
             for (host, part) in &group.parts {
                 let task = |task: &usize| {
-                    let (task, mut inputs) = (&query.schedule.tasks[*task], Vec::new());
-                    task.inputs.iter().for_each(|handle| handle.encode(&mut inputs));
+                    let task = &query.schedule.tasks[*task];
                     let crate::Outcome { stage, index, worker, .. } = task.outcome;
                     message::Task {
                         stage: stage.0,
                         index,
                         worker,
                         bytes: query.worker_bytes.remove(&(stage, index)),
-                        inputs,
+                        inputs: Handle::encode_all(&task.inputs),
                     }
                 };
                 let tasks = part.tasks.iter().map(task).collect();

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::time::{Duration, Instant};
 
-use super::runs::RunId;
+use super::queries::QueryId;
 use super::{LOCK_PATIENCE, Peer, Service};
 use crate::error::error;
 use crate::plan::Tag;
@@ -109,16 +109,16 @@ impl Service {
         Ok(digest)
     }
 
-    /// Undoes a query's part of [`Self::use_plan`], after its run has been removed.
+    /// Undoes a query's part of [`Self::use_plan`], after the query has been removed.
     pub(super) fn unuse_plan(&mut self, digest: Digest) {
         let Some(plan) = self.plans.get_mut(&digest) else { return };
         plan.queries -= 1;
         // A coordinator stops sending a plan when its last query for it ends.
         if let State::Arriving(transfer) = &plan.state
             && !self
-                .runs
+                .queries
                 .iter()
-                .any(|((peer, _), run)| *peer == transfer.sender && run.digest == digest)
+                .any(|((peer, _), query)| *peer == transfer.sender && query.digest == digest)
         {
             plan.state = State::Absent;
         }
@@ -155,10 +155,10 @@ impl Service {
         }
     }
 
-    /// The entry of a run's plan, or `None` while it is on its way.
-    pub(super) fn obtain_plan(&mut self, id: RunId, follows: bool) -> Result<Option<EntryRef>> {
-        let (peer, run) = (id.0, &self.runs[&id]);
-        let (digest, plan_id, len) = (run.digest, run.common.plan, run.common.plan_len);
+    /// The entry of a query's plan, or `None` while it is on its way.
+    pub(super) fn obtain_plan(&mut self, id: QueryId, follows: bool) -> Result<Option<EntryRef>> {
+        let (peer, query) = (id.0, &self.queries[&id]);
+        let (digest, plan_id, len) = (query.digest, query.common.plan, query.common.plan_len);
         match &self.plans[&digest].state {
             State::Present(entry) => return Ok(Some(*entry)),
             State::Arriving(transfer)
@@ -293,15 +293,16 @@ impl Service {
                 plan.state = State::Present(entry);
                 self.stats.plans_received += 1;
             }
-            Err(error) => self.fail_senders_runs(peer, digest, &error),
+            Err(error) => self.fail_senders_queries(peer, digest, &error),
         }
         self.advance_waiting();
     }
 
     /// Other coordinators' queries for the same plan go on, and are asked for their own copies.
-    fn fail_senders_runs(&mut self, peer: Peer, digest: Digest, error: &Error) {
-        let is_its =
-            |id: &&RunId| id.0 == peer && self.runs.get(id).is_some_and(|run| run.digest == digest);
+    fn fail_senders_queries(&mut self, peer: Peer, digest: Digest, error: &Error) {
+        let is_its = |id: &&QueryId| {
+            id.0 == peer && self.queries.get(id).is_some_and(|query| query.digest == digest)
+        };
         let ids: Vec<_> = self.waiting.iter().filter(is_its).copied().collect();
         ids.into_iter().for_each(|id| self.fail(id, error));
     }

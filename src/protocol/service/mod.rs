@@ -1,8 +1,11 @@
-//! The writer service's state machine. `intake` gets plans into the store, `runs` publishes rounds,
-//! and `tasks` minds the inboxes. Nothing here sleeps: what cannot be done now is tried again later.
+//! The writer service's state machine. `intake` gets plans into the store, `queries` publishes
+//! rounds, `tasks` minds the inboxes, `stopping` ends queries, and `chores` records cancels. Nothing
+//! here sleeps: what cannot be done now is tried again later.
 
+mod chores;
 mod intake;
-mod runs;
+mod queries;
+mod stopping;
 mod tasks;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -17,8 +20,9 @@ use crate::error::error;
 use crate::mailbox::Spool;
 use crate::store::{Cause, WAIT_SLICE};
 use crate::{Doorbell, Key, Result, Store, Writer};
+use chores::Chore;
 use intake::{IdlePlans, StoredPlan};
-use runs::{Chore, Run, RunId};
+use queries::{Query, QueryId};
 use tasks::Tasks;
 
 /// How often deadlines, local cancels and dead workers are looked for while queries run.
@@ -93,9 +97,9 @@ impl ServiceBuilder {
             stirred: BTreeSet::new(),
             plans: HashMap::new(),
             idle_plans: IdlePlans::default(),
-            runs: HashMap::new(),
+            queries: HashMap::new(),
             keys: HashMap::new(),
-            tags: HashMap::new(),
+            tickets: HashMap::new(),
             waiting: VecDeque::new(),
             tasks: Tasks::default(),
             chores: VecDeque::new(),
@@ -127,12 +131,12 @@ pub struct Service {
     stirred: BTreeSet<Peer>,
     plans: HashMap<Digest, StoredPlan>,
     idle_plans: IdlePlans,
-    runs: HashMap<RunId, Run>,
-    keys: HashMap<Key, RunId>,
-    /// The runs that have mailboxes, by their tags.
-    tags: HashMap<u64, RunId>,
-    /// Runs with something unpublished, oldest first.
-    waiting: VecDeque<RunId>,
+    queries: HashMap<QueryId, Query>,
+    keys: HashMap<Key, QueryId>,
+    /// The queries that have mailboxes, by their tickets.
+    tickets: HashMap<u64, QueryId>,
+    /// Queries with something unpublished, oldest first.
+    waiting: VecDeque<QueryId>,
     tasks: Tasks,
     chores: VecDeque<Chore>,
     must_retry: bool,
@@ -209,12 +213,12 @@ impl Service {
 
     /// Whether [`drain`](Self::drain) has been called and no query is left.
     pub fn is_drained(&self) -> bool {
-        self.draining && self.runs.is_empty()
+        self.draining && self.queries.is_empty()
     }
 
     /// Counters and table sizes.
     pub fn stats(&self) -> ServiceStats {
-        let (peers, queries, plans) = (self.peers.len(), self.runs.len(), self.plans.len());
+        let (peers, queries, plans) = (self.peers.len(), self.queries.len(), self.plans.len());
         ServiceStats { peers, queries, plans, tasks: self.tasks.len(), ..self.stats }
     }
 
@@ -227,7 +231,7 @@ impl Service {
         if self.ticked.elapsed() >= TICK {
             self.ticked = Instant::now();
             self.collect_outcomes();
-            self.inspect_runs();
+            self.inspect_queries();
             self.report_unsent();
         }
         self.do_chores();
@@ -240,7 +244,7 @@ impl Service {
         Ok(match () {
             () if has_files_to_remove => Duration::ZERO,
             () if self.must_retry => RETRY,
-            () if self.runs.is_empty() && self.tasks.len() == 0 => WAIT_SLICE,
+            () if self.queries.is_empty() && self.tasks.len() == 0 => WAIT_SLICE,
             () => TICK,
         })
     }
@@ -327,8 +331,9 @@ impl Service {
 
     /// Lets go of everything that `peer` has here.
     fn dismiss(&mut self, peer: Peer, reason: &str) {
-        let runs: Vec<_> = self.runs.keys().filter(|(owner, _)| *owner == peer).copied().collect();
-        runs.into_iter().for_each(|run| self.stop(run, How::Cancel, reason));
+        let queries: Vec<_> =
+            self.queries.keys().filter(|(owner, _)| *owner == peer).copied().collect();
+        queries.into_iter().for_each(|query| self.stop(query, How::Cancel, reason));
         let plans =
             self.peers.get(&peer).into_iter().flat_map(|connection| connection.plans.keys());
         plans

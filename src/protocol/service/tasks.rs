@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::Service;
-use super::runs::RunId;
+use super::queries::QueryId;
 use crate::error::error;
 use crate::protocol::message::{self, Body, Report, Start, TaskEnding};
 use crate::store::inbox::{Assignment, Collected, Refusal};
@@ -14,8 +14,8 @@ use crate::{Failure, Result};
 /// Successes wait for the rest of their group, until the next tick or this many bytes.
 const BATCH_BYTES: usize = 1 << 20;
 
-/// One group's tasks on this host.
-pub(super) struct Wave {
+/// This host's part of a group.
+pub(super) struct Part {
     entry: EntryRef,
     outstanding: usize,
     /// The worker and turn of each task that was queued, so that a cancel searches no backlog.
@@ -24,7 +24,7 @@ pub(super) struct Wave {
     unsent_bytes: usize,
 }
 
-impl Wave {
+impl Part {
     pub(super) fn entry(&self) -> EntryRef {
         self.entry
     }
@@ -38,7 +38,7 @@ impl Wave {
 
 #[derive(Clone, Copy)]
 struct Task {
-    run: RunId,
+    query: QueryId,
     group: u32,
     entry: EntryRef,
     position: u32,
@@ -63,34 +63,34 @@ impl Tasks {
 impl Service {
     pub(super) fn start_tasks(
         &mut self,
-        id: RunId,
+        id: QueryId,
         group: u32,
         entry: EntryRef,
         tasks: &[message::Task],
     ) -> Result<()> {
-        let Some(run) = self.runs.get_mut(&id) else { return Ok(()) };
-        let wave = Wave {
+        let Some(query) = self.queries.get_mut(&id) else { return Ok(()) };
+        let part = Part {
             entry,
             outstanding: tasks.len(),
             queued: Vec::new(),
             unsent: Vec::new(),
             unsent_bytes: 0,
         };
-        let wave = run.waves.entry(group).insert_entry(wave).into_mut();
+        let part = query.parts.entry(group).insert_entry(part).into_mut();
         let Tasks { assigned, queued, directory } = &mut self.tasks;
         let (first, mut result) = (assigned.len(), Ok(()));
         for (position, &message::Task { worker, stage, .. }) in (0..).zip(tasks) {
-            let task = Task { run: id, group, entry, position };
+            let task = Task { query: id, group, entry, position };
             let attempt = match queued.contains_key(&worker) {
                 true => Err(Refusal::Busy),
                 false => self.writer.attachment.assign(directory, worker, entry, position),
             };
             match attempt {
                 Ok(assignment) => assigned.push((task, assignment)),
-                Err(_) if run.common.queue => {
+                Err(_) if query.common.queue => {
                     self.last_id += 1;
                     queued.entry(worker).or_default().insert(self.last_id, task);
-                    wave.queued.push((worker, self.last_id));
+                    part.queued.push((worker, self.last_id));
                     self.must_retry = true;
                 }
                 Err(refusal) => {
@@ -146,9 +146,9 @@ impl Service {
         if !self.tasks.queued.is_empty() || self.tasks.assigned.is_empty() {
             return 1;
         }
-        let waves = self.runs.values().flat_map(|run| run.waves.values());
-        let (fewest, all) = waves.fold((usize::MAX, 0), |(fewest, all), wave| {
-            (wave.outstanding.min(fewest), all + wave.outstanding)
+        let parts = self.queries.values().flat_map(|query| query.parts.values());
+        let (fewest, all) = parts.fold((usize::MAX, 0), |(fewest, all), part| {
+            (part.outstanding.min(fewest), all + part.outstanding)
         });
         // Otherwise some task has outlived its query.
         if all == self.tasks.assigned.len() { fewest } else { 1 }
@@ -178,15 +178,17 @@ impl Service {
         self.tasks.assigned.len() != before
     }
 
-    /// Withdraws a run's tasks that have not started, and tells the others to stop.
-    pub(super) fn stop_tasks(&mut self, id: RunId, gracefully: bool) {
-        let Some(run) = self.runs.get(&id).filter(|run| !run.waves.is_empty()) else { return };
+    /// Withdraws a query's tasks that have not started, and tells the others to stop.
+    pub(super) fn stop_tasks(&mut self, id: QueryId, gracefully: bool) {
+        let Some(query) = self.queries.get(&id).filter(|query| !query.parts.is_empty()) else {
+            return;
+        };
         let (attachment, mut withdrawn) = (&self.writer.attachment, Vec::new());
         let is_withdrawn = |(task, assignment): &mut (Task, _)| {
-            task.run == id && attachment.stop_task(assignment, gracefully)
+            task.query == id && attachment.stop_task(assignment, gracefully)
         };
         withdrawn.extend(self.tasks.assigned.extract_if(.., is_withdrawn).map(|(task, _)| task));
-        for (worker, turn) in run.waves.values().flat_map(|wave| &wave.queued) {
+        for (worker, turn) in query.parts.values().flat_map(|part| &part.queued) {
             let Some(backlog) = self.tasks.queued.get_mut(worker) else { continue };
             withdrawn.extend(backlog.remove(turn));
             if backlog.is_empty() {
@@ -200,7 +202,7 @@ impl Service {
     }
 
     /// Answers a `Start` that will never be published, because its query is finishing.
-    pub(super) fn skip(&mut self, (peer, query): RunId, start: &Start) {
+    pub(super) fn skip(&mut self, (peer, query): QueryId, start: &Start) {
         let endings = (0..start.tasks.len() as u32)
             .map(|position| TaskEnding { position, record: Ending::Skipped.encode() });
         let report = Report {
@@ -214,33 +216,35 @@ impl Service {
     }
 
     fn record(&mut self, task: Task, record: Vec<u8>) {
-        let Some(waves) = self.runs.get_mut(&task.run).map(|run| &mut run.waves) else { return };
-        let Some(wave) = waves.get_mut(&task.group).filter(|wave| wave.entry == task.entry) else {
+        let Some(parts) = self.queries.get_mut(&task.query).map(|query| &mut query.parts) else {
+            return;
+        };
+        let Some(part) = parts.get_mut(&task.group).filter(|part| part.entry == task.entry) else {
             return;
         };
         let is_urgent = Ending::is_failure(&record);
-        wave.outstanding -= 1;
-        wave.unsent_bytes += record.len();
-        wave.unsent.push(TaskEnding { position: task.position, record });
-        let is_last = wave.outstanding == 0;
-        if !(is_last || is_urgent || wave.unsent_bytes >= BATCH_BYTES) {
+        part.outstanding -= 1;
+        part.unsent_bytes += record.len();
+        part.unsent.push(TaskEnding { position: task.position, record });
+        let is_last = part.outstanding == 0;
+        if !(is_last || is_urgent || part.unsent_bytes >= BATCH_BYTES) {
             return;
         }
-        let report = wave.take_report(task.run.1, task.group);
+        let report = part.take_report(task.query.1, task.group);
         if is_last {
             // A worker that died before it started has left its claim behind.
             self.writer.attachment.segment.close_if_open(task.entry, Cause::Consumed);
-            waves.remove(&task.group);
+            parts.remove(&task.group);
         }
-        self.send(task.run.0, Body::Report(report));
+        self.send(task.query.0, Body::Report(report));
     }
 
     /// Sends the successes that are waiting for slower tasks, so that a deadline blames only those.
     pub(super) fn report_unsent(&mut self) {
         let mut reports = Vec::new();
-        for (&(peer, query), run) in &mut self.runs {
-            let waves = run.waves.iter_mut().filter(|(_, wave)| !wave.unsent.is_empty());
-            reports.extend(waves.map(|(group, wave)| (peer, wave.take_report(query, *group))));
+        for (&(peer, number), query) in &mut self.queries {
+            let parts = query.parts.iter_mut().filter(|(_, part)| !part.unsent.is_empty());
+            reports.extend(parts.map(|(group, part)| (peer, part.take_report(number, *group))));
         }
         reports.into_iter().for_each(|(peer, report)| self.send(peer, Body::Report(report)));
     }

@@ -1,0 +1,56 @@
+//! The wait for sockets, in a coordinator and in a writer.
+
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+use mio::{Events, Poll, Registry, Token};
+
+use crate::{Error, Result};
+
+/// Every other token is its user's to give.
+const WAKER: Token = Token(usize::MAX);
+
+/// Waits for sockets. It is apart from them, so that waiting holds up no other thread.
+#[derive(Debug)]
+pub(crate) struct Poller {
+    poll: Poll,
+    events: Events,
+}
+
+struct Interrupt(mio::Waker);
+
+impl Wake for Interrupt {
+    fn wake(self: Arc<Self>) {
+        // If this fails, the wait still ends at its time limit.
+        let _ = self.0.wake();
+    }
+}
+
+impl Poller {
+    /// Also gives what interrupts it.
+    pub(crate) fn new() -> Result<(Self, Waker)> {
+        let poll = Poll::new().map_err(|e| Error::os("create an epoll instance", e))?;
+        let waker = mio::Waker::new(poll.registry(), WAKER)
+            .map_err(|e| Error::os("create an eventfd", e))?;
+        Ok((Self { poll, events: Events::with_capacity(256) }, Arc::new(Interrupt(waker)).into()))
+    }
+
+    pub(super) fn registry(&self) -> &Registry {
+        self.poll.registry()
+    }
+
+    pub(crate) fn wait(&mut self, longest: Duration) -> Result<()> {
+        match self.poll.poll(&mut self.events, Some(longest)) {
+            Err(e) if e.kind() != std::io::ErrorKind::Interrupted => {
+                Err(Error::os("wait for sockets", e))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// What the last wait found ready.
+    pub(super) fn ready(&self) -> impl Iterator<Item = Token> {
+        self.events.iter().map(mio::event::Event::token).filter(|token| *token != WAKER)
+    }
+}

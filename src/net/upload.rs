@@ -1,0 +1,93 @@
+//! The writer's end of a remote mailbox. [`fetch`](super::fetch) describes the exchange.
+
+use std::fs::File;
+use std::io::{self, Read};
+
+use bytes::Buf;
+
+use super::TURN_BYTES;
+use super::fetch::{REPLY_BYTES, REQUEST_BYTES};
+use super::stream::Stream;
+use crate::error::error;
+use crate::mailbox::Handle;
+use crate::{Error, Result, Service};
+
+const BUFFER_BYTES: u64 = 128 << 10;
+
+#[derive(Default)]
+pub(super) struct Upload {
+    request: Vec<u8>,
+    /// The query's ticket and what is left of the file, once the request has been granted.
+    /// If the file is truncated meanwhile, zeroes make up its length. The consumer then finds it
+    /// damaged, where an early end would look like a lost host.
+    source: Option<(u64, io::Take<io::Chain<File, io::Repeat>>)>,
+    answered: bool,
+    unsent: Vec<u8>,
+}
+
+impl Upload {
+    /// Goes on for one turn. Returns whether it waits to write, and whether the turn was cut short.
+    /// The end of the stream is an error too: `Finished`, or that of the consumer's hanging up.
+    pub(super) fn drive(&mut self, stream: &mut Stream, service: &Service) -> Result<(bool, bool)> {
+        if !self.answered {
+            if !stream.expect(&mut self.request, REQUEST_BYTES)? {
+                return Ok((false, false));
+            }
+            self.answered = true;
+            let (kind, len, message) = match self.open(service) {
+                Ok(len) => (0, len, String::new()),
+                Err(error) => {
+                    (error.kind() as u32, error.to_string().len() as u64, error.to_string())
+                }
+            };
+            self.unsent =
+                [&kind.to_le_bytes()[..], &len.to_le_bytes(), message.as_bytes()].concat();
+        }
+        for _ in 0..TURN_BYTES as u64 / BUFFER_BYTES {
+            if let Some((_, file)) =
+                self.source.as_mut().filter(|_| self.unsent.len() <= REPLY_BYTES)
+            {
+                self.unsent.reserve(file.limit().min(BUFFER_BYTES) as usize);
+                file.take(BUFFER_BYTES)
+                    .read_to_end(&mut self.unsent)
+                    .map_err(|e| Error::os("read a mailbox", e))?;
+            }
+            let is_over = self.unsent.is_empty();
+            if !stream.send(&mut self.unsent)? || stream.has_unsent() {
+                return Ok((true, false));
+            }
+            if is_over {
+                self.unsent = Vec::new();
+                if self.source.is_some() && !stream.expect(&mut Vec::new(), 1)? {
+                    return Ok((false, false));
+                }
+                return Err(error!(Finished, "the request has been answered"));
+            }
+        }
+        Ok((false, true))
+    }
+
+    fn open(&mut self, service: &Service) -> Result<u64> {
+        let mut request = &self.request[..];
+        let ticket = request.get_u64_le();
+        let id = Handle::decode_all(request).and_then(|handles| Some(handles.first()?.id));
+        let (dir, id) = service.mailbox_dir(ticket).zip(id).ok_or_else(ended)?;
+        let (len, file) = File::open(dir.join(id.file_name()))
+            .and_then(|file| Ok((file.metadata()?.len(), file)))
+            .map_err(|e| Error::os(format_args!("open {id}"), e))?;
+        self.source = Some((ticket, file.chain(io::repeat(0)).take(len)));
+        Ok(len)
+    }
+
+    /// Fails once the stream's query has ended.
+    pub(super) fn check(&self, service: &Service) -> Result<()> {
+        match &self.source {
+            Some((ticket, _)) if service.mailbox_dir(*ticket).is_none() => Err(ended()),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn ended() -> Error {
+    error!(Cancelled, "no running query has that mailbox")
+}
