@@ -60,11 +60,11 @@
 compile_error!("plancast runs on 64-bit Linux only");
 
 // Each layer uses only those listed before it.
-mod deadline;
 mod error;
-mod failure;
 
 mod sys;
+
+mod deadline;
 
 mod plan;
 
@@ -92,8 +92,7 @@ pub mod fuzzing;
 #[cfg(feature = "dispatch")]
 pub use coordinator::{Coordinator, CoordinatorBuilder, Link, LocalTask, Query};
 pub use deadline::Deadline;
-pub use error::{Error, ErrorKind, Result};
-pub use failure::Failure;
+pub use error::{Error, ErrorKind, Failure, Result};
 #[cfg(feature = "dispatch")]
 pub use mailbox::{Batches, Output, Partition};
 #[cfg(feature = "net")]

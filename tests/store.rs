@@ -111,7 +111,7 @@ fn a_reader_reaches_its_own_stage_of_a_plan() {
         assert_eq!(view.bytes()?, b"range table");
         assert_eq!(view.plan()?.stage(sort)?.get::<Sort>()?.column, "x");
         assert_eq!(view.plan()?.edges()?, [(scan, sort, Edge::Materialized)]);
-        refused(view.plan()?.stage(StageId(2)), ErrorKind::NotFound, "2 stages");
+        refused(view.plan()?.stage(StageId(2)), ErrorKind::NotFound, "stage count is 2");
         Ok(())
     });
 }

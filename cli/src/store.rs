@@ -59,7 +59,7 @@ pub struct Create {
     /// Memory to reserve for a new store, tables included [default: 32MiB]
     #[arg(long, value_parser = parse_size)]
     pub size: Option<u64>,
-    /// Its entries, for live keys and tombstones [default: 5120, fewer under 15MiB]
+    /// Its entries, for live keys and tombstones [default: 4864, at most one per 3KiB]
     #[arg(long, value_name = "N")]
     entries: Option<u32>,
     /// Its slots, one for each attached reader, writer or worker [default: 1152, fewer under 9MiB]

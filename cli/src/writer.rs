@@ -19,9 +19,6 @@ use crate::output::printable;
 use crate::units::{parse_time, parse_timeout};
 use crate::{output, store, threads};
 
-/// A store's size is rounded down to a multiple of this.
-const SIZE_ROUNDING: u64 = 64 << 10;
-
 #[derive(clap::Args)]
 pub struct Args {
     /// host:port, or a socket path if it has a slash; port 0 picks a free one
@@ -65,12 +62,10 @@ impl Args {
         // Caught from here on, so that a signal during start-up leaves nothing behind either.
         let signals = Signals::new([SIGTERM, SIGINT])?;
         let store = self.store.options().open_or_create(&self.store.target.store)?;
-        let arena_bytes = store.stat()?.capacity_bytes;
-        // A store's size is more than its arena, and no more than its file, but for rounding.
-        let its_size = arena_bytes + 1..store.path().metadata()?.len() + SIZE_ROUNDING;
-        if self.store.size.is_some_and(|size| !its_size.contains(&size)) {
+        let size_bytes = store.stat()?.size_bytes;
+        if self.store.size.is_some_and(|size| size != size_bytes) {
             tracing::warn!(
-                arena_bytes,
+                size_bytes,
                 "--size applies only to a new store; remove this one to resize it"
             );
         }

@@ -12,7 +12,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use nix::unistd::geteuid;
+use rustix::process::geteuid;
 
 use super::disk_error;
 use crate::error::{ErrorKind, Result, error};

@@ -6,8 +6,6 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nix::sys::resource::{Resource, getrlimit};
-
 use super::format::{self, Chain, MAX_BATCH_BYTES};
 use super::{PartitionId, disk_error, spool};
 use crate::error::{Error, Result, error};
@@ -28,8 +26,7 @@ pub(super) struct Process {
 
 impl Process {
     pub(super) fn current() -> Result<Arc<Self>> {
-        let (max_file_bytes, _) = getrlimit(Resource::RLIMIT_FSIZE)
-            .map_err(|e| Error::os("read the file size limit", e))?;
+        let max_file_bytes = crate::sys::file::size_limit();
         Ok(Arc::new(Self { fork: ForkGuard::new()?, max_file_bytes }))
     }
 }

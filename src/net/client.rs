@@ -234,7 +234,7 @@ mod tests {
     use std::net::SocketAddr;
     use std::os::fd::AsFd;
 
-    use nix::poll::{PollFd, PollFlags, poll};
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
     use socket2::{SockAddr, Socket, Type};
 
     use super::*;
@@ -247,7 +247,8 @@ mod tests {
     }
 
     fn is_reached(listener: &Socket) -> bool {
-        poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 30_000_u16) == Ok(1)
+        let patience = Timespec { tv_sec: 30, tv_nsec: 0 };
+        poll(&mut [PollFd::new(&listener.as_fd(), PollFlags::IN)], Some(&patience)) == Ok(1)
     }
 
     fn fill(listener: &Socket) -> Socket {

@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
 use bytes::Buf;
-use nix::poll::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::address::Attempt;
 use super::handshake::{Handshake, Purpose};
@@ -33,7 +33,7 @@ pub(super) const REQUEST_BYTES: usize = 8 + Handle::BYTES;
 pub(super) const REPLY_BYTES: usize = 4 + 8;
 const MAX_MESSAGE_BYTES: u64 = 4096;
 /// A cancel also makes the writer hang up, but that writer may be stopped or gone.
-const CANCEL_CHECK_MS: u8 = 10;
+const CANCEL_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 /// Opens partitions wherever they are.
 ///
@@ -196,14 +196,14 @@ impl Download {
             self.stream.check_answering(DEFAULT_PEER_TIMEOUT)?;
         }
         let writable = if has_output || self.stream.has_unsent() {
-            PollFlags::POLLOUT
+            PollFlags::OUT
         } else {
             PollFlags::empty()
         };
         // After a signal or a failure, the caller simply tries again.
         let _ = poll(
-            &mut [PollFd::new(self.stream.as_fd(), PollFlags::POLLIN | writable)],
-            CANCEL_CHECK_MS,
+            &mut [PollFd::new(&self.stream.as_fd(), PollFlags::IN | writable)],
+            Some(&CANCEL_CHECK),
         );
         self.stream.push()
     }

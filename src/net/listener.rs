@@ -2,7 +2,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use nix::sys::stat::{Mode, fchmod};
+use rustix::fs::{Mode, fchmod};
 use socket2::{SockAddr, Socket, Type};
 
 use super::Address;
@@ -27,7 +27,7 @@ impl Listener {
             if let Some(path) = at.as_pathname() {
                 remove_if_stale(path, at);
                 // On Linux the file takes the socket's mode, so it is never open to others.
-                fchmod(&socket, Mode::S_IRUSR | Mode::S_IWUSR)?;
+                fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
             } else {
                 socket.set_reuse_address(true)?;
             }

@@ -10,7 +10,7 @@
 
 use rkyv::util::AlignedVec;
 
-use super::{Payload, Tag};
+use super::{Content, Payload, Private, Tag};
 use crate::Result;
 use crate::error::error;
 
@@ -40,19 +40,30 @@ impl EnvelopeBuilder {
         self.table.len()
     }
 
-    pub(super) fn push(&mut self, payload: Payload<'_>) {
-        self.table.push([0; 3]);
-        self.set(self.table.len() - 1, payload);
+    pub(super) fn push(&mut self, content: &(impl Content + ?Sized)) -> Result<()> {
+        let row = self.append(content)?;
+        self.table.push(row);
+        Ok(())
     }
 
-    pub(super) fn set(&mut self, section: usize, payload: Payload<'_>) {
-        let mut offset = 0;
-        if !payload.bytes.is_empty() {
-            offset = self.bytes.len().next_multiple_of(ALIGNMENT);
-            self.bytes.resize(offset, 0);
-            self.bytes.extend_from_slice(payload.bytes);
+    pub(super) fn set(&mut self, section: usize, content: &(impl Content + ?Sized)) -> Result<()> {
+        self.table[section] = self.append(content)?;
+        Ok(())
+    }
+
+    /// Serializes in place. An error, or an empty section, leaves the bytes as they were.
+    fn append(&mut self, content: &(impl Content + ?Sized)) -> Result<[u64; 3]> {
+        let (end, offset) = (self.bytes.len(), self.bytes.len().next_multiple_of(ALIGNMENT));
+        self.bytes.resize(offset, 0);
+        match content.append_payload(Private, &mut self.bytes) {
+            Ok(tag) if self.bytes.len() > offset => {
+                Ok([offset as u64, (self.bytes.len() - offset) as u64, tag.0])
+            }
+            nothing => {
+                self.bytes.resize(end, 0);
+                nothing.map(|tag| [0, 0, tag.0])
+            }
         }
-        self.table[section] = [offset as u64, payload.bytes.len() as u64, payload.tag.0];
     }
 
     pub(super) fn finish(mut self) -> Buffer {
@@ -75,6 +86,7 @@ pub(super) struct Envelope<'a> {
 }
 
 impl<'a> Envelope<'a> {
+    #[inline]
     pub(super) fn open(bytes: &'a [u8]) -> Result<Self> {
         let header = bytes.first_chunk::<HEADER_BYTES>().filter(|header| header.starts_with(MAGIC));
         let [first, sections, table_offset] = numbers(header.ok_or_else(damaged)?);
@@ -94,6 +106,7 @@ impl<'a> Envelope<'a> {
         self.table.len()
     }
 
+    #[inline]
     pub(super) fn section(self, section: usize) -> Result<Payload<'a>> {
         let [offset, len, tag] = numbers(self.table.get(section).ok_or_else(damaged)?);
         let bytes = self.bytes.get(offset as usize..).and_then(|rest| rest.get(..len as usize));
@@ -101,6 +114,7 @@ impl<'a> Envelope<'a> {
     }
 
     /// A section that is a list of rows of `N` numbers.
+    #[inline]
     pub(super) fn rows<const N: usize>(
         self,
         section: usize,
@@ -116,6 +130,7 @@ pub(super) fn encode_rows<const N: usize>(rows: impl IntoIterator<Item = [u32; N
     rows.into_iter().flatten().flat_map(u32::to_le_bytes).collect()
 }
 
+#[inline]
 fn numbers(row: &[u8; 24]) -> [u64; 3] {
     let (words, _) = row.as_chunks();
     std::array::from_fn(|i| u64::from_le_bytes(words[i]))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::envelope::{Buffer, Envelope, EnvelopeBuilder, damaged, encode_rows};
 use super::payload::sealed::Encode;
-use super::{Content, Payload, Tag};
+use super::{Content, Payload, Private, Tag};
 use crate::Result;
 use crate::error::error;
 
@@ -96,7 +96,7 @@ impl fmt::Debug for Plan {
 }
 
 impl Encode for Plan {
-    fn encode<R>(&self, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
+    fn lend_payload<R>(&self, _: Private, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
         Ok(sink(Payload { bytes: &self.0.bytes, tag: Tag::PLAN }))
     }
 }
@@ -114,7 +114,7 @@ impl PlanBuilder {
     /// # Errors
     /// `InvalidInput` if a value cannot be serialized.
     pub fn common(&mut self, content: &(impl Content + ?Sized)) -> Result<()> {
-        content.encode(|payload| self.envelope.set(COMMON, payload))
+        self.envelope.set(COMMON, content)
     }
 
     /// Adds a stage.
@@ -124,7 +124,7 @@ impl PlanBuilder {
     pub fn stage(&mut self, content: &(impl Content + ?Sized)) -> Result<StageId> {
         let id = u32::try_from(self.envelope.sections() - FIRST_STAGE)
             .map_err(|_| error!(TooLarge, "a plan holds at most 2^32 stages"))?;
-        content.encode(|payload| self.envelope.push(payload))?;
+        self.envelope.push(content)?;
         Ok(StageId(id))
     }
 
@@ -142,10 +142,10 @@ impl PlanBuilder {
         if let Some([from, to, _]) = self.edges.iter().find(|e| e[0].max(e[1]) as usize >= stages) {
             return Err(error!(
                 InvalidInput,
-                "an edge joins stages {from} and {to}, but the plan has {stages} stages"
+                "an edge joins stages {from} and {to}, but the plan's stage count is {stages}"
             ));
         }
-        self.envelope.set(EDGES, Payload::opaque(&encode_rows(self.edges)));
+        self.envelope.set(EDGES, &encode_rows(self.edges))?;
         Ok(Plan(Arc::new(Serialized {
             bytes: self.envelope.finish(),
             #[cfg(feature = "dispatch")]
@@ -162,20 +162,26 @@ pub struct PlanView<'a>(pub(crate) &'a [u8]);
 
 impl<'a> PlanView<'a> {
     /// The section that every stage shares; empty if none was set.
+    #[inline]
     pub fn common(self) -> Result<Payload<'a>> {
         Envelope::open(self.0)?.section(COMMON)
     }
 
     /// How many stages there are.
+    #[inline]
     pub fn stages(self) -> Result<usize> {
         Envelope::open(self.0)?.sections().checked_sub(FIRST_STAGE).ok_or_else(damaged)
     }
 
     /// One stage, or `NotFound`.
+    #[inline]
     pub fn stage(self, id: StageId) -> Result<Payload<'a>> {
         let stages = self.stages()?;
         if id.0 as usize >= stages {
-            return Err(error!(NotFound, "there is no stage {id}: the plan has {stages} stages"));
+            return Err(error!(
+                NotFound,
+                "there is no stage {id}: the plan's stage count is {stages}"
+            ));
         }
         Envelope::open(self.0)?.section(FIRST_STAGE + id.0 as usize)
     }

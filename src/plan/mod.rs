@@ -10,8 +10,8 @@ mod round;
 pub(crate) use envelope::Buffer;
 pub use graph::{Edge, Plan, PlanBuilder, PlanView, StageId};
 pub use key::Key;
-pub(crate) use payload::Tag;
 pub use payload::{Content, Payload, Schema};
+pub(crate) use payload::{Tag, sealed::Private};
 pub use round::RoundView;
 pub(crate) use round::TaskView;
 #[cfg(feature = "dispatch")]

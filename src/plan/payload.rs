@@ -5,14 +5,20 @@ use std::num::NonZeroUsize;
 
 use rkyv::api::high::{HighSerializer, HighValidator};
 use rkyv::bytecheck::CheckBytes;
-use rkyv::rancor::BoxedError;
+use rkyv::rancor::{BoxedError, Failure, Source};
 use rkyv::ser::allocator::ArenaHandle;
 use rkyv::util::AlignedVec;
 use rkyv::validation::{Validator, archive::ArchiveValidator, shared::SharedValidator};
 use rkyv::{Archive, Archived, Serialize};
 
+use super::envelope::Buffer;
 use crate::Result;
 use crate::error::error;
+use crate::sys::cache;
+use sealed::Private;
+
+/// As much as a first-level cache holds.
+const PREFETCHED_LINES: usize = 512;
 
 /// An rkyv type that can be published and viewed in place.
 ///
@@ -27,8 +33,10 @@ use crate::error::error;
 /// }
 /// ```
 pub trait Schema:
-    Archive<Archived: for<'a> CheckBytes<HighValidator<'a, BoxedError>>>
-    + for<'a> Serialize<HighSerializer<AlignedVec, ArenaHandle<'a>, BoxedError>>
+    Archive<
+        Archived: for<'a> CheckBytes<HighValidator<'a, BoxedError>>
+                      + for<'a> CheckBytes<HighValidator<'a, Failure>>,
+    > + for<'a, 'b> Serialize<HighSerializer<&'b mut AlignedVec<64>, ArenaHandle<'a>, BoxedError>>
 {
     /// Identifies the type between programs; change it whenever the fields change. Validation
     /// proves only that bytes have the right shape, and two types can share a shape.
@@ -80,24 +88,40 @@ fn rkyv_format() -> u64 {
         | size_of::<Archived<usize>>() as u64
 }
 
-/// What can be published, or be a stage or parameters: bytes, text, a [`Schema`] value or a
-/// [`Plan`](crate::Plan).
+/// What can be published, or be a stage or parameters: bytes, text, a [`Schema`] value, a
+/// [`Payload`] or a [`Plan`](crate::Plan).
 pub trait Content: sealed::Encode {}
 
 impl<T: sealed::Encode + ?Sized> Content for T {}
 
-pub(super) mod sealed {
-    #[allow(unreachable_pub)]
+/// A bound on `Content` brings these methods into scope, but nobody else can name their argument.
+#[allow(unreachable_pub)]
+pub(crate) mod sealed {
+    use super::{Buffer, Payload, Result, Tag};
+
+    #[derive(Debug)]
+    pub struct Private;
+
     pub trait Encode {
         /// Lends the encoded form to `sink`.
-        fn encode<R>(&self, sink: impl FnOnce(super::Payload<'_>) -> R) -> crate::Result<R>;
+        #[doc(hidden)]
+        fn lend_payload<R>(&self, _: Private, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R>;
+
+        /// Adds the encoded form to a buffer whose length is a multiple of its alignment.
+        #[doc(hidden)]
+        fn append_payload(&self, _: Private, buffer: &mut Buffer) -> Result<Tag> {
+            self.lend_payload(Private, |payload| {
+                buffer.extend_from_slice(payload.bytes);
+                payload.tag
+            })
+        }
     }
 }
 
 macro_rules! opaque_content {
     ($([$($generics:tt)*] $type:ty),*) => {$(
         impl<$($generics)*> sealed::Encode for $type {
-            fn encode<R>(&self, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
+            fn lend_payload<R>(&self, _: Private, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
                 Ok(sink(Payload::opaque(self.as_ref())))
             }
         }
@@ -105,11 +129,25 @@ macro_rules! opaque_content {
 }
 opaque_content!([] [u8], [const N: usize] [u8; N], [] Vec<u8>, [] str, [] String);
 
+/// So a part of one plan can go into another without being decoded.
+impl sealed::Encode for Payload<'_> {
+    fn lend_payload<R>(&self, _: Private, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
+        Ok(sink(*self))
+    }
+}
+
 impl<T: Schema> sealed::Encode for T {
-    fn encode<R>(&self, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
-        let bytes = rkyv::to_bytes::<BoxedError>(self)
+    fn lend_payload<R>(&self, _: Private, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
+        let mut bytes = Buffer::new();
+        let tag = self.append_payload(Private, &mut bytes)?;
+        Ok(sink(Payload { bytes: &bytes, tag }))
+    }
+
+    /// An archive's pointers are relative, so it reads the same wherever it starts.
+    fn append_payload(&self, _: Private, buffer: &mut Buffer) -> Result<Tag> {
+        rkyv::api::high::to_bytes_in::<_, BoxedError>(self, buffer)
             .map_err(|e| error!(InvalidInput, "cannot serialize a {}: {e}", T::NAME))?;
-        Ok(sink(Payload { bytes: &bytes, tag: Tag::of::<T>() }))
+        Ok(Tag::of::<T>())
     }
 }
 
@@ -126,6 +164,7 @@ impl<'a> Payload<'a> {
     }
 
     /// The bytes, whatever their type.
+    #[inline]
     pub fn bytes(self) -> &'a [u8] {
         self.bytes
     }
@@ -137,11 +176,24 @@ impl<'a> Payload<'a> {
     /// `Damaged` if the archive is malformed.
     pub fn get<T: Schema>(self) -> Result<&'a Archived<T>> {
         self.expect::<T>()?;
+        // The check jumps about, and would wait for one cache line at a time.
+        self.bytes
+            .chunks(64)
+            .take(PREFETCHED_LINES)
+            .for_each(|line| cache::will_read(line.as_ptr()));
+        // Checking is quicker with an error that says nothing, so only a refusal is done again.
+        self.check::<T, Failure>().or_else(|_| self.check::<T, BoxedError>().map_err(refusal::<T>))
+    }
+
+    fn check<T: Schema, E: Source>(self) -> Result<&'a Archived<T>, E>
+    where
+        Archived<T>: for<'v> CheckBytes<HighValidator<'v, E>>,
+    {
         // The root takes one level, and rkyv fails on *reaching* its limit.
         let depth = NonZeroUsize::new(T::MAX_DEPTH.saturating_add(2));
         let archive = ArchiveValidator::with_max_depth(self.bytes, depth);
         let mut validator = Validator::new(archive, SharedValidator::new());
-        rkyv::api::access_with_context(self.bytes, &mut validator).map_err(refusal::<T>)
+        rkyv::api::access_with_context(self.bytes, &mut validator)
     }
 
     /// Like [`get`](Self::get), but compares only the schema id and does not walk the archive.

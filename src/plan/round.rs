@@ -33,21 +33,21 @@ pub(crate) fn encode_round<'a>(
     widths: impl IntoIterator<Item = [u32; 2]>,
     mailboxes: &[u8],
     tasks: impl IntoIterator<Item = TaskView<'a>>,
-) -> super::envelope::Buffer {
+) -> Result<super::envelope::Buffer> {
     use super::envelope::{EnvelopeBuilder, encode_rows};
 
     let mut envelope = EnvelopeBuilder::new(FIRST_TASK);
-    envelope.set(PARAMS, params);
-    envelope.set(CONTEXT, context);
-    envelope.set(WIDTHS, Payload::opaque(&encode_rows(widths)));
-    envelope.set(MAILBOXES, Payload::opaque(mailboxes));
+    envelope.set(PARAMS, &params)?;
+    envelope.set(CONTEXT, &context)?;
+    envelope.set(WIDTHS, &encode_rows(widths))?;
+    envelope.set(MAILBOXES, mailboxes)?;
     for task in tasks {
         let identity = u64::from(task.stage.0) | u64::from(task.index) << 32;
-        envelope.push(Payload::opaque(&identity.to_le_bytes()));
-        envelope.push(task.bytes);
-        envelope.push(Payload::opaque(task.inputs));
+        envelope.push(&identity.to_le_bytes())?;
+        envelope.push(&task.bytes)?;
+        envelope.push(task.inputs)?;
     }
-    envelope.finish()
+    Ok(envelope.finish())
 }
 
 /// One execution of a plan, read in place.
@@ -58,11 +58,13 @@ pub struct RoundView<'a>(pub(crate) &'a [u8]);
 
 impl<'a> RoundView<'a> {
     /// The round's parameters; empty if none were set.
+    #[inline]
     pub fn params(self) -> Result<Payload<'a>> {
         Envelope::open(self.0)?.section(PARAMS)
     }
 
     /// The round's context, such as a snapshot; empty if none was set.
+    #[inline]
     pub fn context(self) -> Result<Payload<'a>> {
         Envelope::open(self.0)?.section(CONTEXT)
     }
@@ -74,10 +76,12 @@ impl<'a> RoundView<'a> {
     }
 
     #[cfg(feature = "dispatch")]
+    #[inline]
     pub(crate) fn mailboxes(self) -> Result<&'a [u8]> {
         Ok(Envelope::open(self.0)?.section(MAILBOXES)?.bytes)
     }
 
+    #[inline]
     pub(crate) fn task(self, position: u32) -> Result<TaskView<'a>> {
         let (envelope, first) = (Envelope::open(self.0)?, FIRST_TASK + 3 * position as usize);
         let [stage, index] = envelope.rows(first)?.next().ok_or_else(damaged)?;

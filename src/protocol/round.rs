@@ -1,6 +1,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::message::Blob;
+use crate::plan::Private;
 use crate::{Content, Error, Keep, Key, StageId};
 
 /// One host's writer, as one [`Coordinator`](crate::Coordinator) knows it.
@@ -144,7 +145,7 @@ impl Round {
     }
 
     fn encode(&mut self, content: &(impl Content + ?Sized)) -> Blob {
-        content.encode(Blob::new).unwrap_or_else(|error| {
+        content.lend_payload(Private, Blob::new).unwrap_or_else(|error| {
             self.mistake.get_or_insert(error);
             Blob::default()
         })

@@ -11,27 +11,37 @@ use super::layout::set_bits;
 use super::segment::Segment;
 use super::word::State;
 use crate::error::error;
-use crate::sys::sync::{Acquire, Relaxed};
+use crate::sys::sync::{Acquire, AtomicU64, Relaxed};
 use crate::sys::{crash_point, file};
 use crate::{Error, Result};
 
 impl Segment {
     /// Takes back the bytes and entries that have been freed since the last call.
     pub(super) fn collect_freed(&self) {
-        for (word_index, hints) in self.freed.iter().enumerate() {
-            if hints.load(Relaxed) == 0 {
-                continue;
+        // Nearly all the hints are clear, so they are tested a cache line at a time.
+        for (line, words) in self.freed.chunks(8).enumerate() {
+            let any =
+                |words: &[AtomicU64]| words.iter().fold(0, |any, hints| any | hints.load(Relaxed));
+            if <&[_; 8]>::try_from(words).map_or_else(|_| any(words), |words| any(words)) != 0 {
+                (line * 8..).zip(words).for_each(|(at, hints)| self.collect_hinted(at, hints));
             }
-            let hints = hints.swap(0, Acquire); // Pairs with the release in `offer`.
-            crash_point!("collect.hints");
-            for index in set_bits(word_index, hints).filter(|index| *index < self.entries.len()) {
-                let (entry, word) = (&self.entries[index], self.word(index));
-                if word.state() == State::Free && entry.in_use.load(Relaxed) != 0 {
-                    if word.has_record() {
-                        self.account(self.extent(index), false);
-                    }
-                    self.enqueue(index);
+        }
+    }
+
+    #[inline]
+    fn collect_hinted(&self, word_index: usize, hints: &AtomicU64) {
+        if hints.load(Relaxed) == 0 {
+            return;
+        }
+        let hints = hints.swap(0, Acquire); // Pairs with the release in `offer`.
+        crash_point!("collect.hints");
+        for index in set_bits(word_index, hints).filter(|index| *index < self.entries.len()) {
+            let (ledger, word) = (&self.ledgers[index], self.word(index));
+            if word.state() == State::Free && ledger.in_use.load(Relaxed) != 0 {
+                if word.has_record() {
+                    self.account(self.extent(index), false);
                 }
+                self.enqueue(index);
             }
         }
     }
@@ -47,12 +57,12 @@ impl Segment {
         allocator.queue_len.store(0, Relaxed);
         crash_point!("rebuild.cleared");
         let mut free = Vec::new();
-        for (index, entry) in self.entries.iter().enumerate() {
+        for (index, ledger) in self.ledgers.iter().enumerate() {
             let word = self.word(index);
             if word.state() == State::Free {
-                free.push((entry.created_at_ms.load(Relaxed), index));
+                free.push((ledger.created_at_ms.load(Relaxed), index));
             } else {
-                entry.in_use.store(1, Relaxed);
+                ledger.in_use.store(1, Relaxed);
                 crash_point!("rebuild.marked");
                 if word.has_record() {
                     self.account(self.extent(index), true);
@@ -77,11 +87,12 @@ impl Segment {
         self.queue[position].store(index as u32, Relaxed);
         allocator.queue_len.store(len as u32 + 1, Relaxed);
         crash_point!("collect.counted");
-        entry.in_use.store(0, Relaxed);
+        self.ledgers[index].in_use.store(0, Relaxed);
         crash_point!("collect.queued");
     }
 
     /// Takes a free entry and `len` bytes, or neither.
+    #[inline(always)]
     pub(super) fn allocate(&self, len: u64, may_overflow: bool) -> Result<(usize, Extent)> {
         let (allocator, size) = (self.allocator(), self.queue.len());
         let queued = allocator.queue_len.load(Relaxed);
@@ -101,12 +112,15 @@ impl Segment {
         allocator.queue_head.store(((head + 1) % size) as u32, Relaxed);
         crash_point!("allocate.advanced");
         allocator.queue_len.store(queued - 1, Relaxed);
-        self.entries[index].in_use.store(1, Relaxed);
+        allocator.last_entry.store(index as u32, Relaxed);
+        allocator.last_offset.store(extent.offset, Relaxed);
+        self.ledgers[index].in_use.store(1, Relaxed);
         crash_point!("allocate.dequeued");
         self.account(extent, true);
         Ok((index, extent))
     }
 
+    #[inline(always)]
     fn find_room(&self, len: u64, may_overflow: bool) -> Result<Extent> {
         if let Some(block) = self.first_fit(len.div_ceil(BLOCK_BYTES) as usize) {
             return Ok(Extent { offset: self.geometry.arena + block as u64 * BLOCK_BYTES, len });
@@ -148,6 +162,7 @@ impl Segment {
         first..(first + extent.len.div_ceil(BLOCK_BYTES) as usize).min(self.blocks.len() * 64)
     }
 
+    #[inline(always)]
     fn account(&self, extent: Extent, taken: bool) {
         let allocator = self.allocator();
         let mut total = &allocator.overflow_bytes;

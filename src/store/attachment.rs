@@ -5,20 +5,25 @@
 //! in between leaves it clean and unlocked. Only a reaper makes a dead slot clean again.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use super::entry::EntryRef;
-use super::segment::Segment;
+use super::segment::{Segment, map_arena};
 use super::word::{SlotWord, State, Word};
 use crate::Result;
 use crate::error::error;
 use crate::sys::bell::Bell;
-use crate::sys::clock::Clock;
+use crate::sys::clock::{Clock, Throttle};
 use crate::sys::crash_point;
-use crate::sys::liveness::{Life, Locker, Mode};
+use crate::sys::fork::ForkGuard;
+use crate::sys::liveness::{self, Life, Locker, Mode};
+use crate::sys::map::{Access, Mapping};
 use crate::sys::sync::{Mutex, Relaxed, Release, SeqCst, fence, unpoisoned};
 
 /// A worker's id is kept unique by a lock on the byte at this offset plus the id.
 const WORKER_ID_BYTES: u64 = 1 << 32;
+/// A publish this soon after the file's deletion may succeed, as it would have just before it.
+const REMOVAL_LAG: Duration = Duration::from_micros(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -28,21 +33,40 @@ pub(crate) enum Purpose {
 }
 
 /// Shared by a handle and everything that came from it, so the slot is kept until the last goes.
+///
+/// The fields that every acquire reads come first, and `repr(C)` keeps them together.
+#[repr(C)]
 pub(crate) struct Attachment {
     pub(crate) segment: Arc<Segment>,
     pub(super) slot: usize,
-    pub(super) incarnation: u64,
     pub(super) clock: Clock,
-    pub(super) bell: OnceLock<Bell>,
-    purpose: Purpose,
+    life: Life,
     /// The threads of a handle share its holder bits, so each bit changes together with a count.
     pins: Mutex<Pins>,
-    life: Life,
+    pub(super) bell: OnceLock<Bell>,
+    pub(super) incarnation: u64,
+    purpose: Purpose,
+    /// Only a writer has one.
+    pub(super) writable_arena: Option<Mapping>,
+    removal_checks: Throttle,
 }
 
 struct Pins {
-    per_entry: Box<[u32]>,
     entries_held: usize,
+    /// The entry that was pinned when no other was, and its count. Most handles hold one at a time,
+    /// and then never touch the array.
+    first: (usize, u32),
+    others: Box<[u32]>,
+}
+
+impl Pins {
+    #[inline]
+    fn count(&mut self, index: usize) -> &mut u32 {
+        if self.entries_held == 0 {
+            self.first.0 = index;
+        }
+        if self.first.0 == index { &mut self.first.1 } else { &mut self.others[index] }
+    }
 }
 
 impl Attachment {
@@ -50,6 +74,8 @@ impl Attachment {
         let clock = Clock::new();
         segment.sweep_if_due(clock);
         segment.check_present()?;
+        let map = || map_arena(&segment.file, &segment.geometry, Access::Write, segment.prefault);
+        let writable_arena = (purpose == Purpose::Writer).then(map).transpose()?;
         let attach = || Life::begin(&segment.file, |locker| segment.take_slot(locker, purpose));
         let (life, found) = match attach()? {
             (life, None) => {
@@ -66,6 +92,7 @@ impl Attachment {
                 "all {slots} slots of the store {path} are attached; create it with more slots"
             )
         })?;
+        liveness::confirm(&segment.file, slot as u64)?;
         // Relaxed: these are for display.
         let record = &segment.slots[slot];
         record.pid.store(std::process::id(), Relaxed);
@@ -81,10 +108,13 @@ impl Attachment {
             bell: OnceLock::new(),
             purpose,
             pins: Mutex::new(Pins {
-                per_entry: vec![0; segment.entries.len()].into(),
                 entries_held: 0,
+                first: (0, 0),
+                others: vec![0; segment.entries.len()].into(),
             }),
+            removal_checks: Throttle::default(),
             life,
+            writable_arena,
         }))
     }
 
@@ -99,6 +129,11 @@ impl Attachment {
         self.life.fork.inherited()
     }
 
+    #[inline]
+    pub(super) fn fork_guard(&self) -> &ForkGuard {
+        &self.life.fork
+    }
+
     /// From now on nothing of this handle touches the store, and its lock ends when it is dropped.
     #[cfg(all(test, loom))]
     pub(super) fn kill(&self) {
@@ -106,16 +141,27 @@ impl Attachment {
     }
 
     /// Sweeps for the dead and the expired, unless somebody has just done so.
+    #[inline]
     pub(crate) fn sweep_if_due(&self) {
         self.segment.sweep_if_due(self.clock);
     }
 
-    /// Sets this handle's bit on an entry, whatever its state.
+    /// Notices if the file has been deleted, unless this handle has only just looked. The system
+    /// call costs more than all the rest of a small publish.
     #[inline]
+    pub(super) fn look_for_removal(&self) {
+        if self.removal_checks.is_due(REMOVAL_LAG) {
+            self.segment.notice_removal();
+        }
+    }
+
+    /// Sets this handle's bit on an entry, whatever its state.
+    #[inline(always)]
     pub(super) fn hold(self: &Arc<Self>, index: usize, word: Word) -> Pin {
         let mut pins = unpoisoned(self.pins.lock());
-        pins.per_entry[index] += 1;
-        if pins.per_entry[index] == 1 {
+        let count = pins.count(index);
+        *count += 1;
+        if *count == 1 {
             self.segment.set_holder(index, self.slot);
             pins.entries_held += 1;
             if pins.entries_held == 1 {
@@ -128,14 +174,15 @@ impl Attachment {
     }
 
     /// Pins an entry if its word is still `word`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pin(self: &Arc<Self>, index: usize, word: Word) -> Option<Pin> {
         let pin = self.hold(index, word);
-        fence(SeqCst); // Pairs with the fences in `settle_one`.
+        fence(SeqCst); // Pairs with the fences in `settle` and `advance`.
         (self.segment.word(index) == word).then_some(pin)
     }
 
     /// Pins one generation of an entry if it is LIVE.
+    #[inline(always)]
     pub(super) fn pin_live(self: &Arc<Self>, entry: EntryRef) -> Option<Pin> {
         let word =
             (entry.index < self.segment.entries.len()).then(|| self.segment.word(entry.index))?;
@@ -227,6 +274,12 @@ impl Pin {
         EntryRef { index: self.index, generation: self.word.generation() }
     }
 
+    /// The entry's word when it was pinned.
+    #[inline]
+    pub(super) fn word(&self) -> Word {
+        self.word
+    }
+
     #[inline]
     pub(super) fn was_live(&self) -> bool {
         self.word.state() == State::Live
@@ -248,8 +301,9 @@ impl Drop for Pin {
             return;
         }
         let mut pins = unpoisoned(pins.lock());
-        pins.per_entry[self.index] -= 1;
-        if pins.per_entry[self.index] == 0 {
+        let count = pins.count(self.index);
+        *count -= 1;
+        if *count == 0 {
             segment.clear_holder(self.index, *slot);
             pins.entries_held -= 1;
         }

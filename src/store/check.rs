@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::attachment::{Attachment, Purpose};
 use super::geometry::BLOCK_BYTES;
 use super::segment::Segment;
+use super::table::mark_of;
 use super::word::{SlotWord, State, Word};
 use crate::sys::file;
 use crate::sys::sync::{Acquire, Relaxed, fence};
@@ -54,8 +55,13 @@ impl Segment {
                 let entry = &self.entries[index];
                 let at_home = self.bucket_of(entry.key.load()) == number;
                 require!(
-                    at_home && entry.bucket.load(Relaxed) as usize == number + 1,
+                    at_home && self.ledgers[index].bucket.load(Relaxed) as usize == number + 1,
                     "entry {index} is in the wrong chain"
+                );
+                let mark = mark_of(entry.key.load());
+                require!(
+                    entry.mark.load(Relaxed) == mark && bucket.marks.load(Relaxed) & mark != 0,
+                    "entry {index} is not marked in its bucket"
                 );
                 link = entry.next.load(Relaxed) as usize;
             }
@@ -88,7 +94,7 @@ impl Segment {
             return Ok(());
         }
         require!(
-            self.entries[index].in_use.load(Relaxed) != 0,
+            self.ledgers[index].in_use.load(Relaxed) != 0,
             "entry {index} is in use but counted as free"
         );
         if !word.has_record() {
@@ -109,7 +115,9 @@ impl Segment {
             backed || word.state() != State::Live,
             "entry {index} runs past the end of the file"
         );
-        if let Some(plan) = (self.plans[index].load(Relaxed) as usize).checked_sub(1) {
+        let plan = (self.plans[index].load(Relaxed) as usize).checked_sub(1);
+        require!(plan.is_some() == word.has(Word::ROUND), "entry {index} has the wrong plan link");
+        if let Some(plan) = plan {
             let held = plan < self.entries.len() && {
                 let word = self.word(plan);
                 word.has(Word::PLAN) && word.state() != State::Free
@@ -133,7 +141,7 @@ impl Segment {
             .map(|at| self.queue[(head + at) % size].load(Relaxed) as usize)
             .collect();
         queued.sort_unstable();
-        let unused = (0..size).filter(|index| self.entries[*index].in_use.load(Relaxed) == 0);
+        let unused = (0..size).filter(|index| self.ledgers[*index].in_use.load(Relaxed) == 0);
         require!(unused.eq(queued), "the free queue does not match the entries");
         Ok(())
     }
@@ -142,9 +150,9 @@ impl Segment {
     fn check_memory(&self) -> Verdict {
         let mut blocks = vec![0_u64; self.blocks.len()];
         let (mut arena_bytes, mut overflow_bytes) = (0_u64, 0_u64);
-        for (index, entry) in self.entries.iter().enumerate() {
+        for (index, ledger) in self.ledgers.iter().enumerate() {
             let extent = self.extent(index);
-            if entry.in_use.load(Relaxed) == 0 || !self.word(index).has_record() {
+            if ledger.in_use.load(Relaxed) == 0 || !self.word(index).has_record() {
                 continue;
             }
             if self.is_overflow(extent) {

@@ -51,7 +51,7 @@ impl Segment {
     #[inline]
     pub(super) fn set_holder(&self, index: usize, slot: usize) {
         // Relaxed: the pinner's fence follows.
-        self.holders(index)[slot / 64].fetch_or(1 << (slot % 64), Relaxed);
+        self.bits(index)[slot / 64].holders.fetch_or(1 << (slot % 64), Relaxed);
         crash_point!("pin.set");
     }
 
@@ -59,7 +59,7 @@ impl Segment {
     #[inline]
     pub(super) fn clear_holder(&self, index: usize, slot: usize) -> bool {
         // Release: pairs with the acquire in `is_held`, so the bytes are read before they are reused.
-        let before = self.holders(index)[slot / 64].fetch_and(!(1 << (slot % 64)), Release);
+        let before = self.bits(index)[slot / 64].holders.fetch_and(!(1 << (slot % 64)), Release);
         crash_point!("unpin.cleared");
         before >> (slot % 64) & 1 != 0
     }
@@ -70,8 +70,8 @@ impl Segment {
     pub(super) fn take_claim(&self, index: usize, word: Word, name: Option<u32>) -> bool {
         // Relaxed: the fence in the settle after the unpin orders these.
         let taken = match name.filter(|_| word.has(Word::NAMED)) {
-            Some(name) => self.names(index).get(name as usize / 64).is_some_and(|names| {
-                names.fetch_and(!(1 << (name % 64)), Relaxed) >> (name % 64) & 1 != 0
+            Some(name) => self.bits(index).get(name as usize / 64).is_some_and(|bits| {
+                bits.names.fetch_and(!(1 << (name % 64)), Relaxed) >> (name % 64) & 1 != 0
             }),
             None => {
                 let claims = &self.entries[index].claims;
@@ -85,19 +85,28 @@ impl Segment {
     /// Whether `take_claim` would succeed. Relaxed: it is only a guide to which entry to pin.
     pub(super) fn has_claim(&self, index: usize, word: Word, name: Option<u32>) -> bool {
         match name.filter(|_| word.has(Word::NAMED)) {
-            Some(name) => (self.names(index).get(name as usize / 64))
-                .is_some_and(|names| names.load(Relaxed) >> (name % 64) & 1 != 0),
+            Some(name) => (self.bits(index).get(name as usize / 64))
+                .is_some_and(|bits| bits.names.load(Relaxed) >> (name % 64) & 1 != 0),
             None => self.entries[index].claims.load(Relaxed) != 0,
         }
     }
 
     /// Relaxed: the caller has acquired `word`. If the entry has moved on, its swap will fail.
-    #[inline]
     pub(super) fn claims_left(&self, index: usize, word: Word) -> u32 {
         if word.has(Word::NAMED) {
-            self.names(index).iter().map(|names| names.load(Relaxed).count_ones()).sum()
+            self.bits(index).iter().map(|bits| bits.names.load(Relaxed).count_ones()).sum()
         } else {
             self.entries[index].claims.load(Relaxed)
+        }
+    }
+
+    /// Whether a LIVE entry is still kept for somebody. Relaxed: as for `claims_left`.
+    #[inline]
+    fn is_wanted(&self, index: usize, word: Word) -> bool {
+        if word.has(Word::NAMED) {
+            self.bits(index).iter().any(|bits| bits.names.load(Relaxed) != 0)
+        } else {
+            word.has(Word::LEASED) || self.entries[index].claims.load(Relaxed) != 0
         }
     }
 
@@ -137,21 +146,22 @@ impl Segment {
     }
 
     /// Moves the entry as far towards FREE as its claims and holders allow.
+    #[inline]
     pub(super) fn settle(&self, index: usize) {
-        // A plan is never itself a round, so one step up is all there is.
-        if let Some(plan) = self.settle_one(index) {
-            self.settle_one(plan);
+        // Pairs with the fence in `Attachment::pin`, and with itself in other settlers.
+        fence(SeqCst);
+        let word = self.word(index);
+        // Every release but the last few ends here.
+        if word.state() != State::Live || !self.is_wanted(index, word) {
+            self.advance(index, word);
         }
     }
 
-    /// Returns the entry's plan, if this call freed a round.
-    fn settle_one(&self, index: usize) -> Option<usize> {
+    #[inline(never)]
+    fn advance(&self, index: usize, mut word: Word) {
         loop {
-            // Pairs with the fence in `Attachment::pin`, and with itself in other settlers.
-            fence(SeqCst);
-            let word = self.word(index);
             match word.state() {
-                State::Live if !word.has(Word::LEASED) && self.claims_left(index, word) == 0 => {
+                State::Live if !self.is_wanted(index, word) => {
                     self.swap_word(
                         index,
                         word,
@@ -160,27 +170,43 @@ impl Segment {
                     crash_point!("settle.closed");
                 }
                 State::Closed => {
-                    // Another process may have closed it since the fence above.
+                    // Pairs with the fence in `Attachment::pin`, this time after CLOSED was seen.
                     fence(SeqCst);
                     if self.is_held(index, word) {
-                        return None;
+                        return;
                     }
-                    // Relaxed: stable while the generation is, which `free` confirms.
-                    let plan = (self.plans[index].load(Relaxed) as usize).checked_sub(1);
+                    // Read first: once the entry is FREE, the link is the next writer's.
+                    let plan = self.plan_of(index, word);
                     if self.free(index, word) {
-                        return plan.filter(|plan| *plan < self.entries.len());
+                        // A plan is never itself a round, so this goes one step up at most.
+                        let is_plan = |plan: &usize| {
+                            *plan < self.entries.len() && !self.word(*plan).has(Word::ROUND)
+                        };
+                        if let Some(plan) = plan.filter(is_plan) {
+                            self.settle(plan);
+                        }
+                        return;
                     }
                 }
-                _ => return None,
+                _ => return,
             }
+            word = self.word(index);
         }
     }
 
     /// Bits come first: a writer links a round to its plan before it unpins that plan.
     fn is_held(&self, index: usize, word: Word) -> bool {
+        // A slot is counted before it pins, so the fence that shows its bit shows it counted too.
+        let bits = &self.bits(index)[..self.used_slots().end.div_ceil(64)];
         // Acquire: pairs with the release in `clear_holder`.
-        self.holders(index).iter().any(|holders| holders.load(Acquire) != 0)
+        bits.iter().any(|bits| bits.holders.load(Acquire) != 0)
             || word.has(Word::PLAN) && self.rounds_of(index).next().is_some()
+    }
+
+    /// The plan that a round holds; unchecked. Relaxed: stable while the generation is.
+    #[inline]
+    pub(super) fn plan_of(&self, index: usize, word: Word) -> Option<usize> {
+        word.has(Word::ROUND).then(|| (self.plans[index].load(Relaxed) as usize).wrapping_sub(1))
     }
 
     /// The rounds that hold a plan. Their readers pin only the round.

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use super::attachment::{Attachment, Pin};
+use super::entry::EntryRef;
 use super::geometry::{BLOCK_BYTES, REGION_ALIGNMENT};
 use super::segment::Segment;
+use super::word::{Cause, State, Word};
 use crate::Result;
 use crate::plan::{Payload, Tag};
 use crate::sys::map::{Access, Mapping};
@@ -57,7 +59,7 @@ impl Segment {
 }
 
 /// How one process reaches an extent.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Window {
     /// An extent of the tail has a mapping of its own, boxed to keep views small.
     overflow: Option<Box<Mapping>>,
@@ -66,27 +68,33 @@ struct Window {
 }
 
 impl Window {
-    #[inline]
+    #[inline(always)]
     fn open(segment: &Segment, extent: Extent, access: Access) -> Result<Self> {
-        let (len, end) = (extent.len as usize, extent.offset.saturating_add(extent.len));
-        if extent.len == 0 {
-            Ok(Self { overflow: None, start: 0, len })
-        } else if !extent.offset.is_multiple_of(BLOCK_BYTES) {
-            Err(segment.damaged("an entry is misaligned"))
-        } else if extent.offset >= segment.geometry.arena && end <= segment.geometry.tail {
-            Ok(Self {
-                overflow: None,
-                start: (extent.offset - segment.geometry.arena) as usize,
-                len,
-            })
-        } else if segment.is_overflow(extent) && end <= file::metadata(&segment.file)?.len() {
-            let mapping = Mapping::new(&segment.file, extent.offset, len, access)?;
-            mapping.prefer_huge_pages();
-            Ok(Self { overflow: Some(Box::new(mapping)), start: 0, len })
+        let (geometry, len) = (&segment.geometry, extent.len as usize);
+        let in_arena = extent.offset >= geometry.arena
+            && extent.offset.saturating_add(extent.len) <= geometry.tail
+            && extent.offset.is_multiple_of(BLOCK_BYTES);
+        Ok(if in_arena {
+            Self { overflow: None, start: (extent.offset - geometry.arena) as usize, len }
         } else {
-            Err(segment.damaged("an entry lies outside the file"))
-        }
+            Self { overflow: Some(map_overflow(segment, extent, access)?), start: 0, len }
+        })
     }
+}
+
+#[cold]
+fn map_overflow(segment: &Segment, extent: Extent, access: Access) -> Result<Box<Mapping>> {
+    let end = extent.offset.saturating_add(extent.len);
+    if !extent.offset.is_multiple_of(BLOCK_BYTES) {
+        return Err(segment.damaged("an entry is misaligned"));
+    }
+    if extent.len == 0 || !segment.is_overflow(extent) || end > file::metadata(&segment.file)?.len()
+    {
+        return Err(segment.damaged("an entry lies outside the file"));
+    }
+    let mapping = Mapping::new(&segment.file, extent.offset, extent.len as usize, access)?;
+    mapping.prefer_huge_pages();
+    Ok(Box::new(mapping))
 }
 
 /// The bytes of an entry that was LIVE when it was pinned, and of its plan if it is a round.
@@ -94,25 +102,26 @@ impl Window {
 pub(super) struct Published {
     // Declared before the pin, so that they are unmapped before it is released.
     own: (Window, Tag),
-    plan: Option<Window>,
+    /// Empty unless the entry is a round.
+    plan: Window,
     pin: Pin,
 }
 
 impl Published {
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(pin: Pin) -> Result<Self> {
         let (segment, index) = (&*pin.attachment().segment, pin.entry().index);
         if !pin.was_live() {
             return Err(segment.damaged("an unpublished entry was opened for reading"));
         }
-        // Relaxed, both: stable while pinned.
+        // Relaxed: stable while pinned.
         let tag = Tag(segment.entries[index].tag.load(Relaxed));
-        let plan = match segment.plans[index].load(Relaxed) as usize {
-            0 => None,
-            link if link > segment.entries.len() => {
+        let plan = match segment.plan_of(index, pin.word()) {
+            None => Window::default(),
+            Some(plan) if plan >= segment.entries.len() => {
                 return Err(segment.damaged("a round has no plan"));
             }
-            link => Some(Window::open(segment, segment.extent(link - 1), Access::Read)?),
+            Some(plan) => Window::open(segment, segment.extent(plan), Access::Read)?,
         };
         Ok(Self {
             own: (Window::open(segment, segment.extent(index), Access::Read)?, tag),
@@ -121,6 +130,7 @@ impl Published {
         })
     }
 
+    #[inline]
     pub(super) fn pin(&self) -> &Pin {
         &self.pin
     }
@@ -132,7 +142,7 @@ impl Published {
 
     #[inline]
     pub(super) fn plan(&self) -> Option<Result<&[u8]>> {
-        self.plan.as_ref().map(|window| self.lend(window))
+        self.pin.word().has(Word::ROUND).then(|| self.lend(&self.plan))
     }
 
     #[inline]
@@ -153,13 +163,29 @@ impl Published {
 #[derive(Debug)]
 pub(super) struct Unpublished {
     window: Window,
-    arena: Arc<Mapping>,
-    pin: Pin,
+    pin: Reserved,
+}
+
+/// Dropping it tells the entry's readers that the writer gave up, unless it has been published.
+#[derive(Debug)]
+struct Reserved(Pin);
+
+impl Drop for Reserved {
+    #[inline]
+    fn drop(&mut self) {
+        let (attachment, entry) = (self.0.attachment(), self.0.entry());
+        if !attachment.is_inherited()
+            && attachment.segment.word(entry.index).state() == State::Reserved
+        {
+            attachment.segment.close_if_open(entry, Cause::Abandoned);
+        }
+    }
 }
 
 impl Unpublished {
     /// `pin` comes straight from `Attachment::insert`, which hands out one per generation.
-    pub(super) fn open(pin: Pin, arena: &Arc<Mapping>) -> Result<Self> {
+    #[inline(always)]
+    pub(super) fn open(pin: Pin) -> Result<Self> {
         let segment = &*pin.attachment().segment;
         if pin.was_live() {
             return Err(segment.damaged("a published entry was opened for writing"));
@@ -169,34 +195,42 @@ impl Unpublished {
             file::reserve(&segment.file, extent.offset, extent.len)?;
             crash_point!("tail.reserved");
         }
-        Ok(Self {
-            window: Window::open(segment, extent, Access::Write)?,
-            arena: Arc::clone(arena),
-            pin,
-        })
+        Ok(Self { window: Window::open(segment, extent, Access::Write)?, pin: Reserved(pin) })
     }
 
+    #[inline]
     pub(super) fn attachment(&self) -> &Arc<Attachment> {
-        self.pin.attachment()
+        self.pin.0.attachment()
     }
 
-    pub(super) fn entry(&self) -> super::entry::EntryRef {
-        self.pin.entry()
+    #[inline]
+    pub(super) fn entry(&self) -> EntryRef {
+        self.pin.0.entry()
     }
 
+    #[inline]
     pub(super) fn len(&self) -> usize {
         self.window.len
     }
 
     /// They hold whatever an earlier entry left, until they are written.
+    #[inline]
     pub(super) fn bytes(&mut self) -> Result<&mut [u8]> {
-        let attachment = self.pin.attachment();
+        let attachment = self.pin.0.attachment();
         attachment.check_process()?;
-        let mapping = self.window.overflow.as_deref().unwrap_or(&self.arena);
+        let mapping = self.window.overflow.as_deref().or(attachment.writable_arena.as_ref());
+        let Window { start, len, .. } = self.window;
         // SAFETY: readers touch the bytes only once the entry is LIVE, and `Reservation::commit`
         // consumes the owner of this value to make it so. A cancel closes the entry but cannot free
         // it under our pin. `&mut self` excludes this process's other threads.
-        unsafe { mapping.bytes_mut(self.window.start, self.window.len) }
+        mapping
+            .and_then(|mapping| unsafe { mapping.bytes_mut(start, len) })
             .ok_or_else(|| attachment.segment.damaged("an entry lies outside the arena"))
+    }
+
+    /// Lets go of the entry. Gives back its own mapping, if any, since unmapping it can be slow.
+    #[inline]
+    pub(super) fn unpin(self) -> Option<Box<Mapping>> {
+        self.window.overflow
     }
 }

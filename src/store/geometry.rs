@@ -10,6 +10,9 @@ pub(super) const HEADER_BYTES: usize = 64;
 /// Regions that are mapped or punched on their own start and end at multiples of the largest page
 /// size that Linux uses, so the format does not depend on the kernel's.
 pub(super) const REGION_ALIGNMENT: u64 = 64 << 10;
+/// In a store of this size the arena starts on a huge page, so that a plan spans as few as can be.
+const LARGE_STORE_BYTES: u64 = 32 << 20;
+const LARGE_ARENA_ALIGNMENT: u64 = 2 << 20;
 /// The arena's unit of allocation.
 pub(super) const BLOCK_BYTES: u64 = 512;
 
@@ -36,8 +39,13 @@ pub(super) struct Array {
     pub(super) count: usize,
 }
 
+/// `repr(C)` keeps the two fields that readers use at the front.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub(super) struct Geometry {
+    /// The arena runs from here to `tail`, where the sparse part of the file begins.
+    pub(super) arena: u64,
+    pub(super) tail: u64,
     pub(super) limits: Limits,
     /// Random, so that a store is not mistaken for an earlier one of the same name.
     pub(super) id: u64,
@@ -50,16 +58,12 @@ pub(super) struct Geometry {
     pub(super) inboxes: Array,
     pub(super) buckets: Array,
     pub(super) entries: Array,
-    pub(super) holders: Array,
-    pub(super) names: Array,
-    pub(super) reasons: Array,
+    pub(super) ledgers: Array,
     pub(super) plans: Array,
     pub(super) queue: Array,
     pub(super) freed: Array,
     pub(super) blocks: Array,
-    /// The arena runs from here to `tail`, where the sparse part of the file begins.
-    pub(super) arena: u64,
-    pub(super) tail: u64,
+    pub(super) reasons: Array,
 }
 
 impl Geometry {
@@ -97,25 +101,32 @@ impl Geometry {
             slots: array(slots, 128),
             inboxes: array(slots, 512),
             buckets: array(entries.next_power_of_two(), 16),
-            entries: array(entries, 128),
-            holders: array(entries * slot_words, 8),
-            names: array(entries * slot_words, 8),
-            reasons: array(entries, 256),
+            entries: array(entries, (96 + 16 * slot_words).next_multiple_of(64)),
+            ledgers: array(entries, 24),
             plans: array(entries, 4),
             queue: array(entries, 4),
             freed: array(entries.div_ceil(64), 8),
             blocks: array((tail / BLOCK_BYTES / 64) as usize, 8),
+            reasons: array(entries, 256),
             arena: 0,
             tail,
         };
-        geometry.arena = (end as u64).next_multiple_of(REGION_ALIGNMENT);
+        let is_large = tail >= LARGE_STORE_BYTES;
+        let alignment = if is_large { LARGE_ARENA_ALIGNMENT } else { REGION_ALIGNMENT };
+        geometry.arena = (end as u64).next_multiple_of(alignment);
         if geometry.arena >= tail {
             return Err(error!(
                 InvalidInput,
                 "a store of {} bytes is too small for {entries} entries and {slots} slots; give it \
                  at least {} bytes, or fewer of those",
                 limits.size,
-                geometry.arena + 2 * REGION_ALIGNMENT
+                // The bitmap of blocks, and perhaps the alignment, grow with the size.
+                geometry.arena
+                    + if geometry.arena < LARGE_STORE_BYTES / 2 {
+                        2 * REGION_ALIGNMENT
+                    } else {
+                        2 * LARGE_ARENA_ALIGNMENT
+                    }
             ));
         }
         geometry.blocks.count = (geometry.arena_bytes() / BLOCK_BYTES / 64) as usize;

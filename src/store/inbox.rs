@@ -14,6 +14,7 @@
 #[cfg(feature = "dispatch")]
 mod assigning;
 
+use std::num::NonZeroU32;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -70,6 +71,7 @@ impl Segment {
 
     /// Returns the word before, if `change` gave a new one. Release: publishes the id, the task or
     /// the outcome. Acquire: pairs with the same from the other side.
+    #[inline]
     fn change_inbox(&self, slot: usize, change: impl FnMut(u64) -> Option<u64>) -> Option<u64> {
         self.inboxes[slot].word.fetch_update(AcqRel, Acquire, change).ok()
     }
@@ -95,19 +97,22 @@ impl Segment {
         while let Some(slot) = slots.next() {
             members |= u32::from(self.inboxes[slot].signal.take_sleepers()) << (slot % GANG_SIZE);
             self.ring(slot);
-            if members != 0 && slots.peek().is_none_or(|next| next / GANG_SIZE != slot / GANG_SIZE)
+            if slots.peek().is_none_or(|next| next / GANG_SIZE != slot / GANG_SIZE)
+                && let Some(members) = NonZeroU32::new(std::mem::take(&mut members))
             {
-                self.gang_of(slot).wake(std::mem::take(&mut members));
+                self.gang_of(slot).wake(members);
             }
         }
     }
 
+    #[inline]
     fn gang_of(&self, slot: usize) -> &Gang {
         &self.inboxes[slot - slot % GANG_SIZE].gang
     }
 
     /// Tells a writer of an outcome. It sends successes in batches, so they wake it only when there
     /// are enough to end some group. The count is a hint: the writer also looks on a timer.
+    #[inline]
     fn tell_writer(&self, writer: usize, is_urgent: bool) {
         let Some(record) = self.slots.get(writer) else { return };
         fence(SeqCst); // Pairs with the one in `arm`: the writer sees the outcome, or we its quorum.
@@ -200,13 +205,16 @@ impl Attachment {
     }
 
     /// Sleeps for at most `longest` unless `ready`, which is tested once the wake-up is assured.
+    #[inline(always)]
     pub(crate) fn sleep_on_inbox(&self, longest: Duration, ready: impl FnOnce() -> bool) {
         let (signal, gang) =
             (&self.segment.inboxes[self.slot].signal, self.segment.gang_of(self.slot));
         let ticket = gang.ticket();
         signal.announce();
         if !ready() {
+            let waking = self.before_sleep(signal);
             gang.sleep(ticket, self.slot % GANG_SIZE, longest);
+            waking.prefetch();
         }
     }
 
@@ -215,12 +223,14 @@ impl Attachment {
         self.segment.inbox_word(self.slot) & PHASE == ASSIGNED
     }
 
+    #[inline]
     pub(crate) fn has_running_task(&self) -> bool {
         self.segment.inbox_word(self.slot) & PHASE == RUNNING
     }
 
     /// Starts the assigned task, if there is one: gives its round, and its position there. After
     /// `Some`, the worker owes a `report`, also if the round could not be had.
+    #[inline(always)]
     pub(crate) fn start_task(self: &Arc<Self>) -> Option<Result<(View, u32)>> {
         let (segment, inbox) = (&*self.segment, &self.segment.inboxes[self.slot]);
         segment.change_inbox(self.slot, |word| {
@@ -257,6 +267,7 @@ impl Attachment {
     }
 
     /// Ends the running task with `outcome`. After an error it is still running.
+    #[inline]
     pub(crate) fn report(&self, outcome: &[u8], is_urgent: bool) -> Result<()> {
         let (segment, inbox) = (&*self.segment, &self.segment.inboxes[self.slot]);
         let len = outcome.len() as u64;

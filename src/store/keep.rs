@@ -29,6 +29,7 @@ impl Keep {
     pub const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
     /// Until `readers` views have been taken and released. The entry outlives its writer.
+    #[inline]
     pub fn claims(readers: u32) -> Self {
         Self {
             claims: readers,
@@ -77,6 +78,7 @@ impl Keep {
         self.flags & Word::LEASED != 0
     }
 
+    #[inline]
     pub(crate) fn validate(&self, slots: usize) -> Result<()> {
         if self.claims == 0 && self.names.is_empty() && !self.is_lease() {
             return Err(error!(

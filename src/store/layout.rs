@@ -6,7 +6,7 @@
 
 use super::signal::{Gang, Signal};
 use crate::Key;
-use crate::sys::map::shared_record;
+use crate::sys::records::shared_record;
 use crate::sys::sync::{AtomicU32, AtomicU64, Relaxed};
 
 shared_record! {
@@ -34,6 +34,9 @@ shared_record! {
         /// The queue of free entries is `queue_len` items of `Segment::queue` from here.
         pub(super) queue_head: AtomicU32,
         pub(super) queue_len: AtomicU32,
+        /// The entry that was handed out last, and its offset. Only hints, which any writer reads.
+        pub(super) last_entry: AtomicU32,
+        pub(super) last_offset: AtomicU64,
         pub(super) arena_bytes: AtomicU64,
         pub(super) overflow_bytes: AtomicU64,
         pub(super) high_water_bytes: AtomicU64,
@@ -70,6 +73,14 @@ impl KeyCell {
         Key { words, is_digest: self.is_digest.load(Relaxed) != 0 }
     }
 
+    /// Compares in registers, which copying a whole key out first would not.
+    #[inline]
+    pub(super) fn is(&self, key: Key) -> bool {
+        let differences = (0..4).fold(0, |all, i| all | self.words[i].load(Relaxed) ^ key.words[i]);
+        differences == 0 && (self.is_digest.load(Relaxed) != 0) == key.is_digest
+    }
+
+    #[inline]
     pub(super) fn store(&self, key: Key) {
         let words = self.words.iter().zip(key.words);
         for (cell, word) in words.chain([(&self.is_digest, key.is_digest.into())]) {
@@ -136,32 +147,56 @@ shared_record! {
         pub(super) sequence: AtomicU32,
         /// Raised when an entry of this chain is published or closed.
         pub(super) signal: Signal,
+        /// Has the mark of every entry in the chain, and perhaps others. Under the writers' lock.
+        pub(super) marks: AtomicU32,
     }
 }
 
 shared_record! {
-    /// One published thing. Fields with no other note are written only while the entry is INIT,
-    /// and so are stable while its generation is.
-    Entry, 128 bytes, align 64 {
-        /// A `Word`. Anyone may change it, by compare-and-swap.
-        pub(super) word: AtomicU64,
+    /// One published thing, and all that a reader needs of it. Fields with no other note are written
+    /// only while the entry is INIT, and so are stable while its generation is.
+    ///
+    /// Its [`Bits`] follow it. Readers share the first cache line, and pass only the second between
+    /// them: it has the word, the claims and the first 128 bits.
+    Entry, 96 bytes, align 32 {
         pub(super) key: KeyCell,
-        /// A link to the next entry of the chain. Changed under the writers' lock.
-        pub(super) next: AtomicU32,
-        /// A link to the bucket whose chain may hold this entry. Likewise.
-        pub(super) bucket: AtomicU32,
-        /// Anonymous claims left. Decremented only while pinned.
-        pub(super) claims: AtomicU32,
-        /// Non-zero from leaving the free queue until rejoining it. Under the writers' lock.
-        pub(super) in_use: AtomicU32,
         /// Where the bytes are in the file.
         pub(super) offset: AtomicU64,
         pub(super) len: AtomicU64,
         /// A `Tag`.
         pub(super) tag: AtomicU64,
-        pub(super) created_at_ms: AtomicU64,
+        /// A `Word`. Anyone may change it, by compare-and-swap.
+        pub(super) word: AtomicU64,
         /// Zero for never.
         pub(super) expires_at_ms: AtomicU64,
+        /// Anonymous claims left. Decremented only while pinned.
+        pub(super) claims: AtomicU32,
+        /// A link to the next entry of the chain. Changed under the writers' lock.
+        pub(super) next: AtomicU32,
+        /// Its key's bit in [`Bucket::marks`]. Likewise.
+        pub(super) mark: AtomicU32,
+    }
+}
+
+shared_record! {
+    /// An entry's bits for 64 slots and 64 names.
+    Bits, 16 bytes, align 16 {
+        /// Which slots have the entry pinned. Only that slot, or its reaper, writes a bit.
+        pub(super) holders: AtomicU64,
+        /// Which named claims are left. Written while INIT, and cleared while pinned.
+        pub(super) names: AtomicU64,
+    }
+}
+
+shared_record! {
+    /// What writers note about the entry with the same index, under their lock. Readers never look.
+    Ledger, 24 bytes, align 8 {
+        /// A link to the bucket whose chain may hold the entry.
+        pub(super) bucket: AtomicU32,
+        /// Non-zero from leaving the free queue until rejoining it.
+        pub(super) in_use: AtomicU32,
+        // These two are written while the entry is INIT.
+        pub(super) created_at_ms: AtomicU64,
         /// The incarnation of the slot that published it.
         pub(super) incarnation: AtomicU64,
     }
@@ -180,10 +215,12 @@ shared_record! {
 }
 
 /// Copies as much of `bytes` as fits. Relaxed: the caller publishes them with a release.
+#[inline]
 pub(super) fn store_bytes(cells: &[AtomicU64], bytes: &[u8]) {
-    for (cell, chunk) in cells.iter().zip(bytes.chunks(8)) {
-        let mut word = [0; 8];
-        word[..chunk.len()].copy_from_slice(chunk);
+    let (whole, rest) = bytes.as_chunks();
+    let last =
+        (!rest.is_empty()).then(|| std::array::from_fn(|i| rest.get(i).copied().unwrap_or(0)));
+    for (cell, word) in cells.iter().zip(whole.iter().copied().chain(last)) {
         cell.store(u64::from_ne_bytes(word), Relaxed);
     }
 }

@@ -21,6 +21,7 @@ mod lock;
 mod model;
 mod open;
 mod owner;
+mod prefetch;
 mod publish;
 mod reader;
 mod recovery;

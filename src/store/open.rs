@@ -9,6 +9,8 @@ use super::segment::Segment;
 use super::{Reader, Stat, Writer};
 use crate::error::error;
 use crate::sys::clock::Clock;
+use crate::sys::fork::ForkGuard;
+use crate::sys::liveness::{self, Life, Mode};
 use crate::sys::{self, crash_point, file};
 use crate::{Error, ErrorKind, Result};
 
@@ -158,8 +160,8 @@ impl StoreOptions {
         Self { size, ..self }
     }
 
-    /// How many entries there are, for live keys and tombstones. The default is 5,120, or one per
-    /// 3 KiB of a store smaller than 15 MiB.
+    /// How many entries there are, for live keys and tombstones. The default is 4,864, or one per
+    /// 3 KiB of the store if that is fewer.
     pub fn entries(self, entries: u32) -> Self {
         Self { entries: Some(entries), ..self }
     }
@@ -198,7 +200,7 @@ impl StoreOptions {
     ///
     /// # Errors
     /// `AlreadyExists`; `Full` if the file system lacks the room; `InvalidInput` for sizes that do
-    /// not fit together.
+    /// not fit together; `Unsupported` before Linux 4.14, or on overlayfs.
     pub fn create(&self, name: impl AsRef<Path>) -> Result<Store> {
         let path = locate(name.as_ref())?;
         let taken = || {
@@ -209,13 +211,18 @@ impl StoreOptions {
         }
         let limits = Limits {
             size: self.size,
-            entries: self.entries.map_or((self.size / (3 << 10)).clamp(16, 5120), u64::from),
+            entries: self.entries.map_or((self.size / (3 << 10)).clamp(16, 4864), u64::from),
             slots: self.slots.map_or((self.size / (8 << 10)).clamp(16, 1152), u64::from),
             max_plan: self.max_plan,
             max_overflow: self.max_overflow.unwrap_or(self.max_plan.saturating_mul(2)),
         };
         let geometry = Geometry::new(limits, sys::random()?)?;
+        // A kernel or file system on which nobody could attach is refused now, and by name.
+        ForkGuard::new()?;
         let file = file::create_unnamed(path.parent().unwrap_or(&path), self.group)?;
+        let trial = Life::begin(&file, |locker| locker.try_lock(0, Mode::Exclusive))?;
+        liveness::confirm(&file, 0)?;
+        drop(trial);
         let segment = Segment::format(file, path.clone(), geometry, self.prefault)?;
         crash_point!("create.formatted");
         if !file::link(&segment.file, &path)? {

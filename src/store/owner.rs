@@ -29,13 +29,15 @@ impl Segment {
     #[inline]
     pub(super) fn owner_died(&self, key: Key) -> bool {
         // Relaxed: a hint; a waiter that misses it looks again after its slice.
-        self.status().has_dead_owners.load(Relaxed) != 0 && {
-            let covers = |scope: Scope| {
-                scope.is_none_or(|[origin, session]| key.in_session(origin, session))
-            };
-            let mut owners = self.owners().filter(|(_, _, scope)| covers(*scope)).peekable();
-            owners.peek().is_some() && owners.all(|(_, word, _)| !word.has(SlotWord::DIRTY))
-        }
+        self.status().has_dead_owners.load(Relaxed) != 0 && self.all_owners_died(key)
+    }
+
+    #[cold]
+    fn all_owners_died(&self, key: Key) -> bool {
+        let covers =
+            |scope: Scope| scope.is_none_or(|[origin, session]| key.in_session(origin, session));
+        let mut owners = self.owners().filter(|(_, _, scope)| covers(*scope)).peekable();
+        owners.peek().is_some() && owners.all(|(_, word, _)| !word.has(SlotWord::DIRTY))
     }
 
     pub(super) fn recount_dead_owners(&self) {

@@ -31,6 +31,7 @@ pub(crate) struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
+    #[inline(always)]
     pub(crate) fn new(key: Key, len: usize, tag: Tag, keep: &'a Keep) -> Self {
         Self { key, len: len as u64, tag, keep, plan: None, may_overflow: true }
     }
@@ -38,6 +39,7 @@ impl<'a> Request<'a> {
 
 impl Attachment {
     /// Makes a RESERVED entry, pinned by this handle.
+    #[inline(always)]
     pub(super) fn insert(self: &Arc<Self>, _: &Locked<'_>, request: &Request<'_>) -> Result<Pin> {
         let segment = &*self.segment;
         let replaced = segment.check_unused(request.key)?;
@@ -55,7 +57,8 @@ impl Attachment {
         if let Some(tombstone) = replaced {
             segment.unlink(tombstone);
         }
-        let pin = self.begin_entry(index, request.keep.flags);
+        let round = if request.plan.is_some() { Word::ROUND } else { 0 };
+        let pin = self.begin_entry(index, request.keep.flags | round);
 
         // Relaxed, all: published by the store of RESERVED.
         let (entry, keep, now_ms) = (&segment.entries[index], request.keep, self.clock.now_ms());
@@ -67,15 +70,15 @@ impl Attachment {
         crash_point!("reserve.half_written");
         entry.len.store(extent.len, Relaxed);
         entry.tag.store(request.tag.0, Relaxed);
-        entry.created_at_ms.store(now_ms, Relaxed);
+        segment.ledgers[index].created_at_ms.store(now_ms, Relaxed);
         entry.expires_at_ms.store(keep.ttl.map_or(0, expiry), Relaxed);
-        entry.incarnation.store(self.incarnation, Relaxed);
+        segment.ledgers[index].incarnation.store(self.incarnation, Relaxed);
         entry.claims.store(keep.claims, Relaxed);
         if !keep.names.is_empty() {
-            let names = segment.names(index);
-            names.iter().for_each(|cell| cell.store(0, Relaxed));
+            let bits = segment.bits(index);
+            bits.iter().for_each(|bits| bits.names.store(0, Relaxed));
             for name in &keep.names {
-                let cell = &names[*name as usize / 64];
+                let cell = &bits[*name as usize / 64].names;
                 cell.store(cell.load(Relaxed) | 1 << (name % 64), Relaxed);
                 crash_point!("reserve.named");
             }
@@ -94,6 +97,7 @@ impl Attachment {
     }
 
     /// Moves a FREE entry, which the allocator has given us, to INIT.
+    #[inline(always)]
     fn begin_entry(self: &Arc<Self>, index: usize, flags: u64) -> Pin {
         let segment = &*self.segment;
         segment.unlink(index);
@@ -151,6 +155,7 @@ impl Attachment {
 
 impl Segment {
     /// Fails if `key` cannot be published. Returns the tombstone to replace, if there is one.
+    #[inline(always)]
     pub(crate) fn check_unused(&self, key: Key) -> Result<Option<usize>> {
         let found = if key.is_digest { None } else { self.find(key)? };
         let Some((index, word)) = found else { return Ok(None) };

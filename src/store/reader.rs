@@ -49,21 +49,23 @@ impl Reader {
     /// # Errors
     /// `TimedOut`, after which the wait can be resumed, or any of the [causes](Reader).
     pub fn wait(&self, key: Key, deadline: impl Into<Deadline>) -> Result<View> {
-        if let Some(view) = self.acquire(key)? {
-            return Ok(view);
-        }
-        let (deadline, segment) = (deadline.into(), &*self.attachment.segment);
+        let (attachment, segment) = (&*self.attachment, &*self.attachment.segment);
         let signal = &segment.buckets[segment.bucket_of(key)].signal;
-        let _waiting = self.attachment.describe_wait(key);
+        let (deadline, mut waiting, mut ticket) = (deadline.into(), None, None);
+        // Looks, announces, looks, sleeps, and so on, through a single inlined copy of the acquire.
         loop {
-            self.attachment.sweep_if_due();
-            let ticket = signal.announce();
             if let Some(view) = self.acquire(key)? {
                 return Ok(view);
             }
-            signal.sleep(ticket, deadline.slice(WAIT_SLICE).ok_or_else(|| self.timed_out(key))?);
-            if let Some(view) = self.acquire(key)? {
-                return Ok(view);
+            if let Some(ticket) = ticket.take() {
+                let slice = deadline.slice(WAIT_SLICE).ok_or_else(|| self.timed_out(key))?;
+                let waking = attachment.before_sleep(signal);
+                signal.sleep(ticket, slice);
+                waking.prefetch();
+            } else {
+                waiting.get_or_insert_with(|| attachment.describe_wait(key));
+                attachment.sweep_if_due();
+                ticket = Some(signal.announce());
             }
         }
     }
@@ -72,6 +74,7 @@ impl Reader {
     ///
     /// # Errors
     /// As for [`wait`](Self::wait).
+    #[inline]
     pub fn poll(
         &self,
         key: Key,
@@ -103,7 +106,7 @@ impl Reader {
         Doorbell::new(&self.attachment)
     }
 
-    #[inline]
+    #[inline(always)]
     fn acquire(&self, key: Key) -> Result<Option<View>> {
         let (attachment, segment) = (&self.attachment, &*self.attachment.segment);
         attachment.check_process()?;
@@ -113,31 +116,36 @@ impl Reader {
             let Some((index, word)) = found else {
                 return if segment.owner_died(key) { Err(writer_died(key)) } else { Ok(None) };
             };
-            match word.state() {
-                State::Init | State::Reserved => return Ok(None),
-                State::Live if segment.is_expired(index, attachment.clock.now_ms()) => {
-                    segment.close(index, word, Cause::Expired);
-                }
-                State::Live => {
-                    if let Some(pin) = attachment.pin(index, word) {
-                        // Mapping can fail, so it comes before the claim, which cannot be given back.
-                        let view = View::open(key, pin)?;
-                        if view.pin().claim(self.name) {
-                            return Ok(Some(view));
-                        }
-                        drop(view);
-                        found = self.find_twin(key, word)?;
-                        continue;
+            if word.state() == State::Live && !segment.is_expired(index, attachment.clock.now_ms())
+            {
+                segment.prefetch_for_view(index);
+                if let Some(pin) = attachment.pin(index, word) {
+                    // Mapping can fail, so it comes before the claim, which cannot be given back.
+                    let view = View::open(key, pin)?;
+                    if view.pin().claim(self.name) {
+                        return Ok(Some(view));
                     }
+                    drop(view);
+                    found = self.find_twin(key, word)?;
+                    continue;
                 }
-                State::Closed | State::Free => {
-                    if let Some(error) = segment.epitaph(index, word, key) {
-                        return Err(error);
-                    }
-                }
+            } else if matches!(word.state(), State::Init | State::Reserved) {
+                return Ok(None);
             }
-            found = segment.find(key)?;
+            found = self.find_again(key, index, word)?;
         }
+    }
+
+    /// After an entry was found ended, expired or changing: its cause, or what to try instead.
+    #[cold]
+    fn find_again(&self, key: Key, index: usize, word: Word) -> Result<Option<(usize, Word)>> {
+        let segment = &*self.attachment.segment;
+        if word.state() != State::Live {
+            segment.epitaph(index, word, key).map_or(Ok(()), Err)?;
+        } else if segment.is_expired(index, self.attachment.clock.now_ms()) {
+            segment.close(index, word, Cause::Expired);
+        }
+        segment.find(key)
     }
 
     /// After an entry had no claim for this reader, looks for another with the same digest that has.
@@ -187,6 +195,7 @@ impl Reader {
 struct Waiting<'a>(&'a Attachment);
 
 impl Attachment {
+    #[inline]
     fn describe_wait(&self, key: Key) -> Waiting<'_> {
         let record = &self.segment.slots[self.slot];
         record.waiting_for.store(key);
@@ -197,6 +206,7 @@ impl Attachment {
 }
 
 impl Drop for Waiting<'_> {
+    #[inline]
     fn drop(&mut self) {
         self.0.segment.slots[self.0.slot].waiting_since_ms.store(0, Relaxed);
         crash_point!("wait.ended");

@@ -82,7 +82,7 @@ impl Segment {
         self.shut_inbox(slot);
         for index in 0..self.entries.len() {
             // Relaxed: only the dead slot could have set the bit.
-            let held = self.holders(index)[slot / 64].load(Relaxed) >> (slot % 64) & 1 != 0;
+            let held = self.bits(index)[slot / 64].holders.load(Relaxed) >> (slot % 64) & 1 != 0;
             if held && self.clear_holder(index, slot) {
                 self.totals().reclaimed.fetch_add(1, Relaxed); // A statistic.
                 crash_point!("reap.counted");
@@ -122,11 +122,11 @@ impl Segment {
 
     /// Expires what is due, and finishes whatever a kill left between two steps.
     fn settle_all(&self, now_ms: u64) {
-        for (index, entry) in self.entries.iter().enumerate() {
+        for (index, ledger) in self.ledgers.iter().enumerate() {
             let word = self.word(index);
             match word.state() {
                 // Relaxed: the allocator checks an offer under its lock.
-                State::Free if entry.in_use.load(Relaxed) != 0 => self.offer(index),
+                State::Free if ledger.in_use.load(Relaxed) != 0 => self.offer(index),
                 State::Free | State::Init => {}
                 _ if word.is_open() && self.is_expired(index, now_ms) => {
                     self.close(index, word, Cause::Expired);

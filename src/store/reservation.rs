@@ -1,8 +1,9 @@
 use std::io;
+use std::sync::Arc;
 
 use super::entry::EntryRef;
 use super::extent::Unpublished;
-use super::word::{Cause, State};
+use super::word::State;
 use crate::error::error;
 use crate::sys::crash_point;
 use crate::sys::sync::Relaxed;
@@ -32,16 +33,17 @@ use crate::{Error, Key, Result};
 pub struct Reservation {
     key: Key,
     filled: usize,
-    committed: bool,
     room: Unpublished,
 }
 
 impl Reservation {
+    #[inline(always)]
     pub(super) fn new(key: Key, room: Unpublished) -> Self {
-        Self { key, filled: 0, committed: false, room }
+        Self { key, filled: 0, room }
     }
 
     /// How many bytes are still to be written.
+    #[inline(always)]
     pub fn remaining(&self) -> usize {
         self.room.len() - self.filled
     }
@@ -58,6 +60,7 @@ impl Reservation {
         Ok(result)
     }
 
+    #[inline(always)]
     pub(crate) fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.unfilled(bytes.len())?.copy_from_slice(bytes);
         self.advance(bytes.len());
@@ -65,6 +68,7 @@ impl Reservation {
     }
 
     /// The next `len` bytes, still holding an earlier entry's. They must not reach the user.
+    #[inline(always)]
     pub(crate) fn unfilled(&mut self, len: usize) -> Result<&mut [u8]> {
         let remaining = self.remaining();
         self.room.bytes()?[self.filled..].get_mut(..len).ok_or_else(|| {
@@ -73,6 +77,7 @@ impl Reservation {
     }
 
     /// Counts the first `len` bytes of `unfilled` as written.
+    #[inline(always)]
     pub(crate) fn advance(&mut self, len: usize) {
         self.filled += len.min(self.remaining());
         crash_point!("publish.copied");
@@ -87,8 +92,9 @@ impl Reservation {
         self.commit_entry().map(drop)
     }
 
-    pub(crate) fn commit_entry(mut self) -> Result<EntryRef> {
-        let (attachment, entry) = (self.room.attachment(), self.room.entry());
+    #[inline(always)]
+    pub(crate) fn commit_entry(self) -> Result<EntryRef> {
+        let (attachment, entry) = (Arc::clone(self.room.attachment()), self.room.entry());
         let segment = &*attachment.segment;
         attachment.check_process()?;
         if self.remaining() != 0 {
@@ -104,13 +110,15 @@ impl Reservation {
         {
             return Err(self.refusal());
         }
-        self.committed = true;
         crash_point!("publish.live");
+        // Before the wake-up, while no reader wants the entry's cache line.
+        let _mapping = self.room.unpin();
         segment.wake_bucket(segment.bucket_of(self.key));
         segment.allocator().published.fetch_add(1, Relaxed); // A statistic.
         crash_point!("publish.counted");
+        segment.prefetch_next_entry();
         // This is a system call, so it waits until the readers are on their way.
-        segment.notice_removal();
+        attachment.look_for_removal();
         segment.check_present().map(|()| entry)
     }
 
@@ -132,14 +140,5 @@ impl io::Write for Reservation {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        let attachment = self.room.attachment();
-        if !self.committed && !attachment.is_inherited() {
-            attachment.segment.close_if_open(self.room.entry(), Cause::Abandoned);
-        }
     }
 }

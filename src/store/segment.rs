@@ -7,30 +7,33 @@ use std::sync::Arc;
 
 use super::doorbell::Ringer;
 use super::geometry::{Array, Geometry, HEADER_BYTES, MAGIC};
-use super::layout::{Allocator, Bucket, Entry, Inbox, Reason, Slot, Status, Totals};
+use super::layout::{Allocator, Bits, Bucket, Entry, Inbox, Ledger, Reason, Slot, Status, Totals};
 use super::word::SlotWord;
 use crate::error::error;
-use crate::sys::map::{Access, Mapping, Records, Shared};
+use crate::sys::map::{Access, Mapping};
+use crate::sys::records::{Records, Rows, Shared};
 use crate::sys::sync::{Acquire, AtomicU32, AtomicU64, Relaxed};
 use crate::sys::{crash_point, file};
 use crate::{Error, Result};
 
+/// The tables and the start of the arena, which first fit keeps reusing. In huge pages they cost
+/// each process a handful of faults and page-table entries, and being reserved, no more memory.
+const HOT_BYTES: usize = 64 << 20;
+
+/// The fields that every acquire reads come first, and `repr(C)` keeps them together.
+#[repr(C)]
 pub(crate) struct Segment {
-    pub(super) path: PathBuf,
-    pub(super) file: File,
-    pub(super) geometry: Geometry,
-    pub(super) prefault: bool,
     status: Records<Status>,
+    pub(super) slots: Records<Slot>,
+    pub(super) buckets: Records<Bucket>,
+    pub(super) entries: Rows<Entry, Bits>,
+    /// Read-only, so that a stray write in a reader cannot reach anyone's plan.
+    pub(super) arena: Mapping,
+    pub(super) geometry: Geometry,
+    pub(super) inboxes: Records<Inbox>,
     allocator: Records<Allocator>,
     totals: Records<Totals>,
-    pub(super) slots: Records<Slot>,
-    pub(super) inboxes: Records<Inbox>,
-    pub(super) buckets: Records<Bucket>,
-    pub(super) entries: Records<Entry>,
-    /// For each entry, a bit per slot that has it pinned. Only that slot, or its reaper, writes it.
-    holders: Records<AtomicU64>,
-    /// For each entry, a bit per named claim. Written while INIT, and cleared while pinned.
-    names: Records<AtomicU64>,
+    pub(super) ledgers: Records<Ledger>,
     pub(super) reasons: Records<Reason>,
     /// For each entry that is a round, a link to its plan. Dense, because plans scan it.
     pub(super) plans: Records<AtomicU32>,
@@ -40,8 +43,9 @@ pub(crate) struct Segment {
     pub(super) freed: Records<AtomicU64>,
     /// A bit per block of the arena that is taken. Under the writers' lock.
     pub(super) blocks: Records<AtomicU64>,
-    /// Read-only, so that a stray write in a reader cannot reach anyone's plan.
-    pub(super) arena: Mapping,
+    pub(super) path: PathBuf,
+    pub(super) file: File,
+    pub(super) prefault: bool,
     pub(super) ringer: Ringer,
 }
 
@@ -62,6 +66,7 @@ impl Segment {
         let whole = Mapping::new(&file, 0, geometry.tail as usize, Access::Write)?;
         whole.prefer_huge_pages();
         whole.prefault();
+        whole.gather_into_huge_pages(HOT_BYTES);
         let segment = Self::map(file, path, geometry, prefault)?;
         segment.rebuild_allocator();
         Ok(segment)
@@ -93,8 +98,11 @@ impl Segment {
 
     fn map(file: File, path: PathBuf, geometry: Geometry, prefault: bool) -> Result<Self> {
         fn records<T: Shared>(control: &Arc<Mapping>, array: Array) -> Result<Records<T>> {
-            Records::new(control, array.offset, array.count)
-                .ok_or_else(|| error!(Damaged, "the store's tables do not fit its header"))
+            Records::new(control, array.offset, array.count).ok_or_else(misfit)
+        }
+
+        fn misfit() -> Error {
+            error!(Damaged, "the store's tables do not fit its header")
         }
 
         let control = Arc::new(Mapping::new(&file, 0, geometry.arena as usize, Access::Write)?);
@@ -108,9 +116,14 @@ impl Segment {
             slots: records(&control, geometry.slots)?,
             inboxes: records(&control, geometry.inboxes)?,
             buckets: records(&control, geometry.buckets)?,
-            entries: records(&control, geometry.entries)?,
-            holders: records(&control, geometry.holders)?,
-            names: records(&control, geometry.names)?,
+            entries: Rows::new(
+                &control,
+                geometry.entries.offset,
+                geometry.entries.count,
+                geometry.slot_words,
+            )
+            .ok_or_else(misfit)?,
+            ledgers: records(&control, geometry.ledgers)?,
             reasons: records(&control, geometry.reasons)?,
             plans: records(&control, geometry.plans)?,
             queue: records(&control, geometry.queue)?,
@@ -141,16 +154,12 @@ impl Segment {
     }
 
     #[inline]
-    pub(super) fn holders(&self, entry: usize) -> &[AtomicU64] {
-        &self.holders[entry * self.geometry.slot_words..][..self.geometry.slot_words]
-    }
-
-    #[inline]
-    pub(super) fn names(&self, entry: usize) -> &[AtomicU64] {
-        &self.names[entry * self.geometry.slot_words..][..self.geometry.slot_words]
+    pub(super) fn bits(&self, entry: usize) -> &[Bits] {
+        self.entries.tail(entry)
     }
 
     /// The indexes of the slots that have ever been attached.
+    #[inline]
     pub(super) fn used_slots(&self) -> std::ops::Range<usize> {
         // Relaxed: a slot raises it before doing anything that another process could react to.
         0..self.slots.len().min(self.status().slots_used.load(Relaxed) as usize)

@@ -7,16 +7,17 @@
 //! A waker can be killed or stopped between its change and its wake, so nobody sleeps for longer
 //! than [`WAIT_SLICE`] without looking again.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
-use crate::sys::map::shared_record;
+use crate::sys::records::shared_record;
 use crate::sys::sync::{Acquire, AtomicU32, Relaxed, Release, SeqCst, fence};
 use crate::sys::{crash_point, futex};
 
 /// Together with the sweep interval, this bounds how long a death goes unnoticed.
 pub(crate) const WAIT_SLICE: Duration = Duration::from_millis(500);
 
-const EVERYONE: u32 = u32::MAX;
+const EVERYONE: NonZeroU32 = NonZeroU32::MAX;
 const SLEEPERS: u32 = 1;
 const DOORBELLS: u32 = 2;
 const FLAGS: u32 = SLEEPERS | DOORBELLS;
@@ -34,6 +35,7 @@ pub(super) struct Ticket(u32);
 
 impl Signal {
     /// Call this, test the condition, and only then sleep.
+    #[inline]
     pub(super) fn announce(&self) -> Ticket {
         Ticket(self.set(SLEEPERS))
     }
@@ -43,13 +45,20 @@ impl Signal {
         self.set(DOORBELLS);
     }
 
+    #[inline]
     fn set(&self, flag: u32) -> u32 {
-        let word = self.word.fetch_or(flag, Relaxed) | flag;
+        // Another sleeper's announcement serves as well, and a load leaves the cache line shared.
+        // Relaxed: if it has been taken meanwhile, the ticket is out of date and the sleep returns.
+        let mut word = self.word.load(Relaxed);
+        if word & flag == 0 || flag == DOORBELLS {
+            word = self.word.fetch_or(flag, Relaxed) | flag;
+        }
         fence(SeqCst); // Pairs with the fence in `raise`.
         crash_point!("signal.announced");
         word
     }
 
+    #[inline(always)]
     pub(super) fn sleep(&self, ticket: Ticket, longest: Duration) {
         futex::wait(&self.word, ticket.0, EVERYONE, longest);
     }
@@ -97,16 +106,23 @@ shared_record! {
 
 impl Gang {
     /// Call this before announcing.
+    #[inline]
     pub(super) fn ticket(&self) -> Ticket {
         // Acquire: pairs with `wake`. A waker that this has seen cannot clear the announcement to come.
         Ticket(self.wakeups.load(Acquire))
     }
 
+    #[inline]
     pub(super) fn sleep(&self, ticket: Ticket, member: usize, longest: Duration) {
-        futex::wait(&self.wakeups, ticket.0, 1 << member, longest);
+        futex::wait(
+            &self.wakeups,
+            ticket.0,
+            NonZeroU32::new(1 << member).unwrap_or(EVERYONE),
+            longest,
+        );
     }
 
-    pub(super) fn wake(&self, members: u32) {
+    pub(super) fn wake(&self, members: NonZeroU32) {
         self.wakeups.fetch_add(1, Release); // Pairs with `ticket`.
         crash_point!("gang.counted");
         futex::wake_all(&self.wakeups, members);

@@ -13,6 +13,8 @@ use crate::sys::sync::Relaxed;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stat {
+    /// The [size](crate::StoreOptions::size) that it was created with.
+    pub size_bytes: u64,
     /// The size of the arena.
     pub capacity_bytes: u64,
     /// What the entries take, rounding and overflow included.
@@ -146,6 +148,7 @@ impl Segment {
             .for_each(|handle| handle.holding = None);
         let (allocator, totals) = (self.allocator(), self.totals());
         Stat {
+            size_bytes: self.geometry.limits.size,
             capacity_bytes: self.geometry.arena_bytes(),
             used_bytes,
             overflow_bytes,
@@ -183,7 +186,7 @@ impl Segment {
             claims_left: if word.is_open() { self.claims_left(index, word) } else { 0 },
             leased: word.is_open() && word.has(Word::LEASED),
             plan: plan.map(|plan| plan.key.load()),
-            age: clock.since(entry.created_at_ms.load(Relaxed)),
+            age: clock.since(self.ledgers[index].created_at_ms.load(Relaxed)),
             expires_in: (word.is_open() && expires_at_ms != 0)
                 .then(|| Duration::from_millis(expires_at_ms.saturating_sub(clock.now_ms()))),
         };
@@ -191,10 +194,10 @@ impl Segment {
     }
 
     pub(super) fn holder_slots(&self, index: usize) -> impl Iterator<Item = usize> {
-        self.holders(index)
+        self.bits(index)
             .iter()
             .enumerate()
-            .flat_map(|(at, bits)| set_bits(at, bits.load(Relaxed)))
+            .flat_map(|(at, bits)| set_bits(at, bits.holders.load(Relaxed)))
     }
 
     fn handle_stat(&self, slot: usize, clock: Clock) -> Option<HandleStat> {

@@ -19,16 +19,18 @@ pub struct View {
 }
 
 impl View {
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(key: Key, pin: Pin) -> Result<Self> {
         Ok(Self { key, published: Published::open(pin)? })
     }
 
+    #[inline]
     pub(super) fn pin(&self) -> &Pin {
         self.published.pin()
     }
 
     /// The key that it was published under.
+    #[inline]
     pub fn key(&self) -> Key {
         self.key
     }
@@ -67,6 +69,7 @@ impl View {
     ///
     /// # Errors
     /// `WrongType` otherwise.
+    #[inline]
     pub fn plan(&self) -> Result<PlanView<'_>> {
         self.published.plan().unwrap_or_else(|| self.expect(Tag::PLAN, "a plan")).map(PlanView)
     }
@@ -75,10 +78,12 @@ impl View {
     ///
     /// # Errors
     /// `WrongType` otherwise.
+    #[inline]
     pub fn round(&self) -> Result<RoundView<'_>> {
         self.expect(Tag::ROUND, "a dispatched round").map(RoundView)
     }
 
+    #[inline]
     fn expect(&self, tag: Tag, what: &str) -> Result<&[u8]> {
         let payload = self.published.payload()?;
         if payload.tag != tag {

@@ -64,8 +64,8 @@ impl Cause {
     }
 }
 
-/// An entry's word: state in bits 0–2, cause 3–6, flags 7–10, writer's slot 11–26, and generation
-/// 27–63. A stale copy could match again only after 2³⁷ reuses of that one entry.
+/// An entry's word: state in bits 0–2, cause 3–6, flags 7–11, writer's slot 12–27, and generation
+/// 28–63. A stale copy could match again only after 2³⁶ reuses of that one entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Word(pub(super) u64);
 
@@ -78,6 +78,8 @@ impl Word {
     pub(super) const NAMED: u64 = 1 << 9;
     /// Rounds may hold it.
     pub(super) const PLAN: u64 = 1 << 10;
+    /// It holds a plan, through its link in `Segment::plans`.
+    pub(super) const ROUND: u64 = 1 << 11;
 
     #[inline]
     pub(super) fn state(self) -> State {
@@ -101,12 +103,12 @@ impl Word {
     }
 
     pub(super) fn writer(self) -> usize {
-        (self.0 >> 11 & 0xffff) as usize
+        (self.0 >> 12 & 0xffff) as usize
     }
 
     #[inline]
     pub(super) fn generation(self) -> u64 {
-        self.0 >> 27
+        self.0 >> 28
     }
 
     pub(super) fn is_open(self) -> bool {
@@ -119,7 +121,7 @@ impl Word {
     }
 
     pub(super) fn next_generation(self, writer: usize, flags: u64) -> Self {
-        Self((self.generation() + 1) << 27 | (writer as u64) << 11 | flags | State::Init as u64)
+        Self((self.generation() + 1) << 28 | (writer as u64) << 12 | flags | State::Init as u64)
     }
 
     pub(super) fn with_state(self, state: State) -> Self {

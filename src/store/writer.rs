@@ -7,15 +7,14 @@ use super::extent::Unpublished;
 use super::keep::Keep;
 use super::publish::Request;
 use super::reservation::Reservation;
-use super::segment::{Segment, map_arena};
+use super::segment::Segment;
 use super::signal::WAIT_SLICE;
 use super::word::{Cause, State, Word};
 use crate::error::error;
-use crate::plan::Tag;
+use crate::plan::{Private, Tag};
 use crate::sys::crash_point;
-use crate::sys::map::{Access, Mapping};
 use crate::sys::sync::Relaxed;
-use crate::{Content, Deadline, ErrorKind, Key, Result};
+use crate::{Content, Deadline, ErrorKind, Key, Payload, Result};
 
 /// A writer that finds the store full looks for the dead sooner than others would.
 const FULL_SWEEP_INTERVAL: Duration = Duration::from_millis(10);
@@ -28,15 +27,13 @@ const FULL_SWEEP_INTERVAL: Duration = Duration::from_millis(10);
 #[derive(Clone, Debug)]
 pub struct Writer {
     pub(crate) attachment: Arc<Attachment>,
-    arena: Arc<Mapping>,
 }
 
 impl Writer {
     pub(super) fn attach(segment: &Arc<Segment>) -> Result<Self> {
         let attachment = Attachment::new(segment, Purpose::Writer)?;
         segment.forget_dead_store_owners();
-        let arena = map_arena(&segment.file, &segment.geometry, Access::Write, segment.prefault)?;
-        Ok(Self { attachment, arena: Arc::new(arena) })
+        Ok(Self { attachment })
     }
 
     /// Copies `content` into the store under `key`, and wakes the readers that wait for it.
@@ -52,12 +49,21 @@ impl Writer {
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
         let deadline = deadline.into();
-        content.encode(|payload| {
-            let request = Request::new(key, payload.bytes.len(), payload.tag, &keep);
-            let mut reservation = self.reserve_for(&request, deadline)?;
-            reservation.append(payload.bytes)?;
-            reservation.commit()
-        })?
+        content
+            .lend_payload(Private, |payload| self.publish_payload(key, payload, &keep, deadline))?
+    }
+
+    fn publish_payload(
+        &self,
+        key: Key,
+        payload: Payload<'_>,
+        keep: &Keep,
+        deadline: Deadline,
+    ) -> Result<()> {
+        let request = Request::new(key, payload.bytes.len(), payload.tag, keep);
+        let mut reservation = self.reserve_for(&request, deadline)?;
+        reservation.append(payload.bytes)?;
+        reservation.commit_entry().map(drop)
     }
 
     /// Takes room for exactly `len` opaque bytes under `key`, to be filled in place.
@@ -74,6 +80,7 @@ impl Writer {
         self.reserve_for(&Request::new(key, len, Tag::OPAQUE, &keep), deadline.into())
     }
 
+    #[inline(always)]
     fn reserve_for(&self, request: &Request<'_>, deadline: Deadline) -> Result<Reservation> {
         let segment = &self.attachment.segment;
         let mut ticket = None;
@@ -96,22 +103,29 @@ impl Writer {
     }
 
     /// One attempt, which waits for the lock but not for space.
+    #[inline(always)]
     pub(crate) fn try_reserve(
         &self,
         request: &Request<'_>,
         deadline: Deadline,
     ) -> Result<Reservation> {
+        self.attachment.prefetch_for_insert(request.key);
         let segment = self.enter()?;
         request.keep.validate(segment.slots.len())?;
         segment.check_size(request.key, request.len)?;
-        let insert = || self.attachment.insert(&self.attachment.lock(deadline)?, request);
-        let pin = match insert() {
-            // The room, or the key, may be held by a process that has just died.
-            Err(error) if self.swept_after(error.kind(), request.key) => insert()?,
-            inserted => inserted?,
+        let mut is_retry = false;
+        let pin = loop {
+            let inserted = self.attachment.insert(&self.attachment.lock(deadline)?, request);
+            match inserted {
+                // The room, or the key, may be held by a process that has just died.
+                Err(error) if !is_retry && self.swept_after(error.kind(), request.key) => {
+                    is_retry = true
+                }
+                inserted => break inserted?,
+            }
         };
         let entry = pin.entry();
-        match Unpublished::open(pin, &self.arena) {
+        match Unpublished::open(pin) {
             Ok(room) => Ok(Reservation::new(request.key, room)),
             Err(error) => {
                 segment.close_if_open(entry, Cause::Withdrawn);
@@ -130,11 +144,12 @@ impl Writer {
                 let orphaned = |(index, word): (usize, Word)| {
                     // Relaxed: a stale value only costs a sweep.
                     !segment
-                        .is_alive(word.writer(), segment.entries[index].incarnation.load(Relaxed))
+                        .is_alive(word.writer(), segment.ledgers[index].incarnation.load(Relaxed))
                 };
                 if segment.find(key).is_ok_and(|found| found.is_some_and(orphaned)) {
                     segment.sweep(clock);
                 }
+                // Even without that: another process may have swept since the refusal.
                 true
             }
             _ => false,
@@ -188,13 +203,16 @@ impl Writer {
     ) -> Result<()> {
         let (segment, attachment) = (self.enter()?, &self.attachment);
         let lock = attachment.lock(deadline.into())?;
-        for (index, entry) in segment.entries.iter().enumerate() {
+        for (index, ledger) in segment.ledgers.iter().enumerate() {
             let word = segment.word(index);
             // Relaxed: records are written under the lock.
             let ours = word.has_record()
                 && word.writer() == attachment.slot
-                && entry.incarnation.load(Relaxed) == attachment.incarnation;
-            if ours && word.state() != State::Free && entry.key.load().in_session(origin, session) {
+                && ledger.incarnation.load(Relaxed) == attachment.incarnation;
+            if ours
+                && word.state() != State::Free
+                && segment.entries[index].key.load().in_session(origin, session)
+            {
                 attachment.condemn_entry(&lock, index, Cause::Cancelled, reason);
             }
         }
@@ -264,6 +282,7 @@ impl Segment {
         limits.max_plan.min(self.geometry.arena_bytes().max(limits.max_overflow))
     }
 
+    #[inline(always)]
     fn check_size(&self, key: Key, len: u64) -> Result<()> {
         let limit = self.max_plan();
         if len <= limit {
@@ -286,5 +305,16 @@ impl Segment {
     #[cfg(feature = "dispatch")]
     pub(crate) fn fits_arena(&self, len: u64) -> bool {
         len <= self.geometry.arena_bytes()
+    }
+
+    /// Whether the last insert found no entry free. Relaxed: it only guides eviction.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn lacks_entries(&self) -> bool {
+        self.allocator().queue_len.load(Relaxed) == 0
+    }
+
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn slot_count(&self) -> usize {
+        self.slots.len()
     }
 }

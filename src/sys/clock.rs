@@ -1,8 +1,16 @@
 //! A clock that all processes of a host agree on.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use nix::time::{ClockId, clock_gettime};
+use rustix::time::{ClockId, clock_gettime};
+
+/// This process's monotonic clock, which futexes time out by.
+#[inline]
+pub(crate) fn monotonic() -> Duration {
+    let now = clock_gettime(ClockId::Monotonic);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
 
 /// The host's coarse monotonic clock, in milliseconds. Reading it makes no system call.
 ///
@@ -21,17 +29,39 @@ impl Clock {
     }
 
     /// Never zero, which shared timestamps use for "none".
+    #[inline]
     pub(crate) fn now_ms(self) -> u64 {
         if cfg!(loom) {
             return 1; // The model replays each execution, so time must not steer it.
         }
-        let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map_or(Duration::ZERO, Into::into);
-        (now.as_millis() as i64).saturating_sub(self.offset_ms).max(1) as u64
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).saturating_sub(self.offset_ms).max(1) as u64
     }
 
     /// The time since `then_ms`, a reading of any process's clock.
     pub(crate) fn since(self, then_ms: u64) -> Duration {
         Duration::from_millis(self.now_ms().saturating_sub(then_ms))
+    }
+}
+
+/// Lets a process's threads do something at most about once in an interval.
+#[derive(Debug, Default)]
+pub(crate) struct Throttle {
+    done_at_ns: AtomicU64,
+}
+
+impl Throttle {
+    /// Having said yes, it says no until `interval` has passed.
+    #[inline]
+    pub(crate) fn is_due(&self, interval: Duration) -> bool {
+        let now_ns = monotonic().as_nanos() as u64;
+        // Relaxed: a stale value only gives another yes. Time must not steer the model.
+        let since_ns = now_ns.abs_diff(self.done_at_ns.load(Relaxed));
+        let is_due = since_ns >= interval.as_nanos() as u64 || cfg!(loom);
+        if is_due {
+            self.done_at_ns.store(now_ns, Relaxed);
+        }
+        is_due
     }
 }
 

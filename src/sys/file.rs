@@ -1,15 +1,14 @@
 //! Making, opening and backing the store's file.
 
-use std::fs::{File, Metadata, OpenOptions, Permissions};
+use std::fs::{File, Metadata, OpenOptions, Permissions, TryLockError};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
+use std::time::Duration;
 
-use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, AtFlags, FallocateFlags, Flock, FlockArg, fallocate};
-use nix::sys::resource::{Resource, getrlimit};
-use nix::sys::statvfs::fstatvfs;
-use nix::unistd::{geteuid, linkat};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, fallocate, fstat, fstatvfs, linkat};
+use rustix::io::Errno;
+use rustix::process::{Resource, geteuid, getrlimit};
 
 use super::crash_point;
 use crate::error::error;
@@ -60,9 +59,9 @@ pub(crate) fn shared_group(metadata: &Metadata) -> Option<u32> {
 
 /// Names a file from [`create_unnamed`]. False if the name is taken.
 pub(crate) fn link(file: &File, path: &Path) -> Result<bool> {
-    match linkat(AT_FDCWD, proc_path(file).as_str(), AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW) {
+    match linkat(CWD, proc_path(file), CWD, path, AtFlags::SYMLINK_FOLLOW) {
         Ok(()) => Ok(true),
-        Err(Errno::EEXIST) => Ok(false),
+        Err(Errno::EXIST) => Ok(false),
         Err(e) => Err(Error::os(format_args!("link {} (is /proc mounted?)", path.display()), e)),
     }
 }
@@ -112,16 +111,19 @@ pub(crate) fn metadata(file: &File) -> Result<Metadata> {
 
 /// Whether the file has lost its last name.
 pub(crate) fn is_unlinked(file: &File) -> bool {
-    file.metadata().is_ok_and(|found| found.nlink() == 0)
+    fstat(file).is_ok_and(|found| found.st_nlink == 0)
+}
+
+/// Growing a file past this raises SIGXFSZ, rather than just failing.
+pub(crate) fn size_limit() -> u64 {
+    getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
 }
 
 /// Backs a range with memory now, so that touching it later cannot raise SIGBUS. After an error
 /// the caller gives the range back with [`punch`].
 pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
     let end = offset.saturating_add(len);
-    // Growing a file past this limit raises SIGXFSZ rather than just failing.
-    let (size_limit, _) =
-        getrlimit(Resource::RLIMIT_FSIZE).map_err(|e| Error::os("read the file size limit", e))?;
+    let size_limit = size_limit();
     if end > size_limit.min(i64::MAX as u64) {
         return Err(error!(
             TooLarge,
@@ -133,13 +135,13 @@ pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
     let mut at = offset;
     while at < end {
         let step = RESERVE_STEP_BYTES.min(end - at);
-        match fallocate(file, FallocateFlags::empty(), at as _, step as _) {
+        match fallocate(file, FallocateFlags::empty(), at, step) {
             Ok(()) => {
                 at += step;
                 crash_point!("file.grown");
             }
-            Err(Errno::EINTR) => {}
-            Err(Errno::ENOSPC | Errno::EDQUOT | Errno::ENOMEM) => return Err(no_room(len, free)),
+            Err(Errno::INTR) => {}
+            Err(Errno::NOSPC | Errno::DQUOT | Errno::NOMEM) => return Err(no_room(len, free)),
             Err(e) => return Err(Error::os(format_args!("reserve {len} bytes for the store"), e)),
         }
     }
@@ -163,26 +165,34 @@ fn no_room(len: u64, free: Option<u64>) -> Error {
 
 /// `None` if the file system has no limit, which a tmpfs reports as no blocks at all.
 fn free_bytes(file: &File) -> Option<u64> {
-    let found = fstatvfs(file).ok().filter(|found| found.blocks() != 0)?;
-    Some(found.blocks_available().saturating_mul(found.fragment_size()))
+    let found = fstatvfs(file).ok().filter(|found| found.f_blocks != 0)?;
+    Some(found.f_bavail.saturating_mul(found.f_frsize))
 }
 
 /// Returns a range's memory to the system. A failure only leaves it charged to the file.
 pub(crate) fn punch(file: &File, offset: u64, len: u64) {
-    let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-    while fallocate(file, flags, offset as _, len as _) == Err(Errno::EINTR) {}
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    while fallocate(file, flags, offset, len) == Err(Errno::INTR) {}
 }
 
 /// Queues behind other creators in `dir`. It only saves memory, so after two seconds, as behind a
 /// stopped process, the caller goes ahead without it.
-pub(crate) fn take_turn(dir: &Path) -> Option<Flock<File>> {
-    let mut dir = File::open(dir).ok()?;
+pub(crate) fn take_turn(dir: &Path) -> Option<Turn> {
+    let dir = File::open(dir).ok()?;
     for _ in 0..1000 {
-        match Flock::lock(dir, FlockArg::LockExclusiveNonblock) {
-            Err((file, Errno::EAGAIN)) => dir = file,
-            locked => return locked.ok(),
+        match dir.try_lock() {
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(2)),
+            locked => return locked.ok().map(|()| Turn(dir)),
         }
-        std::thread::sleep(std::time::Duration::from_millis(2));
     }
     None
+}
+
+pub(crate) struct Turn(File);
+
+impl Drop for Turn {
+    /// Merely closing would leave the lock to a child that was forked meanwhile.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
 }

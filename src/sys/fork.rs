@@ -33,9 +33,16 @@ impl ForkGuard {
         Ok(guard)
     }
 
+    #[inline]
     fn mark(&self) -> &AtomicU8 {
         // SAFETY: the page is mapped writable for as long as `self`, and used only through this.
         unsafe { AtomicU8::from_ptr(self.0.as_mut_ptr()) }
+    }
+
+    /// For prefetching.
+    #[inline]
+    pub(crate) fn address(&self) -> *const u8 {
+        self.0.as_ptr()
     }
 
     #[inline]

@@ -4,15 +4,17 @@
 //! descriptor *or mapping* of its description does, and a child inherits both. So the description
 //! is private to the lock, and kept open only by a mapping that children do not get.
 
+use std::ffi::c_int;
 use std::fs::File;
+use std::io;
 use std::mem::ManuallyDrop;
+use std::os::fd::AsRawFd;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
-use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
 
 use super::file;
 use super::fork::{ForkGuard, without_fork};
+use crate::error::error;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug)]
@@ -38,15 +40,15 @@ impl Locker {
             Mode::Shared => libc::F_RDLCK,
             Mode::Exclusive => libc::F_WRLCK,
         };
-        match fcntl(&self.0, FcntlArg::F_OFD_SETLK(&request(byte, kind))) {
+        match fcntl(&self.0, libc::F_OFD_SETLK, byte, kind) {
             Ok(_) => Ok(true),
-            Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
+            Err(e) if matches!(e.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => Ok(false),
             Err(cause) => Err(Error::os("lock the store's file", cause)),
         }
     }
 
     pub(crate) fn unlock(&self, byte: u64) -> Result<()> {
-        fcntl(&self.0, FcntlArg::F_OFD_SETLK(&request(byte, libc::F_UNLCK)))
+        fcntl(&self.0, libc::F_OFD_SETLK, byte, libc::F_UNLCK)
             .map(drop)
             .map_err(|e| Error::os("unlock the store's file", e))
     }
@@ -86,17 +88,34 @@ impl Drop for Life {
 /// Whether some description holds `byte` exclusively. In doubt it does: the dead are found again
 /// later, but robbing the living cannot be undone.
 pub(crate) fn is_held(store: &File, byte: u64) -> bool {
-    let mut probe = request(byte, libc::F_RDLCK);
-    fcntl(store, FcntlArg::F_OFD_GETLK(&mut probe)).is_err()
-        || i32::from(probe.l_type) != libc::F_UNLCK
+    !fcntl(store, libc::F_OFD_GETLK, byte, libc::F_RDLCK).is_ok_and(|kind| kind == libc::F_UNLCK)
 }
 
-fn request(byte: u64, kind: libc::c_int) -> libc::flock {
-    libc::flock {
+/// Fails unless the exclusive lock that a [`Life`] has just taken on `byte` is still there. On
+/// overlayfs it is not: a mapping there keeps the file underneath open, and not the locked one.
+pub(crate) fn confirm(store: &File, byte: u64) -> Result<()> {
+    if is_held(store, byte) {
+        return Ok(());
+    }
+    Err(error!(
+        Unsupported,
+        "the store's file system drops the locks that show a process to be alive, as overlayfs \
+         does; put the store on a tmpfs, such as /dev/shm"
+    ))
+}
+
+/// Runs an open-file-description lock `command` on one byte. Gives the kind that the kernel leaves.
+fn fcntl(file: &File, command: c_int, byte: u64, kind: c_int) -> io::Result<c_int> {
+    let mut lock = libc::flock {
         l_type: kind as _,
         l_whence: libc::SEEK_SET as _,
         l_start: byte as _,
         l_len: 1,
         l_pid: 0,
+    };
+    // SAFETY: the descriptor is open, and the lock commands access only the `flock` given.
+    if unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } == -1 {
+        return Err(io::Error::last_os_error());
     }
+    Ok(lock.l_type.into())
 }

@@ -1,15 +1,13 @@
 //! Mappings of the store's file: `mmap(2)`.
 //!
-//! Other processes change this memory at any time. Control records are therefore made of atomics
-//! alone, and plain bytes are lent out only by `unsafe` functions, under the entry protocol.
+//! Other processes change this memory at any time. Plain bytes are therefore lent out only by
+//! `unsafe` functions, under the entry protocol.
 
 use std::fs::File;
-use std::ops::Deref;
-use std::sync::Arc;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
-use super::sync::{AtomicU32, AtomicU64};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,47 +16,93 @@ pub(crate) enum Access {
     Write,
 }
 
+/// The size of a huge page where pages have 4 KiB. Elsewhere, aligning to it is merely useless.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// Not yet in every libc's headers, and the same on every architecture.
+const MADV_COLLAPSE: libc::c_int = 25;
+
 #[derive(Debug)]
 pub(crate) struct Mapping {
+    /// The mapped range is `len` bytes from `skip` in this one.
     raw: MmapRaw,
+    skip: usize,
+    len: usize,
     access: Access,
 }
 
 impl Mapping {
-    /// The caller has checked that the file covers the range.
+    /// The caller has checked that the file covers the range, which starts on a page.
     pub(crate) fn new(file: &File, offset: u64, len: usize, access: Access) -> Result<Self> {
+        let failed = |e| Error::os(format_args!("map {len} bytes of the store"), e);
+        let slack = if len < HUGE_PAGE_BYTES { 0 } else { HUGE_PAGE_BYTES };
         let mut options = MmapOptions::new();
-        options.offset(offset).len(len);
-        let raw = match access {
-            Access::Read => options.map_raw_read_only(file),
-            Access::Write => options.map_raw(file),
+        options.offset(offset).len(len.saturating_add(slack));
+        let (raw, protection) = match access {
+            Access::Read => (options.map_raw_read_only(file), ProtFlags::READ),
+            Access::Write => (options.map_raw(file), ProtFlags::READ | ProtFlags::WRITE),
         };
-        let raw = raw.map_err(|e| Error::os(format_args!("map {len} bytes of the store"), e))?;
-        Ok(Self { raw, access })
+        let raw = raw.map_err(failed)?;
+        // A huge page is mapped whole only at an address that is aligned as its offset is, and the
+        // kernel does not see to that unless the file system is mounted for huge pages.
+        let skip =
+            (offset as usize).wrapping_sub(raw.as_ptr().addr()).checked_rem(slack).unwrap_or(0);
+        if skip != 0 {
+            let (at, flags) =
+                (raw.as_mut_ptr().wrapping_add(skip), MapFlags::SHARED | MapFlags::FIXED);
+            // SAFETY: it replaces a part of `raw`, which nothing refers to yet, and which unmaps it.
+            unsafe { mmap(at.cast(), len, protection, flags, file, offset) }
+                .map_err(|e| failed(e.into()))?;
+        }
+        Ok(Self { raw, skip, len, access })
     }
 
     /// Fills this process's page tables now. Before Linux 5.14 they fill on first touch instead.
     pub(crate) fn prefault(&self) {
-        let _ = self.raw.advise(match self.access {
+        self.advise(match self.access {
             Access::Read => Advice::PopulateRead,
             Access::Write => Advice::PopulateWrite,
         });
     }
 
-    /// Asks for huge pages, which the kernel grants only if `shmem_enabled` allows it.
+    /// Asks that new pages be huge, which the kernel grants only if `shmem_enabled` allows it.
     pub(crate) fn prefer_huge_pages(&self) {
-        let _ = self.raw.advise(Advice::HugePage);
+        self.advise(Advice::HugePage);
     }
 
+    /// Moves the first `len` bytes into huge pages, for every process that maps them. It does
+    /// nothing before Linux 6.1, if `shmem_enabled` is `deny`, or if no huge page can be had.
+    pub(crate) fn gather_into_huge_pages(&self, len: usize) {
+        // SAFETY: the range is mapped, and its contents and addresses stay as they are.
+        unsafe {
+            libc::madvise(self.address(0).cast_mut().cast(), len.min(self.len), MADV_COLLAPSE)
+        };
+    }
+
+    fn advise(&self, advice: Advice) {
+        let _ = self.raw.advise_range(advice, self.skip, self.len);
+    }
+
+    /// Where `start` would be, in bounds or not.
+    #[inline]
+    pub(crate) fn address(&self, start: usize) -> *const u8 {
+        self.raw.as_ptr().wrapping_add(self.skip).wrapping_add(start)
+    }
+
+    #[inline]
     fn range(&self, start: usize, len: usize) -> Option<*mut u8> {
-        (start.checked_add(len)? <= self.raw.len())
-            .then(|| self.raw.as_mut_ptr().wrapping_add(start))
+        (start.checked_add(len)? <= self.len).then(|| self.address(start).cast_mut())
+    }
+
+    #[inline]
+    pub(super) fn writable(&self, start: usize, len: usize) -> Option<*mut u8> {
+        self.range(start, len).filter(|_| self.access == Access::Write)
     }
 
     /// `None` if the range is out of bounds.
     ///
     /// # Safety
     /// No process may write to the range while the borrow lives.
+    #[inline]
     pub(crate) unsafe fn bytes(&self, start: usize, len: usize) -> Option<&[u8]> {
         // SAFETY: the range is mapped for as long as `self`; the caller excludes writers.
         self.range(start, len).map(|at| unsafe { std::slice::from_raw_parts(at, len) })
@@ -69,110 +113,10 @@ impl Mapping {
     /// # Safety
     /// No process may read or write the range, but through this borrow, while it lives.
     #[allow(clippy::mut_from_ref)]
+    #[inline]
     pub(crate) unsafe fn bytes_mut(&self, start: usize, len: usize) -> Option<&mut [u8]> {
-        let at = self.range(start, len).filter(|_| self.access == Access::Write)?;
+        let at = self.writable(start, len)?;
         // SAFETY: the range is mapped writable for as long as `self`; the caller excludes others.
         Some(unsafe { std::slice::from_raw_parts_mut(at, len) })
-    }
-}
-
-/// A type that can live in shared memory.
-///
-/// # Safety
-/// It must consist of atomic integers alone, so that any bytes are a valid value and any process
-/// may change them at any time.
-pub(crate) unsafe trait Shared: Default + Sync {}
-
-// SAFETY: an atomic integer.
-unsafe impl Shared for AtomicU32 {}
-// SAFETY: an atomic integer.
-unsafe impl Shared for AtomicU64 {}
-// SAFETY: an array is nothing but its elements.
-unsafe impl<T: Shared, const N: usize> Shared for [T; N] where [T; N]: Default {}
-
-/// Declares a C-layout record of the given size, and proves it [`Shared`] field by field.
-macro_rules! shared_record {
-    (
-        $(#[$doc:meta])*
-        $name:ident, $size:literal bytes, align $align:literal {
-            $($(#[$field_doc:meta])* $vis:vis $field:ident: $type:ty,)*
-        }
-    ) => {
-        $(#[$doc])*
-        #[derive(Debug, Default)]
-        #[repr(C, align($align))]
-        pub(crate) struct $name {
-            $($(#[$field_doc])* $vis $field: $type,)*
-        }
-
-        #[allow(unsafe_code)]
-        // SAFETY: the bounds make every field `Shared`, and padding is never read.
-        unsafe impl $crate::sys::map::Shared for $name where $($type: $crate::sys::map::Shared,)* {}
-
-        #[cfg(not(loom))]
-        const _: () = assert!(size_of::<$name>() == $size);
-    };
-}
-pub(crate) use shared_record;
-
-/// A run of records in a mapping, which it keeps alive.
-#[cfg(not(loom))]
-#[derive(Debug)]
-pub(crate) struct Records<T> {
-    first: *const T,
-    count: usize,
-    _mapping: Arc<Mapping>,
-}
-
-// SAFETY: it is a `&[T]` that owns its referent, and `Shared` implies `Sync`.
-#[cfg(not(loom))]
-unsafe impl<T: Shared> Send for Records<T> {}
-// SAFETY: as for `Send`.
-#[cfg(not(loom))]
-unsafe impl<T: Shared> Sync for Records<T> {}
-
-#[cfg(not(loom))]
-impl<T: Shared> Records<T> {
-    /// `None` unless the records are aligned, in bounds and writable.
-    pub(crate) fn new(mapping: &Arc<Mapping>, start: usize, count: usize) -> Option<Self> {
-        let first = mapping.range(start, count.checked_mul(size_of::<T>())?)?.cast::<T>();
-        (first.is_aligned() && mapping.access == Access::Write).then(|| Self {
-            first,
-            count,
-            _mapping: Arc::clone(mapping),
-        })
-    }
-}
-
-#[cfg(not(loom))]
-impl<T: Shared> Deref for Records<T> {
-    type Target = [T];
-
-    #[inline]
-    fn deref(&self) -> &[T] {
-        // SAFETY: `new` checked bounds and alignment, `_mapping` keeps the memory mapped, and
-        // `Shared` makes any content valid under concurrent change.
-        unsafe { std::slice::from_raw_parts(self.first, self.count) }
-    }
-}
-
-/// The model's atomics cannot live in a mapping.
-#[cfg(loom)]
-#[derive(Debug)]
-pub(crate) struct Records<T>(Box<[T]>);
-
-#[cfg(loom)]
-impl<T: Shared> Records<T> {
-    pub(crate) fn new(_mapping: &Arc<Mapping>, _start: usize, count: usize) -> Option<Self> {
-        Some(Self((0..count).map(|_| T::default()).collect()))
-    }
-}
-
-#[cfg(loom)]
-impl<T> Deref for Records<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.0
     }
 }

@@ -1,17 +1,20 @@
 //! The system calls. Nothing above this module sees a raw flag or pointer.
 
 pub(crate) mod bell;
+#[allow(unsafe_code)]
+pub(crate) mod cache;
 pub(crate) mod clock;
 pub(crate) mod file;
 #[allow(unsafe_code)]
 pub(crate) mod fork;
 #[cfg(not(loom))]
-#[allow(unsafe_code)]
 pub(crate) mod futex;
 #[allow(unsafe_code)]
 pub(crate) mod liveness;
 #[allow(unsafe_code)]
 pub(crate) mod map;
+#[allow(unsafe_code)]
+pub(crate) mod records;
 pub(crate) mod sync;
 #[cfg(feature = "net")]
 #[allow(unsafe_code)]

@@ -18,6 +18,7 @@ pub(crate) fn fence(ordering: Ordering) {
 /// There is no timeout, so a lost wake-up shows as a deadlock.
 pub(crate) mod futex {
     use std::cell::RefCell;
+    use std::num::NonZeroU32;
     use std::time::Duration;
 
     use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -28,18 +29,19 @@ pub(crate) mod futex {
         static SLEEPERS: RefCell<Vec<(*const AtomicU32, u32, Thread)>> = RefCell::default();
     }
 
-    pub(crate) fn wait(word: &AtomicU32, expected: u32, bits: u32, _longest: Duration) {
+    pub(crate) fn wait(word: &AtomicU32, expected: u32, bits: NonZeroU32, _longest: Duration) {
         // Like the kernel, a swap sees the latest value. No other thread runs before the park.
         if word.compare_exchange(expected, expected, Relaxed, Relaxed).is_ok() {
-            SLEEPERS.with_borrow_mut(|sleepers| sleepers.push((word, bits, thread::current())));
+            SLEEPERS
+                .with_borrow_mut(|sleepers| sleepers.push((word, bits.get(), thread::current())));
             thread::park();
         }
     }
 
-    pub(crate) fn wake_all(word: &AtomicU32, bits: u32) {
+    pub(crate) fn wake_all(word: &AtomicU32, bits: NonZeroU32) {
         let woken: Vec<_> = SLEEPERS.with_borrow_mut(|sleepers| {
             sleepers
-                .extract_if(.., |(on, own, _)| std::ptr::eq(*on, word) && *own & bits != 0)
+                .extract_if(.., |(on, own, _)| std::ptr::eq(*on, word) && *own & bits.get() != 0)
                 .collect()
         });
         woken.iter().for_each(|(.., thread)| thread.unpark());

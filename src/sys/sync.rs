@@ -17,6 +17,7 @@ pub(crate) use {
 };
 
 /// Takes a lock whatever panicked under it: releasing a view must work while a thread unwinds.
+#[inline]
 pub(crate) fn unpoisoned<T>(guard: LockResult<T>) -> T {
     guard.unwrap_or_else(PoisonError::into_inner)
 }

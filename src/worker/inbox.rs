@@ -97,6 +97,7 @@ impl Inbox {
         Doorbell::new(&self.attachment)
     }
 
+    #[inline(always)]
     fn take(&self) -> Result<Option<Task>> {
         let attachment = &self.attachment;
         attachment.check_process()?;

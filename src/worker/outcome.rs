@@ -29,6 +29,11 @@ pub(crate) enum Ending {
     Skipped,
 }
 
+#[inline]
+fn header(status: u32, kind: u32, code: i32, middle_len: usize) -> [[u8; 4]; 4] {
+    [status, kind, code as u32, middle_len as u32].map(u32::to_le_bytes)
+}
+
 impl Ending {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let (status, kind, code, middle, data): (_, _, _, &[u8], &[u8]) = match self {
@@ -45,8 +50,17 @@ impl Ending {
             }
             Self::Skipped => (SKIPPED, 0, 0, &[], &[]),
         };
-        let header = [status, kind, code as u32, middle.len() as u32].map(u32::to_le_bytes);
-        [header.as_flattened(), middle, data].concat()
+        [header(status, kind, code, middle.len()).as_flattened(), middle, data].concat()
+    }
+
+    /// The record of a success with no handles, if `room` holds it. Most tasks end so, and then
+    /// need no allocation.
+    #[inline]
+    pub(super) fn encode_success<'a>(data: &[u8], room: &'a mut [u8]) -> Option<&'a [u8]> {
+        let record = room.get_mut(..16 + data.len())?;
+        record[..16].copy_from_slice(header(SUCCEEDED, 0, 0, 0).as_flattened());
+        record[16..].copy_from_slice(data);
+        Some(record)
     }
 
     #[cfg(feature = "dispatch")]

@@ -8,7 +8,7 @@ use crate::error::error;
 use crate::mailbox::{Exchange, Output, Partition};
 use crate::plan::TaskView;
 use crate::store::inbox::Halt;
-use crate::store::{Attachment, WAIT_SLICE};
+use crate::store::{Attachment, INLINE_OUTCOME_BYTES, WAIT_SLICE};
 use crate::{Deadline, Failure, Key, Payload, Result, Schema, StageId, View};
 
 /// One stage of one round, given to one worker. Dropping it unfinished reports a failure.
@@ -30,6 +30,7 @@ pub struct Task {
 }
 
 impl Task {
+    #[inline(always)]
     pub(super) fn new(
         attachment: &Arc<Attachment>,
         view: View,
@@ -82,6 +83,7 @@ impl Task {
     }
 
     /// The stage to run, whatever its type.
+    #[inline]
     pub fn payload(&self) -> Result<Payload<'_>> {
         self.view()?.plan()?.stage(self.stage)
     }
@@ -92,6 +94,7 @@ impl Task {
     }
 
     /// The whole plan, and the round with its parameters and context.
+    #[inline]
     pub fn view(&self) -> Result<&View> {
         self.view.as_ref().ok_or_else(|| error!(InvalidInput, "the task's view has been released"))
     }
@@ -137,13 +140,22 @@ impl Task {
     /// # Errors
     /// `TooLarge` past the [inbox's limit](crate::Inbox::set_max_outcome), or `Full` if there is no
     /// memory for the data. The task is then reported as failed, with that cause.
+    #[inline]
     pub fn succeed(mut self, data: &[u8]) -> Result<()> {
         // In a forked child, the exchange's lock may belong to a thread that is gone.
         self.attachment.check_process()?;
         #[cfg(feature = "dispatch")]
         let handles = self.exchange.as_ref().map(|exchange| exchange.end()).unwrap_or_default();
         #[cfg(not(feature = "dispatch"))]
-        let handles = Vec::new();
+        let handles = Vec::<u8>::new();
+        let mut room = [0; INLINE_OUTCOME_BYTES];
+        if handles.is_empty()
+            && data.len() <= self.max_outcome
+            && let Some(record) = Ending::encode_success(data, &mut room)
+        {
+            self.let_go();
+            return self.attachment.report(record, false);
+        }
         self.end(data.len(), || Ending::Succeeded { data: data.into(), handles })
     }
 
@@ -157,13 +169,18 @@ impl Task {
         self.end(failure.data.len(), || Ending::Failed(failure))
     }
 
-    fn end(&mut self, data_len: usize, ending: impl FnOnce() -> Ending) -> Result<()> {
-        self.attachment.check_process()?;
+    /// Comes before the report, so that the entry is gone by the time that the coordinator hears.
+    #[inline]
+    fn let_go(&mut self) {
         self.reported = true;
-        // Released first, so that the entry is gone by the time that the coordinator hears.
         self.view = None;
         #[cfg(feature = "dispatch")]
         self.exchange.take().map(|exchange| exchange.end());
+    }
+
+    fn end(&mut self, data_len: usize, ending: impl FnOnce() -> Ending) -> Result<()> {
+        self.attachment.check_process()?;
+        self.let_go();
         if data_len <= self.max_outcome {
             return self.attachment.report_briefly(&ending());
         }

@@ -4,14 +4,13 @@
 
 mod limits;
 
-use std::os::fd::AsFd;
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, poll};
 use plancast::{
     Coordinator, Deadline, Edge, ErrorKind, Failure, Keep, Link, Peer, Plan, Query, Round, Service,
     StageId, Store, StoreOptions,
 };
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 const LONG: Duration = Duration::from_secs(20);
 const FIRST: StageId = StageId(0);
@@ -312,8 +311,8 @@ fn successes_ring_the_writer_only_when_their_group_can_end() {
     bench.settle(&wire);
     for (done, inbox) in (1..).zip(&mut inboxes) {
         inbox.next(LONG).unwrap().succeed(&[]).unwrap();
-        let bell = PollFd::new(bench.service.doorbell().as_fd(), PollFlags::POLLIN);
-        assert_eq!(poll(&mut [bell], 0_u8).unwrap() == 1, done == 40);
+        let bell = PollFd::new(bench.service.doorbell(), PollFlags::IN);
+        assert_eq!(poll(&mut [bell], Some(&Timespec::default())).unwrap() == 1, done == 40);
     }
     bench.settle(&wire);
     assert_eq!(query.wait().unwrap().tasks.len(), 40);

@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::ops::Deref;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::time::ClockId;
 use shared_memory::Shmem;
@@ -80,11 +81,12 @@ pub struct Page {
     pub last_acknowledged_ns: AtomicU64,
 }
 
-pub struct SharedPage(Arena);
+pub struct SharedPage(MmapRaw);
 
 impl SharedPage {
     pub fn open(path: &Path) -> Result<Self> {
-        Arena::open(path, size_of::<Page>()).map(Self)
+        let len = size_of::<Page>();
+        Ok(Self(MmapOptions::new().len(len).populate().map_raw(&reserve(path, len)?)?))
     }
 }
 
@@ -93,20 +95,43 @@ impl Deref for SharedPage {
 
     fn deref(&self) -> &Page {
         // SAFETY: the mapping is page-aligned and large enough, and `Page` is made of atomics.
-        unsafe { &*self.0.0.as_ptr().cast() }
+        unsafe { &*self.0.as_ptr().cast() }
     }
 }
 
-/// A file, mapped shared with every page faulted in.
-pub struct Arena(MmapRaw);
+fn reserve(path: &Path, len: usize) -> Result<File> {
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+    let file = file.with_context(|| format!("open {}", path.display()))?;
+    nix::fcntl::posix_fallocate(&file, 0, len as i64)
+        .with_context(|| format!("reserve {len} bytes for {}", path.display()))?;
+    Ok(file)
+}
+
+/// A file, mapped shared with every page faulted in, and in huge pages if a store would be.
+pub struct Arena {
+    _reservation: MmapRaw,
+    start: *mut u8,
+    len: usize,
+}
 
 impl Arena {
     pub fn open(path: &Path, len: usize) -> Result<Self> {
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
-        let file = file.with_context(|| format!("open {}", path.display()))?;
-        nix::fcntl::posix_fallocate(&file, 0, len as i64)
-            .with_context(|| format!("reserve {len} bytes for {}", path.display()))?;
-        Ok(Self(MmapOptions::new().len(len).populate().map_raw(&file)?))
+        const HUGE_PAGE: usize = 2 << 20;
+        const MADV_COLLAPSE: i32 = 25;
+        let whole = len.next_multiple_of(HUGE_PAGE);
+        let file = reserve(path, whole)?;
+        let reservation = MmapOptions::new().len(whole + HUGE_PAGE).map_raw(&file)?;
+        let start = reservation.as_mut_ptr().map_addr(|at| at.next_multiple_of(HUGE_PAGE));
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_POPULATE;
+        // SAFETY: it replaces a part of the reservation, which nothing refers to. The advice keeps
+        // the contents, and may fail.
+        unsafe {
+            let mapped = libc::mmap(start.cast(), whole, access, flags, file.as_raw_fd(), 0);
+            ensure!(mapped != libc::MAP_FAILED, "map {}", path.display());
+            libc::madvise(mapped, whole, MADV_COLLAPSE);
+        }
+        Ok(Self { _reservation: reservation, start, len })
     }
 }
 
@@ -129,7 +154,7 @@ pub trait Shared {
 
 impl Shared for Arena {
     fn region(&self) -> (*mut u8, usize) {
-        (self.0.as_mut_ptr(), self.0.len())
+        (self.start, self.len)
     }
 }
 

@@ -74,8 +74,14 @@ enum End {
 impl End {
     fn open(place: &Place, is_plancast: bool, side: u64) -> Result<Self> {
         if is_plancast {
-            let store = Store::options().prefault(true).open_or_create(place.path("store"))?;
-            return Ok(Self::Plancast { side, writer: store.writer()?, reader: store.reader()? });
+            let open = |side| {
+                Store::options().prefault(true).open_or_create(place.path(format!("from-{side}")))
+            };
+            return Ok(Self::Plancast {
+                side,
+                writer: open(side)?.writer()?,
+                reader: open(1 - side)?.reader()?,
+            });
         }
         let peer = Peer::join(place, 1)?;
         let output = peer.output(&format!("from-{side}"), BYTES)?;

@@ -326,7 +326,7 @@ typedef struct plancast_store_options {
    */
   uint64_t max_overflow;
   /**
-   * Room for live keys and tombstones. The default is 5,120, or less in a small store.
+   * Room for live keys and tombstones. The default is 4,864, or less in a small store.
    */
   uint32_t entries;
   /**

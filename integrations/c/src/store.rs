@@ -41,7 +41,7 @@ pub struct plancast_store_options {
     max_plan: u64,
     /// The bytes that entries may take beyond `size`. The default is twice `max_plan`.
     max_overflow: u64,
-    /// Room for live keys and tombstones. The default is 5,120, or less in a small store.
+    /// Room for live keys and tombstones. The default is 4,864, or less in a small store.
     entries: u32,
     /// Room for readers, writers and inboxes. The default is 1,152, or less in a small store.
     slots: u32,

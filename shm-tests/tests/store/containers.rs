@@ -86,6 +86,23 @@ fn a_tmpfs_that_is_too_small_gives_the_bytes_needed_and_the_remedy() {
 }
 
 #[test]
+fn a_store_on_overlayfs_is_refused_since_nobody_would_look_alive() {
+    with_own_mounts(|me| {
+        small_store().create(small_tmpfs(me))?;
+        let [lower, upper, work, merged] = ["l", "u", "w", "m"].map(|name| me.dir().join(name));
+        [&lower, &upper, &work, &merged].into_iter().try_for_each(std::fs::create_dir)?;
+        std::fs::rename(me.store_path(), upper.join("moved"))?;
+        let [lower, upper, work] = [&lower, &upper, &work].map(|dir| dir.display());
+        let layers = format!("lowerdir={lower},upperdir={upper},workdir={work}");
+        mount(Some("overlay"), &merged, Some("overlay"), MsFlags::empty(), Some(&*layers))?;
+        assert_fails(small_store().create(merged.join("new")), ErrorKind::Unsupported, "tmpfs");
+        let moved = plancast::Store::open(merged.join("moved"))?;
+        assert_fails(moved.reader(), ErrorKind::Unsupported, "overlayfs");
+        Ok(())
+    });
+}
+
+#[test]
 fn a_tmpfs_that_fills_up_later_refuses_only_the_overflow() {
     with_own_mounts(|me| {
         let store = small_store().create(small_tmpfs(me))?;

@@ -1,8 +1,10 @@
 //! What can happen to the store's file and to its name.
 
 use std::fs::Permissions;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::stat::Mode;
 use nix::unistd::{Gid, Uid, mkfifo, setgid, setgroups, setuid};
 use plancast::{ErrorKind, Keep, Store};
@@ -123,5 +125,58 @@ fn another_user_gets_in_only_through_a_group_that_both_sides_name() -> Outcome {
         Ok(())
     });
     stranger.join();
+    Ok(())
+}
+
+#[test]
+fn a_doorbell_that_a_dead_user_left_in_a_sticky_directory_serves_the_next() -> Outcome {
+    if !privileged() {
+        return Ok(());
+    }
+    let scene = Scene::new();
+    std::fs::set_permissions(scene.dir(), Permissions::from_mode(0o1777))?;
+    let shared = scene.add_store("shared", small_store().group(STRANGER));
+    let victim = scene.spawn(|me| {
+        let _doorbell = Store::open(me.dir().join("shared"))?.reader()?.doorbell()?;
+        me.pause();
+        Ok(())
+    });
+    victim.paused();
+    victim.kill();
+    let stranger = scene.spawn(|me| {
+        setgroups(&[])?;
+        setgid(Gid::from_raw(STRANGER))?;
+        setuid(Uid::from_raw(STRANGER))?;
+        let store = Store::options().group(STRANGER).open(me.dir().join("shared"))?;
+        assert!(store.stat()?.handles.is_empty());
+        let reader = store.reader()?;
+        let doorbell = reader.doorbell()?;
+        assert!(reader.try_view(KEY)?.is_none());
+        me.pause();
+        let mut watched = [PollFd::new(doorbell.as_fd(), PollFlags::POLLIN)];
+        assert_eq!(poll(&mut watched, 0_u8)?, 1);
+        verify(&reader.wait(KEY, PATIENCE)?);
+        Ok(())
+    });
+    stranger.paused();
+    publish(&shared.writer()?, KEY, SMALL, 1);
+    stranger.finish();
+    // The stranger could not remove it either. Its owner's next doorbell does.
+    shared.reader()?.doorbell()?;
+    Ok(())
+}
+
+#[test]
+fn a_writer_that_publishes_without_a_pause_is_told_of_the_deletion() -> Outcome {
+    let scene = Scene::new();
+    let (writer, reader) = (scene.store().writer()?, scene.store().reader()?);
+    let cycle = |query| {
+        writer.publish(key(query), "", Keep::claims(1), PATIENCE)?;
+        reader.wait(key(query), PATIENCE).map(drop)
+    };
+    (0..100).try_for_each(cycle)?;
+    std::fs::remove_file(scene.store_path())?;
+    // A thousand of them outlast the lag that is allowed, and not the interval between sweeps.
+    assert_fails((100..1100).try_for_each(cycle), ErrorKind::Removed, "removed");
     Ok(())
 }

@@ -22,7 +22,7 @@ fn chain_lengths(store: &Store) -> Vec<usize> {
     let file = std::fs::read(store.path()).unwrap();
     let link_at = |at: usize| Some(u32::from_le_bytes(*file[at..].first_chunk()?) as usize);
     let buckets = 4 * 64 + SLOTS * (128 + 512);
-    let next = |link: &usize| link_at(buckets + ENTRIES * 16 + link.checked_sub(1)? * 128 + 48);
+    let next = |link: &usize| link_at(buckets + ENTRIES * 16 + link.checked_sub(1)? * 128 + 84);
     let length = |bucket| std::iter::successors(link_at(buckets + bucket * 16), next).count() - 1;
     (0..ENTRIES).map(length).collect()
 }

@@ -204,8 +204,11 @@ impl Service {
                 done => return done,
             };
             // A plan in the arena is of no use to the overflow, except for the entry that it takes.
-            let for_its_entry =
-                || self.idle_plans.oldest(Place::Arena).filter(|_| self.lacks_entries());
+            let for_its_entry = || {
+                self.idle_plans
+                    .oldest(Place::Arena)
+                    .filter(|_| self.writer.attachment.segment.lacks_entries())
+            };
             match self.idle_plans.oldest(Place::of(request)).or_else(for_its_entry) {
                 Some(digest) => {
                     tracing::debug!(bytes = self.plans[&digest].len, "evicting an idle plan");
@@ -215,10 +218,6 @@ impl Service {
                 None => request.may_overflow = true,
             }
         }
-    }
-
-    fn lacks_entries(&self) -> bool {
-        self.store.stat().is_ok_and(|stat| stat.entries.len() >= stat.entry_capacity)
     }
 
     /// Reads one chunk, straight into the store if it is not compressed. False if it is incomplete.

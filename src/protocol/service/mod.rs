@@ -90,7 +90,7 @@ impl ServiceBuilder {
         let writer = store.writer()?;
         writer.own_store()?;
         // A predecessor's tasks must be gone from the inboxes before the first query comes.
-        let slots = store.stat()?.slot_capacity;
+        store.stat()?;
         Ok(Service {
             doorbell: Doorbell::new(&writer.attachment)?,
             peers: HashMap::new(),
@@ -108,8 +108,6 @@ impl ServiceBuilder {
             ticked: Instant::now(),
             draining: false,
             stats: ServiceStats::default(),
-            store: store.clone(),
-            slots,
             spool,
             writer,
         })
@@ -147,9 +145,6 @@ pub struct Service {
     spool: Option<Spool>,
     doorbell: Doorbell,
     writer: Writer,
-    store: Store,
-    /// How many the store has. An entry can name no more tasks than that.
-    slots: usize,
 }
 
 impl Service {

@@ -45,7 +45,7 @@ struct EncodedRound {
 }
 
 impl Query {
-    fn encode(&self, start: &Start) -> EncodedRound {
+    fn encode(&self, start: &Start) -> Result<EncodedRound> {
         let common = &self.common;
         let locations = common.mailboxes.clone().zip(self.dir.as_ref());
         let locations = locations
@@ -61,12 +61,12 @@ impl Query {
             common.widths.as_chunks().0.iter().copied(),
             &locations.unwrap_or_default(),
             tasks,
-        );
+        )?;
         let (key, keep) = match start.group {
             Some(group) => (self.key.for_group(group), Keep::tasks(start.tasks.len() as u32)),
             None => (self.key, keep(start.readers.clone().unwrap_or_default())),
         };
-        EncodedRound { key, keep, bytes }
+        Ok(EncodedRound { key, keep, bytes })
     }
 
     /// Makes it publish nothing more, and returns what it had not published yet.
@@ -223,16 +223,16 @@ impl Service {
             query.unpublished.pop_front();
             return Ok(());
         }
-        if start.tasks.len() > self.slots {
+        let slots = self.writer.attachment.segment.slot_count();
+        if start.tasks.len() > slots {
             return Err(error!(
                 InvalidInput,
-                "{} tasks start together on this host, but its store has slots for {}; place fewer, \
+                "{} tasks start together on this host, but its store has slots for {slots}; place fewer, \
                  or create it with more slots",
-                start.tasks.len(),
-                self.slots
+                start.tasks.len()
             ));
         }
-        let round = query.encoded.take().unwrap_or_else(|| query.encode(start));
+        let round = query.encoded.take().map_or_else(|| query.encode(start), Ok)?;
         let request = Request::new(round.key, round.bytes.len(), Tag::ROUND, &round.keep);
         let reserved = self.reserve(&mut Request { plan: Some(plan), ..request });
 

@@ -7,12 +7,12 @@
 
 # Dropped fences.
 mutation 'no fence after pinning' entries::an_acquire attachment.rs \
-    '«fence(SeqCst)»; // Pairs with the fences in `settle_one`' ''
+    '«fence(SeqCst)»; // Pairs with the fences in `settle` and' ''
 mutation 'no fence before settling' entries::an_acquire entry.rs \
     'in other settlers.
-            «fence(SeqCst)»' ''
+        «fence(SeqCst)»' ''
 mutation 'no fence between seeing CLOSED and the holders' entries::the_last_release entry.rs \
-    'since the fence above.
+    'after CLOSED was seen.
                     «fence(SeqCst)»' ''
 mutation 'no fence before confirming a generation' entries::a_recycled_tombstone entry.rs \
     '«fence(Acquire)»; // Pairs with the release fences' ''
@@ -20,7 +20,7 @@ mutation 'no fence before writing a reason' entries::a_tombstone_never entry.rs 
     '«fence(Release)»;' ''
 mutation 'no fence after announcing a sleep' inboxes::a_task_wakes signal.rs \
     '«fence(SeqCst)»; // Pairs with the fence in `raise`' ''
-mutation 'no fence before looking for sleepers' waking::a_publish_wakes signal.rs \
+mutation 'no fence before looking for sleepers' waking::of_two_writers signal.rs \
     '«fence(SeqCst)»; // Pairs with the fence in `set`' ''
 mutation 'no fence after arming a doorbell' inboxes::an_outcome doorbell.rs \
     '«fence(SeqCst)»; // Pairs with the fences in `ring` and' ''
@@ -55,9 +55,9 @@ mutation 'no settle after a close' entries::an_acquire entry.rs \
     '«self.settle(index)»;
         self.wake_bucket' ''
 mutation 'no settle of the plan after its round' entries::a_round_keeps entry.rs \
-    '«self.settle_one(plan)»;' None
+    '«self.settle(plan)»;' ''
 mutation 'no count of the threads that share a bit' entries::two_threads attachment.rs \
-    'if «pins.per_entry[self.index] == 0» {' \
+    'if «*count == 0» {' \
     'segment.clear_holder(self.index, *slot); false'
 mutation 'no second look at the sequence of a chain' entries::a_key_is_found table.rs \
     'if «bucket.sequence.load(Relaxed) == sequence» {' true

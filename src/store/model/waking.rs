@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::*;
 use crate::Doorbell;
@@ -15,7 +15,7 @@ impl World {
 }
 
 pub(super) fn has_rung(doorbell: &Doorbell) -> bool {
-    poll(&mut [PollFd::new(doorbell.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+    poll(&mut [PollFd::new(&doorbell.as_fd(), PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
 #[test]

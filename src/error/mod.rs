@@ -1,6 +1,8 @@
+mod failure;
+
 use std::{fmt, io};
 
-use crate::Failure;
+pub use failure::Failure;
 
 /// The result of a plancast call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
