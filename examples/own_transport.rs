@@ -67,7 +67,7 @@ fn main() -> Result<(), Error> {
         while link.transmit(&mut bytes)? != 0 {
             to_host.send(Message::Plancast(std::mem::take(&mut bytes)))?;
         }
-        if query.wait_until(Duration::ZERO)? && !std::mem::replace(&mut notified, true) {
+        if query.wait_done(Duration::ZERO)? && !std::mem::replace(&mut notified, true) {
             to_host.send(Message::Execute(key))?;
         }
         match from_host.recv_timeout(PATIENCE)? {

@@ -49,7 +49,7 @@ fn execute(task: &Task) -> Result<u32, Failure> {
     let round = task.view()?.round()?;
     let divisor = round.params()?.get::<Params>()?.divisor.to_native();
     let (rows, workers) =
-        (task.stage::<CountMultiples>()?.rows.to_native(), round.workers(task.stage_id())?);
+        (task.stage::<CountMultiples>()?.rows.to_native(), round.worker_count(task.stage_id())?);
     let mut count = 0;
     for row in (task.index()..rows).step_by(workers as usize) {
         if task.should_stop() {

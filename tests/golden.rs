@@ -83,8 +83,8 @@ fn a_coordinator_of_version_1_is_understood() {
     assert_is_the_plan(&store.reader().unwrap().wait(KEY, LONG).unwrap());
     let task = inbox.next(LONG).unwrap();
     assert_is_the_plan(task.view().unwrap());
-    assert_eq!((task.key(), task.worker_bytes().unwrap().bytes()), (KEY, &b"files"[..]));
-    assert_eq!(task.view().unwrap().round().unwrap().params().unwrap().bytes(), b"params");
+    assert_eq!((task.key(), task.task_params().unwrap().bytes()), (KEY, &b"files"[..]));
+    assert_eq!(task.params().unwrap().bytes(), b"params");
 }
 
 #[test]
@@ -96,6 +96,6 @@ fn a_writer_of_version_1_is_understood() {
     let query = coordinator.dispatch(&plan(), round, Deadline::NEVER).unwrap();
     link.receive(include_bytes!("golden/wire-v1-writer.bin")).unwrap();
 
-    assert!(query.wait_until(Duration::ZERO).unwrap());
+    assert!(query.wait_done(Duration::ZERO).unwrap());
     assert_eq!(query.wait().unwrap().tasks[0].data, b"3 rows");
 }

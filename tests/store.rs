@@ -55,7 +55,7 @@ fn the_last_release_frees_the_entry_and_one_reader_more_is_told() {
     with_store(small(), |store| {
         store.writer()?.publish(KEY, "plan", Keep::claims(2), LONG)?;
         let reader = store.reader()?;
-        let (first, second) = (reader.wait(KEY, LONG)?, reader.poll(KEY, LONG, LONG)?);
+        let (first, second) = (reader.wait(KEY, LONG)?, reader.wait_polling(KEY, LONG, LONG)?);
         refused(reader.try_view(KEY), ErrorKind::Consumed, "already consumed");
         drop(first);
         assert_eq!(store.stat()?.entries[0].holders.len(), 1);
@@ -258,7 +258,7 @@ fn what_is_not_this_kind_of_store_is_refused() {
     refused(small().create(&path), ErrorKind::AlreadyExists, "exists already");
 
     std::fs::write(&path, [b"plancast".as_slice(), &[9, 0, 0, 0], &[0; 52]].concat()).unwrap();
-    refused(Store::open(&path), ErrorKind::Version, "version 9");
+    refused(Store::open(&path), ErrorKind::WrongVersion, "version 9");
     Store::remove(&path).unwrap();
 }
 

@@ -64,10 +64,10 @@ impl Args {
             credentials = credentials.token_file(path)?;
         }
         if let Some((cert, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) {
-            credentials = credentials.identity(cert, key)?;
+            credentials = credentials.identity_files(cert, key)?;
         }
         if let Some(path) = &self.tls_ca {
-            credentials = credentials.trust(path)?;
+            credentials = credentials.trust_file(path)?;
         }
         // Certificates identify the coordinator only if each end checks the other's.
         let is_mutual = self.tls_cert.is_some() && self.tls_ca.is_some();

@@ -78,7 +78,8 @@ pub struct Create {
 
 impl Create {
     pub fn options(&self) -> StoreOptions {
-        let options = self.target.sharing.options().prefault(self.prefault);
+        let options = self.target.sharing.options();
+        let options = if self.prefault { options.prefault() } else { options };
         let options = with(options, self.size, StoreOptions::size);
         let options = with(options, self.entries, StoreOptions::entries);
         let options = with(options, self.slots, StoreOptions::slots);
@@ -173,7 +174,7 @@ impl Read {
     pub fn run(&self) -> Result<()> {
         let reader = self.target.open()?.reader()?;
         let view = if self.poll {
-            reader.poll(self.key, POLL_INTERVAL, self.patience.timeout)?
+            reader.wait_polling(self.key, POLL_INTERVAL, self.patience.timeout)?
         } else {
             reader.wait(self.key, self.patience.timeout)?
         };

@@ -59,7 +59,7 @@ fn main() -> Result<()> {
     let query = coordinator.dispatch(&plan.build()?, round, PATIENCE)?;
     let task = query.next_local(PATIENCE)?.ok_or("the gather never ran")?;
     let answer = operators::merge(&Fetcher::new(cluster.credentials()?), &task.inputs(aggregate)?)?;
-    task.succeed(&[]);
+    task.succeed(&[])?;
     for group in query.wait()?.groups {
         println!("stage {}: {:>8.1?} to {:>8.1?}", group.stages[0], group.started, group.finished);
     }

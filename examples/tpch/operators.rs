@@ -37,7 +37,7 @@ const BATCH_BYTES: usize = 32 << 10;
 /// Runs the task's stage, and shuffles its rows to the stage that it feeds.
 pub fn execute(task: &Task, fetcher: &Fetcher) -> Result<()> {
     let (view, me) = (task.view()?, task.stage_id());
-    let share = (task.index() as i32 + 1, view.round()?.workers(me)? as i32);
+    let share = (task.index() as i32 + 1, view.round()?.worker_count(me)? as i32);
     let rows = match task.stage::<Stage>()? {
         ArchivedStage::ScanOrders { scale } => orders(scale.to_native(), share),
         ArchivedStage::ScanLines { scale, quantity_below } => {
@@ -57,12 +57,12 @@ pub fn execute(task: &Task, fetcher: &Fetcher) -> Result<()> {
     };
     for (_, consumer, _) in view.plan()?.edges()?.into_iter().filter(|(from, ..)| *from == me) {
         let mut output = task.output(consumer)?;
-        let mut partitions = vec![Vec::new(); output.partitions()];
+        let count = output.partition_count() as usize;
+        let mut partitions = vec![Vec::new(); count];
         for row in &rows {
-            partitions[row[0] as usize % output.partitions()]
-                .extend(row.map(i64::to_le_bytes).as_flattened());
+            partitions[row[0] as usize % count].extend(row.map(i64::to_le_bytes).as_flattened());
         }
-        for (partition, bytes) in partitions.iter().enumerate() {
+        for (partition, bytes) in (0..).zip(&partitions) {
             let whole_rows = BATCH_BYTES - BATCH_BYTES % size_of::<Row>();
             bytes.chunks(whole_rows).try_for_each(|batch| output.write(partition, batch))?;
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use plancast::{
     Coordinator, Deadline, Edge, Failure, Inbox, Keep, Key, Link, Peer, Plan, Query, Result, Round,
-    Service, StageId, Store, Task,
+    Service, Session, StageId, Store, Task,
 };
 use tempfile::TempDir;
 
@@ -63,9 +63,9 @@ impl Host {
         self.service.step().unwrap();
         for (worker, inbox) in self.inboxes.iter_mut().enumerate() {
             let Ok(Some(task)) = inbox.try_next() else { continue };
-            let _ = (task.payload(), task.worker_bytes(), task.inputs(StageId(0)));
+            let _ = (task.payload(), task.task_params(), task.inputs(StageId(0)));
             // The width is the coordinator's to choose, and each partition is a file.
-            let width = task.view()?.round()?.workers(StageId(1))?;
+            let width = task.view()?.round()?.worker_count(StageId(1))?;
             if width <= 4 {
                 let _ = task.output(StageId(1)).and_then(|output| output.commit());
             }
@@ -90,7 +90,7 @@ impl Host {
         self.store.check(NOW).unwrap();
         for entry in self.store.stat().unwrap().entries {
             // Only keyed readers' claims, and so their plans, outlive a query.
-            let is_plan = entry.key.parts().is_none();
+            let is_plan = entry.key.is_digest();
             let is_claimed = entry.claims_left != 0 && entry.expires_in.is_some();
             assert!(
                 !entry.leased && entry.holders.is_empty() && (is_plan || is_claimed),
@@ -122,7 +122,7 @@ impl Client {
         let staged = round(1).staged().place(scan, host, 0..2).place(join, host, 0..2);
         let rounds = [
             (&small, staged.place_in_coordinator(top).params("$1")),
-            (&small, round(2).queue().place(scan, host, 2..3).worker_bytes(scan, 0, "own")),
+            (&small, round(2).queue().place(scan, host, 2..3).task_params(scan, 0, "own")),
             (&small, round(3).wait_for_space().place(top, host, 3..4)),
             (&small, round(4).readers(host, Keep::named([1, 2]))),
             (&large, round(5).readers(host, Keep::lease())),
@@ -136,7 +136,7 @@ impl Client {
     pub fn answer(&self, piece: &[u8]) -> Result<Vec<u8>> {
         self.link.receive(piece)?;
         if let Ok(Some(task)) = self.queries[0].next_local(NOW) {
-            task.succeed(b"total");
+            task.succeed(b"total").unwrap();
         }
         let mut answer = Vec::new();
         while self.link.transmit(&mut answer)? != 0 {}
@@ -150,7 +150,7 @@ impl Client {
         for query in self.queries {
             // A failure that is a mere consequence waits half a second for its cause.
             query.cancel("enough");
-            assert!(query.wait_until(NOW).unwrap());
+            assert!(query.wait_done(NOW).unwrap());
             let _ = query.wait();
         }
         assert_eq!(self.coordinator.stats().queries, 0);
@@ -165,14 +165,14 @@ pub fn record() -> Result<[Vec<Vec<u8>>; 2]> {
     for turn in 0..10 {
         match turn {
             5 => {
-                assert!(client.queries[0].wait_until(NOW)? && client.queries[0].error().is_none());
+                assert!(client.queries[0].wait_done(NOW)? && client.queries[0].error().is_none());
                 client.queries[2].set_deadline(Duration::from_secs(60));
                 client.queries[2].finish();
                 client.coordinator.cancel(Key::new(1, 9, 0), "early")?;
             }
             7 => {
                 client.queries.truncate(1);
-                client.coordinator.end_session(0, 1, "over")?;
+                client.coordinator.end_session(Session::new(1), "over")?;
             }
             9 => drop(client.coordinator.close(NOW)),
             _ => {}

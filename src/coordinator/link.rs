@@ -55,7 +55,7 @@ impl Link {
     /// Takes the next bytes from the host.
     ///
     /// # Errors
-    /// `Protocol` or `Version`. The link has been [reset](Self::reset) then.
+    /// `Protocol` or `WrongVersion`. The link has been [reset](Self::reset) then.
     pub fn receive(&self, bytes: &[u8]) -> Result<()> {
         self.0.coordinator.0.with(|dispatcher| {
             let received = dispatcher.receive(self.0.host, &mut Unblocked(bytes));

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use crate::error::error;
 use crate::protocol::WirePlan;
-use crate::{CoordinatorStats, Deadline, Key, Plan, Result, Round};
+use crate::{CoordinatorStats, Deadline, Key, Plan, Result, Round, Session};
 #[cfg(feature = "net")]
 use crate::{Credentials, Host};
 use driver::Driver;
@@ -37,10 +37,10 @@ impl CoordinatorBuilder {
         Self { threadless: true, ..self }
     }
 
-    /// Whether plans of 256 KiB or more are compressed, where that saves an eighth. They are by
-    /// default; on a link that is faster than about 1 GB/s, it is quicker not to.
-    pub fn compress(self, compress: bool) -> Self {
-        Self { compress, ..self }
+    /// Sends every plan as it is, which is quicker on a link faster than about 1 GB/s. Otherwise
+    /// those of 256 KiB or more are compressed, where that saves an eighth.
+    pub fn no_compression(self) -> Self {
+        Self { compress: false, ..self }
     }
 
     /// What to show to writers on TCP.
@@ -113,6 +113,11 @@ impl Coordinator {
         Key::new(session, query, round).with_origin(self.origin())
     }
 
+    /// A session with this coordinator's origin.
+    pub fn session(&self, number: u64) -> Session {
+        Session::new(number).with_origin(self.origin())
+    }
+
     /// The writer at `host:port`, or at a socket path if `address` has a slash.
     ///
     /// It is connected when there is something to send, and again after a loss. A name is resolved
@@ -174,8 +179,8 @@ impl Coordinator {
     ///
     /// # Errors
     /// `Forked`.
-    pub fn end_session(&self, origin: u64, session: u64, reason: &str) -> Result<()> {
-        self.0.with(|dispatcher| dispatcher.end_session(origin, session, reason))?
+    pub fn end_session(&self, session: Session, reason: &str) -> Result<()> {
+        self.0.with(|dispatcher| dispatcher.end_session(session, reason))?
     }
 
     /// For a [threadless](CoordinatorBuilder::threadless) coordinator: waits until something

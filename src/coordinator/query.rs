@@ -9,7 +9,8 @@ use crate::protocol::{Dispatcher, LocalWork, QueryId};
 use crate::worker::Ending;
 use crate::{Deadline, Error, ErrorKind, Failure, Key, Outcomes, Partition, Result, StageId};
 
-/// One dispatched round. Dropping it cancels the round.
+/// One dispatched round. Dropping it cancels the round. A statement that takes several rounds, as
+/// one with InitPlans does, has one of these for each.
 ///
 /// It is also a future with the result of [`wait`](Self::wait), for any async runtime. Something
 /// must then drive the coordinator: its thread, or calls of [`Coordinator::step`].
@@ -43,11 +44,12 @@ impl Query {
     }
 
     /// Waits for the query to end, but only until `deadline`, which does not affect it. Returns
-    /// whether it has, so that [`wait`](Self::wait) would not block.
+    /// whether it has, so that [`wait`](Self::wait) would not block. A query does not end while a
+    /// [local stage](Self::next_local) is still to be taken.
     ///
     /// # Errors
     /// `Forked`.
-    pub fn wait_until(&self, deadline: impl Into<Deadline>) -> Result<bool> {
+    pub fn wait_done(&self, deadline: impl Into<Deadline>) -> Result<bool> {
         let poll = |dispatcher: &mut Dispatcher| {
             if dispatcher.is_done(self.id) { Poll::Ready(()) } else { Poll::Pending }
         };
@@ -58,8 +60,9 @@ impl Query {
     /// can still be cancelled and its leases last.
     ///
     /// # Errors
-    /// As for [`wait`](Self::wait). `TimedOut` at `deadline` does not affect the query.
-    pub fn published(&self, deadline: impl Into<Deadline>) -> Result<()> {
+    /// As for [`wait`](Self::wait). `TimedOut` at `deadline` does not affect the query, whose
+    /// [`error`](Self::error) is then `None`.
+    pub fn wait_published(&self, deadline: impl Into<Deadline>) -> Result<()> {
         self.block_on(deadline.into(), "to be published", |dispatcher| {
             dispatcher.poll_published(self.id)
         })
@@ -69,7 +72,7 @@ impl Query {
     /// no more.
     ///
     /// # Errors
-    /// As for [`published`](Self::published).
+    /// As for [`wait_published`](Self::wait_published).
     pub fn next_local(&self, deadline: impl Into<Deadline>) -> Result<Option<LocalTask>> {
         let work =
             self.block_on(deadline.into(), "to reach its next local stage", |dispatcher| {
@@ -185,28 +188,30 @@ impl LocalTask {
     }
 
     /// Reports success, with `data` for the query's [`Outcomes`].
-    pub fn succeed(mut self, data: &[u8]) {
-        self.end(|| Ending::Succeeded { data: data.into(), handles: Vec::new() });
+    ///
+    /// # Errors
+    /// `Forked`.
+    pub fn succeed(mut self, data: &[u8]) -> Result<()> {
+        self.end(|| Ending::Succeeded { data: data.into(), handles: Vec::new() })
     }
 
     /// Reports a failure, which fails the query.
-    pub fn fail(mut self, failure: impl Into<Failure>) {
-        self.end(|| Ending::Failed(failure.into()));
+    ///
+    /// # Errors
+    /// `Forked`.
+    pub fn fail(mut self, failure: impl Into<Failure>) -> Result<()> {
+        self.end(|| Ending::Failed(failure.into()))
     }
 
-    fn end(&mut self, ending: impl FnOnce() -> Ending) {
-        if let Some(task) = self.task.take() {
-            let ending = ending();
-            let _ = self
-                .coordinator
-                .0
-                .with(|dispatcher| dispatcher.end_local(self.query, task, ending));
-        }
+    fn end(&mut self, ending: impl FnOnce() -> Ending) -> Result<()> {
+        let Some(task) = self.task.take() else { return Ok(()) };
+        let ending = ending();
+        self.coordinator.0.with(|dispatcher| dispatcher.end_local(self.query, task, ending))
     }
 }
 
 impl Drop for LocalTask {
     fn drop(&mut self) {
-        self.end(|| Ending::Failed(Failure::new(0, "the task was dropped")));
+        let _ = self.end(|| Ending::Failed(Failure::new(0, "the task was dropped")));
     }
 }

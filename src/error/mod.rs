@@ -61,7 +61,7 @@ kinds! {
     /// A store, plan, archive or mailbox failed its checks.
     Damaged = 14,
     /// The format or protocol version is not one that this build reads.
-    Version = 15,
+    WrongVersion = 15,
     /// Ownership, permissions or credentials were refused.
     Denied = 16,
     /// The handle was inherited through `fork`.

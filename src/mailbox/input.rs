@@ -34,7 +34,7 @@ impl Partition {
     /// # Errors
     /// `InvalidInput` if it is on another host; `NotFound` if its file is gone; those of
     /// [`Task::check`](crate::Task::check).
-    pub fn open(&self) -> Result<Batches> {
+    pub fn open_local(&self) -> Result<Batches> {
         self.exchange.check()?;
         if !self.is_local() {
             return Err(error!(

@@ -30,8 +30,8 @@ impl Output {
     }
 
     /// How many partitions there are. The consumer with [index](crate::Task::index) `n` gets the `n`th.
-    pub fn partitions(&self) -> usize {
-        self.partitions.len()
+    pub fn partition_count(&self) -> u32 {
+        self.partitions.len() as u32
     }
 
     /// Appends a batch of at most 64 MiB to one partition.
@@ -39,10 +39,10 @@ impl Output {
     /// # Errors
     /// Those of [`Task::check`](crate::Task::check); `Full` for a full disk, a spent quota or the
     /// file size limit; `TooLarge`; `InvalidInput` if there is no such partition.
-    pub fn write(&mut self, partition: usize, batch: &[u8]) -> Result<()> {
+    pub fn write(&mut self, partition: u32, batch: &[u8]) -> Result<()> {
         self.exchange.check()?;
         let count = self.partitions.len();
-        let (_, writer) = self.partitions.get_mut(partition).ok_or_else(|| {
+        let (_, writer) = self.partitions.get_mut(partition as usize).ok_or_else(|| {
             error!(
                 InvalidInput,
                 "there is no partition {partition}: each task of the consumer has one, {count} in all"

@@ -78,7 +78,7 @@ impl<R: io::Read> PartitionReader<R> {
         let version = u32::from_le_bytes(self.read()?);
         if version != VERSION {
             return Err(error!(
-                Version,
+                WrongVersion,
                 "{} has format {version}, and this build reads {VERSION}; \
                  run the same release of plancast on every host",
                 self.id

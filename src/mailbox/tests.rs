@@ -67,7 +67,8 @@ fn batches_of_any_size_come_back_in_order() {
 #[test]
 fn every_alteration_of_one_byte_is_refused() {
     for at in 0..GOLDEN.len() {
-        let expected = if (8..12).contains(&at) { ErrorKind::Version } else { ErrorKind::Damaged };
+        let expected =
+            if (8..12).contains(&at) { ErrorKind::WrongVersion } else { ErrorKind::Damaged };
         for flip in 1..=u8::MAX {
             let mut file = GOLDEN.to_vec();
             file[at] ^= flip;

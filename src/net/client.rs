@@ -271,7 +271,7 @@ mod tests {
         let mut sockets = Sockets::new(&poller, credentials, Duration::ZERO).unwrap();
         let dispatcher = &mut Dispatcher::new(1, false, waker);
         let host = sockets.add(dispatcher, Address { text: "both:1".into(), candidates }).unwrap();
-        dispatcher.end_session(1, 1, "something to send").unwrap();
+        dispatcher.end_session(crate::Session::new(1), "something to send").unwrap();
         sockets.flush(dispatcher, host);
         sockets.patrol(dispatcher);
         assert!(dispatcher.has_output(host) && is_reached(&listeners[1]));

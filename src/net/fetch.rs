@@ -75,7 +75,7 @@ impl Fetcher {
     /// [`Task::check`](crate::Task::check), which end every wait here.
     pub fn open(&self, partition: &Partition) -> Result<Batches> {
         if partition.is_local() {
-            return partition.open();
+            return partition.open_local();
         }
         let (Handle { id, host, len }, locations) =
             (partition.handle, &partition.exchange.locations);

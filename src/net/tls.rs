@@ -31,7 +31,7 @@ impl Credentials {
     ///
     /// # Errors
     /// `InvalidInput` if the file cannot be read or holds no certificate.
-    pub fn trust(mut self, authorities: impl AsRef<Path>) -> Result<Self> {
+    pub fn trust_file(mut self, authorities: impl AsRef<Path>) -> Result<Self> {
         let (path, mut roots) = (authorities.as_ref(), RootCertStore::empty());
         certificates(path)?
             .into_iter()
@@ -49,7 +49,11 @@ impl Credentials {
     ///
     /// # Errors
     /// `InvalidInput` if a file cannot be read or holds no such thing.
-    pub fn identity(mut self, chain: impl AsRef<Path>, key: impl AsRef<Path>) -> Result<Self> {
+    pub fn identity_files(
+        mut self,
+        chain: impl AsRef<Path>,
+        key: impl AsRef<Path>,
+    ) -> Result<Self> {
         let key = PrivateKeyDer::from_pem_file(&key).map_err(|e| unreadable(key.as_ref(), e))?;
         let identity = Some(Arc::new((certificates(chain.as_ref())?, key)));
         self.tls = Material { identity, roots: self.tls.roots, ..Material::default() };

@@ -93,7 +93,7 @@ impl<'a> Envelope<'a> {
         let version = (first >> 32) as u32;
         if version != VERSION {
             return Err(error!(
-                Version,
+                WrongVersion,
                 "the plan has format version {version}, but this build reads {VERSION}; upgrade \
                  the readers before the coordinator"
             ));

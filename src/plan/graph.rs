@@ -155,28 +155,35 @@ impl PlanBuilder {
 }
 
 /// A plan, read in place. Reaching one stage touches no other.
-///
-/// Every method gives `Damaged` if the offset table is, and `Version` for a newer format.
 #[derive(Clone, Copy)]
 pub struct PlanView<'a>(pub(crate) &'a [u8]);
 
 impl<'a> PlanView<'a> {
     /// The section that every stage shares; empty if none was set.
+    ///
+    /// # Errors
+    /// `Damaged` if the offset table is; `WrongVersion` for a newer format.
     #[inline]
     pub fn common(self) -> Result<Payload<'a>> {
         Envelope::open(self.0)?.section(COMMON)
     }
 
     /// How many stages there are.
+    ///
+    /// # Errors
+    /// `Damaged` if the offset table is; `WrongVersion` for a newer format.
     #[inline]
-    pub fn stages(self) -> Result<usize> {
+    pub fn stage_count(self) -> Result<usize> {
         Envelope::open(self.0)?.sections().checked_sub(FIRST_STAGE).ok_or_else(damaged)
     }
 
-    /// One stage, or `NotFound`.
+    /// One stage.
+    ///
+    /// # Errors
+    /// `NotFound`; otherwise as for [`common`](Self::common).
     #[inline]
     pub fn stage(self, id: StageId) -> Result<Payload<'a>> {
-        let stages = self.stages()?;
+        let stages = self.stage_count()?;
         if id.0 as usize >= stages {
             return Err(error!(
                 NotFound,
@@ -187,6 +194,9 @@ impl<'a> PlanView<'a> {
     }
 
     /// Every edge, as producer, consumer and kind, in the order that they were added.
+    ///
+    /// # Errors
+    /// `Damaged` if the offset table is; `WrongVersion` for a newer format.
     pub fn edges(self) -> Result<Vec<(StageId, StageId, Edge)>> {
         const KINDS: [Edge; 3] = [Edge::Streaming, Edge::PipelineBreaker, Edge::Materialized];
         let edge = |[from, to, kind]: [u32; 3]| {

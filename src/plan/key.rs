@@ -47,8 +47,28 @@ impl Key {
         Self { words: std::array::from_fn(|i| u64::from_be_bytes(chunks[i])), is_digest: true }
     }
 
-    /// Origin, session, query and round; `None` for a digest.
-    pub fn parts(self) -> Option<(u64, u64, u64, u32)> {
+    /// Whether it names content rather than a round.
+    pub fn is_digest(self) -> bool {
+        self.is_digest
+    }
+
+    /// Its origin and session; `None` for a digest.
+    pub fn session(self) -> Option<Session> {
+        self.parts().map(|(origin, number, ..)| Session { origin, number })
+    }
+
+    /// Its query's number; `None` for a digest.
+    pub fn query(self) -> Option<u64> {
+        self.parts().map(|(_, _, query, _)| query)
+    }
+
+    /// Its round's number; `None` for a digest.
+    pub fn round(self) -> Option<u32> {
+        self.parts().map(|(.., round)| round)
+    }
+
+    /// Origin, session, query and round.
+    pub(crate) fn parts(self) -> Option<(u64, u64, u64, u32)> {
         let [origin, session, query, round] = self.words;
         (!self.is_digest).then_some((origin, session, query, round as u32))
     }
@@ -67,16 +87,50 @@ impl Key {
         })
     }
 
-    pub(crate) fn in_session(self, origin: u64, session: u64) -> bool {
-        !self.is_digest && self.words[..2] == [origin, session]
-    }
-
     /// Part of the store's format: every build must pick the same bucket.
+    #[inline]
     pub(crate) fn bucket_hash(self) -> u64 {
         self.words.iter().fold(0, |hash, word| {
             let mixed = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
             mixed ^ (mixed >> 32)
         })
+    }
+}
+
+/// What the keys of one client session share: an origin and a session number.
+///
+/// ```
+/// use plancast::{Key, Session};
+///
+/// let key = Key::new(7, 1, 0).with_origin(42);
+/// assert_eq!(key.session(), Some(Session::new(7).with_origin(42)));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Session {
+    origin: u64,
+    number: u64,
+}
+
+impl Session {
+    /// The session with this number, and origin 0.
+    pub const fn new(number: u64) -> Self {
+        Self { origin: 0, number }
+    }
+
+    /// Sets the [origin](Key::with_origin).
+    #[must_use]
+    pub const fn with_origin(self, origin: u64) -> Self {
+        Self { origin, ..self }
+    }
+
+    /// Its origin.
+    pub const fn origin(self) -> u64 {
+        self.origin
+    }
+
+    /// Its number.
+    pub const fn number(self) -> u64 {
+        self.number
     }
 }
 

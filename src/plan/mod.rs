@@ -9,7 +9,7 @@ mod round;
 #[cfg(feature = "dispatch")]
 pub(crate) use envelope::Buffer;
 pub use graph::{Edge, Plan, PlanBuilder, PlanView, StageId};
-pub use key::Key;
+pub use key::{Key, Session};
 pub use payload::{Content, Payload, Schema};
 pub(crate) use payload::{Tag, sealed::Private};
 pub use round::RoundView;

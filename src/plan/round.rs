@@ -51,26 +51,33 @@ pub(crate) fn encode_round<'a>(
 }
 
 /// One execution of a plan, read in place.
-///
-/// Every method gives `Damaged` if the offset table is, and `Version` for a newer format.
 #[derive(Clone, Copy)]
 pub struct RoundView<'a>(pub(crate) &'a [u8]);
 
 impl<'a> RoundView<'a> {
     /// The round's parameters; empty if none were set.
+    ///
+    /// # Errors
+    /// `Damaged` if the offset table is; `WrongVersion` for a newer format.
     #[inline]
     pub fn params(self) -> Result<Payload<'a>> {
         Envelope::open(self.0)?.section(PARAMS)
     }
 
     /// The round's context, such as a snapshot; empty if none was set.
+    ///
+    /// # Errors
+    /// `Damaged` if the offset table is; `WrongVersion` for a newer format.
     #[inline]
     pub fn context(self) -> Result<Payload<'a>> {
         Envelope::open(self.0)?.section(CONTEXT)
     }
 
     /// How many workers run `stage` in this round, on all hosts: 0 if it is not placed.
-    pub fn workers(self, stage: StageId) -> Result<u32> {
+    ///
+    /// # Errors
+    /// `Damaged` if the offset table is; `WrongVersion` for a newer format.
+    pub fn worker_count(self, stage: StageId) -> Result<u32> {
         let mut widths = Envelope::open(self.0)?.rows(WIDTHS)?;
         Ok(widths.find(|[id, _]| *id == stage.0).map_or(0, |[_, workers]| workers))
     }

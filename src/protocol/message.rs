@@ -137,8 +137,8 @@ impl WireKey {
         Key::new(self.session, self.query, self.round).with_origin(self.origin)
     }
 
-    pub(super) fn session(self) -> (u64, u64) {
-        (self.origin, self.session)
+    pub(super) fn session(self) -> crate::Session {
+        crate::Session::new(self.session).with_origin(self.origin)
     }
 }
 

@@ -24,8 +24,8 @@ pub struct Outcome {
     pub index: u32,
     /// Its host, or `None` in the coordinator.
     pub host: Option<Host>,
-    /// Its worker's id; 0 in the coordinator.
-    pub worker: u32,
+    /// Its worker's id, or `None` in the coordinator.
+    pub worker: Option<u32>,
     /// False if the query was [finished](crate::Query::finish) before the task began.
     pub ran: bool,
     /// What it returned.

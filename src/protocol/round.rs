@@ -40,7 +40,7 @@ pub struct Round {
     pub(super) readers: BTreeMap<Host, Keep>,
     pub(super) params: Blob,
     pub(super) context: Blob,
-    pub(super) worker_bytes: HashMap<(StageId, u32), Blob>,
+    pub(super) task_params: HashMap<(StageId, u32), Blob>,
     pub(super) staged: bool,
     pub(super) queue: bool,
     pub(super) wait_for_space: bool,
@@ -58,7 +58,7 @@ impl Round {
             readers: BTreeMap::new(),
             params: Blob::default(),
             context: Blob::default(),
-            worker_bytes: HashMap::new(),
+            task_params: HashMap::new(),
             staged: false,
             queue: false,
             wait_for_space: false,
@@ -108,14 +108,14 @@ impl Round {
     }
 
     /// Sets what only the task with this index of `stage` gets, such as its list of files.
-    pub fn worker_bytes(
+    pub fn task_params(
         mut self,
         stage: StageId,
         index: u32,
         content: &(impl Content + ?Sized),
     ) -> Self {
         let blob = self.encode(content);
-        self.worker_bytes.insert((stage, index), blob);
+        self.task_params.insert((stage, index), blob);
         self
     }
 

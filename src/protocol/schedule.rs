@@ -86,14 +86,8 @@ impl Schedule {
                         &mut group.parts.entry(host).or_default().tasks
                     })
                     .push(tasks.len());
-                    let outcome = Outcome {
-                        stage,
-                        index,
-                        host,
-                        worker: worker.unwrap_or(0),
-                        ran: false,
-                        data: Vec::new(),
-                    };
+                    let outcome =
+                        Outcome { stage, index, host, worker, ran: false, data: Vec::new() };
                     tasks.push(Task { outcome, inputs: Vec::new(), group: number, ended: false });
                 }
                 group.reports_left += tasks.len() - first;

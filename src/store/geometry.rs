@@ -157,7 +157,7 @@ impl Geometry {
         }
         if version != VERSION {
             return Err(error!(
-                Version,
+                WrongVersion,
                 "{store} has format version {version}, but this build reads version {VERSION}; use \
                  the release that made it, or a store of another name"
             ));

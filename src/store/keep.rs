@@ -25,8 +25,7 @@ pub struct Keep {
 }
 
 impl Keep {
-    /// The time to live of an entry with claims, unless another is given.
-    pub const DEFAULT_TTL: Duration = Duration::from_secs(600);
+    const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
     /// Until `readers` views have been taken and released. The entry outlives its writer.
     #[inline]
@@ -53,11 +52,13 @@ impl Keep {
     }
 
     /// Voids whatever claims or lease are left this long after the reservation. Views stay valid.
+    /// Claims get ten minutes unless this is called.
     pub fn ttl(self, ttl: Duration) -> Self {
         Self { ttl: Some(ttl), ..self }
     }
 
-    /// Waits for room until the deadline, rather than failing at once on a full store.
+    /// Waits for room until the deadline, rather than failing at once on a full store. In a
+    /// dispatched round, it applies to all of that round.
     pub fn wait_for_space(self) -> Self {
         Self { wait_for_space: true, ..self }
     }

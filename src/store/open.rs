@@ -192,8 +192,8 @@ impl StoreOptions {
 
     /// Maps every page now rather than on first touch. It suits long-lived processes, and takes
     /// time in proportion to the store's size.
-    pub fn prefault(self, prefault: bool) -> Self {
-        Self { prefault, ..self }
+    pub fn prefault(self) -> Self {
+        Self { prefault: true, ..self }
     }
 
     /// Creates a store. Nobody can see it half made, and a kill leaves nothing behind.
@@ -235,7 +235,7 @@ impl StoreOptions {
     /// Opens an existing store.
     ///
     /// # Errors
-    /// `NotFound`; `Denied` for a symbolic link or another user's file; `Version`; `Damaged`.
+    /// `NotFound`; `Denied` for a symbolic link or another user's file; `WrongVersion`; `Damaged`.
     pub fn open(&self, name: impl AsRef<Path>) -> Result<Store> {
         let path = locate(name.as_ref())?;
         let file = file::open_trusted(&path, self.group)?;

@@ -6,12 +6,12 @@
 use super::attachment::Attachment;
 use super::segment::Segment;
 use super::word::SlotWord;
-use crate::Key;
 use crate::sys::crash_point;
 use crate::sys::sync::{Relaxed, Release};
+use crate::{Key, Session};
 
-/// Origin and session, or `None` for the whole store.
-pub(super) type Scope = Option<[u64; 2]>;
+/// `None` for the whole store.
+pub(super) type Scope = Option<Session>;
 
 impl Segment {
     /// The owners, dead or alive.
@@ -19,7 +19,9 @@ impl Segment {
         self.used_slots().filter_map(|slot| {
             let word = self.slot_word(slot);
             // Relaxed: written before the flag that `slot_word` has acquired.
-            let session = self.slots[slot].owned_session.each_ref().map(|part| part.load(Relaxed));
+            let [origin, number] =
+                self.slots[slot].owned_session.each_ref().map(|part| part.load(Relaxed));
+            let session = Session::new(number).with_origin(origin);
             word.has(SlotWord::OWNS)
                 .then(|| (slot, word, word.has(SlotWord::OWNS_SESSION).then_some(session)))
         })
@@ -34,8 +36,7 @@ impl Segment {
 
     #[cold]
     fn all_owners_died(&self, key: Key) -> bool {
-        let covers =
-            |scope: Scope| scope.is_none_or(|[origin, session]| key.in_session(origin, session));
+        let covers = |scope: Scope| scope.is_none_or(|session| key.session() == Some(session));
         let mut owners = self.owners().filter(|(_, _, scope)| covers(*scope)).peekable();
         owners.peek().is_some() && owners.all(|(_, word, _)| !word.has(SlotWord::DIRTY))
     }
@@ -79,7 +80,8 @@ impl Attachment {
         self.segment
             .depose(|slot, _, other| slot == self.slot || scope.is_some() && other == scope);
         self.segment.forget_dead_store_owners();
-        for (cell, part) in record.owned_session.iter().zip(scope.unwrap_or_default()) {
+        let parts = scope.map_or([0; 2], |session| [session.origin(), session.number()]);
+        for (cell, part) in record.owned_session.iter().zip(parts) {
             cell.store(part, Relaxed); // Published by the flag.
             crash_point!("owner.session");
         }

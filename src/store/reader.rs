@@ -33,6 +33,9 @@ impl Reader {
 
     /// Takes a view if `key` is published. For an entry in the arena, that and the release make no
     /// system call and no allocation.
+    ///
+    /// # Errors
+    /// Any of the [causes](Reader).
     pub fn try_view(&self, key: Key) -> Result<Option<View>> {
         if let Some(view) = self.acquire(key)? {
             return Ok(Some(view));
@@ -75,7 +78,7 @@ impl Reader {
     /// # Errors
     /// As for [`wait`](Self::wait).
     #[inline]
-    pub fn poll(
+    pub fn wait_polling(
         &self,
         key: Key,
         interval: Duration,

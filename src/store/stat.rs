@@ -85,8 +85,10 @@ pub struct HandleStat {
     pub age: Duration,
     /// For how long it has held some entry without a break.
     pub holding: Option<Duration>,
-    /// The key that it waits for, and for how long it has. Of several threads, one is shown.
-    pub waiting: Option<(Key, Duration)>,
+    /// The key that it waits for. Of several threads, one is shown.
+    pub waits_for: Option<Key>,
+    /// For how long it has waited for that.
+    pub waiting: Option<Duration>,
 }
 
 /// What kind of handle is attached.
@@ -108,7 +110,7 @@ pub enum Role {
 }
 
 /// Totals since a store was created. A kill can lose a count.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Counters {
     /// Entries published.
@@ -203,6 +205,7 @@ impl Segment {
     fn handle_stat(&self, slot: usize, clock: Clock) -> Option<HandleStat> {
         let (word, record) = (self.slot_word(slot), &self.slots[slot]);
         let since = |then_ms| (then_ms != 0).then(|| clock.since(then_ms));
+        let waiting = since(record.waiting_since_ms.load(Relaxed));
         word.has(SlotWord::DIRTY).then(|| HandleStat {
             slot,
             pid: record.pid.load(Relaxed),
@@ -213,8 +216,8 @@ impl Segment {
             },
             age: clock.since(record.attached_at_ms.load(Relaxed)),
             holding: since(record.holding_since_ms.load(Relaxed)),
-            waiting: since(record.waiting_since_ms.load(Relaxed))
-                .map(|time| (record.waiting_for.load(), time)),
+            waits_for: waiting.map(|_| record.waiting_for.load()),
+            waiting,
         })
     }
 }

@@ -14,7 +14,7 @@ use crate::error::error;
 use crate::plan::{Private, Tag};
 use crate::sys::crash_point;
 use crate::sys::sync::Relaxed;
-use crate::{Content, Deadline, ErrorKind, Key, Payload, Result};
+use crate::{Content, Deadline, ErrorKind, Key, Payload, Result, Session};
 
 /// A writer that finds the store full looks for the dead sooner than others would.
 const FULL_SWEEP_INTERVAL: Duration = Duration::from_millis(10);
@@ -194,10 +194,12 @@ impl Writer {
 
     /// Cancels every entry of a session that *this handle* published. A successor's entries are
     /// safe from it, however late it runs.
+    ///
+    /// # Errors
+    /// Only those that [any call](Writer) can give.
     pub fn end_session(
         &self,
-        origin: u64,
-        session: u64,
+        session: Session,
         reason: &str,
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
@@ -211,7 +213,7 @@ impl Writer {
                 && ledger.incarnation.load(Relaxed) == attachment.incarnation;
             if ours
                 && word.state() != State::Free
-                && segment.entries[index].key.load().in_session(origin, session)
+                && segment.entries[index].key.load().session() == Some(session)
             {
                 attachment.condemn_entry(&lock, index, Cause::Cancelled, reason);
             }
@@ -221,6 +223,9 @@ impl Writer {
 
     /// Gives up on a reader that will not come: the one named, or with `None` an anonymous one.
     /// Returns whether there was such a claim.
+    ///
+    /// # Errors
+    /// Only those that [any call](Writer) can give.
     pub fn revoke(&self, key: Key, reader: Option<u32>) -> Result<bool> {
         let segment = self.enter()?;
         let found = segment.find_where(key, |index, word| {
@@ -242,6 +247,9 @@ impl Writer {
 
     /// Ends this handle's lease on `key`; the last view to be released then frees the entry.
     /// Returns whether there was such a lease.
+    ///
+    /// # Errors
+    /// Only those that [any call](Writer) can give.
     pub fn end_lease(&self, key: Key) -> Result<bool> {
         let segment = self.enter()?;
         let leased = |_, word: Word| {
@@ -256,12 +264,18 @@ impl Writer {
     /// dies, even for keys that it had not reserved yet. Dropping the writer is not a death.
     ///
     /// A handle owns one thing at a time, and takes a session over from any earlier owner.
-    pub fn own_session(&self, origin: u64, session: u64) -> Result<()> {
-        self.enter().map(|_| self.attachment.own(Some([origin, session])))
+    ///
+    /// # Errors
+    /// Only those that [any call](Writer) can give.
+    pub fn own_session(&self, session: Session) -> Result<()> {
+        self.enter().map(|_| self.attachment.own(Some(session)))
     }
 
     /// Like [`own_session`](Self::own_session), for every key. A store can have several owners.
     /// Once all are dead, readers get `WriterDied` until another writer attaches.
+    ///
+    /// # Errors
+    /// Only those that [any call](Writer) can give.
     pub fn own_store(&self) -> Result<()> {
         self.enter().map(|_| self.attachment.own(None))
     }

@@ -13,8 +13,7 @@ use crate::{Deadline, Failure, Key, Payload, Result, Schema, StageId, View};
 
 /// One stage of one round, given to one worker. Dropping it unfinished reports a failure.
 ///
-/// Methods that read the plan give `InvalidInput` after [`release_view`](Self::release_view), and
-/// every fallible one gives `Forked` in a child process.
+/// Besides the errors listed, calls give `Forked` in a child process.
 #[derive(Debug)]
 pub struct Task {
     attachment: Arc<Attachment>,
@@ -83,17 +82,42 @@ impl Task {
     }
 
     /// The stage to run, whatever its type.
+    ///
+    /// # Errors
+    /// As for [`view`](Self::view); `Damaged` or `WrongVersion` for an offset table that cannot be read.
     #[inline]
     pub fn payload(&self) -> Result<Payload<'_>> {
         self.view()?.plan()?.stage(self.stage)
     }
 
-    /// What the round has for this worker alone; empty if nothing.
-    pub fn worker_bytes(&self) -> Result<Payload<'_>> {
+    /// The round's parameters; empty if none were set.
+    ///
+    /// # Errors
+    /// As for [`view`](Self::view); `Damaged` or `WrongVersion` for an offset table that cannot be read.
+    pub fn params(&self) -> Result<Payload<'_>> {
+        self.view()?.round()?.params()
+    }
+
+    /// The round's context, such as a snapshot; empty if none was set.
+    ///
+    /// # Errors
+    /// As for [`view`](Self::view); `Damaged` or `WrongVersion` for an offset table that cannot be read.
+    pub fn context(&self) -> Result<Payload<'_>> {
+        self.view()?.round()?.context()
+    }
+
+    /// What the round has for this task alone; empty if nothing.
+    ///
+    /// # Errors
+    /// As for [`view`](Self::view); `Damaged` or `WrongVersion` for an offset table that cannot be read.
+    pub fn task_params(&self) -> Result<Payload<'_>> {
         Ok(self.view()?.round()?.task(self.position)?.bytes)
     }
 
-    /// The whole plan, and the round with its parameters and context.
+    /// The whole plan and round.
+    ///
+    /// # Errors
+    /// `InvalidInput` after [`release_view`](Self::release_view).
     #[inline]
     pub fn view(&self) -> Result<&View> {
         self.view.as_ref().ok_or_else(|| error!(InvalidInput, "the task's view has been released"))
@@ -211,7 +235,7 @@ impl Task {
                 "no materialized edge leads from stage {} to {to}", self.stage
             ));
         }
-        self.exchange()?.output(self.stage, self.index, to, view.round()?.workers(to)?)
+        self.exchange()?.output(self.stage, self.index, to, view.round()?.worker_count(to)?)
     }
 
     /// The mailboxes that the workers of stage `from` have committed for this task, in their order.

@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use plancast::{ErrorKind, Keep, Key, Plan, Result, Store};
+use plancast::{ErrorKind, Keep, Key, Plan, Result, Session, Store};
 
 /// The header and all the tables of the image lie within this many bytes.
 pub const TABLE_BYTES: usize = 10 << 10;
@@ -23,7 +23,7 @@ pub fn image(dir: &Path) -> Result<Vec<u8>> {
     let options = Store::options().size(128 << 10).entries(10).slots(7).max_plan(LARGE as u64);
     let store = options.create(dir.join("original"))?;
     let (writer, reader, _inbox) = (store.writer()?, store.reader()?, store.inbox(4)?);
-    writer.own_session(0, 2)?;
+    writer.own_session(Session::new(2))?;
     writer.publish(key(0), "shared", Keep::claims(3), NOW)?;
     writer.publish(key(1), &Plan::new("common")?, Keep::claims(2), NOW)?;
     writer.publish(key(2), "named", Keep::named([1, 2]), NOW)?;
@@ -73,7 +73,7 @@ fn use_store(store: &Store, note: &mut impl FnMut(Result<()>)) -> Result<()> {
         note(writer.end_lease(key(query)).map(drop));
         note(writer.cancel(key(query), "enough", NOW));
     }
-    note(writer.end_session(0, 1, "over", NOW));
+    note(writer.end_session(Session::new(1), "over", NOW));
     note(store.stat().map(drop));
     store.check(NOW)
 }

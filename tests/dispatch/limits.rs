@@ -21,7 +21,7 @@ fn the_last_clone_of_a_link_takes_its_host_with_it() {
     assert_ne!(coordinator.link("the host").unwrap().host(), host);
     assert_refused(dispatch(2), "link has been released");
     drop(plan);
-    coordinator.end_session(coordinator.origin(), 1, "bye").unwrap();
+    coordinator.end_session(coordinator.session(1), "bye").unwrap();
     coordinator.close(Duration::ZERO).unwrap();
 }
 

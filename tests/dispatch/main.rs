@@ -137,7 +137,7 @@ fn a_small_plan_overtakes_a_huge_one() {
     (0..3).for_each(|_| assert!(bench.exchange(&wire)));
     let small = wire.for_one_reader(&Plan::new("small").unwrap(), 2);
     assert!(bench.exchange(&wire));
-    assert!(small.wait_until(Duration::ZERO).unwrap() && !huge.wait_until(Duration::ZERO).unwrap());
+    assert!(small.wait_done(Duration::ZERO).unwrap() && !huge.wait_done(Duration::ZERO).unwrap());
 
     drop((small, huge));
     bench.assert_empty(&wire);
@@ -252,19 +252,16 @@ fn a_staged_round_hands_mailboxes_from_group_to_group_and_ends_in_the_coordinato
         .place_in_coordinator(stages[2]);
     let query = wire.dispatch(
         &chain(3, Edge::Materialized),
-        round.staged().params("p").worker_bytes(stages[1], 0, "mine"),
+        round.staged().params("p").task_params(stages[1], 0, "mine"),
     );
     for step in 0..2 {
         assert_eq!(query.next_local(Duration::ZERO).unwrap_err().kind(), ErrorKind::TimedOut);
         bench.settle(&wire);
         let task = inbox.next(LONG).unwrap();
-        assert_eq!(
-            (task.stage_id(), task.view().unwrap().round().unwrap().params().unwrap().bytes()),
-            (stages[step], &b"p"[..])
-        );
+        assert_eq!((task.stage_id(), task.params().unwrap().bytes()), (stages[step], &b"p"[..]));
         if step == 1 {
-            assert_eq!(task.worker_bytes().unwrap().bytes(), b"mine");
-            let mut batches = task.inputs(stages[0]).unwrap()[0].open().unwrap();
+            assert_eq!(task.task_params().unwrap().bytes(), b"mine");
+            let mut batches = task.inputs(stages[0]).unwrap()[0].open_local().unwrap();
             assert_eq!(batches.next_batch().unwrap(), Some(&b"stage 0"[..]));
             assert_eq!(batches.next_batch().unwrap(), None);
         }
@@ -276,7 +273,7 @@ fn a_staged_round_hands_mailboxes_from_group_to_group_and_ends_in_the_coordinato
     bench.settle(&wire);
     let local = query.next_local(LONG).unwrap().unwrap();
     assert_eq!(local.inputs(stages[1]).unwrap().len(), 1);
-    local.succeed(&[2]);
+    local.succeed(&[2]).unwrap();
 
     let outcomes = query.wait().unwrap();
     assert_eq!(Vec::from_iter(outcomes.tasks.iter().map(|task| task.data[0])), [0, 1, 2]);
@@ -336,6 +333,6 @@ fn a_server_takes_a_links_query_through_its_service() {
     assert!(server.step(LONG).unwrap());
     while server.service_mut().transmit(wire.peer, &mut up).unwrap() != 0 {}
     wire.link.receive(&up).unwrap();
-    assert!(query.wait_until(Duration::ZERO).unwrap());
+    assert!(query.wait_done(Duration::ZERO).unwrap());
     assert_eq!(query.wait().unwrap().tasks[0].data, b"rows");
 }

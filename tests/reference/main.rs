@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use model::{ARENA, ENTRIES, MAX_OVERFLOW, MAX_PLAN, Model, Readers, is_digest, is_verdict};
-use plancast::{EntryState, ErrorKind, Keep, Key, Reader, Reservation, Store, View, Writer};
+use plancast::{
+    EntryState, ErrorKind, Keep, Key, Reader, Reservation, Session, Store, View, Writer,
+};
 
 const LONG: Duration = Duration::from_secs(20);
 const NAMES: [Option<u32>; 3] = [None, Some(0), Some(65)];
@@ -173,7 +175,7 @@ impl Run {
             }
             (98, ..) => {
                 let session = self.rng.u64(..3);
-                self.writers[which].1.end_session(0, session, "", LONG).unwrap();
+                self.writers[which].1.end_session(Session::new(session), "", LONG).unwrap();
                 self.model.end_session(number, session);
             }
             (99, ..) => self.replace_writer(which),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use plancast::ErrorKind::{self, AlreadyExists, Cancelled, Consumed, Failed, Full, WriterDied};
-use plancast::{EntryState, Key};
+use plancast::{EntryState, Key, Session};
 
 pub const ENTRIES: usize = 8;
 pub const ARENA: usize = 64 << 10;
@@ -92,7 +92,7 @@ pub fn is_verdict(kind: ErrorKind) -> bool {
 }
 
 pub fn is_digest(key: Key) -> bool {
-    key.parts().is_none()
+    key.is_digest()
 }
 
 impl Model {
@@ -231,7 +231,7 @@ impl Model {
 
     pub fn end_session(&mut self, writer: u64, session: u64) {
         self.condemn_all(Cancelled, |entry| {
-            entry.writer == writer && entry.key.parts().is_some_and(|parts| parts.1 == session)
+            entry.writer == writer && entry.key.session() == Some(Session::new(session))
         });
     }
 

@@ -22,7 +22,7 @@ pub fn plan(stages: u32, stage: &[u8], id: u64) -> Result<Plan> {
 
 /// Gives the `workers` of every host a task, dealing the stages out in turn, and waits for them.
 pub fn execute(cluster: &Cluster, plan: &Plan, workers: Range<u32>, query: u32) -> Result<()> {
-    let stages = plan.view().stages()? as u32;
+    let stages = plan.view().stage_count()? as u32;
     // No two sessions share a worker, so the first one can number the session.
     let mut round = cluster.round(workers.start, query).params(&u64::from(query).to_le_bytes());
     for &host in &cluster.hosts {

@@ -72,5 +72,5 @@ impl Worker {
 
 fn touch(task: &Task) -> Result<u64> {
     let first = task.payload()?.bytes().get(..8).context("the stage is too short")?;
-    Ok(checksum(first).wrapping_add(checksum(task.view()?.round()?.params()?.bytes())))
+    Ok(checksum(first).wrapping_add(checksum(task.params()?.bytes())))
 }

@@ -84,8 +84,7 @@ impl CoordinatorRole {
         // Resets the peak, which has the scratch copies above in it.
         std::fs::write("/proc/self/clear_refs", "5")?;
         let (before, start) = (proc_number("self/status", "VmRSS")?, Instant::now());
-        let coordinator =
-            Coordinator::builder().credentials(credentials(&self.place)?).compress(true);
+        let coordinator = Coordinator::builder().credentials(credentials(&self.place)?);
         let cluster = Cluster::join(coordinator.build()?, &self.addresses, 1)?;
         probe::execute(&cluster, &plan, 0..1, 1)?;
         let (time, stats) = (start.elapsed(), cluster.coordinator.stats());

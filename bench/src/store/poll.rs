@@ -75,7 +75,7 @@ impl End {
     fn open(place: &Place, is_plancast: bool, side: u64) -> Result<Self> {
         if is_plancast {
             let open = |side| {
-                Store::options().prefault(true).open_or_create(place.path(format!("from-{side}")))
+                Store::options().prefault().open_or_create(place.path(format!("from-{side}")))
             };
             return Ok(Self::Plancast {
                 side,
@@ -105,7 +105,7 @@ impl End {
         let sum = match self {
             Self::Plancast { side, reader, .. } => {
                 let key = Key::new(1 - side, trip, 0);
-                checksum(reader.poll(key, Duration::ZERO, Deadline::NEVER)?.bytes()?)
+                checksum(reader.wait_polling(key, Duration::ZERO, Deadline::NEVER)?.bytes()?)
             }
             Self::Iceoryx2(ports) => loop {
                 if let Some(sample) = ports.1.receive()? {

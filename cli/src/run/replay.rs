@@ -51,8 +51,8 @@ impl<'a> Replay<'a> {
                     let stage = plan.view().stage(local.stage_id())?;
                     let inputs = |from| local.inputs(from);
                     match task::execute(stage, params, 0, inputs, &cluster.fetcher) {
-                        Ok(report) => local.succeed(&report.encode()),
-                        Err(error) => local.fail(error),
+                        Ok(report) => local.succeed(&report.encode())?,
+                        Err(error) => local.fail(error)?,
                     }
                 }
                 let outcomes = query.wait()?;

@@ -76,7 +76,7 @@ pub fn run(task: &Task, fetcher: &Fetcher) -> Result<Report> {
         Err(error) if error.kind() == ErrorKind::WrongType => return Ok(digest(stage)),
         slice => slice?,
     };
-    let params = task.view()?.round()?.params()?;
+    let params = task.params()?;
     let params = match params.bytes() {
         [] => 0,
         _ => params.get::<Params>()?.0.to_native(),
@@ -84,8 +84,8 @@ pub fn run(task: &Task, fetcher: &Fetcher) -> Result<Report> {
     let mut report = execute(stage, params, task.index(), |from| task.inputs(from), fetcher)?;
     if let Some(to) = slice.output.as_ref() {
         let mut output = task.output(StageId(to.to_native()))?;
-        for consumer in 0..output.partitions() {
-            output.write(consumer, &batch(task.stage_id(), task.index(), consumer as u32))?;
+        for consumer in 0..output.partition_count() {
+            output.write(consumer, &batch(task.stage_id(), task.index(), consumer))?;
             report.mailboxes_written += 1;
         }
         output.commit()?;

@@ -59,8 +59,8 @@ fn handle(handle: &HandleStat, holds: &[String]) -> Value {
         "age_ms": millis(handle.age),
         "holds": holds,
         "holding_ms": handle.holding.map(millis),
-        "waits_for": handle.waiting.map(|(key, _)| key.to_string()),
-        "waiting_ms": handle.waiting.map(|(_, time)| millis(time)),
+        "waits_for": handle.waits_for.map(|key| key.to_string()),
+        "waiting_ms": handle.waiting.map(millis),
     })
 }
 

@@ -17,7 +17,7 @@ pub fn describe(store: &Path, stat: &Stat) -> String {
         );
     };
     let (counters, handles) = (&stat.counters, stat.handles.iter());
-    let waits = handles.clone().filter_map(|handle| Some(handle.waiting?.1));
+    let waits = handles.clone().filter_map(|handle| handle.waiting);
     let longest_wait = waits.clone().max().unwrap_or_default().as_secs_f64();
     let longest_hold = handles.filter_map(|h| h.holding).max().unwrap_or_default().as_secs_f64();
 

@@ -77,8 +77,8 @@ fn handle(handle: &HandleStat, holds: &[String]) -> [String; 8] {
         time(handle.age),
         or_dash((!keys.is_empty()).then(|| keys.join(", "))),
         or_dash(handle.holding.map(time)),
-        or_dash(handle.waiting.map(|(key, _)| short(key))),
-        or_dash(handle.waiting.map(|(_, waited)| time(waited))),
+        or_dash(handle.waits_for.map(short)),
+        or_dash(handle.waiting.map(time)),
     ]
 }
 

@@ -104,7 +104,7 @@
 /**
  * The format or protocol version is not one that this build reads.
  */
-#define PLANCAST_VERSION 15
+#define PLANCAST_WRONG_VERSION 15
 
 /**
  * Ownership, permissions or credentials were refused.
@@ -224,7 +224,7 @@
 /**
  * The part that is for one task alone.
  */
-#define PLANCAST_PART_WORKER_BYTES -4
+#define PLANCAST_PART_TASK_PARAMS -4
 
 /**
  * The failure only echoes another, so the coordinator allows a moment for the real cause to come.
@@ -903,7 +903,7 @@ plancast_status plancast_query_finish(plancast_query query);
 /**
  * Replaces the query's time limit, counting from now, as on each fetch from a cursor.
  */
-plancast_status plancast_query_set_limit(plancast_query query, int64_t limit_ms);
+plancast_status plancast_query_set_deadline(plancast_query query, int64_t limit_ms);
 
 /**
  * Makes a round that runs nothing yet. plancast_dispatch() reports mistakes in its placement.
@@ -937,10 +937,10 @@ plancast_status plancast_round_readers(plancast_round round,
 /**
  * Sets what only the task with this index of `stage` gets, such as its list of files.
  */
-plancast_status plancast_round_worker_bytes(plancast_round round,
-                                            uint32_t stage,
-                                            uint32_t index,
-                                            struct plancast_bytes bytes);
+plancast_status plancast_round_task_params(plancast_round round,
+                                           uint32_t stage,
+                                           uint32_t index,
+                                           struct plancast_bytes bytes);
 
 /**
  * Starts a round of `plan`, without waiting for any host. `limit_ms` covers the whole query. The
@@ -1006,9 +1006,10 @@ plancast_status plancast_transmit(plancast_handle handle,
 
 /**
  * Gives a link or peer the next bytes from the other end. After PLANCAST_PROTOCOL or
- * PLANCAST_VERSION a link has been reset; a peer has a refusal to transmit before its release.
+ * PLANCAST_WRONG_VERSION a link has been reset; a peer has a refusal to transmit before its release.
  */
-plancast_status plancast_receive(plancast_handle handle, struct plancast_bytes bytes);
+plancast_status plancast_receive(plancast_handle handle,
+                                 struct plancast_bytes bytes);
 
 /**
  * Says that a link's connection has ended. Its queries fail with PLANCAST_UNREACHABLE and `reason`,

@@ -34,8 +34,13 @@ impl From<plancast_key> for Key {
 
 impl From<Key> for plancast_key {
     fn from(key: Key) -> Self {
-        let (origin, session, query, round) = key.parts().unwrap_or_default();
-        Self { origin, session, query, round }
+        let session = key.session().unwrap_or(plancast::Session::new(0));
+        Self {
+            origin: session.origin(),
+            session: session.number(),
+            query: key.query().unwrap_or(0),
+            round: key.round().unwrap_or(0),
+        }
     }
 }
 
@@ -158,7 +163,7 @@ pub(crate) unsafe trait Growable: Copy {
                 let known = size.min(size_of::<Self>());
                 if (known..size).any(|offset| *from.add(offset) != 0) {
                     let why = "a field is set that this version of libplancast lacks; upgrade it";
-                    return Err(Error::new(ErrorKind::Version, why));
+                    return Err(Error::new(ErrorKind::WrongVersion, why));
                 }
                 from.copy_to_nonoverlapping(value.as_mut_ptr().cast(), known);
             }

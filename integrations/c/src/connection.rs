@@ -46,10 +46,10 @@ impl plancast_tcp_options {
             (_, Some(_)) => return Err(invalid("set `token` or `token_file`, not both")),
         };
         if let Some(file) = self.tls_ca_file.path() {
-            credentials = credentials.trust(file)?;
+            credentials = credentials.trust_file(file)?;
         }
         match (self.tls_cert_file.path(), self.tls_key_file.path()) {
-            (Some(cert), Some(key)) => credentials = credentials.identity(cert, key)?,
+            (Some(cert), Some(key)) => credentials = credentials.identity_files(cert, key)?,
             (None, None) => {}
             _ => return Err(invalid("set both `tls_cert_file` and `tls_key_file`, or neither")),
         }

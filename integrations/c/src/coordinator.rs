@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::sync::{Arc, OnceLock};
 use std::task::Wake;
 
-use plancast::{Coordinator, Error, ErrorKind, Host, Link, Result};
+use plancast::{Coordinator, Error, ErrorKind, Host, Link, Result, Session};
 
 use crate::args::{Growable, Text, check_flags, deadline, give, plancast_key};
 use crate::connection::plancast_tcp_options;
@@ -129,9 +129,10 @@ pub unsafe extern "C" fn plancast_coordinator_open(
         let tcp = unsafe { Growable::read(given.tcp) }?;
         let known = PLANCAST_COORDINATOR_THREADLESS | PLANCAST_COORDINATOR_NO_COMPRESSION;
         check_flags(given.flags, known)?;
-        let mut builder = Coordinator::builder()
-            .credentials(tcp.credentials()?)
-            .compress(given.flags & PLANCAST_COORDINATOR_NO_COMPRESSION == 0);
+        let mut builder = Coordinator::builder().credentials(tcp.credentials()?);
+        if given.flags & PLANCAST_COORDINATOR_NO_COMPRESSION != 0 {
+            builder = builder.no_compression();
+        }
         if given.flags & PLANCAST_COORDINATOR_THREADLESS != 0 {
             builder = builder.threadless();
         }
@@ -214,7 +215,8 @@ pub extern "C" fn plancast_coordinator_end_session(
     session: u64,
     reason: Text,
 ) -> plancast_status {
-    call(|| get(coordinator)?.end_session(origin, session, &reason.prose()))
+    let session = Session::new(session).with_origin(origin);
+    call(|| get(coordinator)?.end_session(session, &reason.prose()))
 }
 
 /// Cancels the open queries, ends every lease, and waits until each host has done so. The handle

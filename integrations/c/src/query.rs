@@ -69,7 +69,7 @@ impl QueryObject {
     }
 
     fn wait(&self, timeout_ms: i64) -> Result<bool> {
-        if !self.with(true, |query| query.wait_until(deadline(timeout_ms)))? {
+        if !self.with(true, |query| query.wait_done(deadline(timeout_ms)))? {
             return Ok(false);
         }
         let mut running = self.running.write().unwrap_or_else(PoisonError::into_inner);
@@ -108,7 +108,8 @@ pub extern "C" fn plancast_query_wait_published(
     timeout_ms: i64,
     done: Option<&mut MaybeUninit<bool>>,
 ) -> plancast_status {
-    let wait = |query: &Query| Ok(sliced(query, query.published(deadline(timeout_ms)))?.is_some());
+    let wait =
+        |query: &Query| Ok(sliced(query, query.wait_published(deadline(timeout_ms)))?.is_some());
     call(|| give(done, || table::get::<QueryObject>(query)?.with(true, wait)))
 }
 
@@ -147,7 +148,7 @@ pub unsafe extern "C" fn plancast_query_outcome(
             struct_size: 0,
             stage: task.stage.0,
             index: task.index,
-            worker: task.worker,
+            worker: task.worker.unwrap_or(0),
             ran: task.ran,
             data: plancast_bytes::lend(&task.data),
         };
@@ -173,7 +174,7 @@ pub extern "C" fn plancast_query_finish(query: plancast_query) -> plancast_statu
 
 /// Replaces the query's time limit, counting from now, as on each fetch from a cursor.
 #[unsafe(no_mangle)]
-pub extern "C" fn plancast_query_set_limit(
+pub extern "C" fn plancast_query_set_deadline(
     query: plancast_query,
     limit_ms: i64,
 ) -> plancast_status {

@@ -122,7 +122,7 @@ pub unsafe extern "C" fn plancast_round_readers(
 
 /// Sets what only the task with this index of `stage` gets, such as its list of files.
 #[unsafe(no_mangle)]
-pub extern "C" fn plancast_round_worker_bytes(
+pub extern "C" fn plancast_round_task_params(
     round: plancast_round,
     stage: u32,
     index: u32,
@@ -130,7 +130,7 @@ pub extern "C" fn plancast_round_worker_bytes(
 ) -> plancast_status {
     call(|| {
         let bytes = bytes.get("bytes")?;
-        change(round, |round| round.worker_bytes(StageId(stage), index, bytes))
+        change(round, |round| round.task_params(StageId(stage), index, bytes))
     })
 }
 

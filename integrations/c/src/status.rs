@@ -43,7 +43,7 @@ pub const PLANCAST_WRONG_TYPE: i32 = 13;
 /// A store, plan, archive or mailbox failed its checks.
 pub const PLANCAST_DAMAGED: i32 = 14;
 /// The format or protocol version is not one that this build reads.
-pub const PLANCAST_VERSION: i32 = 15;
+pub const PLANCAST_WRONG_VERSION: i32 = 15;
 /// Ownership, permissions or credentials were refused.
 pub const PLANCAST_DENIED: i32 = 16;
 /// The handle was inherited through fork().
@@ -77,7 +77,7 @@ const _: () = {
     assert!(PLANCAST_TOO_LARGE == ErrorKind::TooLarge as i32);
     assert!(PLANCAST_WRONG_TYPE == ErrorKind::WrongType as i32);
     assert!(PLANCAST_DAMAGED == ErrorKind::Damaged as i32);
-    assert!(PLANCAST_VERSION == ErrorKind::Version as i32);
+    assert!(PLANCAST_WRONG_VERSION == ErrorKind::WrongVersion as i32);
     assert!(PLANCAST_DENIED == ErrorKind::Denied as i32);
     assert!(PLANCAST_FORKED == ErrorKind::Forked as i32);
     assert!(PLANCAST_INVALID_INPUT == ErrorKind::InvalidInput as i32);

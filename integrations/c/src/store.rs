@@ -84,7 +84,10 @@ fn open(name: Text, given: plancast_store_options) -> plancast::Result<Store> {
     let name = required(name.path(), "name")?;
     check_flags(given.flags, PLANCAST_STORE_NO_OVERFLOW * 2 - 1)?;
     let has = |flag| given.flags & flag != 0;
-    let mut options = Store::options().prefault(has(PLANCAST_STORE_PREFAULT));
+    let mut options = Store::options();
+    if has(PLANCAST_STORE_PREFAULT) {
+        options = options.prefault();
+    }
     if has(PLANCAST_STORE_GROUP) {
         options = options.group(given.group);
     }

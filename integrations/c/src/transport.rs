@@ -77,7 +77,7 @@ pub unsafe extern "C" fn plancast_transmit(
 }
 
 /// Gives a link or peer the next bytes from the other end. After PLANCAST_PROTOCOL or
-/// PLANCAST_VERSION a link has been reset; a peer has a refusal to transmit before its release.
+/// PLANCAST_WRONG_VERSION a link has been reset; a peer has a refusal to transmit before its release.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_receive(
     handle: plancast_handle,

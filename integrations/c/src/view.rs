@@ -40,7 +40,7 @@ pub const PLANCAST_PART_PARAMS: i64 = -2;
 /// The part that is a round's context.
 pub const PLANCAST_PART_CONTEXT: i64 = -3;
 /// The part that is for one task alone.
-pub const PLANCAST_PART_WORKER_BYTES: i64 = -4;
+pub const PLANCAST_PART_TASK_PARAMS: i64 = -4;
 
 pub(crate) fn reader_name(name: i64) -> Result<Option<u32>> {
     let name = (name != PLANCAST_ANONYMOUS).then(|| {
@@ -117,8 +117,8 @@ pub extern "C" fn plancast_read(
             (PLANCAST_PART_COMMON, _) => view.payload(),
             (PLANCAST_PART_PARAMS, _) => view.round()?.params(),
             (PLANCAST_PART_CONTEXT, _) => view.round()?.context(),
-            (PLANCAST_PART_WORKER_BYTES, _) => {
-                task.ok_or_else(|| table::wrong_kind(TaskObject::NAME))?.worker_bytes()
+            (PLANCAST_PART_TASK_PARAMS, _) => {
+                task.ok_or_else(|| table::wrong_kind(TaskObject::NAME))?.task_params()
             }
             _ => Err(invalid(format!("{part} is not a stage's number or a PLANCAST_PART_ value"))),
         };
@@ -133,7 +133,7 @@ pub extern "C" fn plancast_count_stages(
     handle: plancast_handle,
     count: Option<&mut MaybeUninit<usize>>,
 ) -> plancast_status {
-    call(|| give(count, || with_view(handle, |view, _| view.plan()?.stages())))
+    call(|| give(count, || with_view(handle, |view, _| view.plan()?.stage_count())))
 }
 
 /// How many workers, on all hosts, run `stage` in the round of a view or task.
@@ -143,5 +143,5 @@ pub extern "C" fn plancast_count_workers(
     stage: u32,
     count: Option<&mut MaybeUninit<u32>>,
 ) -> plancast_status {
-    call(|| give(count, || with_view(handle, |view, _| view.round()?.workers(StageId(stage)))))
+    call(|| give(count, || with_view(handle, |view, _| view.round()?.worker_count(StageId(stage)))))
 }

@@ -216,7 +216,7 @@ pub extern "C" fn plancast_task_succeed(
                 Ok(()) => task.succeed(&data)?,
                 Err(error) => return task.fail(error.clone()).and(Err(error)),
             },
-            Work::Local(task, _) => task.succeed(&data),
+            Work::Local(task, _) => task.succeed(&data)?,
         }
         Ok(())
     })
@@ -240,7 +240,7 @@ pub unsafe extern "C" fn plancast_task_fail(
         }
         match take(task)? {
             Work::Worker(task) => task.fail(failure)?,
-            Work::Local(task, _) => task.fail(failure),
+            Work::Local(task, _) => task.fail(failure)?,
         }
         Ok(())
     })

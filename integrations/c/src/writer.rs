@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use plancast::{Error, ErrorKind, Keep, Key, Plan, Result, Store, Writer};
+use plancast::{Error, ErrorKind, Keep, Key, Plan, Result, Session, Store, Writer};
 
 use crate::args::{
     Growable, Text, array, check_flags, deadline, give, invalid, plancast_bytes, plancast_key,
@@ -161,7 +161,7 @@ pub extern "C" fn plancast_writer_own_session(
     origin: u64,
     session: u64,
 ) -> plancast_status {
-    call(|| table::get::<Writer>(writer)?.own_session(origin, session))
+    call(|| table::get::<Writer>(writer)?.own_session(Session::new(session).with_origin(origin)))
 }
 
 /// Cancels every entry of the session that this writer published.
@@ -175,6 +175,7 @@ pub extern "C" fn plancast_writer_end_session(
 ) -> plancast_status {
     call(|| {
         let writer = table::get::<Writer>(writer)?;
-        writer.end_session(origin, session, &reason.prose(), deadline(timeout_ms))
+        let session = Session::new(session).with_origin(origin);
+        writer.end_session(session, &reason.prose(), deadline(timeout_ms))
     })
 }

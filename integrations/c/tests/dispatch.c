@@ -103,7 +103,7 @@ static void a_task_reads_every_part_and_its_outcome_comes_back(void) {
     uint32_t workers;
     link_up();
     plancast_round round = scan_round(1, 0);
-    OK(plancast_round_worker_bytes(round, SCAN, 0, text("files")));
+    OK(plancast_round_task_params(round, SCAN, 0, text("files")));
     plancast_query query = dispatch(round);
     plancast_task task = next_task();
     OK(plancast_task_assignment(task, &assignment));
@@ -113,7 +113,7 @@ static void a_task_reads_every_part_and_its_outcome_comes_back(void) {
     REQUIRE(part_is(task, PLANCAST_PART_COMMON, "common"));
     REQUIRE(part_is(task, PLANCAST_PART_PARAMS, "params"));
     REQUIRE(part_is(task, PLANCAST_PART_CONTEXT, "snapshot"));
-    REQUIRE(part_is(task, PLANCAST_PART_WORKER_BYTES, "files"));
+    REQUIRE(part_is(task, PLANCAST_PART_TASK_PARAMS, "files"));
     FAILS(plancast_query_outcome(query, 0, &outcome), PLANCAST_INVALID_INPUT, "done");
 
     OK(plancast_read(task, SCAN, &stage));
@@ -197,7 +197,7 @@ static void the_end_of_a_slice_differs_from_the_querys_limit(void) {
     plancast_query query = dispatch(round);
     REQUIRE(plancast_query_wait(query, 1, &done) == PLANCAST_OK && !done);
     REQUIRE(plancast_query_wait_published(query, 1, &done) == PLANCAST_OK && !done);
-    OK(plancast_query_set_limit(query, 1));
+    OK(plancast_query_set_deadline(query, 1));
     REQUIRE(plancast_query_wait_published(query, LONG_MS, &done) == PLANCAST_TIMED_OUT);
     REQUIRE(plancast_query_wait(query, LONG_MS, &done) == PLANCAST_TIMED_OUT);
 }

@@ -81,7 +81,7 @@ static void structs_of_older_and_newer_programs_are_understood(void) {
     OK(publish(1, &older));
     OK(publish(2, &newer.known));
     newer.later = 1; /* cppcheck-suppress unreadVariable */
-    FAILS(publish(3, &newer.known), PLANCAST_VERSION, "upgrade");
+    FAILS(publish(3, &newer.known), PLANCAST_WRONG_VERSION, "upgrade");
     FAILS(publish(3, &(plancast_keep){.claims = 1}), PLANCAST_INVALID_INPUT, "sizeof(plancast_keep)");
     OK(plancast_store_usage(store, &brief));
     REQUIRE(brief.used_bytes > 0 && brief.entries == 99);

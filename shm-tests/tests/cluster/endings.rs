@@ -30,7 +30,7 @@ fn readers_that_arrive_after_a_failure_all_see_the_first_cause() -> Outcome {
     let round = cluster.on(0, 0).readers(cluster[1].host, Keep::claims(3));
     let query = cluster.start(&plan(&[Pause, Fail]), round);
     let key = query.key();
-    query.published(PATIENCE)?;
+    query.wait_published(PATIENCE)?;
     cluster[0].workers[0].proceed();
     assert_fails(query.wait(), ErrorKind::Failed, "division by zero");
     cluster.coordinator.cancel(key, "an afterthought")?;
@@ -96,7 +96,7 @@ fn a_deadline_can_be_renewed_or_lifted() -> Outcome {
     });
     cluster[0].writer.resume();
     cluster.workers().for_each(Worker::started);
-    assert!(!queries[0].wait_until(FIRST_DEADLINE + Duration::from_millis(300))?);
+    assert!(!queries[0].wait_done(FIRST_DEADLINE + Duration::from_millis(300))?);
     for query in queries {
         query.finish();
         assert_eq!(returned(query.wait()?), ["so far"]);
@@ -125,7 +125,7 @@ fn one_call_ends_everything_of_a_session_and_nothing_of_another() -> Outcome {
     let theirs = cluster.start(&plan, other_session.place(FIRST, site.host, [1]));
     cluster.workers().for_each(Worker::started);
 
-    cluster.coordinator.end_session(cluster.coordinator.origin(), 1, "logged out")?;
+    cluster.coordinator.end_session(cluster.coordinator.session(1), "logged out")?;
     assert_fails(ours.wait(), ErrorKind::Cancelled, "logged out");
     site.workers[0].stopped_by(ErrorKind::Cancelled, "logged out");
     theirs.finish();
@@ -140,7 +140,7 @@ fn another_coordinator_can_end_a_sessions_running_tasks() -> Outcome {
     let cluster = Cluster::new(&[1]);
     let (query, other) = (cluster.hold(), coordinator(&cluster.setup));
     other.host(&cluster[0].address)?;
-    other.end_session(cluster.coordinator.origin(), 1, "terminated")?;
+    other.end_session(cluster.coordinator.session(1), "terminated")?;
     assert_fails(query.wait(), ErrorKind::Cancelled, "terminated");
     cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "terminated");
     Ok(())
@@ -166,7 +166,7 @@ fn closing_a_coordinator_waits_until_its_hosts_have_let_go() -> Outcome {
     let cluster = Cluster::new(&[0]);
     let plan = plan(&[]);
     let query = cluster.start(&plan, cluster.round().readers(cluster[0].host, Keep::lease()));
-    query.published(PATIENCE)?;
+    query.wait_published(PATIENCE)?;
     cluster[0].writer.stop();
     assert_fails(cluster.coordinator.close(BRIEFLY), ErrorKind::TimedOut, &cluster[0].address);
     cluster[0].writer.resume();

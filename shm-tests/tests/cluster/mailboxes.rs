@@ -113,7 +113,7 @@ fn files_go_after_every_kind_of_ending() {
         &|query| query.cancel("enough"),
         &|query| query.finish(),
         &|query| query.set_deadline(BRIEFLY),
-        &|_| cluster.coordinator.end_session(cluster.coordinator.origin(), 1, "bye").unwrap(),
+        &|_| cluster.coordinator.end_session(cluster.coordinator.session(1), "bye").unwrap(),
         &|_| site.workers[0].kill(),
     ];
     let producing = || {
@@ -129,7 +129,7 @@ fn files_go_after_every_kind_of_ending() {
         let query = cluster.start(&chain(&script), cluster.relay(&[0, 0, 0]));
         producing();
         end(&query);
-        assert!(query.wait_until(PATIENCE).unwrap());
+        assert!(query.wait_done(PATIENCE).unwrap());
     }
     site.empties();
 }
@@ -209,7 +209,7 @@ fn a_cancel_wakes_a_consumer_whose_source_is_stopped() {
             let (query, consumer) = (paused_consumer(&cluster, 1, steps), &cluster[1].workers[0]);
             cluster[0].writer.stop();
             consumer.proceed();
-            assert!(!query.wait_until(BRIEFLY).unwrap());
+            assert!(!query.wait_done(BRIEFLY).unwrap());
             query.cancel("enough");
             consumer.stopped_by(ErrorKind::Cancelled, "enough");
             cluster[0].writer.resume();

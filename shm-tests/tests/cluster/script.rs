@@ -169,11 +169,11 @@ fn perform(
         Step::ReleaseView => task.release_view(),
         Step::Echo => {
             let round = task.view()?.round()?;
-            let parts = [round.params()?, round.context()?, task.worker_bytes()?];
+            let parts = [round.params()?, round.context()?, task.task_params()?];
             return Ok(parts.map(|part| part.bytes()).concat());
         }
         Step::Rank => {
-            let width = task.view()?.round()?.workers(task.stage_id())?;
+            let width = task.view()?.round()?.worker_count(task.stage_id())?;
             return Ok(format!("{}/{width}", task.index()).into());
         }
         Step::Return(len) => return Ok(noise(len)),
@@ -182,8 +182,8 @@ fn perform(
         Step::Produce(to, batches) | Step::ProduceHeedlessly(to, batches) => {
             let mut output = task.output(StageId(to))?;
             for number in 0..batches {
-                for consumer in 0..output.partitions() {
-                    let bytes = batch(task.index(), consumer as u32, number);
+                for consumer in 0..output.partition_count() {
+                    let bytes = batch(task.index(), consumer, number);
                     let written = output.write(consumer, &bytes);
                     if matches!(step, Step::Produce(..)) {
                         written?;

@@ -23,7 +23,7 @@ fn singleton_and_direct_dispatch_stages_leave_other_hosts_alone() {
 fn a_coordinator_only_plan_sends_nothing() -> Outcome {
     let cluster = Cluster::new(&[1]);
     let query = cluster.start(&plan(&[]), cluster.round().place_in_coordinator(FIRST));
-    query.next_local(PATIENCE)?.unwrap().succeed(b"42");
+    query.next_local(PATIENCE)?.unwrap().succeed(b"42")?;
     assert_eq!(returned(query.wait()?), ["42"]);
     assert_eq!(cluster.coordinator.stats().bytes_sent, 0);
     Ok(())
@@ -113,7 +113,7 @@ fn a_large_plan_is_compressed_once_where_it_pays_and_stored_as_it_was() -> Outco
         let (plan, before) = (Plan::new(&bytes)?, cluster.coordinator.stats());
         let lease = |round: Round, site: &Site| round.readers(site.host, Keep::lease());
         let query = cluster.start(&plan, cluster.sites.iter().fold(cluster.round(), lease));
-        query.published(PATIENCE)?;
+        query.wait_published(PATIENCE)?;
         for site in &cluster.sites {
             assert!(site.store.reader()?.wait(query.key(), PATIENCE)?.bytes()? == bytes);
         }

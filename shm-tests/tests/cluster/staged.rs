@@ -93,7 +93,7 @@ fn a_coordinator_stage_takes_its_turn_and_reads_remote_mailboxes() -> Outcome {
     let task = query.next_local(PATIENCE)?.unwrap();
     let fetcher = Fetcher::new(cluster.setup.coordinator.load());
     assert_eq!(consume(&fetcher, &task.inputs(FIRST)?, 0, || {})?, 9);
-    task.succeed(b"gathered");
+    task.succeed(b"gathered")?;
     assert_eq!(returned(query.wait()?), ["", "", "", "gathered"]);
     Ok(())
 }

@@ -51,7 +51,7 @@ pub fn pending(link: &Link) -> Vec<u8> {
 pub fn carry(link: &Link, mut socket: &UnixStream, query: &Query) {
     loop {
         socket.write_all(&pending(link)).unwrap();
-        if query.wait_until(Duration::ZERO).unwrap() {
+        if query.wait_done(Duration::ZERO).unwrap() {
             return;
         }
         let mut bytes = [0; 4096];

@@ -6,7 +6,7 @@ use crate::prelude::*;
 fn each_worker_gets_its_task_once_over_tcp_and_over_a_unix_socket() {
     for setup in [Setup::default(), Setup::unix()] {
         let cluster = Cluster::with(setup, &[2, 1]);
-        let round = cluster.everywhere().params("p").context("c").worker_bytes(FIRST, 1, "w");
+        let round = cluster.everywhere().params("p").context("c").task_params(FIRST, 1, "w");
         assert_eq!(cluster.run(&plan(&[Echo, Rank]), round), ["pc0/3", "pcw1/3", "pc2/3"]);
     }
 }
@@ -33,7 +33,7 @@ fn queued_tasks_wait_for_their_worker_and_run_in_order() -> Outcome {
     let worker = cluster.start_worker(0, 4);
     for query in [first, last] {
         worker.paused();
-        assert!(!query.wait_until(Duration::ZERO)?);
+        assert!(!query.wait_done(Duration::ZERO)?);
         worker.proceed();
         query.wait()?;
     }
@@ -90,7 +90,7 @@ fn a_worker_that_has_released_its_view_holds_no_entry_and_still_hears_a_cancel()
     let cluster = Cluster::new(&[1]);
     let query = cluster.start(&plan(&[ReleaseView, Hold]), cluster.on(0, 0));
     cluster[0].workers[0].started();
-    assert!(cluster[0].store.stat()?.entries.iter().all(|entry| entry.key.parts().is_none()));
+    assert!(cluster[0].store.stat()?.entries.iter().all(|entry| entry.key.is_digest()));
     query.cancel("enough");
     cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "enough");
     Ok(())

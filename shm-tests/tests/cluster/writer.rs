@@ -29,10 +29,10 @@ impl Secrets {
         }
         if let Some(path) = &self.identity {
             let [chain, key] = ["crt", "key"].map(|kind| path.with_extension(kind));
-            credentials = credentials.identity(chain, key).unwrap();
+            credentials = credentials.identity_files(chain, key).unwrap();
         }
         if let Some(path) = &self.trust {
-            credentials = credentials.trust(path.with_extension("crt")).unwrap();
+            credentials = credentials.trust_file(path.with_extension("crt")).unwrap();
         }
         credentials
     }

@@ -124,7 +124,11 @@ fn a_wait_for_an_absent_writer_says_that_nothing_was_published() -> Outcome {
     let scene = Scene::new();
     let reader = scene.store().reader()?;
     assert_fails(reader.wait(KEY, BRIEFLY), ErrorKind::TimedOut, "nothing was published");
-    assert_fails(reader.poll(KEY, BRIEFLY, BRIEFLY), ErrorKind::TimedOut, "nothing was published");
+    assert_fails(
+        reader.wait_polling(KEY, BRIEFLY, BRIEFLY),
+        ErrorKind::TimedOut,
+        "nothing was published",
+    );
     Ok(())
 }
 

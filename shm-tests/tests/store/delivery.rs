@@ -31,7 +31,7 @@ fn a_polling_reader_finds_a_later_publish() -> Outcome {
     let reader = scene.spawn(|me| {
         let reader = me.store().reader()?;
         assert!(reader.try_view(KEY)?.is_none());
-        assert_eq!(verify(&reader.poll(KEY, Duration::from_millis(1), PATIENCE)?), SMALL);
+        assert_eq!(verify(&reader.wait_polling(KEY, Duration::from_millis(1), PATIENCE)?), SMALL);
         Ok(())
     });
     scene.await_waiter(&reader);

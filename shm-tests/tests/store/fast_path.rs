@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use plancast::{Keep, Reader};
+use plancast::{Keep, Reader, Session};
 use shm_tests::*;
 
 use crate::actors::*;
@@ -23,7 +23,7 @@ fn status_of(len: usize, body: Body) -> i32 {
     if status == 0 {
         assert_eq!(scene.keys(), [key(2)], "the last releases were among those watched");
     }
-    writer.end_session(0, 1, "done", PATIENCE).unwrap();
+    writer.end_session(Session::new(1), "done", PATIENCE).unwrap();
     status
 }
 
@@ -32,7 +32,7 @@ fn take_and_release(reader: &Reader) {
     let views = [
         reader.try_view(key(0)).unwrap().unwrap(),
         reader.wait(key(0), PATIENCE).unwrap(),
-        reader.poll(key(0), Duration::ZERO, PATIENCE).unwrap(),
+        reader.wait_polling(key(0), Duration::ZERO, PATIENCE).unwrap(),
         reader.wait(key(1), PATIENCE).unwrap(),
         reader.wait(key(2), PATIENCE).unwrap(),
     ];

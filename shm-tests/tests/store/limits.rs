@@ -74,7 +74,7 @@ fn signals_throughout_a_wait_neither_shorten_nor_lengthen_it() {
         let reserve = |key| writer.reserve(key, HUGE, Keep::claims(1).wait_for_space(), WAIT);
         let _all_the_room = reserve(key(1))?;
         assert_lasts(ErrorKind::TimedOut, || reader.wait(KEY, WAIT));
-        assert_lasts(ErrorKind::TimedOut, || reader.poll(KEY, WAIT / 5, WAIT));
+        assert_lasts(ErrorKind::TimedOut, || reader.wait_polling(KEY, WAIT / 5, WAIT));
         assert_lasts(ErrorKind::TimedOut, || inbox.next(WAIT));
         assert_lasts(ErrorKind::Full, || reserve(key(2)));
         Ok(())

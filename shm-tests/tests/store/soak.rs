@@ -13,7 +13,7 @@ use nix::sys::signal::{SigEvent, SigevNotify, Signal, kill};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::time::ClockId;
-use plancast::{Keep, Reader, Store, View, Writer};
+use plancast::{Keep, Reader, Session, Store, View, Writer};
 use shm_tests::*;
 
 use crate::actors::tolerate;
@@ -178,7 +178,7 @@ fn write(writer: &Writer, tally: &Tally, dice: &mut Dice) {
         1 => writer.revoke(old, None).map(drop),
         2 => writer.end_lease(old).map(drop),
         3 => writer.reserve(old, len as usize, keep, DEADLINE).map(drop),
-        4 => writer.own_session(0, 1),
+        4 => writer.own_session(Session::new(1)),
         _ => {
             let key = key(tally[KEYS].fetch_add(1, Relaxed));
             writer.publish(key, &content(key, len as usize), keep, DEADLINE)

@@ -1,6 +1,6 @@
 //! Writers that own a session or a store, and those that replace them.
 
-use plancast::{ErrorKind, Keep, Key};
+use plancast::{ErrorKind, Keep, Key, Session};
 use shm_tests::*;
 
 use crate::actors::*;
@@ -9,7 +9,7 @@ use crate::actors::*;
 fn owner(scene: &Scene, whole_store: bool) -> Process {
     let owner = scene.spawn(|me| {
         let writer = me.store().writer()?;
-        if me.recv() { writer.own_store() } else { writer.own_session(0, 1) }?;
+        if me.recv() { writer.own_store() } else { writer.own_session(Session::new(1)) }?;
         me.pause();
         Ok(())
     });
@@ -29,7 +29,7 @@ fn the_death_of_an_owner_ends_waits_for_its_keys_until_a_successor_comes() -> Ou
         assert_eq!(reader.try_view(Key::new(2, 0, 0)).is_err(), whole_store);
 
         let successor = scene.store().writer()?;
-        successor.own_session(0, 1)?;
+        successor.own_session(Session::new(1))?;
         assert!(reader.try_view(KEY)?.is_none());
         publish(&successor, KEY, SMALL, 1);
         verify(&reader.wait(KEY, PATIENCE)?);
@@ -64,16 +64,16 @@ fn an_old_writers_clean_up_cannot_touch_its_successors_entries() -> Outcome {
         let scene = Scene::new();
         let old = scene.spawn(|me| {
             let writer = me.store().writer()?;
-            writer.own_session(0, 1)?;
+            writer.own_session(Session::new(1))?;
             writer.publish(key(9), "old", Keep::lease(), PATIENCE)?;
             drop(writer.reserve(KEY, SMALL, Keep::lease(), PATIENCE)?);
             me.pause();
             assert!(!writer.end_lease(KEY)?);
-            Ok(writer.end_session(0, 1, "exiting", PATIENCE)?)
+            Ok(writer.end_session(Session::new(1), "exiting", PATIENCE)?)
         });
         old.paused();
         let (successor, reader) = (scene.store().writer()?, scene.store().reader()?);
-        successor.own_session(0, 1)?;
+        successor.own_session(Session::new(1))?;
         successor.publish(KEY, &content(KEY, SMALL), Keep::lease(), PATIENCE)?;
         publish(&successor, key(1), SMALL, 1);
         let unfinished = successor.reserve(key(2), 0, Keep::claims(1), PATIENCE)?;

@@ -26,7 +26,7 @@ use query::Query;
 pub(crate) type QueryId = u64;
 
 /// What a [`Coordinator`](crate::Coordinator) has done, and what it holds now.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CoordinatorStats {
     /// How many times a whole plan has been sent to a host.
@@ -36,8 +36,10 @@ pub struct CoordinatorStats {
     /// Protocol bytes read, from all hosts.
     pub bytes_received: u64,
     /// Plans hashed. It is once per plan, whatever the number of hosts.
+    #[doc(hidden)]
     pub plans_hashed: u64,
     /// Chunks of 64 KiB put through the compressor. It is at most once each.
+    #[doc(hidden)]
     pub chunks_compressed: u64,
     /// Queries whose handles exist now.
     pub queries: usize,
@@ -126,7 +128,7 @@ impl Dispatcher {
                     if (VERSIONS.oldest..=VERSIONS.newest).contains(&version) => {}
                 Some(Body::Welcome(version)) => {
                     return Err(error!(
-                        Version,
+                        WrongVersion,
                         "the writer chose protocol version {version}, which was not offered"
                     ));
                 }
@@ -150,9 +152,9 @@ impl Dispatcher {
         Ok(())
     }
 
-    pub(crate) fn end_session(&mut self, origin: u64, session: u64, reason: &str) -> Result<()> {
-        let key = round_key(Key::new(session, 0, 0).with_origin(origin))?;
-        self.abort_where(|query| query.key.in_session(origin, session), &cancelled(reason));
+    pub(crate) fn end_session(&mut self, session: crate::Session, reason: &str) -> Result<()> {
+        let key = round_key(Key::new(session.number(), 0, 0).with_origin(session.origin()))?;
+        self.abort_where(|query| query.key.session() == Some(session), &cancelled(reason));
         self.broadcast(&Body::EndSession(Cancel { key, reason: brief(reason) }));
         Ok(())
     }

@@ -30,7 +30,7 @@ pub(super) struct Query {
     pub(super) common: Bytes,
     pub(super) schedule: Schedule,
     pub(super) mailboxes: Option<Mailboxes>,
-    pub(super) worker_bytes: HashMap<(StageId, u32), Blob>,
+    pub(super) task_params: HashMap<(StageId, u32), Blob>,
     /// The hosts with keyed readers, and those of them that have not published yet.
     pub(super) keyed: BTreeSet<Host>,
     pub(super) unpublished: BTreeSet<Host>,
@@ -132,15 +132,14 @@ impl Dispatcher {
         };
         let (is_consequence, outcome) =
             (failure.is_consequence, &query.schedule.tasks[task].outcome);
-        let error = match outcome.host {
+        let error = match outcome.host.zip(outcome.worker) {
             None => {
                 Error::of_task(format_args!("stage {} in the coordinator", outcome.stage), failure)
             }
-            Some(host) => Error::of_task(
-                format_args!("stage {} on worker {}", outcome.stage, outcome.worker),
-                failure,
-            )
-            .on_host(&self.hosts[host.index].name),
+            Some((host, worker)) => {
+                Error::of_task(format_args!("stage {} on worker {worker}", outcome.stage), failure)
+                    .on_host(&self.hosts[host.index].name)
+            }
         };
         if !is_consequence {
             return self.abort(id, error);

@@ -70,7 +70,7 @@ impl Dispatcher {
             locals_left: schedule.groups.iter().map(|group| group.local.len()).sum(),
             schedule,
             mailboxes,
-            worker_bytes: round.worker_bytes,
+            task_params: round.task_params,
             keyed: round.readers.keys().copied().collect(),
             unpublished: round.readers.keys().copied().collect(),
             contacted: BTreeSet::new(),
@@ -131,8 +131,9 @@ impl Dispatcher {
                     message::Task {
                         stage: stage.0,
                         index,
-                        worker,
-                        bytes: query.worker_bytes.remove(&(stage, index)),
+                        // Only a task in the coordinator has none.
+                        worker: worker.unwrap_or_default(),
+                        bytes: query.task_params.remove(&(stage, index)),
                         inputs: Handle::encode_all(&task.inputs),
                     }
                 };
@@ -148,7 +149,7 @@ impl Dispatcher {
             return Err(error!(
                 TooLarge,
                 "one host's share of the round is {size} bytes, over the limit of {MAX_CONTROL_BYTES}; \
-                 move what is large from parameters or worker bytes into the plan"
+                 move what is large from parameters or task parameters into the plan"
             ));
         }
         starts.into_iter().for_each(|(host, start)| self.send_start(id, host, start));
@@ -175,7 +176,7 @@ impl Dispatcher {
 fn schedule(plan: &WirePlan, round: &mut Round) -> Result<Schedule> {
     round.mistake.take().map_or(Ok(()), Err)?;
     let (view, placed) = (plan.plan.view(), Vec::from_iter(round.placement.keys().copied()));
-    let stages = view.stages()?;
+    let stages = view.stage_count()?;
     if let Some(stage) = placed.last().filter(|stage| stage.0 as usize >= stages) {
         let noun = if stages == 1 { "stage" } else { "stages" };
         return Err(error!(
@@ -195,7 +196,7 @@ fn schedule(plan: &WirePlan, round: &mut Round) -> Result<Schedule> {
     let is_stray = |(stage, index): &&(_, u32)| {
         round.placement.get(stage).is_none_or(|places| places.len() <= *index as usize)
     };
-    if let Some((stage, index)) = round.worker_bytes.keys().find(is_stray) {
+    if let Some((stage, index)) = round.task_params.keys().find(is_stray) {
         return Err(error!(
             InvalidInput,
             "the round has bytes for task {index} of stage {stage}, which is not placed"

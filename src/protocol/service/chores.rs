@@ -2,12 +2,12 @@
 
 use super::{LOCK_PATIENCE, Service};
 use crate::store::Cause;
-use crate::{ErrorKind, Key};
+use crate::{ErrorKind, Key, Session};
 
 /// Work that needs the writers' lock, and so may have to wait for a stopped writer.
 pub(super) enum Chore {
     Verdict(Key, Cause, String),
-    EndSession((u64, u64), String),
+    EndSession(Session, String),
 }
 
 impl Service {
@@ -24,8 +24,8 @@ impl Service {
                 Chore::Verdict(key, cause, reason) => {
                     self.writer.condemn(*key, *cause, reason, LOCK_PATIENCE.into())
                 }
-                Chore::EndSession((origin, session), reason) => {
-                    self.writer.end_session(*origin, *session, reason, LOCK_PATIENCE)
+                Chore::EndSession(session, reason) => {
+                    self.writer.end_session(*session, reason, LOCK_PATIENCE)
                 }
             };
             match done {

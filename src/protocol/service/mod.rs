@@ -39,7 +39,7 @@ const MAX_UNREAD_MESSAGES: usize = 100_000;
 pub struct Peer(pub(crate) u64);
 
 /// What a [`Service`] has done, and what it holds now.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ServiceStats {
     /// Coordinators connected now.
@@ -172,7 +172,7 @@ impl Service {
     /// Takes the next bytes from a coordinator, split anywhere.
     ///
     /// # Errors
-    /// `Protocol` or `Version`: [`transmit`](Self::transmit) the refusal if you can, then
+    /// `Protocol` or `WrongVersion`: [`transmit`](Self::transmit) the refusal if you can, then
     /// [`disconnect`](Self::disconnect). Other peers are not affected. `NotFound`; `Forked`.
     pub fn receive(&mut self, peer: Peer, bytes: &[u8]) -> Result<()> {
         self.read_from(peer, &mut Unblocked(bytes))
@@ -310,7 +310,7 @@ impl Service {
         let version = theirs.newest.min(VERSIONS.newest);
         if version < theirs.oldest.max(VERSIONS.oldest) {
             return Err(error!(
-                Version,
+                WrongVersion,
                 "no protocol version in common: the coordinator speaks {} to {}, the writer {} to {}; \
                  upgrade the older one",
                 theirs.oldest,

@@ -65,13 +65,13 @@ impl Service {
     }
 
     /// The sender has stopped its own queries, but the session may be another coordinator's.
-    pub(super) fn end_session(&mut self, (origin, session): (u64, u64), reason: String) {
-        let running = self.keys.iter().filter(|(key, _)| key.in_session(origin, session));
+    pub(super) fn end_session(&mut self, session: crate::Session, reason: String) {
+        let running = self.keys.iter().filter(|(key, _)| key.session() == Some(session));
         for id in running.map(|(_, id)| *id).collect::<Vec<_>>() {
             self.fail(id, &error!(Cancelled, "{reason}"));
             self.stop(id, How::Cancel, &reason);
         }
-        self.chore(Chore::EndSession((origin, session), reason));
+        self.chore(Chore::EndSession(session, reason));
     }
 
     pub(super) fn on_renew(&mut self, peer: Peer, renew: Renew) {

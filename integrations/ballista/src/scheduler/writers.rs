@@ -31,7 +31,7 @@ pub(super) struct Writers {
 impl Writers {
     pub async fn new(options: LauncherBuilder) -> Result<Self> {
         // The plans are compressed already.
-        let coordinator = Coordinator::builder().compress(false).credentials(options.credentials);
+        let coordinator = Coordinator::builder().no_compression().credentials(options.credentials);
         let writers = Self {
             coordinator: coordinator.build()?,
             port: options.writer_port,
@@ -151,7 +151,7 @@ impl Writer {
     /// Waits until the host's executors can read the plan.
     pub async fn published(&self, lease: &Lease) -> Result<()> {
         let (query, timeout) = (lease.query.clone(), self.timeout);
-        let wait = || blocking(move || query.published(timeout));
+        let wait = || blocking(move || query.wait_published(timeout));
         self.in_time(lease.published.get_or_try_init(wait)).await.copied()
     }
 

@@ -63,7 +63,7 @@ impl Rig {
 
     fn run(&mut self, len: usize, give_up: &dyn Fn() -> bool) -> Result<()> {
         let query = self.dispatch(PARTNER, len)?;
-        let has_ended = || query.wait_until(Duration::ZERO).unwrap();
+        let has_ended = || query.wait_done(Duration::ZERO).unwrap();
         self.step_until("the query ends", || has_ended() || give_up());
         if has_ended() {
             assert_eq!(query.wait()?.tasks[0].data, content(KEY, len));

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use nix::sys::wait::{WaitStatus, waitpid};
-use plancast::{Keep, Key, Store, Writer};
+use plancast::{Keep, Key, Session, Store, Writer};
 use shm_tests::*;
 
 use super::{KEYS, MAX_OVERFLOW, STORE_BYTES, tasks};
@@ -50,7 +50,7 @@ fn create(store: &Store, arm: &dyn Fn()) -> Outcome {
 fn publish(store: &Store, arm: &dyn Fn()) -> Outcome {
     arm();
     let writer = store.writer()?;
-    writer.own_session(0, 1)?;
+    writer.own_session(Session::new(1))?;
     put(&writer, KEY, SMALL, Keep::claims(2));
     put(&writer, key(1), OVERFLOWS, Keep::named([0, 1]));
     // A digest leaves no tombstone, so the next publish puts its entry first in the queue.
@@ -73,7 +73,7 @@ fn cancel(store: &Store, arm: &dyn Fn()) -> Outcome {
     writer.cancel(KEY, "before its publish", PATIENCE)?;
     writer.fail(key(1), "after its publish", PATIENCE)?;
     writer.revoke(key(2), None)?;
-    Ok(writer.end_session(0, 1, "the session ended", PATIENCE)?)
+    Ok(writer.end_session(Session::new(1), "the session ended", PATIENCE)?)
 }
 
 fn read(store: &Store, arm: &dyn Fn()) -> Outcome {
@@ -120,6 +120,6 @@ fn recover(store: &Store, arm: &dyn Fn()) -> Outcome {
 fn sweep(store: &Store, arm: &dyn Fn()) -> Outcome {
     let reader = store.reader()?;
     arm();
-    tolerate(reader.poll(key(KEYS), Duration::from_millis(20), Duration::from_millis(300)));
+    tolerate(reader.wait_polling(key(KEYS), Duration::from_millis(20), Duration::from_millis(300)));
     Ok(())
 }
