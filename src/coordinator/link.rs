@@ -13,6 +13,9 @@ use crate::{Host, Result};
 /// order and without loss, split however you like. [`Coordinator::set_waker`] says when to transmit.
 ///
 /// Dropping the last clone retires the host: its queries fail, and rounds can no longer name it.
+/// In a forked child its methods give `Forked` or do nothing.
+///
+/// [`Service`](crate::Service) has an example of both ends.
 #[derive(Clone, Debug)]
 pub struct Link(Arc<Linked>);
 
@@ -33,7 +36,7 @@ impl Link {
         Self(Arc::new(Linked { coordinator: coordinator.clone(), host }))
     }
 
-    /// The host, for placing stages.
+    /// The host, for placing stages. It does not keep the link alive, and is retired with it.
     pub fn host(&self) -> Host {
         self.0.host
     }

@@ -71,21 +71,25 @@ impl CoordinatorBuilder {
 /// methods give `Forked` or do nothing. Until such a child exits or calls `exec`, it keeps the
 /// connections open, so hosts cannot see the parent die.
 ///
-/// ```no_run
-/// # #[cfg(feature = "net")] {
-/// use std::time::Duration;
+/// ```
 /// use plancast::{Coordinator, Plan, Round};
 ///
+/// # #[cfg(feature = "net")] {
+/// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
+/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # (0..8).try_for_each(|id| cluster.worker(id))?;
+/// # let socket = &cluster.socket;
 /// let coordinator = Coordinator::builder().build()?;
-/// let host = coordinator.host("/run/engine/writer.sock")?;
+/// let host = coordinator.host(socket)?; // A server's address, with workers 0 to 7 behind it.
 ///
 /// let mut plan = Plan::builder();
 /// let scan = plan.stage("scan orders")?;
 /// let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, 0..8);
-/// let outcomes = coordinator.dispatch(&plan.build()?, round, Duration::from_secs(30))?.wait()?;
+/// let outcomes = coordinator.dispatch(&plan.build()?, round, patience)?.wait()?;
 /// assert_eq!(outcomes.tasks.len(), 8);
+/// assert_eq!(coordinator.stats().plan_transfers, 1);
 /// # }
-/// # Ok::<(), plancast::Error>(())
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
 pub struct Coordinator(Arc<Driver>);
@@ -132,7 +136,10 @@ impl Coordinator {
     }
 
     /// A host whose bytes the engine carries itself. Errors call it `name`, and remote mailboxes
-    /// are fetched from there if it is an address. The host lasts as long as the link.
+    /// are fetched from there if it is an address.
+    ///
+    /// Keep the link while its host is in use. Dropping the last clone retires the host: its queries
+    /// fail with `Unreachable`, and rounds can no longer name it.
     ///
     /// # Errors
     /// `Forked`.
@@ -149,9 +156,11 @@ impl Coordinator {
     /// Starts a round of `plan`, without waiting for any host. `deadline` covers the whole query.
     ///
     /// # Errors
-    /// `InvalidInput` if the round is empty, does not fit the plan, or has groups that cannot be ordered;
-    /// `TooLarge` if one host's share of it passes 32 MiB; `Busy` if a host has 64 MiB unread,
-    /// or 4 MiB and has read nothing for a second. Nothing has been sent then.
+    /// `InvalidInput` if the round is empty, has a digest for its key, does not fit the plan, has
+    /// groups that cannot be ordered, or names a host of another coordinator or of a dropped
+    /// [`Link`], and after [`close`](Self::close); `TooLarge` if one host's share of it passes 32 MiB;
+    /// `Busy` if a host has 64 MiB unread, or 4 MiB and has read nothing for a second. Nothing has
+    /// been sent then.
     /// What goes wrong on a host is reported by the [`Query`].
     pub fn dispatch(
         &self,

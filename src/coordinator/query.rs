@@ -14,6 +14,31 @@ use crate::{Deadline, Error, ErrorKind, Failure, Key, Outcomes, Partition, Resul
 ///
 /// It is also a future with the result of [`wait`](Self::wait), for any async runtime. Something
 /// must then drive the coordinator: its thread, or calls of [`Coordinator::step`].
+///
+/// In a forked child its methods give `Forked` or do nothing.
+///
+/// ```
+/// # use plancast::{ErrorKind, Plan, Round};
+/// # #[cfg(feature = "net")] {
+/// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
+/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
+/// # let (mut inbox, mut plan) = (store.inbox(4)?, Plan::builder());
+/// # let (scan, plan) = (plan.stage("scan orders")?, plan.build()?);
+/// let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [4]);
+/// let query = coordinator.dispatch(&plan, round, patience)?;
+/// let task = inbox.next(patience)?; // In the worker.
+///
+/// query.finish(); // The LIMIT has been reached.
+///
+/// // The worker hears of it, and ends early.
+/// assert_eq!(task.sleep(patience).unwrap_err().kind(), ErrorKind::Finished);
+/// task.succeed(b"10 rows")?;
+///
+/// assert_eq!(query.wait()?.tasks[0].data, b"10 rows");
+/// # }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping a query cancels it"]
 pub struct Query {
@@ -139,6 +164,23 @@ impl Drop for Query {
 
 /// A stage whose turn has come to run in the coordinator's process. Dropping it unfinished fails
 /// the query.
+///
+/// ```
+/// # use plancast::{Coordinator, Plan, Round};
+/// # let patience = std::time::Duration::from_secs(30);
+/// let coordinator = Coordinator::builder().build()?;
+/// let mut plan = Plan::builder();
+/// let (gather, plan) = (plan.stage("gather")?, plan.build()?);
+/// let round = Round::new(coordinator.key(7, 1, 0)).place_in_coordinator(gather);
+///
+/// let query = coordinator.dispatch(&plan, round, patience)?;
+/// while let Some(task) = query.next_local(patience)? {
+///     assert_eq!(plan.view().stage(task.stage_id())?.bytes(), b"gather");
+///     task.succeed(b"1 row")?;
+/// }
+/// assert_eq!(query.wait()?.tasks[0].data, b"1 row");
+/// # Ok::<(), plancast::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct LocalTask {
     coordinator: Coordinator,

@@ -83,6 +83,25 @@ kinds! {
 /// A failure, with a message that gives the cause and, where there is one, the remedy.
 ///
 /// A message can quote text from another process. Escape it before it reaches a terminal.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use plancast::{ErrorKind, Key};
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// # let patience = std::time::Duration::from_secs(30);
+/// # let (reader, writer, key) = (store.reader()?, store.writer()?, Key::new(7, 1, 0));
+/// let error = reader.wait(key, Duration::ZERO).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::TimedOut);
+///
+/// writer.fail(key, "the planner ran out of memory", patience)?;
+/// let error = reader.wait(key, patience).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Failed);
+/// assert!(error.to_string().contains("the planner ran out of memory"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// [`Task`](crate::Task) has an example of one that carries a worker's [`Failure`].
 #[derive(Clone)]
 pub struct Error(Box<Inner>);
 

@@ -49,6 +49,22 @@ const PATIENCE: Duration = Duration::from_millis(20);
 /// # Panics
 ///
 /// If a fetch panics, the panic resumes in the call of `next` that asks for that batch.
+///
+/// # Examples
+///
+/// ```
+/// use plancast::lookahead::{Lookahead, Pool};
+/// use plancast::{Error, ErrorKind};
+///
+/// let pages = (0..).map(Ok::<u32, Error>);
+/// let mut pages = Lookahead::builder(pages).spawner(Pool::new(1)).build();
+/// assert_eq!(pages.next().transpose()?, Some(0));
+///
+/// pages.canceller().cancel();
+/// assert_eq!(pages.next().unwrap().unwrap_err().kind(), ErrorKind::Cancelled);
+/// assert!(pages.next().is_none());
+/// # Ok::<(), plancast::Error>(())
+/// ```
 pub struct Lookahead<T, E = Error> {
     slot: Arc<Slot<T, E>>,
     spawner: Option<Box<dyn Spawner>>,

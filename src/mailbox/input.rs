@@ -7,6 +7,8 @@ use crate::error::error;
 use crate::{Error, Result};
 
 /// One committed mailbox: what one producer wrote for this task.
+///
+/// It can be read until that task ends. [`Output`](crate::Output) has an example.
 #[derive(Clone, Debug)]
 pub struct Partition {
     pub(crate) handle: Handle,
@@ -32,8 +34,8 @@ impl Partition {
     /// Reads a local partition. With the `net` feature, `Fetcher::open` reads any.
     ///
     /// # Errors
-    /// `InvalidInput` if it is on another host; `NotFound` if its file is gone; those of
-    /// [`Task::check`](crate::Task::check).
+    /// `InvalidInput` if it is on another host; `NotFound` if its file is gone; `Damaged` if its
+    /// size has changed; those of [`Task::check`](crate::Task::check).
     pub fn open_local(&self) -> Result<Batches> {
         self.exchange.check()?;
         if !self.is_local() {
@@ -92,8 +94,8 @@ impl Batches {
     /// The next batch, after verifying its checksum, or `None` at the end.
     ///
     /// # Errors
-    /// `Damaged` for a truncated or altered file; `Unreachable` if its host is lost; those of
-    /// [`Task::check`](crate::Task::check).
+    /// `Damaged` for a truncated or altered file; `WrongVersion`; `Unreachable` if its host is lost;
+    /// `InvalidInput` once the task has ended; those of [`Task::check`](crate::Task::check).
     pub fn next_batch(&mut self) -> Result<Option<&[u8]>> {
         self.exchange.check()?;
         self.failure.clone().map_or(Ok(()), Err)?;

@@ -8,6 +8,34 @@ use crate::{ErrorKind, Result};
 ///
 /// Nobody sees a partition before [`commit`](Self::commit); dropping this instead removes them. It
 /// keeps a file open for each.
+///
+/// ```
+/// # use plancast::{Edge, Plan, Round};
+/// # #[cfg(feature = "net")] {
+/// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
+/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
+/// # let (mut producer, mut consumer) = (store.inbox(0)?, store.inbox(1)?);
+/// # let mut plan = Plan::builder();
+/// # let (scan, sort) = (plan.stage("scan orders")?, plan.stage("sort")?);
+/// plan.edge(scan, sort, Edge::Materialized);
+/// let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [0]).place(sort, host, [1]);
+/// let query = coordinator.dispatch(&plan.build()?, round.staged(), patience)?;
+///
+/// let task = producer.next(patience)?;
+/// let mut output = task.output(sort)?;
+/// output.write(0, b"some rows")?;
+/// output.commit()?;
+/// task.succeed(b"")?;
+///
+/// let task = consumer.next(patience)?;
+/// let mut batches = task.inputs(scan)?[0].open_local()?;
+/// assert_eq!(batches.next_batch()?, Some(&b"some rows"[..]));
+/// # task.succeed(b"")?;
+/// # query.wait()?;
+/// # }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "the consumer gets nothing until `commit`"]
 pub struct Output {
@@ -38,7 +66,8 @@ impl Output {
     ///
     /// # Errors
     /// Those of [`Task::check`](crate::Task::check); `Full` for a full disk, a spent quota or the
-    /// file size limit; `TooLarge`; `InvalidInput` if there is no such partition.
+    /// file size limit; `TooLarge`; `InvalidInput` if there is no such partition, or the task has
+    /// ended.
     pub fn write(&mut self, partition: u32, batch: &[u8]) -> Result<()> {
         self.exchange.check()?;
         let count = self.partitions.len();

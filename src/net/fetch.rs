@@ -37,17 +37,37 @@ const CANCEL_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 /// Opens partitions wherever they are.
 ///
-/// ```no_run
-/// # use plancast::{Credentials, Fetcher, StageId, Task, lookahead::Pool};
-/// # fn run(task: Task, scan: StageId) -> plancast::Result<()> {
-/// let fetcher = Fetcher::new(Credentials::new().token_file("/etc/engine/token")?).spawner(Pool::new(2));
+/// ```
+/// use plancast::{Credentials, Fetcher, lookahead::Pool};
+///
+/// # use plancast::{Edge, Plan, Round};
+/// # #[cfg(feature = "net")] {
+/// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
+/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
+/// # let (mut inbox, mut plan) = (store.inbox(0)?, Plan::builder());
+/// # let (scan, gather) = (plan.stage("scan orders")?, plan.stage("gather")?);
+/// # plan.edge(scan, gather, Edge::Materialized);
+/// # let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [0]).staged();
+/// # let query = coordinator.dispatch(&plan.build()?, round.place_in_coordinator(gather), patience)?;
+/// # let producer = inbox.next(patience)?;
+/// # let mut output = producer.output(gather)?;
+/// # ["first batch, ", "second batch"].iter().try_for_each(|rows| output.write(0, rows.as_bytes()))?;
+/// # output.commit()?;
+/// # producer.succeed(b"")?;
+/// # let task = query.next_local(patience)?.unwrap();
+/// # assert!(!task.inputs(scan)?[0].is_local());
+/// let fetcher = Fetcher::new(Credentials::new()).spawner(Pool::new(2));
+/// let mut rows = Vec::new();
 /// for partition in task.inputs(scan)? {
 ///     let mut batches = fetcher.open(&partition)?;
 ///     while let Some(batch) = batches.next_batch()? {
-///         // Meanwhile the next one is on its way.
+///         rows.extend_from_slice(batch); // Meanwhile the next one is on its way.
 ///     }
 /// }
-/// # Ok(()) }
+/// assert_eq!(rows, b"first batch, second batch");
+/// # }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
 #[must_use]
@@ -72,7 +92,8 @@ impl Fetcher {
     ///
     /// # Errors
     /// `Unreachable` or `Denied` for its host; `NotFound` or `Damaged` for its file; those of
-    /// [`Task::check`](crate::Task::check), which end every wait here.
+    /// [`Task::check`](crate::Task::check), which end every wait here. `InvalidInput` if the host
+    /// is on TCP and there are no credentials, or is a [`Link`](crate::Link) not named by an address.
     pub fn open(&self, partition: &Partition) -> Result<Batches> {
         if partition.is_local() {
             return partition.open_local();

@@ -65,7 +65,8 @@ impl ServerBuilder {
     ///
     /// # Errors
     /// `InvalidInput` for a malformed address, TCP without credentials, or an address beyond
-    /// loopback with neither TLS nor [`Credentials::allow_plaintext`]; `AlreadyExists` if it is in use.
+    /// loopback with neither TLS nor [`Credentials::allow_plaintext`]; `AlreadyExists` if it is in use;
+    /// `Unreachable` if its name does not resolve; `NotFound`, `Denied` or `Io` if it cannot be bound.
     pub fn bind(self, service: Service, address: &str) -> Result<Server> {
         let address = Address::resolve(address)?;
         self.credentials.check_for_server(&address)?;
@@ -101,12 +102,26 @@ impl ServerBuilder {
 
 /// A [`Service`] on a socket. It starts no thread: [`run`](Self::run) or [`step`](Self::step) it.
 ///
-/// ```no_run
-/// use plancast::{Server, Service, Store};
+/// ```
+/// # use plancast::{Coordinator, Keep, Plan, Round, Server, Service};
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// # let patience = std::time::Duration::from_secs(30);
+/// # let socket = format!("{}/writer.sock", dir.path().display());
+/// # let coordinator = Coordinator::builder().build()?;
+/// # let key = coordinator.key(7, 1, 0);
+/// let server = Server::builder().bind(Service::builder().build(&store)?, &socket)?;
+/// let handle = server.handle();
+/// let serving = std::thread::spawn(move || server.run());
 ///
-/// let store = Store::options().open_or_create("engine")?;
-/// Server::builder().bind(Service::builder().build(&store)?, "/run/engine/writer.sock")?.run()?;
-/// # Ok::<(), plancast::Error>(())
+/// // In the coordinator:
+/// let round = Round::new(key).readers(coordinator.host(&socket)?, Keep::claims(1));
+/// coordinator.dispatch(&Plan::new("select 42")?, round, patience)?.wait()?;
+///
+/// assert_eq!(store.reader()?.wait(key, patience)?.bytes()?, b"select 42");
+/// handle.drain();
+/// serving.join().unwrap()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Server {
     service: Service,

@@ -5,6 +5,8 @@ use crate::plan::Private;
 use crate::{Content, Error, Keep, Key, StageId};
 
 /// One host's writer, as one [`Coordinator`](crate::Coordinator) knows it.
+///
+/// One that comes from a [`Link`](crate::Link) is retired when the link's last clone is dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Host {
     pub(crate) coordinator: u64,

@@ -30,6 +30,28 @@ const CACHED_BELLS: usize = 32;
 /// Call [`clear`](Self::clear), try everything that you wait for (`try_view`, `try_next`), and poll
 /// if nothing was ready. Each miss arms the doorbell. It can ring for nothing. A death rings no bell
 /// until somebody notices it, so try again at least every [`Doorbell::PATIENCE`].
+///
+/// ```
+/// use rustix::event::{PollFd, PollFlags, poll};
+/// # use plancast::{Doorbell, Keep, Key};
+///
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// # let patience = std::time::Duration::from_secs(30);
+/// # let (reader, writer, key) = (store.reader()?, store.writer()?, Key::new(7, 1, 0));
+/// let doorbell = reader.doorbell()?;
+/// std::thread::spawn(move || writer.publish(key, "scan orders", Keep::claims(1), patience));
+/// let view = loop {
+///     doorbell.clear();
+///     if let Some(view) = reader.try_view(key)? {
+///         break view;
+///     }
+///     // The engine's own descriptors go here too.
+///     poll(&mut [PollFd::new(&doorbell, PollFlags::IN)], Some(&Doorbell::PATIENCE.try_into()?))?;
+/// };
+/// assert_eq!(view.bytes()?, b"scan orders");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Doorbell(Arc<Attachment>);
 

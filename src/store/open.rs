@@ -22,6 +22,22 @@ const PREFIX: &str = "plancast.";
 /// It is known by a name, which stands for `/dev/shm/plancast.NAME`, or by a path if that has a
 /// slash. It lasts until [`remove`](Self::remove) or a reboot. A `Store` is only a mapping: cheap to
 /// clone, and, unlike the readers and writers made from it, still good in a forked child.
+///
+/// ```
+/// use plancast::{ErrorKind, Store};
+///
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let name = dir.path().join("store");
+/// Store::options().size(1 << 20).create(&name)?;
+///
+/// // In any process on this host:
+/// let store = Store::open(&name)?;
+/// assert_eq!(store.stat()?.size_bytes, 1 << 20);
+///
+/// Store::remove(&name)?;
+/// assert_eq!(store.reader().unwrap_err().kind(), ErrorKind::Removed);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Store(pub(crate) Arc<Segment>);
 
@@ -235,7 +251,8 @@ impl StoreOptions {
     /// Opens an existing store.
     ///
     /// # Errors
-    /// `NotFound`; `Denied` for a symbolic link or another user's file; `WrongVersion`; `Damaged`.
+    /// `NotFound`; `Denied` for a symbolic link or another user's file; `WrongVersion`; `Damaged`;
+    /// `InvalidInput` for an empty name.
     pub fn open(&self, name: impl AsRef<Path>) -> Result<Store> {
         let path = locate(name.as_ref())?;
         let file = file::open_trusted(&path, self.group)?;

@@ -19,6 +19,23 @@ use crate::{Deadline, Error, Key, Result};
 /// Each view spends one claim. Every way of asking ends with the view or with a cause: `Cancelled`,
 /// `Failed` or `Finished`; `Consumed` if no claim is left for this reader; `Expired`; `WriterDied`;
 /// `Removed`; `Damaged`; or `Forked` in a child process.
+///
+/// ```
+/// use plancast::{ErrorKind, Keep, Key};
+///
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// # let patience = std::time::Duration::from_secs(30);
+/// let (reader, writer, key) = (store.reader()?, store.writer()?, Key::new(7, 1, 0));
+/// assert!(reader.try_view(key)?.is_none());
+///
+/// std::thread::spawn(move || writer.publish(key, "scan orders", Keep::claims(1), patience));
+/// assert_eq!(reader.wait(key, patience)?.bytes()?, b"scan orders");
+///
+/// // That was the only claim.
+/// assert_eq!(reader.try_view(key).unwrap_err().kind(), ErrorKind::Consumed);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Reader {
     attachment: Arc<Attachment>,

@@ -18,7 +18,7 @@ use crate::{Error, Key, Result};
 /// ```
 /// # use std::{io::Write, time::Duration};
 /// # use plancast::{Keep, Key, Store};
-/// # let dir = tempfile::tempdir()?;
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
 /// # let store = Store::options().size(1 << 20).create(dir.path().join("store"))?;
 /// let (key, second) = (Key::new(7, 1, 0), Duration::from_secs(1));
 /// let mut reservation = store.writer()?.reserve(key, 6, Keep::claims(1), second)?;

@@ -12,6 +12,24 @@ use crate::{Key, Payload, PlanView, Result, RoundView, Schema};
 /// The bytes never change while it lives: not through a cancel, expiry, the removal of the store or
 /// anyone's death. In a forked child its methods give `Forked`, dropping it does nothing, and
 /// references taken before the fork must not be used.
+///
+/// ```
+/// # use plancast::{ErrorKind, Keep, Key};
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// # let patience = std::time::Duration::from_secs(30);
+/// # let (reader, writer, key) = (store.reader()?, store.writer()?, Key::new(7, 1, 0));
+/// writer.publish(key, "scan orders", Keep::claims(1), patience)?;
+/// let view = reader.wait(key, patience)?;
+///
+/// writer.cancel(key, "the client went away", patience)?;
+/// assert_eq!(view.check().unwrap_err().kind(), ErrorKind::Cancelled);
+/// assert_eq!(view.bytes()?, b"scan orders");
+///
+/// drop(view);
+/// assert_eq!(store.stat()?.used_bytes, 0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct View {
     key: Key,
@@ -38,7 +56,7 @@ impl View {
     /// What was published. For a plan, or a round of one, it is the plan's common section.
     ///
     /// # Errors
-    /// `Damaged` if a plan's offset table is.
+    /// `Damaged` if a plan's offset table is; `WrongVersion` for a plan in a newer format.
     #[inline]
     pub fn bytes(&self) -> Result<&[u8]> {
         self.payload().map(Payload::bytes)
@@ -47,7 +65,7 @@ impl View {
     /// [`bytes`](Self::bytes) as a checked `T`.
     ///
     /// # Errors
-    /// As for [`Payload::get`].
+    /// As for [`bytes`](Self::bytes) and [`Payload::get`].
     pub fn get<T: Schema>(&self) -> Result<&Archived<T>> {
         self.payload()?.get::<T>()
     }

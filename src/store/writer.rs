@@ -24,6 +24,22 @@ const FULL_SWEEP_INTERVAL: Duration = Duration::from_millis(10);
 /// A deadline bounds the wait for the writers' lock, which is held for microseconds unless its
 /// holder is stopped, and the wait for space if that was asked for. Besides the errors listed,
 /// calls can give `TimedOut`, `Removed`, `Damaged`, and `Forked` in a child process.
+///
+/// ```
+/// use plancast::{ErrorKind, Keep, Key};
+///
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// # let patience = std::time::Duration::from_secs(30);
+/// let (writer, key) = (store.writer()?, Key::new(7, 1, 0));
+/// writer.publish(key, "scan orders", Keep::claims(2), patience)?;
+/// assert_eq!(store.reader()?.wait(key, patience)?.bytes()?, b"scan orders");
+///
+/// // The second reader comes too late.
+/// writer.cancel(key, "the client went away", patience)?;
+/// assert_eq!(store.reader()?.wait(key, patience).unwrap_err().kind(), ErrorKind::Cancelled);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Writer {
     pub(crate) attachment: Arc<Attachment>,

@@ -11,16 +11,28 @@ use crate::{Deadline, Doorbell, ErrorKind, Result, Store};
 ///
 /// Besides the errors listed, calls can give `Removed`, `Damaged`, and `Forked` in a child process.
 ///
-/// ```no_run
-/// use plancast::{Deadline, Store};
+/// ```
+/// # #[cfg(feature = "net")] {
+/// # use plancast::{Plan, Round};
+/// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
+/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
+/// # let mut plan = Plan::builder();
+/// # let (scan, plan) = (plan.stage("scan orders")?, plan.build()?);
+/// let mut inbox = store.inbox(4)?;
 ///
-/// let mut inbox = Store::open("engine")?.inbox(4)?;
-/// loop {
-///     let task = inbox.next(Deadline::NEVER)?;
-///     let size = task.payload()?.bytes().len();
-///     task.succeed(&size.to_le_bytes())?;
-/// }
-/// # Ok::<(), plancast::Error>(())
+/// // In the coordinator:
+/// let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [4]);
+/// let query = coordinator.dispatch(&plan, round, patience)?;
+///
+/// // The worker does this in a loop:
+/// let task = inbox.next(patience)?;
+/// assert_eq!(task.payload()?.bytes(), b"scan orders");
+/// task.succeed(b"1500 rows")?;
+///
+/// assert_eq!(query.wait()?.tasks[0].data, b"1500 rows");
+/// # }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug)]
 pub struct Inbox {

@@ -14,6 +14,30 @@ use crate::{Deadline, Failure, Key, Payload, Result, Schema, StageId, View};
 /// One stage of one round, given to one worker. Dropping it unfinished reports a failure.
 ///
 /// Besides the errors listed, calls give `Forked` in a child process.
+///
+/// ```
+/// # #[cfg(feature = "net")] {
+/// # use plancast::{Failure, Plan, Round};
+/// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
+/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
+/// # let (mut inbox, mut plan) = (store.inbox(4)?, Plan::builder());
+/// # let (divide, plan) = (plan.stage("100 / $1")?, plan.build()?);
+/// let round = Round::new(coordinator.key(7, 1, 0)).place(divide, host, [4]).params("0");
+/// let query = coordinator.dispatch(&plan, round, patience)?;
+///
+/// // In the worker:
+/// let task = inbox.next(patience)?;
+/// let divisor = str::from_utf8(task.params()?.bytes())?.parse()?;
+/// match 100_u32.checked_div(divisor) {
+///     Some(quotient) => task.succeed(&quotient.to_le_bytes())?,
+///     None => task.fail(Failure::new(22012, "division by zero"))?,
+/// }
+///
+/// assert_eq!(query.wait().unwrap_err().failure().map(Failure::code), Some(22012));
+/// # }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Task {
     attachment: Arc<Attachment>,
@@ -76,7 +100,7 @@ impl Task {
     /// The stage to run, as a checked `T`. No other stage is touched.
     ///
     /// # Errors
-    /// As for [`Payload::get`].
+    /// As for [`payload`](Self::payload) and [`Payload::get`].
     pub fn stage<T: Schema>(&self) -> Result<&Archived<T>> {
         self.payload()?.get::<T>()
     }
@@ -184,7 +208,8 @@ impl Task {
     }
 
     /// Reports a failure, which fails the query. A plancast [`Error`](crate::Error) converts into
-    /// one, and keeps its kind; `Finished` counts as a success.
+    /// one, and keeps its kind. After `Query::finish`, `Finished` and a
+    /// [consequence](Failure::consequence) count as a success.
     ///
     /// # Errors
     /// As for [`succeed`](Self::succeed).

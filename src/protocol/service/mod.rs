@@ -84,7 +84,7 @@ impl ServiceBuilder {
     /// Attaches to `store` as its [owner](Writer::own_store).
     ///
     /// # Errors
-    /// Those of [`Store::writer`]; `Denied` or `Io` for the mailbox directory.
+    /// Those of [`Store::writer`]; `Denied` or `Io` for the mailbox directory or the doorbell's pipe.
     pub fn build(self, store: &Store) -> Result<Service> {
         let spool = self.mailbox_dir.map(|dir| Spool::open(&dir)).transpose()?;
         let writer = store.writer()?;
@@ -123,6 +123,31 @@ impl ServiceBuilder {
 /// the time that it returned is up. Authentication is then the transport's job.
 ///
 /// Dropping it cancels its queries.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use plancast::{Coordinator, Keep, Plan, Round, Service};
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// # let patience = std::time::Duration::from_secs(30);
+/// # let coordinator = Coordinator::builder().threadless().build()?;
+/// # let key = coordinator.key(7, 1, 0);
+/// let mut service = Service::builder().build(&store)?;
+/// let (peer, link) = (service.connect(), coordinator.link("host 1")?);
+/// let round = Round::new(key).readers(link.host(), Keep::claims(1));
+/// let query = coordinator.dispatch(&Plan::new("select 42")?, round, patience)?;
+/// while !query.wait_done(Duration::ZERO)? {
+///     let (mut there, mut back) = (Vec::new(), Vec::new()); // The engine's transport.
+///     while link.transmit(&mut there)? != 0 {}
+///     service.receive(peer, &there)?;
+///     service.step()?;
+///     while service.transmit(peer, &mut back)? != 0 {}
+///     link.receive(&back)?;
+/// }
+/// query.wait()?;
+/// assert_eq!(store.reader()?.wait(key, patience)?.bytes()?, b"select 42");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Service {
     peers: HashMap<Peer, Connection>,
     /// Peers that have had something to send since [`Self::take_stirred`].

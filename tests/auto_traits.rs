@@ -1,0 +1,45 @@
+//! `Send`, `Sync` and `Unpin` are part of the compatibility promise, and a private field can take
+//! them away unnoticed. This file then fails to compile.
+
+use plancast::lookahead::{Builder, Canceller, Lookahead, Pool, Spawner};
+use plancast::*;
+
+/// For types that can move to another thread.
+macro_rules! movable {
+    ($($type:ty),* $(,)?) => { $(const _: () = is_movable::<$type>();)* };
+}
+
+/// For types that threads can also share.
+macro_rules! shareable {
+    ($($type:ty),* $(,)?) => { $(const _: () = is_shareable::<$type>();)* };
+}
+
+const fn is_movable<T: Send + Unpin>() {}
+const fn is_shareable<T: Send + Sync + Unpin>() {}
+
+shareable!(Deadline, Error, ErrorKind, Failure);
+shareable!(Edge, Key, Payload, Plan, PlanBuilder, PlanView, RoundView, Session, StageId);
+shareable!(Doorbell, Keep, Reader, Reservation, Store, StoreOptions, View, Writer);
+shareable!(Counters, EntryStat, EntryState, HandleStat, Role, Stat);
+shareable!(Inbox, Task);
+shareable!(Canceller, Pool);
+// A batch need only be `Send`, which is all that a `Cell` is.
+movable!(Builder<std::cell::Cell<u8>>, Lookahead<std::cell::Cell<u8>>, Box<dyn Spawner>);
+
+#[cfg(feature = "dispatch")]
+mod dispatch {
+    use super::*;
+
+    shareable!(Coordinator, CoordinatorBuilder, CoordinatorStats, Link, LocalTask, Query);
+    shareable!(GroupTiming, Host, Outcome, Outcomes, Round);
+    shareable!(Peer, Service, ServiceBuilder, ServiceStats);
+    shareable!(Output, Partition);
+    movable!(Batches);
+}
+
+#[cfg(feature = "net")]
+mod net {
+    use super::*;
+
+    shareable!(Credentials, Fetcher, Server, ServerBuilder, ServerHandle);
+}
