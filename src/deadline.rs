@@ -31,7 +31,7 @@ impl Deadline {
         }
     }
 
-    /// The same moment, or a few nanoseconds after it.
+    /// The same moment or just after it, or now if it has passed.
     #[cfg(feature = "dispatch")]
     pub(crate) fn instant(self) -> Option<Instant> {
         self.remaining().and_then(|left| Instant::now().checked_add(left))

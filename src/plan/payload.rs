@@ -5,9 +5,10 @@ use std::num::NonZeroUsize;
 
 use rkyv::api::high::{HighSerializer, HighValidator};
 use rkyv::bytecheck::CheckBytes;
+use rkyv::primitive::FixedIsize;
 use rkyv::rancor::{BoxedError, Failure, Source};
 use rkyv::ser::allocator::ArenaHandle;
-use rkyv::util::AlignedVec;
+use rkyv::ser::{Positional, Writer};
 use rkyv::validation::{Validator, archive::ArchiveValidator, shared::SharedValidator};
 use rkyv::{Archive, Archived, Serialize};
 
@@ -36,7 +37,7 @@ pub trait Schema:
     Archive<
         Archived: for<'a> CheckBytes<HighValidator<'a, BoxedError>>
                       + for<'a> CheckBytes<HighValidator<'a, Failure>>,
-    > + for<'a, 'b> Serialize<HighSerializer<&'b mut AlignedVec<64>, ArenaHandle<'a>, BoxedError>>
+    > + for<'a, 'b> Serialize<HighSerializer<sealed::Section<'b>, ArenaHandle<'a>, BoxedError>>
 {
     /// Identifies the type between programs; change it whenever the fields change. Validation
     /// proves only that bytes have the right shape, and two types can share a shape.
@@ -102,6 +103,14 @@ pub(crate) mod sealed {
     #[derive(Debug)]
     pub struct Private;
 
+    /// The end of a buffer, as rkyv's output. Positions count from its own start, since rkyv cuts
+    /// them down to the width of its pointers.
+    #[derive(Debug)]
+    pub struct Section<'a> {
+        pub(super) buffer: &'a mut Buffer,
+        pub(super) start: usize,
+    }
+
     pub trait Encode {
         /// Lends the encoded form to `sink`.
         #[doc(hidden)]
@@ -143,12 +152,37 @@ impl<T: Schema> sealed::Encode for T {
         Ok(sink(Payload { bytes: &bytes, tag }))
     }
 
-    /// An archive's pointers are relative, so it reads the same wherever it starts.
     fn append_payload(&self, _: Private, buffer: &mut Buffer) -> Result<Tag> {
-        rkyv::api::high::to_bytes_in::<_, BoxedError>(self, buffer)
+        let section = sealed::Section { start: buffer.len(), buffer };
+        rkyv::api::high::to_bytes_in::<_, BoxedError>(self, section)
             .map_err(|e| error!(InvalidInput, "cannot serialize a {}: {e}", T::NAME))?;
         Ok(Tag::of::<T>())
     }
+}
+
+impl Positional for sealed::Section<'_> {
+    #[inline]
+    fn pos(&self) -> usize {
+        self.buffer.len() - self.start
+    }
+}
+
+impl<E: Source> Writer<E> for sealed::Section<'_> {
+    /// rkyv would panic on a pointer that cannot reach its target.
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> Result<(), E> {
+        if self.pos() + bytes.len() > FixedIsize::MAX as usize {
+            return Err(past_reach());
+        }
+        self.buffer.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+#[cold]
+fn past_reach<E: Source>() -> E {
+    let reach = FixedIsize::MAX;
+    E::new(error!(TooLarge, "it passes the {reach} bytes that rkyv's pointers reach; split it"))
 }
 
 /// One piece of a plan or round, borrowed in place.
@@ -252,4 +286,13 @@ impl fmt::Debug for Payload<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Payload({} bytes)", self.bytes.len())
     }
+}
+
+#[test]
+fn an_archive_counts_positions_from_its_own_start() {
+    let mut buffer = Buffer::new();
+    buffer.resize(128, 0);
+    let mut section = sealed::Section { buffer: &mut buffer, start: 128 };
+    Writer::<Failure>::write(&mut section, b"scan").unwrap();
+    assert_eq!(section.pos(), 4);
 }

@@ -150,9 +150,7 @@ impl Attachment {
     /// call costs more than all the rest of a small publish.
     #[inline]
     pub(super) fn look_for_removal(&self) {
-        if self.removal_checks.is_due(REMOVAL_LAG) {
-            self.segment.notice_removal();
-        }
+        self.removal_checks.run(REMOVAL_LAG, || self.segment.notice_removal());
     }
 
     /// Sets this handle's bit on an entry, whatever its state.
@@ -160,7 +158,8 @@ impl Attachment {
     pub(super) fn hold(self: &Arc<Self>, index: usize, word: Word) -> Pin {
         let mut pins = unpoisoned(self.pins.lock());
         let count = pins.count(index);
-        *count += 1;
+        // A count that leaked views have filled stays full, and its entry pinned.
+        *count = count.saturating_add(1);
         if *count == 1 {
             self.segment.set_holder(index, self.slot);
             pins.entries_held += 1;
@@ -302,7 +301,7 @@ impl Drop for Pin {
         }
         let mut pins = unpoisoned(pins.lock());
         let count = pins.count(self.index);
-        *count -= 1;
+        *count -= u32::from(*count != u32::MAX);
         if *count == 0 {
             segment.clear_holder(self.index, *slot);
             pins.entries_held -= 1;

@@ -11,15 +11,17 @@ use std::time::Duration;
 
 use super::attachment::Attachment;
 use super::segment::Segment;
-use crate::Result;
 use crate::sys::bell::Bell;
 use crate::sys::fork::without_fork;
-use crate::sys::sync::{Relaxed, SeqCst, fence};
+use crate::sys::sync::{Acquire, Relaxed, Release, SeqCst, fence};
 use crate::sys::{crash_point, file};
+use crate::{ErrorKind, Result};
 
 // `Slot::bell` is a link to a bucket, or one of these.
 const ANY_BUCKET: u32 = u32::MAX;
 const NO_BUCKET: u32 = u32::MAX - 1;
+
+const LAST_PIPE: u32 = 255;
 
 /// How many other handles' pipes a process keeps open.
 const CACHED_BELLS: usize = 32;
@@ -65,8 +67,7 @@ impl Doorbell {
         // The gate also keeps two threads from making a pipe each.
         without_fork(|| {
             if attachment.bell.get().is_none() {
-                let group = file::shared_group(&file::metadata(&segment.file)?);
-                let bell = Bell::create(&segment.bell_path(attachment.slot), group)?;
+                let bell = segment.make_bell(attachment.slot)?;
                 crash_point!("bell.created");
                 attachment.bell.get_or_init(|| bell);
             }
@@ -106,8 +107,8 @@ impl Attachment {
             return false;
         }
         let wanted = bucket.map_or(NO_BUCKET, |bucket| bucket as u32 + 1);
-        // Relaxed: ordered by the fence.
-        let _ = self.segment.slots[self.slot].bell.fetch_update(Relaxed, Relaxed, |armed| {
+        // Release: pairs with the swap in `ring`, which then finds the pipe.
+        let _ = self.segment.slots[self.slot].bell.fetch_update(Release, Relaxed, |armed| {
             Some(if armed == 0 || armed == wanted { wanted } else { ANY_BUCKET })
         });
         fence(SeqCst); // Pairs with the fences in `ring` and `ring_bucket`.
@@ -129,7 +130,26 @@ pub(super) struct Ringer(Mutex<[Option<(usize, u64, Bell)>; CACHED_BELLS]>);
 
 impl Segment {
     fn bell_path(&self, slot: usize) -> PathBuf {
-        self.path.with_file_name(format!(".plancast-{:016x}-{slot}", self.geometry.id))
+        // Relaxed: it is set before the slot is armed, and `ring` acquires that.
+        let (id, pipe) = (self.geometry.id, self.slots[slot].pipe.load(Relaxed));
+        self.path.with_file_name(format!(".plancast-{id:016x}-{slot}-{pipe}"))
+    }
+
+    /// In a sticky directory such as `/dev/shm`, only its owner can remove a dead process's pipe.
+    /// So a slot has several names to choose from.
+    fn make_bell(&self, slot: usize) -> Result<Bell> {
+        let group = file::shared_group(&file::metadata(&self.file)?);
+        let mut pipe = 0;
+        loop {
+            self.slots[slot].pipe.store(pipe, Relaxed); // See `bell_path`.
+            crash_point!("bell.named");
+            match Bell::create(&self.bell_path(slot), group) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists && pipe < LAST_PIPE => {
+                    pipe += 1
+                }
+                made => return made,
+            }
+        }
     }
 
     pub(super) fn ring_bucket(&self, bucket: usize) {
@@ -146,7 +166,7 @@ impl Segment {
     pub(super) fn ring(&self, slot: usize) {
         fence(SeqCst); // Pairs with the fence in `arm`, and orders the accesses below.
         let Some(record) = self.slots.get(slot) else { return };
-        if record.bell.load(Relaxed) == 0 || record.bell.swap(0, Relaxed) == 0 {
+        if record.bell.load(Relaxed) == 0 || record.bell.swap(0, Acquire) == 0 {
             return;
         }
         crash_point!("bell.disarmed");
@@ -165,7 +185,7 @@ impl Segment {
     }
 
     pub(super) fn remove_bell(&self, slot: usize) {
-        self.slots[slot].bell.store(0, Relaxed); // Nobody is left to arm it.
+        self.slots[slot].bell.store(0, Relaxed); // Its owner is gone, or the store is.
         crash_point!("bell.silenced");
         let _ = std::fs::remove_file(self.bell_path(slot));
         crash_point!("bell.removed");

@@ -209,6 +209,15 @@ impl Segment {
         word.has(Word::ROUND).then(|| (self.plans[index].load(Relaxed) as usize).wrapping_sub(1))
     }
 
+    /// Whether a round's link to `index` would keep its bytes as they are.
+    #[inline]
+    pub(super) fn is_published_plan(&self, index: usize) -> bool {
+        index < self.entries.len() && {
+            let word = self.word(index);
+            word.has(Word::PLAN) && matches!(word.state(), State::Live | State::Closed)
+        }
+    }
+
     /// The rounds that hold a plan. Their readers pin only the round.
     pub(super) fn rounds_of(&self, plan: usize) -> impl Iterator<Item = usize> {
         // Acquire: pairs with the release in `begin_entry` that clears the link, so that the

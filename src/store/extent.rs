@@ -85,7 +85,8 @@ impl Window {
 #[cold]
 fn map_overflow(segment: &Segment, extent: Extent, access: Access) -> Result<Box<Mapping>> {
     let end = extent.offset.saturating_add(extent.len);
-    if !extent.offset.is_multiple_of(BLOCK_BYTES) {
+    let unit = if segment.is_overflow(extent) { REGION_ALIGNMENT } else { BLOCK_BYTES };
+    if !extent.offset.is_multiple_of(unit) {
         return Err(segment.damaged("an entry is misaligned"));
     }
     if extent.len == 0 || !segment.is_overflow(extent) || end > file::metadata(&segment.file)?.len()
@@ -118,7 +119,7 @@ impl Published {
         let tag = Tag(segment.entries[index].tag.load(Relaxed));
         let plan = match segment.plan_of(index, pin.word()) {
             None => Window::default(),
-            Some(plan) if plan >= segment.entries.len() => {
+            Some(plan) if !segment.is_published_plan(plan) => {
                 return Err(segment.damaged("a round has no plan"));
             }
             Some(plan) => Window::open(segment, segment.extent(plan), Access::Read)?,
@@ -226,6 +227,11 @@ impl Unpublished {
         mapping
             .and_then(|mapping| unsafe { mapping.bytes_mut(start, len) })
             .ok_or_else(|| attachment.segment.damaged("an entry lies outside the arena"))
+    }
+
+    #[cfg(feature = "dispatch")]
+    pub(super) fn is_overflow(&self) -> bool {
+        self.window.overflow.is_some()
     }
 
     /// Lets go of the entry. Gives back its own mapping, if any, since unmapping it can be slow.

@@ -67,7 +67,28 @@ pub(super) struct Geometry {
 }
 
 impl Geometry {
-    pub(super) fn new(limits: Limits, id: u64) -> Result<Self> {
+    /// The geometry of a new store. Its other limits may depend on its size.
+    pub(super) fn new(size: u64, limits_at: impl Fn(u64) -> Limits, id: u64) -> Result<Self> {
+        let asked = Self::lay_out(limits_at(size), id)?;
+        // The tables grow with the size too, but more slowly.
+        let mut enough = asked;
+        while enough.arena_bytes() == 0 {
+            enough = Self::lay_out(limits_at(enough.arena + 2 * REGION_ALIGNMENT), id)?;
+        }
+        if asked.arena_bytes() == 0 {
+            let Limits { entries, slots, .. } = asked.limits;
+            return Err(error!(
+                InvalidInput,
+                "a store of {size} bytes is too small for {entries} entries and {slots} slots; give \
+                 it {} bytes, or fewer of those",
+                enough.limits.size
+            ));
+        }
+        Ok(asked)
+    }
+
+    /// If the tables leave no room, the arena is empty.
+    fn lay_out(limits: Limits, id: u64) -> Result<Self> {
         for (name, value, most) in [
             ("size", limits.size, MAX_BYTES),
             ("entries", limits.entries, MAX_ENTRIES),
@@ -114,27 +135,12 @@ impl Geometry {
         let is_large = tail >= LARGE_STORE_BYTES;
         let alignment = if is_large { LARGE_ARENA_ALIGNMENT } else { REGION_ALIGNMENT };
         geometry.arena = (end as u64).next_multiple_of(alignment);
-        if geometry.arena >= tail {
-            return Err(error!(
-                InvalidInput,
-                "a store of {} bytes is too small for {entries} entries and {slots} slots; give it \
-                 at least {} bytes, or fewer of those",
-                limits.size,
-                // The bitmap of blocks, and perhaps the alignment, grow with the size.
-                geometry.arena
-                    + if geometry.arena < LARGE_STORE_BYTES / 2 {
-                        2 * REGION_ALIGNMENT
-                    } else {
-                        2 * LARGE_ARENA_ALIGNMENT
-                    }
-            ));
-        }
         geometry.blocks.count = (geometry.arena_bytes() / BLOCK_BYTES / 64) as usize;
         Ok(geometry)
     }
 
     pub(super) fn arena_bytes(&self) -> u64 {
-        self.tail - self.arena
+        self.tail.saturating_sub(self.arena)
     }
 
     /// Magic, version with entries, slots, size, plan limit, overflow limit, id, and a checksum.
@@ -162,8 +168,9 @@ impl Geometry {
                  the release that made it, or a store of another name"
             ));
         }
-        Self::new(Limits { size, entries, slots, max_plan, max_overflow }, id)
+        Self::lay_out(Limits { size, entries, slots, max_plan, max_overflow }, id)
             .ok()
+            .filter(|geometry| geometry.arena_bytes() != 0)
             // A fuzzer would never get past the checksum, to the checks behind it.
             .filter(|_| sum == checksum(fields) || cfg!(fuzzing))
             .ok_or_else(|| {
@@ -174,4 +181,25 @@ impl Geometry {
 
 fn checksum(fields: [u64; 7]) -> u64 {
     fields.iter().fold(0, |sum, field| (sum ^ field).wrapping_mul(0x100_0000_01b3).rotate_left(29))
+}
+
+#[test]
+fn the_size_that_a_refusal_suggests_is_enough() {
+    for (size, entries, slots) in [
+        (1 << 20, Some(4864), None),
+        (64 << 10, None, Some(1152)),
+        (1 << 20, Some(100_000), None),
+        (32 << 20, Some(1 << 20), Some(1 << 16)),
+    ] {
+        let limits_at = |size: u64| Limits {
+            size,
+            entries: entries.unwrap_or(size / 3072),
+            slots: slots.unwrap_or((size / 8192).min(1152)),
+            max_plan: 1,
+            max_overflow: 0,
+        };
+        let refusal = Geometry::new(size, limits_at, 0).unwrap_err().to_string();
+        let suggested = refusal.split("give it ").nth(1).unwrap().split(' ').next().unwrap();
+        Geometry::new(suggested.parse().unwrap(), limits_at, 0).unwrap();
+    }
 }

@@ -110,6 +110,8 @@ shared_record! {
         pub(super) waiting_for: KeyCell,
         /// A writer sets how many successes are worth ringing for, and its workers count them down.
         pub(super) quorum: AtomicU32,
+        /// The last part of the name of its doorbell's pipe.
+        pub(super) pipe: AtomicU32,
     }
 }
 

@@ -69,7 +69,8 @@ impl Attachment {
 }
 
 impl Segment {
-    /// Once false for an incarnation, it is false for good.
+    /// False only for the dead and the detached. One of those can seem alive for a moment, while
+    /// another process tries its slot.
     pub(super) fn is_alive(&self, slot: usize, incarnation: u64) -> bool {
         slot < self.slots.len() && liveness::is_held(&self.file, slot as u64) && {
             let word = self.slot_word(slot);

@@ -225,14 +225,14 @@ impl StoreOptions {
         if path.symlink_metadata().is_ok() {
             return Err(taken());
         }
-        let limits = Limits {
-            size: self.size,
-            entries: self.entries.map_or((self.size / (3 << 10)).clamp(16, 4864), u64::from),
-            slots: self.slots.map_or((self.size / (8 << 10)).clamp(16, 1152), u64::from),
+        let limits_at = |size: u64| Limits {
+            size,
+            entries: self.entries.map_or((size / (3 << 10)).clamp(16, 4864), u64::from),
+            slots: self.slots.map_or((size / (8 << 10)).clamp(16, 1152), u64::from),
             max_plan: self.max_plan,
             max_overflow: self.max_overflow.unwrap_or(self.max_plan.saturating_mul(2)),
         };
-        let geometry = Geometry::new(limits, sys::random()?)?;
+        let geometry = Geometry::new(self.size, limits_at, sys::random()?)?;
         // A kernel or file system on which nobody could attach is refused now, and by name.
         ForkGuard::new()?;
         let file = file::create_unnamed(path.parent().unwrap_or(&path), self.group)?;

@@ -134,7 +134,11 @@ impl Reader {
         let mut found = segment.find(key)?;
         loop {
             let Some((index, word)) = found else {
-                return if segment.owner_died(key) { Err(writer_died(key)) } else { Ok(None) };
+                if !segment.owner_died(key) {
+                    return Ok(None);
+                }
+                found = Some(self.find_after_death(key)?);
+                continue;
             };
             if word.state() == State::Live && !segment.is_expired(index, attachment.clock.now_ms())
             {
@@ -166,6 +170,12 @@ impl Reader {
             segment.close(index, word, Cause::Expired);
         }
         segment.find(key)
+    }
+
+    /// After a miss and its owner's death. The owner may have published between the two.
+    #[cold]
+    fn find_after_death(&self, key: Key) -> Result<(usize, Word)> {
+        self.attachment.segment.find(key)?.ok_or_else(|| writer_died(key))
     }
 
     /// After an entry had no claim for this reader, looks for another with the same digest that has.

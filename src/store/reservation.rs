@@ -48,6 +48,11 @@ impl Reservation {
         self.room.len() - self.filled
     }
 
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn is_overflow(&self) -> bool {
+        self.room.is_overflow()
+    }
+
     /// Appends `len` bytes: zeroes, which `write` then changes in place.
     ///
     /// # Errors

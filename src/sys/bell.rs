@@ -11,7 +11,6 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
-use rustix::io::Errno;
 use rustix::process::geteuid;
 
 use super::{crash_point, file};
@@ -22,31 +21,17 @@ use crate::{Error, Result};
 pub(crate) struct Bell(File);
 
 impl Bell {
+    /// `AlreadyExists` if what has the name cannot be removed.
     pub(crate) fn create(path: &Path, group: Option<u32>) -> Result<Self> {
         let _ = std::fs::remove_file(path);
-        let made = mkfifoat(CWD, path, Mode::RUSR | Mode::WUSR);
-        if let (Err(Errno::EXIST), Some(gid)) = (made, group) {
-            return Self::inherit(path, gid);
-        }
-        made.map_err(|e| Error::os(format_args!("create the doorbell {}", path.display()), e))?;
+        mkfifoat(CWD, path, Mode::RUSR | Mode::WUSR)
+            .map_err(|e| Error::os(format_args!("create the doorbell {}", path.display()), e))?;
         crash_point!("bell.made");
         let bell = Self::open(path)?;
         if file::metadata(&bell.0)?.uid() != geteuid().as_raw() {
             return Err(error!(Denied, "another user replaced the doorbell {}", path.display()));
         }
         file::share(&bell.0, group)?;
-        Ok(bell)
-    }
-
-    /// In a sticky directory such as `/dev/shm`, only its owner can remove a dead process's pipe.
-    /// One that the store's group has, and nobody else, serves as well as a new one.
-    fn inherit(path: &Path, gid: u32) -> Result<Self> {
-        let bell = Self::open(path)?;
-        let found = file::metadata(&bell.0)?;
-        if (found.gid(), found.mode() & 0o777) != (gid, 0o660) {
-            return Err(error!(Denied, "{} is another user's; remove it", path.display()));
-        }
-        bell.clear();
         Ok(bell)
     }
 

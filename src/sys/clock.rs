@@ -1,6 +1,9 @@
 //! A clock that all processes of a host agree on.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicU64,
+    Ordering::{Acquire, Release},
+};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -47,21 +50,21 @@ impl Clock {
 /// Lets a process's threads do something at most about once in an interval.
 #[derive(Debug, Default)]
 pub(crate) struct Throttle {
-    done_at_ns: AtomicU64,
+    began_at_ns: AtomicU64,
 }
 
 impl Throttle {
-    /// Having said yes, it says no until `interval` has passed.
+    /// Runs `work`, unless a run that began less than `interval` ago has finished.
     #[inline]
-    pub(crate) fn is_due(&self, interval: Duration) -> bool {
+    pub(crate) fn run(&self, interval: Duration, work: impl FnOnce()) {
         let now_ns = monotonic().as_nanos() as u64;
-        // Relaxed: a stale value only gives another yes. Time must not steer the model.
-        let since_ns = now_ns.abs_diff(self.done_at_ns.load(Relaxed));
-        let is_due = since_ns >= interval.as_nanos() as u64 || cfg!(loom);
-        if is_due {
-            self.done_at_ns.store(now_ns, Relaxed);
+        // Acquire: pairs with the release below, so that whoever skips the work sees its effects.
+        let since_ns = now_ns.abs_diff(self.began_at_ns.load(Acquire));
+        // Time must not steer the model.
+        if since_ns >= interval.as_nanos() as u64 || cfg!(loom) {
+            work();
+            self.began_at_ns.store(now_ns, Release);
         }
-        is_due
     }
 }
 

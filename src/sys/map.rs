@@ -6,7 +6,7 @@
 use std::fs::File;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect};
 
 use crate::{Error, Result};
 
@@ -34,25 +34,34 @@ impl Mapping {
     /// The caller has checked that the file covers the range, which starts on a page.
     pub(crate) fn new(file: &File, offset: u64, len: usize, access: Access) -> Result<Self> {
         let failed = |e| Error::os(format_args!("map {len} bytes of the store"), e);
-        let slack = if len < HUGE_PAGE_BYTES { 0 } else { HUGE_PAGE_BYTES };
         let mut options = MmapOptions::new();
-        options.offset(offset).len(len.saturating_add(slack));
-        let (raw, protection) = match access {
-            Access::Read => (options.map_raw_read_only(file), ProtFlags::READ),
-            Access::Write => (options.map_raw(file), ProtFlags::READ | ProtFlags::WRITE),
-        };
-        let raw = raw.map_err(failed)?;
-        // A huge page is mapped whole only at an address that is aligned as its offset is, and the
-        // kernel does not see to that unless the file system is mounted for huge pages.
-        let skip =
-            (offset as usize).wrapping_sub(raw.as_ptr().addr()).checked_rem(slack).unwrap_or(0);
-        if skip != 0 {
-            let (at, flags) =
-                (raw.as_mut_ptr().wrapping_add(skip), MapFlags::SHARED | MapFlags::FIXED);
-            // SAFETY: it replaces a part of `raw`, which nothing refers to yet, and which unmaps it.
-            unsafe { mmap(at.cast(), len, protection, flags, file, offset) }
-                .map_err(|e| failed(e.into()))?;
+        options.offset(offset).len(len);
+        if len < HUGE_PAGE_BYTES {
+            let raw = match access {
+                Access::Read => options.map_raw_read_only(file),
+                Access::Write => options.map_raw(file),
+            };
+            return Ok(Self { raw: raw.map_err(failed)?, skip: 0, len, access });
         }
+        // A huge page is mapped whole only at an address that is aligned as its offset is, and the
+        // kernel does not see to that unless the file system is mounted for huge pages. So this
+        // takes more addresses than it needs, and leaves the rest inaccessible.
+        let raw = options
+            .len(len.saturating_add(HUGE_PAGE_BYTES))
+            .map_raw_read_only(file)
+            .map_err(failed)?;
+        let skip = (offset as usize).wrapping_sub(raw.as_ptr().addr()) % HUGE_PAGE_BYTES;
+        let protection = match access {
+            Access::Read => ProtFlags::READ,
+            Access::Write => ProtFlags::READ | ProtFlags::WRITE,
+        };
+        let (start, flags) = (raw.as_mut_ptr(), MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: both calls stay inside `raw`, which nothing refers to yet, and which unmaps it all.
+        unsafe {
+            mprotect(start.cast(), raw.len(), MprotectFlags::empty())
+                .and_then(|()| mmap(start.add(skip).cast(), len, protection, flags, file, offset))
+        }
+        .map_err(|e| failed(e.into()))?;
         Ok(Self { raw, skip, len, access })
     }
 

@@ -30,17 +30,18 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         eprintln!("poll is left out: it needs two cores");
         return Ok(());
     };
-    let enter = |name: &str, is_plancast| -> Result<_> {
+    let enter = |name: &str, medium| -> Result<_> {
         let mut team = Team::new(1)?;
         let place = team.scratch.clone();
-        let end = End::open(&place, is_plancast, 0)?;
-        team.recruit(
-            |_| Role::Poller(Poller { place: place.clone(), is_plancast, core }),
-            || Ok(()),
-        )?;
+        let end = End::open(&place, medium, 0)?;
+        team.recruit(|_| Role::Poller(Poller { place: place.clone(), medium, core }), || Ok(()))?;
         Ok(Entrant::new(name, team, end))
     };
-    let mut entrants = [enter("plancast", true)?, enter("iceoryx2", false)?];
+    let mut entrants = [
+        enter("plancast", Medium::StoreEachWay)?,
+        enter("iceoryx2", Medium::Iceoryx2)?,
+        enter("plancast, two writers on one store", Medium::OneStore)?,
+    ];
     pin(own_core)?;
     let results = race(&mut entrants, &mut (), options.budget(1000))?;
     sched_setaffinity(THIS_THREAD, &allowed)?;
@@ -66,22 +67,29 @@ fn pin(core: usize) -> Result<()> {
     Ok(sched_setaffinity(THIS_THREAD, &set)?)
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+enum Medium {
+    /// One writer and one reader on each, as on each of iceoryx2's two topics.
+    StoreEachWay,
+    /// The two sides also take turns at the writers' lock and the allocator.
+    OneStore,
+    Iceoryx2,
+}
+
 enum End {
     Plancast { side: u64, writer: Writer, reader: Reader },
     Iceoryx2(Box<(iceoryx::Output, iceoryx::Input)>),
 }
 
 impl End {
-    fn open(place: &Place, is_plancast: bool, side: u64) -> Result<Self> {
-        if is_plancast {
-            let open = |side| {
-                Store::options().prefault().open_or_create(place.path(format!("from-{side}")))
+    fn open(place: &Place, medium: Medium, side: u64) -> Result<Self> {
+        if medium != Medium::Iceoryx2 {
+            let open = |writer: u64| {
+                let store = if medium == Medium::OneStore { 0 } else { writer };
+                Store::options().prefault().open_or_create(place.path(format!("from-{store}")))
             };
-            return Ok(Self::Plancast {
-                side,
-                writer: open(side)?.writer()?,
-                reader: open(1 - side)?.reader()?,
-            });
+            let (writer, reader) = (open(side)?.writer()?, open(1 - side)?.reader()?);
+            return Ok(Self::Plancast { side, writer, reader });
         }
         let peer = Peer::join(place, 1)?;
         let output = peer.output(&format!("from-{side}"), BYTES)?;
@@ -135,15 +143,14 @@ impl Sender<()> for End {
 #[derive(Serialize, Deserialize)]
 pub struct Poller {
     place: Place,
-    is_plancast: bool,
+    medium: Medium,
     core: usize,
 }
 
 impl Poller {
     pub fn play(self) -> Result<()> {
         pin(self.core)?;
-        let (board, end) =
-            (Board::open(&self.place)?, End::open(&self.place, self.is_plancast, 1)?);
+        let (board, end) = (Board::open(&self.place)?, End::open(&self.place, self.medium, 1)?);
         board.serve(|round| {
             trips(round).try_for_each(|trip| end.take(trip).and_then(|()| end.put(trip)))?;
             board.acknowledge(round.into());

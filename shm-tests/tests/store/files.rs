@@ -129,7 +129,7 @@ fn another_user_gets_in_only_through_a_group_that_both_sides_name() -> Outcome {
 }
 
 #[test]
-fn a_doorbell_that_a_dead_user_left_in_a_sticky_directory_serves_the_next() -> Outcome {
+fn a_doorbell_that_a_dead_user_left_in_a_sticky_directory_stops_no_other_user() -> Outcome {
     if !privileged() {
         return Ok(());
     }
@@ -161,7 +161,7 @@ fn a_doorbell_that_a_dead_user_left_in_a_sticky_directory_serves_the_next() -> O
     stranger.paused();
     publish(&shared.writer()?, KEY, SMALL, 1);
     stranger.finish();
-    // The stranger could not remove it either. Its owner's next doorbell does.
+    // The stranger could not remove it. Its owner's next doorbell does.
     shared.reader()?.doorbell()?;
     Ok(())
 }

@@ -121,3 +121,23 @@ fn an_archive_nested_200_000_deep_is_an_error_that_names_the_limit() {
     writer.join();
     reader.join();
 }
+
+#[test]
+fn a_reader_cannot_write_to_any_byte_of_the_arena() {
+    let scene = Scene::with(Store::options());
+    let reader = scene.spawn(|me| {
+        let store = me.store();
+        let (_reader, stat) = (store.reader()?, store.stat()?);
+        let (maps, path) = (std::fs::read_to_string("/proc/self/maps")?, store.path().display());
+        let hex = |number| u64::from_str_radix(number, 16).unwrap();
+        let writable =
+            maps.lines().filter(|map| map.ends_with(&path.to_string()) && map.contains(" rw-s "));
+        let ends = writable.map(|map| {
+            let fields: Vec<_> = map.split([' ', '-']).collect();
+            hex(fields[4]) + hex(fields[1]) - hex(fields[0])
+        });
+        assert_eq!(ends.max(), Some(stat.size_bytes - stat.capacity_bytes));
+        Ok(())
+    });
+    reader.join();
+}

@@ -39,8 +39,8 @@ enum Place {
 }
 
 impl Place {
-    fn of(request: &Request<'_>) -> Self {
-        if request.may_overflow { Self::Overflow } else { Self::Arena }
+    fn of(is_overflow: bool) -> Self {
+        if is_overflow { Self::Overflow } else { Self::Arena }
     }
 }
 
@@ -172,8 +172,8 @@ impl Service {
             return Err(error!(Damaged, "the plan is empty, without even a header"));
         }
         let keep = Keep::plan();
-        let mut request = Request::new(Key::from_digest(digest), len as usize, Tag::PLAN, &keep);
-        let reservation = self.reserve(&mut request)?;
+        let request = Request::new(Key::from_digest(digest), len as usize, Tag::PLAN, &keep);
+        let reservation = self.reserve(request)?;
         let (serial, hasher) = (self.next_id(), blake3::Hasher::new());
         let transfer = Transfer {
             serial,
@@ -184,7 +184,7 @@ impl Service {
             reservation,
         };
         self.plans.entry(digest).and_modify(|plan| {
-            (plan.len, plan.place) = (len, Place::of(&request));
+            (plan.len, plan.place) = (len, Place::of(transfer.reservation.is_overflow()));
             plan.state = State::Arriving(Box::new(transfer));
         });
         if !follows {
@@ -195,11 +195,10 @@ impl Service {
 
     /// Reserves room, evicting idle plans, least recently used first, before it spills out of the
     /// arena: sending one again costs less than mapping overflow in every reader of every query.
-    /// Afterwards, `request.may_overflow` says whether it came to that.
-    pub(super) fn reserve(&mut self, request: &mut Request<'_>) -> Result<Reservation> {
+    pub(super) fn reserve(&mut self, mut request: Request<'_>) -> Result<Reservation> {
         request.may_overflow = !self.writer.attachment.segment.fits_arena(request.len);
         loop {
-            let full = match self.writer.try_reserve(request, LOCK_PATIENCE.into()) {
+            let full = match self.writer.try_reserve(&request, LOCK_PATIENCE.into()) {
                 Err(error) if error.kind() == ErrorKind::Full => error,
                 done => return done,
             };
@@ -209,7 +208,7 @@ impl Service {
                     .oldest(Place::Arena)
                     .filter(|_| self.writer.attachment.segment.lacks_entries())
             };
-            match self.idle_plans.oldest(Place::of(request)).or_else(for_its_entry) {
+            match self.idle_plans.oldest(Place::of(request.may_overflow)).or_else(for_its_entry) {
                 Some(digest) => {
                     tracing::debug!(bytes = self.plans[&digest].len, "evicting an idle plan");
                     self.evict(digest);

@@ -234,7 +234,7 @@ impl Service {
         }
         let round = query.encoded.take().map_or_else(|| query.encode(start), Ok)?;
         let request = Request::new(round.key, round.bytes.len(), Tag::ROUND, &round.keep);
-        let reserved = self.reserve(&mut Request { plan: Some(plan), ..request });
+        let reserved = self.reserve(Request { plan: Some(plan), ..request });
 
         let Some(query) = self.queries.get_mut(&id) else { return Ok(()) };
         let mut reservation = match reserved {
