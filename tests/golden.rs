@@ -46,7 +46,7 @@ fn assert_is_the_plan(view: &plancast::View) {
 #[test]
 #[cfg(target_endian = "little")]
 fn a_store_of_version_1_opens_whole() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
     let bytes = lz4_flex::decompress_size_prepended(include_bytes!("golden/store-v1.lz4")).unwrap();
     std::fs::write(&file, bytes).unwrap();
     let store = Store::open(file.path()).unwrap();
@@ -73,7 +73,7 @@ fn a_store_of_version_1_opens_whole() {
 
 #[test]
 fn a_coordinator_of_version_1_is_understood() {
-    let dir = tempfile::tempdir().unwrap();
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let store = Store::options().size(1 << 20).create(dir.path().join("store")).unwrap();
     let (mut inbox, mut service) =
         (store.inbox(5).unwrap(), Service::builder().build(&store).unwrap());

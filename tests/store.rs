@@ -247,7 +247,7 @@ fn the_defaults_hold_4096_entries_and_1024_readers_in_under_64_mb() {
 
 #[test]
 fn what_is_not_this_kind_of_store_is_refused() {
-    let dir = tempfile::tempdir().unwrap();
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let path = dir.path().join("store");
     refused(Store::open(&path), ErrorKind::NotFound, "create it first");
     refused(Store::options().size(4096).create(&path), ErrorKind::InvalidInput, "too small");

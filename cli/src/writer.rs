@@ -84,7 +84,7 @@ impl Args {
         stop_on(signals, server.handle(), self.drain_timeout)?;
         tracing::info!(address = %server.address(), store = %store.path().display(), "listening");
         // The service is no less useful if nobody reads its address.
-        _ = output::line(&server.address());
+        _ = output::line(server.address());
         server.run()?;
         tracing::info!("stopped");
         Ok(())

@@ -15,13 +15,20 @@ pub const WORKERS_PER_HOST: u32 = 4;
 pub struct Cluster {
     pub addresses: Vec<String>,
     children: Vec<Child>,
+    /// In memory, for the stores.
     dir: tempfile::TempDir,
+    /// For the mailboxes.
+    disk: tempfile::TempDir,
 }
 
 impl Cluster {
     pub fn start(hosts: usize) -> Result<Self> {
-        let mut cluster =
-            Self { addresses: Vec::new(), children: Vec::new(), dir: tempfile::tempdir()? };
+        let mut cluster = Self {
+            addresses: Vec::new(),
+            children: Vec::new(),
+            dir: tempfile::tempdir_in("/dev/shm")?,
+            disk: tempfile::tempdir()?,
+        };
         std::fs::write(
             cluster.dir.path().join("token"),
             format!("{:x}{:x}", getrandom::u64()?, getrandom::u64()?),
@@ -45,6 +52,7 @@ impl Cluster {
     /// Returns the line that the child prints once it is ready.
     fn spawn(&mut self, store: &Path, role: &str) -> Result<String> {
         let mut command = Command::new(std::env::current_exe()?);
+        command.env("TMPDIR", self.disk.path());
         let mut child =
             command.arg(store).arg(role).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let output = child.stdout.take().ok_or("the child has no pipe")?;
@@ -73,8 +81,8 @@ pub fn play(arguments: &[String]) -> Result<()> {
     let credentials = Credentials::new().token_file(path.with_file_name("token"))?;
 
     if role == "writer" {
-        let service =
-            Service::builder().mailbox_dir(path.with_extension("mailboxes")).build(&store)?;
+        let mailboxes = std::env::temp_dir().join(path.file_name().unwrap_or_default());
+        let service = Service::builder().mailbox_dir(mailboxes).build(&store)?;
         let server = Server::builder().credentials(credentials).bind(service, "127.0.0.1:0")?;
         println!("{}", server.address());
         return Ok(server.run()?);

@@ -174,8 +174,8 @@ impl Server {
     }
 
     /// Where it listens, with the real port if 0 was asked for.
-    pub fn address(&self) -> String {
-        self.address.clone()
+    pub fn address(&self) -> &str {
+        &self.address
     }
 
     /// A handle for ending it.

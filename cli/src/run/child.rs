@@ -37,7 +37,7 @@ impl Writer {
             return announce(Err(error));
         }
         let served = match self.listen(signals) {
-            Ok(server) => announce(Ok(server.address())).and_then(|()| Ok(server.run()?)),
+            Ok(server) => announce(Ok(server.address().into())).and_then(|()| Ok(server.run()?)),
             Err(error) => announce(Err(error)),
         };
         remove_host(&self.dir);

@@ -14,7 +14,7 @@ pub struct Sandbox(tempfile::TempDir);
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self(tempfile::tempdir_in("/dev/shm").unwrap())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -117,7 +117,7 @@ pub unsafe extern "C" fn plancast_server_open(
         }
         give(server, || {
             let server = builder.bind(build(store, &options)?, address)?;
-            let (handle, address) = (server.handle(), c_string(&server.address()));
+            let (handle, address) = (server.handle(), c_string(server.address()));
             table::insert(ServerObject { server: Mutex::new(server), handle, address })
         })
     })

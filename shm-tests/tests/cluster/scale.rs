@@ -88,7 +88,7 @@ fn serve_many(me: &Child) -> Outcome {
         let service = Service::builder().build(&small_store().size(256 << 10).create(path)?)?;
         let builder = Server::builder().credentials(Setup::default().writers.load());
         let server = builder.bind(service, "127.0.0.1:0")?;
-        addresses.push(server.address());
+        addresses.push(server.address().to_owned());
         std::thread::spawn(|| server.run().unwrap());
     }
     me.send(&addresses);
