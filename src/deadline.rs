@@ -22,7 +22,7 @@ impl Deadline {
     pub const NEVER: Self = Self(Moment::Never);
 
     /// The time left, which is zero once the deadline has passed, or `None` for [`Self::NEVER`].
-    #[inline]
+    #[inline(always)]
     pub fn remaining(self) -> Option<Duration> {
         match self.0 {
             Moment::Never => None,
@@ -38,7 +38,7 @@ impl Deadline {
     }
 
     /// How long to sleep next, at most `longest`; `None` once the deadline has passed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn slice(self, longest: Duration) -> Option<Duration> {
         let slice = self.remaining().map_or(longest, |left| left.min(longest));
         (!slice.is_zero()).then_some(slice)
@@ -47,7 +47,7 @@ impl Deadline {
 
 /// A duration that the clock cannot reach, such as [`Duration::MAX`], is [`Deadline::NEVER`].
 impl From<Duration> for Deadline {
-    #[inline]
+    #[inline(always)]
     fn from(from_now: Duration) -> Self {
         let at = monotonic().checked_add(from_now).filter(|at| i64::try_from(at.as_secs()).is_ok());
         Self(at.map_or(Moment::Never, Moment::Clock))

@@ -222,21 +222,30 @@ impl Server {
         for token in ready {
             match token {
                 LISTENER => self.accept(),
-                DOORBELL => self.service.doorbell().clear(),
+                DOORBELL => {
+                    // A later group may be waiting for these outcomes, so they leave first.
+                    self.service.collect_outcomes();
+                    self.send_stirred();
+                    self.service.doorbell().clear();
+                }
                 _ => self.serve(token, true),
             }
         }
         self.patience = self.service.step_without_clearing()?;
         self.patrol();
+        self.send_stirred();
+        if requests & STOP != 0 || self.service.is_drained() {
+            self.listener = None;
+        }
+        Ok(self.listener.is_some())
+    }
+
+    fn send_stirred(&mut self) {
         for peer in self.service.take_stirred() {
             if let Some(&token) = self.coordinators.get(&peer) {
                 self.serve(token, false);
             }
         }
-        if requests & STOP != 0 || self.service.is_drained() {
-            self.listener = None;
-        }
-        Ok(self.listener.is_some())
     }
 
     fn accept(&mut self) {

@@ -146,11 +146,12 @@ impl Attachment {
         self.segment.sweep_if_due(self.clock);
     }
 
-    /// Notices if the file has been deleted, unless this handle has only just looked. The system
+    /// Fails if the file has been deleted, unless this handle has only just looked. The system
     /// call costs more than all the rest of a small publish.
     #[inline]
-    pub(super) fn look_for_removal(&self) {
+    pub(crate) fn look_for_removal(&self) -> Result<()> {
         self.removal_checks.run(REMOVAL_LAG, || self.segment.notice_removal());
+        self.segment.check_present()
     }
 
     /// Sets this handle's bit on an entry, whatever its state.
@@ -293,7 +294,7 @@ impl Pin {
 }
 
 impl Drop for Pin {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let Attachment { segment, slot, pins, .. } = &*self.attachment;
         if self.attachment.is_inherited() {

@@ -136,7 +136,7 @@ impl Published {
         &self.pin
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn payload(&self) -> Result<Payload<'_>> {
         Ok(Payload { bytes: self.lend(&self.own.0)?, tag: self.own.1 })
     }
@@ -146,7 +146,7 @@ impl Published {
         self.pin.word().has(Word::ROUND).then(|| self.lend(&self.plan))
     }
 
-    #[inline]
+    #[inline(always)]
     fn lend<'a>(&'a self, window: &'a Window) -> Result<&'a [u8]> {
         let attachment = self.pin.attachment();
         attachment.check_process()?;

@@ -1,6 +1,7 @@
 use std::io;
 use std::sync::Arc;
 
+use super::attachment::Attachment;
 use super::entry::EntryRef;
 use super::extent::Unpublished;
 use super::word::State;
@@ -93,14 +94,19 @@ impl Reservation {
     /// # Errors
     /// `Cancelled`, `Failed` or `Expired` if the key was ended meanwhile; `InvalidInput` if bytes
     /// remain unwritten; `Removed`; `Forked`.
+    #[inline(always)]
     pub fn commit(self) -> Result<()> {
-        self.commit_entry().map(drop)
+        let attachment = Arc::clone(self.room.attachment());
+        self.commit_entry(&attachment)?;
+        // This is a system call, so it waits until the readers are on their way.
+        attachment.look_for_removal()
     }
 
+    /// Like `commit`, but does not ask whether the file has been deleted. `attachment` is the
+    /// reservation's own, which the caller keeps since the pin goes early.
     #[inline(always)]
-    pub(crate) fn commit_entry(self) -> Result<EntryRef> {
-        let (attachment, entry) = (Arc::clone(self.room.attachment()), self.room.entry());
-        let segment = &*attachment.segment;
+    pub(crate) fn commit_entry(self, attachment: &Attachment) -> Result<EntryRef> {
+        let (segment, entry) = (&*attachment.segment, self.room.entry());
         attachment.check_process()?;
         if self.remaining() != 0 {
             return Err(error!(
@@ -122,9 +128,7 @@ impl Reservation {
         segment.allocator().published.fetch_add(1, Relaxed); // A statistic.
         crash_point!("publish.counted");
         segment.prefetch_next_entry();
-        // This is a system call, so it waits until the readers are on their way.
-        attachment.look_for_removal();
-        segment.check_present().map(|()| entry)
+        Ok(entry)
     }
 
     #[cold]

@@ -57,7 +57,7 @@ impl View {
     ///
     /// # Errors
     /// `Damaged` if a plan's offset table is; `WrongVersion` for a plan in a newer format.
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&self) -> Result<&[u8]> {
         self.payload().map(Payload::bytes)
     }
@@ -74,13 +74,18 @@ impl View {
     ///
     /// # Errors
     /// As for [`bytes`](Self::bytes).
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self) -> Result<Payload<'_>> {
         let payload = self.published.payload()?;
         match payload.tag {
-            Tag::PLAN | Tag::ROUND => self.plan()?.common(),
+            Tag::PLAN | Tag::ROUND => self.common(),
             _ => Ok(payload),
         }
+    }
+
+    #[inline(never)]
+    fn common(&self) -> Result<Payload<'_>> {
+        self.plan()?.common()
     }
 
     /// The plan, if one was published or dispatched.

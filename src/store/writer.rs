@@ -79,7 +79,7 @@ impl Writer {
         let request = Request::new(key, payload.bytes.len(), payload.tag, keep);
         let mut reservation = self.reserve_for(&request, deadline)?;
         reservation.append(payload.bytes)?;
-        reservation.commit_entry().map(drop)
+        reservation.commit()
     }
 
     /// Takes room for exactly `len` opaque bytes under `key`, to be filled in place.

@@ -73,7 +73,7 @@ fn measure(
     bytes: usize,
 ) -> Result<Vec<Measured>> {
     // Each generation is a new set of processes: one more cold sample, and another placement in memory.
-    let is_heavy = readers > 64 || readers as usize * bytes > 256 * MIB;
+    let is_heavy = readers as usize * bytes > 256 * MIB;
     let generations = if is_heavy { 1 } else { 3 };
     let mut cells = Vec::new();
     for &reading in readings {

@@ -278,7 +278,7 @@ impl Service {
             return;
         };
         let published = if is_whole && transfer.hasher.finalize() == digest {
-            transfer.reservation.commit_entry()
+            transfer.reservation.commit_entry(&self.writer.attachment)
         } else {
             Err(error!(
                 Damaged,

@@ -245,12 +245,14 @@ impl Service {
             }
         };
         reservation.append(&round.bytes)?;
-        let entry = reservation.commit_entry()?;
+        let entry = reservation.commit_entry(&self.writer.attachment)?;
         let Some(start) = query.unpublished.pop_front() else { return Ok(()) };
         tracing::debug!(parent: &query.span, group = start.group, tasks = start.tasks.len(), "published");
         if let Some(group) = start.group {
             return self.start_tasks(id, group, entry, &start.tasks);
         }
+        // Tasks answer for themselves, but keyed readers might be waiting in a new store.
+        self.writer.attachment.look_for_removal()?;
         query.keyed = Some((entry, round.keep.is_lease()));
         self.send(id.0, Body::Report(Report { query: id.1, is_last: true, ..Report::default() }));
         Ok(())

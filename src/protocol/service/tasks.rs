@@ -155,7 +155,7 @@ impl Service {
     }
 
     /// Returns whether there were any.
-    pub(super) fn collect_outcomes(&mut self) -> bool {
+    pub(crate) fn collect_outcomes(&mut self) -> bool {
         let (before, mut next) = (self.tasks.assigned.len(), 0);
         while let Some((task, assignment)) = self.tasks.assigned.get(next) {
             let Some(collected) =

@@ -141,7 +141,7 @@ impl World {
         let request = Request { plan, ..Request::new(key, 1, Tag::OPAQUE, &keep) };
         let mut reservation = self.writer.try_reserve(&request, NEVER).map_err(|e| e.kind())?;
         self.fill(&mut reservation, key);
-        reservation.commit_entry().map_err(|e| e.kind())
+        reservation.commit_entry(&self.writer.attachment).map_err(|e| e.kind())
     }
 
     /// Writes over whatever is free, and lets go of it again.
