@@ -31,7 +31,8 @@ pub(super) struct EnvelopeBuilder {
 impl EnvelopeBuilder {
     /// Starts with `sections` empty sections.
     pub(super) fn new(sections: usize) -> Self {
-        let mut bytes = Buffer::new();
+        // Enough for most rounds. Growing an aligned buffer always copies it.
+        let mut bytes = Buffer::with_capacity(1024);
         bytes.resize(HEADER_BYTES, 0);
         Self { bytes, table: vec![[0; 3]; sections] }
     }
