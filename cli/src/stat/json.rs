@@ -14,6 +14,7 @@ pub fn describe(path: &Path, stat: &Stat) -> Value {
     let counters = &stat.counters;
     json!({
         "path": path.to_string_lossy(),
+        "size_bytes": stat.size_bytes,
         "capacity_bytes": stat.capacity_bytes,
         "used_bytes": stat.used_bytes,
         "overflow_bytes": stat.overflow_bytes,

@@ -151,6 +151,13 @@ fn watch_follows_the_store_until_it_is_removed() {
 }
 
 #[test]
+fn stat_gives_the_size_that_the_store_was_created_with() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("create ./s --size 3MiB");
+    assert_eq!(sandbox.stat("./s")["size_bytes"], 3 << 20);
+}
+
+#[test]
 fn list_shows_named_stores_with_their_names_escaped() {
     let (sandbox, name) = (Sandbox::new(), format!("list-test-{}\x1b\u{9b}", std::process::id()));
     sandbox.ok(&format!("create {name} --size 1MiB"));
