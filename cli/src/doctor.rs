@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, statfs};
 use plancast::{Keep, Key, Store};
 use serde::Serialize;
 
@@ -81,6 +81,13 @@ impl Args {
                     .fail_if(true, "Mount a tmpfs there, or name another directory with --dir.");
             }
         };
+        if found.filesystem_type() == OVERLAYFS_SUPER_MAGIC {
+            return Finding::new(
+                "tmpfs",
+                format!("{dir} is on overlayfs, where stores are refused"),
+            )
+            .fail_if(true, "Use a tmpfs, such as /dev/shm.");
+        }
         let [total, free] = [found.blocks(), found.blocks_available()]
             .map(|blocks| blocks.saturating_mul(found.block_size() as u64));
         let is_tmpfs = found.filesystem_type() == TMPFS_MAGIC;
@@ -116,8 +123,8 @@ impl Args {
             Ok(()) => Finding::new("store", "a trial store was created, written, read and removed"),
             Err(error) => Finding::new("store", format!("{error:#}")).fail_if(
                 true,
-                "A store needs a writable directory, /proc, O_TMPFILE, OFD locks and \
-                 MADV_WIPEONFORK. Check the mount and the sandbox's policy.",
+                "A store needs a writable directory that is not on overlayfs, /proc, O_TMPFILE, \
+                 OFD locks and MADV_WIPEONFORK. Check the mount and the sandbox's policy.",
             ),
         }
     }
