@@ -71,6 +71,21 @@ fn a_store_of_version_1_opens_whole() {
     store.check(LONG).unwrap();
 }
 
+/// A link to a free entry would lend bytes that any writer may take.
+#[test]
+#[cfg(target_endian = "little")]
+fn a_round_whose_plan_link_is_damaged_gives_no_view() {
+    // Sixteen slots, buckets, entries and ledgers come before the sample's sixteen links.
+    const PLANS: usize = 4 * 64 + 16 * (128 + 512 + 16 + 128 + 24);
+    let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    let mut bytes =
+        lz4_flex::decompress_size_prepended(include_bytes!("golden/store-v1.lz4")).unwrap();
+    bytes[PLANS..][..64].iter_mut().filter(|link| **link != 0).for_each(|link| *link = 1);
+    std::fs::write(&file, bytes).unwrap();
+    let error = Store::open(file.path()).unwrap().reader().unwrap().try_view(KEY).unwrap_err();
+    assert!(error.to_string().contains("a round has no plan"), "{error:?}");
+}
+
 #[test]
 fn a_coordinator_of_version_1_is_understood() {
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();

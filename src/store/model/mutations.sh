@@ -63,6 +63,10 @@ mutation 'no second look at the sequence of a chain' entries::a_key_is_found tab
     'if «bucket.sequence.load(Relaxed) == sequence» {' true
 mutation 'a recoverer that probes the lock without holding it' recovery::a_slow_recoverer recovery.rs \
     '«locker.try_lock(slot as u64, Mode::Shared)»' 'Ok(!liveness::is_held(&self.file, slot as u64))'
+mutation 'no second look after the death of an owner' recovery::what_an_owner reader.rs \
+    'Some(«self.find_after_death(key)?»)' 'return Err(writer_died(key))'
+mutation 'no mark for the rest of a chain' entries::a_key_is_found table.rs \
+    'bucket.marks.store(«marks», Relaxed)' 0
 mutation 'no wake-up after freeing' waking::the_last_release entry.rs \
     '«self.status().space.raise()»;' false
 mutation 'no system call to wake sleepers' waking::a_cancel_wakes signal.rs \

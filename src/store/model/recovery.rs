@@ -1,5 +1,6 @@
-//! Recovering from the dead. Each death comes before the race: loom cannot see the order that the
-//! kernel gives between a process's last write and the end of its lock.
+//! Recovering from the dead. Each death comes before the race, or in the thread that finds it: loom
+//! cannot see the order that the kernel gives between a process's last write and the end of its
+//! lock.
 
 use super::*;
 use crate::store::attachment::Attachment;
@@ -74,5 +75,20 @@ fn a_dead_writers_bytes_come_back_once_while_the_allocator_is_rebuilt() {
         kill(Arc::clone(&dead.attachment), (dead, reservation));
         assert_eq!(race!(w, { w.sweep() }, { w.publish(KEY, Keep::claims(1)) }), [Ok(true); 2]);
         assert_eq!(w.read(&w.reader(None), KEY), Ok(true));
+    });
+}
+
+#[test]
+fn what_an_owner_published_before_it_died_is_never_reported_as_lost() {
+    explore(1, 1, |w| {
+        let reader = w.reader(None);
+        let [got, _] = race!(w, { w.read(&reader, KEY) }, {
+            let owner = w.store.writer().unwrap();
+            owner.own_store().unwrap();
+            w.publish_with(&owner, KEY, Keep::claims(1)).unwrap();
+            kill(Arc::clone(&owner.attachment), owner);
+            w.sweep()
+        });
+        assert_eq!(got, w.read(&w.reader(None), KEY).or(Ok(false)).map(|late| !late));
     });
 }
