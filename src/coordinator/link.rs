@@ -55,6 +55,12 @@ impl Link {
         })?
     }
 
+    /// Whether bytes are waiting. After a [`transmit`](Self::transmit) that returned 0, it means that
+    /// the sink would block: transmit again when it is writable.
+    pub fn has_output(&self) -> bool {
+        self.0.coordinator.0.with(|dispatcher| dispatcher.has_output(self.0.host)).unwrap_or(false)
+    }
+
     /// Takes the next bytes from the host.
     ///
     /// # Errors

@@ -184,7 +184,8 @@ impl Coordinator {
         self.0.with(|dispatcher| dispatcher.cancel_key(key, reason))?
     }
 
-    /// Cancels all of a session's queries, and whatever they have left on any host.
+    /// Cancels all of a session's queries, and whatever they have left on any host. Its number
+    /// can be used again, with new query numbers.
     ///
     /// # Errors
     /// `Forked`.

@@ -58,11 +58,12 @@ impl Query {
     }
 
     /// Waits until every task has succeeded and every host has published for its keyed readers.
-    /// Those readers keep their claims afterwards.
+    /// Those readers keep their claims afterwards, but a lease ends with this call: for one, use
+    /// [`wait_published`](Self::wait_published) and keep the query.
     ///
     /// # Errors
     /// The query's first failure, with its [host](Error::host): `Failed` with a worker's
-    /// [`Failure`], `TimedOut`, `Cancelled`, `Unreachable`, `Denied`, `Busy`, `Full`, `TooLarge`,
+    /// [`Failure`], `WorkerDied`, `TimedOut`, `Cancelled`, `Unreachable`, `Denied`, `Busy`, `Full`, `TooLarge`,
     /// `AlreadyExists` and others. `InvalidInput` if [`next_local`](Self::next_local) has more to give.
     pub fn wait(self) -> Result<Outcomes> {
         self.block_on(Deadline::NEVER, "to end", |dispatcher| dispatcher.poll_result(self.id))

@@ -44,7 +44,7 @@ impl Failure {
         self.kind
     }
 
-    /// The engine's code. It is 0 if plancast made the failure, as for a worker that died.
+    /// The engine's code. It is 0 if plancast made the failure.
     pub fn code(&self) -> i32 {
         self.code
     }

@@ -78,6 +78,8 @@ kinds! {
     Unsupported = 22,
     /// Any other failure of the operating system.
     Io = 23,
+    /// A task's worker died, or closed its inbox, before it had ended the task.
+    WorkerDied = 24,
 }
 
 /// A failure, with a message that gives the cause and, where there is one, the remedy.

@@ -26,7 +26,7 @@ impl Partition {
         self.handle.len
     }
 
-    /// Whether it was written on this host.
+    /// Whether it was written on this task's host. A task in the coordinator is on none.
     pub fn is_local(&self) -> bool {
         self.handle.host == self.exchange.locations.host
     }
@@ -41,7 +41,7 @@ impl Partition {
         if !self.is_local() {
             return Err(error!(
                 InvalidInput,
-                "the partition is on another host; open it with a fetcher"
+                "the partition is on another host, or this is the coordinator; open it with a fetcher"
             ));
         }
         let (Handle { id, len, .. }, locations) = (self.handle, &self.exchange.locations);

@@ -1,7 +1,7 @@
 //! The writer's event loop.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::task::Waker;
@@ -191,8 +191,14 @@ impl Server {
     /// The service, for also feeding it a [`Link`](crate::Link) over another transport while this
     /// server serves its mailboxes. [`step`](Self::step) the server rather than the service.
     pub fn service_mut(&mut self) -> &mut Service {
-        self.patience = Duration::ZERO;
         &mut self.service
+    }
+
+    /// For a caller with an event loop of its own, which polls the server's [descriptor](AsFd): the
+    /// longest that it may wait before it calls [`step`](Self::step) with a zero deadline.
+    pub fn patience(&self) -> Duration {
+        let is_due = !self.unfinished.is_empty() || self.service.is_step_due();
+        if is_due { Duration::ZERO } else { self.patience }
     }
 
     /// Serves until it is stopped or drained through its [handle](Self::handle).
@@ -211,8 +217,7 @@ impl Server {
     /// `Removed` if the store is; `Forked`. A peer's trouble ends only that peer's connection.
     pub fn step(&mut self, deadline: impl Into<Deadline>) -> Result<bool> {
         self.service.check_process()?;
-        let longest = if self.unfinished.is_empty() { self.patience } else { Duration::ZERO };
-        self.poller.wait(deadline.into().slice(longest).unwrap_or_default())?;
+        self.poller.wait(deadline.into().slice(self.patience()).unwrap_or_default())?;
         let requests = self.handle.requests.load(Relaxed);
         if requests & DRAIN != 0 {
             self.service.drain();
@@ -349,8 +354,6 @@ impl Server {
         if let Role::Coordinator(peer) = role {
             self.coordinators.remove(&peer);
             self.service.disconnect(peer);
-            // Others may have been waiting for its plan, or for its room.
-            self.patience = Duration::ZERO;
         }
     }
 
@@ -378,6 +381,13 @@ impl Server {
             self.accept();
         }
         doomed.into_iter().for_each(|(token, cause)| self.close(token, &cause));
+    }
+}
+
+/// Readable when the server has something to do, outcomes included.
+impl AsFd for Server {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.registry().as_fd()
     }
 }
 

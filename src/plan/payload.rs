@@ -44,7 +44,8 @@ pub trait Schema:
     const NAME: &str;
 
     /// How many boxes, vectors and strings may nest. Checking recurses, so the limit is what
-    /// keeps a deep archive from overflowing the stack.
+    /// keeps a deep archive from overflowing a reader's stack. Serializing recurses too, like dropping
+    /// the value, and has no limit.
     const MAX_DEPTH: usize = 512;
 }
 
@@ -248,6 +249,8 @@ impl<'a> Payload<'a> {
         let (wanted, name) = (Tag::of::<T>(), T::NAME);
         if self.tag == wanted {
             Ok(())
+        } else if self.tag == Tag::OPAQUE && self.bytes.is_empty() {
+            Err(error!(WrongType, "expected {name}, but found nothing; was it set?"))
         } else if !self.tag.is_archive() {
             Err(error!(WrongType, "expected {name}, but found opaque bytes; read them as bytes"))
         } else if self.tag.0 >> 8 == wanted.0 >> 8 {

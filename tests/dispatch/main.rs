@@ -327,10 +327,21 @@ fn a_server_takes_a_links_query_through_its_service() {
     let query = wire.dispatch(&chain(1, Edge::Streaming), round);
 
     let (mut down, mut up) = (Vec::new(), Vec::new());
+    assert!(wire.link.has_output());
     while wire.link.transmit(&mut down).unwrap() != 0 {}
+    assert!(!wire.link.has_output());
     server.service_mut().receive(wire.peer, &down).unwrap();
-    inbox.next(LONG).unwrap().succeed(b"rows").unwrap();
+    assert_eq!(server.patience(), Duration::ZERO);
     assert!(server.step(LONG).unwrap());
+    assert!(server.service_mut().has_output(wire.peer), "it has its greeting to send");
+    assert_ne!(server.patience(), Duration::ZERO, "looking at the service is no reason to spin");
+    let is_readable = |server: &plancast::Server| {
+        poll(&mut [PollFd::new(server, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    };
+    assert!(!is_readable(&server));
+    inbox.next(LONG).unwrap().succeed(b"rows").unwrap();
+    assert!(is_readable(&server));
+    assert!(server.step(Duration::ZERO).unwrap());
     while server.service_mut().transmit(wire.peer, &mut up).unwrap() != 0 {}
     wire.link.receive(&up).unwrap();
     assert!(query.wait_done(Duration::ZERO).unwrap());

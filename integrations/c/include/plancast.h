@@ -147,6 +147,11 @@
 #define PLANCAST_IO 23
 
 /**
+ * A task's worker died, or closed its inbox, before it had ended the task.
+ */
+#define PLANCAST_WORKER_DIED 24
+
+/**
  * How long to poll a doorbell for, so that deaths are still noticed within a second.
  */
 #define PLANCAST_PATIENCE_MS 400

@@ -60,6 +60,8 @@ pub const PLANCAST_PROTOCOL: i32 = 21;
 pub const PLANCAST_UNSUPPORTED: i32 = 22;
 /// Any other failure of the operating system.
 pub const PLANCAST_IO: i32 = 23;
+/// A task's worker died, or closed its inbox, before it had ended the task.
+pub const PLANCAST_WORKER_DIED: i32 = 24;
 
 // The header needs literals.
 const _: () = {
@@ -86,6 +88,7 @@ const _: () = {
     assert!(PLANCAST_PROTOCOL == ErrorKind::Protocol as i32);
     assert!(PLANCAST_UNSUPPORTED == ErrorKind::Unsupported as i32);
     assert!(PLANCAST_IO == ErrorKind::Io as i32);
+    assert!(PLANCAST_WORKER_DIED == ErrorKind::WorkerDied as i32);
 };
 
 struct LastError {

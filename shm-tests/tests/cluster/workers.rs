@@ -79,7 +79,7 @@ fn a_worker_that_dies_is_reported_and_its_successor_takes_its_id() {
     let cluster = Cluster::new(&[2]);
     let query = cluster.hold();
     cluster[0].workers[1].kill();
-    assert_fails(query.wait(), ErrorKind::Failed, "on worker 1: the worker died");
+    assert_fails(query.wait(), ErrorKind::WorkerDied, "on worker 1: the worker died");
     cluster[0].workers[0].stopped_by(ErrorKind::Failed, "the worker died");
     let _successor = cluster.start_worker(0, 1);
     assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(0, 1)), ["0/1"]);

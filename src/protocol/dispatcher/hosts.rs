@@ -148,7 +148,6 @@ impl Dispatcher {
         std::mem::take(&mut self.stirred).into_iter().map(move |index| Host { coordinator, index })
     }
 
-    #[cfg(feature = "net")]
     pub(crate) fn has_output(&self, host: Host) -> bool {
         let connection = &self.hosts[host.index];
         connection.outbox.len() != 0

@@ -104,6 +104,7 @@ impl ServiceBuilder {
             tasks: Tasks::default(),
             chores: VecDeque::new(),
             must_retry: false,
+            is_step_due: false,
             last_id: 0,
             ticked: Instant::now(),
             draining: false,
@@ -163,6 +164,7 @@ pub struct Service {
     tasks: Tasks,
     chores: VecDeque<Chore>,
     must_retry: bool,
+    is_step_due: bool,
     last_id: u64,
     ticked: Instant,
     draining: bool,
@@ -191,6 +193,8 @@ impl Service {
             self.dismiss(peer, "the connection to its coordinator was lost");
             self.peers.remove(&peer);
             self.stirred.remove(&peer);
+            // Others may have been waiting for its plan, or for its room.
+            self.is_step_due = true;
         }
     }
 
@@ -200,6 +204,7 @@ impl Service {
     /// `Protocol` or `WrongVersion`: [`transmit`](Self::transmit) the refusal if you can, then
     /// [`disconnect`](Self::disconnect). Other peers are not affected. `NotFound`; `Forked`.
     pub fn receive(&mut self, peer: Peer, bytes: &[u8]) -> Result<()> {
+        self.is_step_due |= !bytes.is_empty();
         self.read_from(peer, &mut Unblocked(bytes))
     }
 
@@ -210,6 +215,12 @@ impl Service {
     /// `Unreachable` if `sink` fails; `NotFound`; `Forked`.
     pub fn transmit(&mut self, peer: Peer, sink: &mut impl Write) -> Result<usize> {
         self.connection(peer)?.outbox.write_to(sink)
+    }
+
+    /// Whether bytes are waiting for `peer`. After a [`transmit`](Self::transmit) that returned 0,
+    /// it means that the sink would block: transmit again when it is writable.
+    pub fn has_output(&self, peer: Peer) -> bool {
+        self.peers.get(&peer).is_some_and(|connection| connection.outbox.len() != 0)
     }
 
     /// Does all that can be done now, and returns the longest time until the next call.
@@ -228,7 +239,7 @@ impl Service {
 
     /// Refuses new queries from now on, with `Busy`, and lets the open ones end.
     pub fn drain(&mut self) {
-        self.draining = true;
+        (self.draining, self.is_step_due) = (true, true);
     }
 
     /// Whether [`drain`](Self::drain) has been called and no query is left.
@@ -247,7 +258,7 @@ impl Service {
         attachment.check_process()?;
         attachment.sweep_if_due();
         attachment.segment.check_present()?;
-        self.must_retry = false;
+        (self.must_retry, self.is_step_due) = (false, false);
         if self.ticked.elapsed() >= TICK {
             self.ticked = Instant::now();
             self.collect_outcomes();
@@ -386,9 +397,10 @@ impl Service {
         self.writer.attachment.check_process()
     }
 
+    /// Whether something has happened since the last step that the next must deal with.
     #[cfg(feature = "net")]
-    pub(crate) fn has_output(&self, peer: Peer) -> bool {
-        self.peers.get(&peer).is_some_and(|connection| connection.outbox.len() != 0)
+    pub(crate) fn is_step_due(&self) -> bool {
+        self.is_step_due
     }
 
     fn next_id(&mut self) -> u64 {

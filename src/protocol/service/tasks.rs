@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::Service;
 use super::queries::QueryId;
+use crate::Result;
 use crate::error::error;
 use crate::protocol::message::{self, Body, Report, Start, TaskEnding};
 use crate::store::inbox::{Assignment, Collected, Refusal};
 use crate::store::{Cause, EntryRef};
 use crate::worker::{Ending, MAX_RECORD_BYTES};
-use crate::{Failure, Result};
 
 /// Successes wait for the rest of their group, until the next tick or this many bytes.
 const BATCH_BYTES: usize = 1 << 20;
@@ -168,7 +168,8 @@ impl Service {
                 Collected::Outcome(Ok(record)) => record,
                 Collected::Outcome(Err(error)) => Ending::Failed(error.into()).encode(),
                 Collected::WorkerGone => {
-                    Ending::Failed(Failure::new(0, "the worker died or closed its inbox")).encode()
+                    Ending::Failed(error!(WorkerDied, "the worker died or closed its inbox").into())
+                        .encode()
                 }
             };
             let task = *task;
