@@ -1,36 +1,48 @@
-//! Dispatch as engines do it today: protobuf, over a TCP connection to every worker.
+//! Dispatch over a TCP connection to every worker, as engines do it today.
 
 use std::io::{BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
+use rkyv::rancor::{BoxedError, Failure};
+use rkyv::util::AlignedVec;
 use serde::{Deserialize, Serialize};
 
 use super::end_to_end::{WORKERS, WORKERS_PER_STAGE, Work};
-use super::tree::{Common, Node, Tree};
+use super::tree::{ArchivedNode, Common, Node, Tree};
 use crate::Role;
 use crate::harness::board::Board;
 use crate::harness::race::{Entrant, Sender, Team};
 use crate::harness::scratch::Place;
-use crate::harness::{sockets, sys};
+use crate::harness::{checksum, sockets, sys};
 
-/// With `per_stage`, each worker is sent only its own stage and the common section.
-pub fn enter(name: &str, per_stage: bool) -> Result<Entrant<Work>> {
+/// What each worker is sent.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Sending {
+    WholePlan,
+    /// With the common section.
+    OwnStage,
+    /// The same as an rkyv archive, to tell what the transport gains from what the format does.
+    OwnArchive,
+}
+
+pub fn enter(name: &str, sending: Sending) -> Result<Entrant<Work>> {
     let mut team = Team::new(WORKERS)?;
     let (place, (listener, address)) = (team.scratch.clone(), sockets::listen()?);
     let role = |worker| {
-        let stage = if per_stage { 0 } else { (worker / WORKERS_PER_STAGE) as usize };
-        Role::SocketWorker(SocketWorker { place: place.clone(), address, stage })
+        let stage =
+            if sending == Sending::WholePlan { (worker / WORKERS_PER_STAGE) as usize } else { 0 };
+        Role::SocketWorker(SocketWorker { place: place.clone(), address, sending, stage })
     };
     let streams = team.recruit(role, || sockets::accept(&listener))?;
     streams.iter().try_for_each(|stream| stream.set_nonblocking(true))?;
-    Ok(Entrant::new(name, team, Dispatcher { streams, per_stage, expected: 0 }))
+    Ok(Entrant::new(name, team, Dispatcher { streams, sending, expected: 0 }))
 }
 
 struct Dispatcher {
     streams: Vec<TcpStream>,
-    per_stage: bool,
+    sending: Sending,
     expected: u64,
 }
 
@@ -45,6 +57,15 @@ fn frame(common: &Common, stages: &[Node]) -> Vec<u8> {
     frame
 }
 
+/// A length, the query's number and the archive. Each is padded to 8 bytes, so as to stay aligned.
+fn archive(common: &Common, stage: &Node) -> Result<Vec<u8>> {
+    let start = [0, common.query].map(u64::to_le_bytes).concat();
+    let mut frame = rkyv::api::high::to_bytes_in::<_, BoxedError>(stage, start)?;
+    let len = frame.len() as u32 - 4;
+    frame[..4].copy_from_slice(&len.to_le_bytes());
+    Ok(frame)
+}
+
 impl Sender<Work> for Dispatcher {
     fn prepare(&mut self, work: &mut Work, round: u32) -> Result<u64> {
         self.expected = work.stamp(round);
@@ -52,12 +73,14 @@ impl Sender<Work> for Dispatcher {
     }
 
     fn send(&mut self, Work { tree, .. }: &Work, _: u32) -> Result<()> {
-        let stages_in_a_frame = if self.per_stage { 1 } else { tree.stages.len() };
-        let frames: Vec<_> = tree
-            .stages
-            .chunks(stages_in_a_frame)
-            .map(|stages| frame(&tree.common, stages))
-            .collect();
+        let Tree { common, stages } = tree;
+        let frames = match self.sending {
+            Sending::WholePlan => vec![frame(common, stages)],
+            Sending::OwnStage => stages.chunks(1).map(|stage| frame(common, stage)).collect(),
+            Sending::OwnArchive => {
+                stages.iter().map(|stage| archive(common, stage)).collect::<Result<_>>()?
+            }
+        };
         let workers_to_a_frame = self.streams.len() / frames.len();
         sockets::scatter(&self.streams, |worker| &frames[worker / workers_to_a_frame])
     }
@@ -77,6 +100,7 @@ impl Sender<Work> for Dispatcher {
 pub struct SocketWorker {
     place: Place,
     address: SocketAddr,
+    sending: Sending,
     stage: usize,
 }
 
@@ -84,17 +108,25 @@ impl SocketWorker {
     pub fn play(self) -> Result<()> {
         sys::keep_heap();
         let (board, stream) = (Board::open(&self.place)?, sockets::connect(self.address)?);
-        let (mut input, mut frame) = (BufReader::with_capacity(128 << 10, &stream), Vec::new());
+        let mut input = BufReader::with_capacity(128 << 10, &stream);
+        let mut frame = AlignedVec::<16>::new();
         board.serve(|_| {
             let mut len = [0; 4];
             input.read_exact(&mut len)?;
-            frame.resize(u32::from_le_bytes(len) as usize, 0);
-            input.read_exact(&mut frame)?;
-            let tree = Tree::decode(&frame[..])?;
-            let stage = tree.stages.get(self.stage).context("a stage is missing")?;
-            let sum = stage.walk().wrapping_add(tree.common.query);
-            board.acknowledge(sum);
-            drop(tree);
+            frame.resize(4 + u32::from_le_bytes(len) as usize, 0);
+            input.read_exact(&mut frame[4..])?;
+            let acknowledge = |sum| {
+                board.acknowledge(sum);
+                sum
+            };
+            let sum = if self.sending == Sending::OwnArchive {
+                let stage = rkyv::access::<ArchivedNode, Failure>(&frame)?;
+                acknowledge(stage.walk().wrapping_add(checksum(&frame[8..16])))
+            } else {
+                let tree = Tree::decode(&frame[4..])?;
+                let stage = tree.stages.get(self.stage).context("a stage is missing")?;
+                acknowledge(stage.walk().wrapping_add(tree.common.query))
+            };
             Ok((&stream).write_all(&sum.to_le_bytes())?)
         })
     }

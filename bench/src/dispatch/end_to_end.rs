@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use plancast::{Edge, Plan, StageId};
 use prost::Message;
 
+use super::baseline::Sending;
 use super::cluster::{Cluster, total};
 use super::tree::{Node, STAGES, Tree};
 use super::worker::Job;
@@ -41,8 +42,9 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let entrants = &mut [
         enter("plancast, typed", Job::Typed)?,
         enter("plancast, opaque", Job::Opaque)?,
-        baseline::enter("TCP, whole plan", false)?,
-        baseline::enter("TCP, own stage", true)?,
+        baseline::enter("TCP, whole plan", Sending::WholePlan)?,
+        baseline::enter("TCP, own stage", Sending::OwnStage)?,
+        baseline::enter("TCP, own stage, typed", Sending::OwnArchive)?,
     ];
     if trees.is_empty() {
         return synthetic(entrants, options, report);
@@ -61,6 +63,8 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
             "TCP, CPU",
             "TCP by stage",
             "TCP by stage, CPU",
+            "TCP typed",
+            "TCP typed, CPU",
         ],
     );
     for (path, tree) in options.files.iter().zip(trees) {
@@ -109,7 +113,7 @@ fn synthetic(entrants: &mut [Entrant<Work>], options: &Options, report: &mut Rep
 
     let title = "The same: what an engine gains over each baseline";
     let mut gains = Table::new(title, &["Baseline", "Contender", "Time", "CPU"]);
-    for (baseline, ours) in [(2, 0), (3, 0), (2, 1), (3, 1)] {
+    for (baseline, ours) in [(2, 0), (3, 0), (4, 0), (2, 1), (3, 1)] {
         let names = [baseline, ours].map(|index| entrants[index].name().into());
         gains.row(names.into_iter().chain(ratios(&warm[baseline], &warm[ours]).map(Cell::ratio)));
     }
