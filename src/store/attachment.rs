@@ -22,8 +22,10 @@ use crate::sys::sync::{Mutex, Relaxed, Release, SeqCst, fence, unpoisoned};
 
 /// A worker's id is kept unique by a lock on the byte at this offset plus the id.
 const WORKER_ID_BYTES: u64 = 1 << 32;
-/// A publish this soon after the file's deletion may succeed, as it would have just before it.
-const REMOVAL_LAG: Duration = Duration::from_micros(10);
+/// Publishes that are less than this apart are a burst.
+const BURST_PAUSE: Duration = Duration::from_micros(5);
+/// In a burst, a publish this soon after the file's deletion may succeed, as it would have before it.
+const REMOVAL_LAG: Duration = Duration::from_micros(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -150,13 +152,13 @@ impl Attachment {
     /// call costs more than all the rest of a small publish.
     #[inline]
     pub(crate) fn look_for_removal(&self) -> Result<()> {
-        self.removal_checks.run(REMOVAL_LAG, || self.segment.notice_removal());
+        self.removal_checks.run(BURST_PAUSE, REMOVAL_LAG, || self.segment.notice_removal());
         self.segment.check_present()
     }
 
     /// Sets this handle's bit on an entry, whatever its state.
     #[inline(always)]
-    pub(super) fn hold(self: &Arc<Self>, index: usize, word: Word) -> Pin {
+    pub(super) fn hold(self: &Arc<Self>, index: usize, word: Word, now_ms: u64) -> Pin {
         let mut pins = unpoisoned(self.pins.lock());
         let count = pins.count(index);
         // A count that leaked views have filled stays full, and its entry pinned.
@@ -166,7 +168,7 @@ impl Attachment {
             pins.entries_held += 1;
             if pins.entries_held == 1 {
                 // Relaxed: for display.
-                self.segment.slots[self.slot].holding_since_ms.store(self.clock.now_ms(), Relaxed);
+                self.segment.slots[self.slot].holding_since_ms.store(now_ms, Relaxed);
                 crash_point!("pin.dated");
             }
         }
@@ -175,8 +177,8 @@ impl Attachment {
 
     /// Pins an entry if its word is still `word`.
     #[inline(always)]
-    pub(super) fn pin(self: &Arc<Self>, index: usize, word: Word) -> Option<Pin> {
-        let pin = self.hold(index, word);
+    pub(super) fn pin(self: &Arc<Self>, index: usize, word: Word, now_ms: u64) -> Option<Pin> {
+        let pin = self.hold(index, word, now_ms);
         fence(SeqCst); // Pairs with the fences in `settle` and `advance`.
         (self.segment.word(index) == word).then_some(pin)
     }
@@ -188,7 +190,7 @@ impl Attachment {
             (entry.index < self.segment.entries.len()).then(|| self.segment.word(entry.index))?;
         let live = word.generation() == entry.generation && word.state() == State::Live;
         // A LIVE word changes only by closing, so a failed pin is final.
-        live.then(|| self.pin(entry.index, word))?
+        live.then(|| self.pin(entry.index, word, self.clock.now_ms()))?
     }
 }
 

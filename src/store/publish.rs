@@ -58,10 +58,11 @@ impl Attachment {
             segment.unlink(tombstone);
         }
         let round = if request.plan.is_some() { Word::ROUND } else { 0 };
-        let pin = self.begin_entry(index, request.keep.flags | round);
+        let now_ms = self.clock.now_ms();
+        let pin = self.begin_entry(index, request.keep.flags | round, now_ms);
 
         // Relaxed, all: published by the store of RESERVED.
-        let (entry, keep, now_ms) = (&segment.entries[index], request.keep, self.clock.now_ms());
+        let (entry, keep) = (&segment.entries[index], request.keep);
         let expiry =
             |ttl: Duration| now_ms.saturating_add(ttl.as_millis().try_into().unwrap_or(u64::MAX));
         entry.key.store(request.key);
@@ -98,7 +99,7 @@ impl Attachment {
 
     /// Moves a FREE entry, which the allocator has given us, to INIT.
     #[inline(always)]
-    fn begin_entry(self: &Arc<Self>, index: usize, flags: u64) -> Pin {
+    fn begin_entry(self: &Arc<Self>, index: usize, flags: u64, now_ms: u64) -> Pin {
         let segment = &*self.segment;
         segment.unlink(index);
         // Release: pairs with `rounds_of`, passing on the FREE that the allocator acquired.
@@ -107,7 +108,7 @@ impl Attachment {
             crash_point!("reserve.plan_cleared");
         }
         let word = segment.word(index).next_generation(self.slot, flags);
-        let pin = self.hold(index, word);
+        let pin = self.hold(index, word, now_ms);
         // A FREE word changes only under the lock. Release: whoever closes it sees our bit.
         segment.entries[index].word.store(word.0, Release);
         // Pairs with the fences in `is_current` and `find_where`: a reader that sees any new field

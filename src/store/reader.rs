@@ -140,10 +140,10 @@ impl Reader {
                 found = Some(self.find_after_death(key)?);
                 continue;
             };
-            if word.state() == State::Live && !segment.is_expired(index, attachment.clock.now_ms())
-            {
+            let now_ms = attachment.clock.now_ms();
+            if word.state() == State::Live && !segment.is_expired(index, now_ms) {
                 segment.prefetch_for_view(index);
-                if let Some(pin) = attachment.pin(index, word) {
+                if let Some(pin) = attachment.pin(index, word, now_ms) {
                     // Mapping can fail, so it comes before the claim, which cannot be given back.
                     let view = View::open(key, pin)?;
                     if view.pin().claim(self.name) {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{
     AtomicU64,
-    Ordering::{Acquire, Release},
+    Ordering::{Acquire, Relaxed, Release},
 };
 use std::time::Duration;
 
@@ -47,21 +47,26 @@ impl Clock {
     }
 }
 
-/// Lets a process's threads do something at most about once in an interval.
+/// Thins out a piece of work that is asked for in quick succession.
 #[derive(Debug, Default)]
 pub(crate) struct Throttle {
+    asked_at_ns: AtomicU64,
     began_at_ns: AtomicU64,
 }
 
 impl Throttle {
-    /// Runs `work`, unless a run that began less than `interval` ago has finished.
+    /// Runs `work`, unless it was last asked for less than `pause` ago, and a run that began less
+    /// than `lag` ago has finished.
     #[inline]
-    pub(crate) fn run(&self, interval: Duration, work: impl FnOnce()) {
+    pub(crate) fn run(&self, pause: Duration, lag: Duration, work: impl FnOnce()) {
         let now_ns = monotonic().as_nanos() as u64;
+        let is_within =
+            |then_ns: u64, limit: Duration| now_ns.abs_diff(then_ns) < limit.as_nanos() as u64;
+        // Relaxed: a stale value only runs the work. Time must not steer the model.
+        let is_burst = is_within(self.asked_at_ns.load(Relaxed), pause) && !cfg!(loom);
+        self.asked_at_ns.store(now_ns, Relaxed);
         // Acquire: pairs with the release below, so that whoever skips the work sees its effects.
-        let since_ns = now_ns.abs_diff(self.began_at_ns.load(Acquire));
-        // Time must not steer the model.
-        if since_ns >= interval.as_nanos() as u64 || cfg!(loom) {
+        if !(is_burst && is_within(self.began_at_ns.load(Acquire), lag)) {
             work();
             self.began_at_ns.store(now_ns, Release);
         }
@@ -78,4 +83,17 @@ fn monotonic_offset_ms(offsets: &str) -> Option<i64> {
 #[test]
 fn a_negative_offset_keeps_its_positive_fraction() {
     assert_eq!(monotonic_offset_ms("monotonic  -5  250000000\nboottime 9 0\n"), Some(-4750));
+}
+
+#[cfg(not(loom))]
+#[test]
+fn a_throttle_skips_work_only_within_both_of_its_limits() {
+    let (throttle, long, runs) =
+        (Throttle::default(), Duration::from_secs(1 << 32), std::cell::Cell::new(0));
+    for (pause, lag, expected) in
+        [(Duration::ZERO, long, 1), (long, Duration::ZERO, 2), (long, long, 2)]
+    {
+        throttle.run(pause, lag, || runs.set(runs.get() + 1));
+        assert_eq!(runs.get(), expected);
+    }
 }

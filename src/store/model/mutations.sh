@@ -37,8 +37,8 @@ mutation 'a relaxed change of an inbox' inboxes::an_outcome inbox.rs \
 
 # Steps in the wrong order.
 mutation 'checking the word before pinning' entries::an_acquire attachment.rs \
-    'let pin = «self.hold(index, word)»;' \
-    'let same = self.segment.word(index) == word; let pin = self.hold(index, word); fence(SeqCst); return same.then_some(pin)'
+    'let pin = «self.hold(index, word, now_ms)»;' \
+    'let same = self.segment.word(index) == word; let pin = self.hold(index, word, now_ms); fence(SeqCst); return same.then_some(pin)'
 mutation 'looking for a task before announcing the sleep' inboxes::a_task_wakes inbox.rs \
     '«signal.announce()»;' \
     'if !ready() { signal.announce(); gang.sleep(ticket, self.slot % GANG_SIZE, longest) } return'
