@@ -91,7 +91,7 @@ impl ServerBuilder {
             consumers: BTreeSet::new(),
             unfinished: BTreeSet::new(),
             last_token: DOORBELL.0,
-            patience: Duration::ZERO,
+            step_at: Instant::now(),
             patrolled: Instant::now(),
             options: self,
             poller,
@@ -138,8 +138,8 @@ pub struct Server {
     /// Those whose turn ended with more to do.
     unfinished: BTreeSet<Token>,
     last_token: usize,
-    /// How long the service can wait for its next step.
-    patience: Duration,
+    /// When the service needs its next step.
+    step_at: Instant,
     patrolled: Instant,
 }
 
@@ -198,7 +198,7 @@ impl Server {
     /// longest that it may wait before it calls [`step`](Self::step) with a zero deadline.
     pub fn patience(&self) -> Duration {
         let is_due = !self.unfinished.is_empty() || self.service.is_step_due();
-        if is_due { Duration::ZERO } else { self.patience }
+        if is_due { Duration::ZERO } else { self.step_at.saturating_duration_since(Instant::now()) }
     }
 
     /// Serves until it is stopped or drained through its [handle](Self::handle).
@@ -236,7 +236,8 @@ impl Server {
                 _ => self.serve(token, true),
             }
         }
-        self.patience = self.service.step_without_clearing()?;
+        let patience = self.service.step_without_clearing()?;
+        self.step_at = Instant::now() + patience;
         self.patrol();
         self.send_stirred();
         if requests & STOP != 0 || self.service.is_drained() {

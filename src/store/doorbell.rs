@@ -124,15 +124,21 @@ impl Attachment {
     }
 }
 
-/// Open pipes by slot and incarnation, so that ringing is one `write`.
+/// A slot, its incarnation, and the number in its pipe's name.
+type Pipe = (usize, u64, u32);
+
+/// Open pipes, so that ringing is one `write`.
 #[derive(Default)]
-pub(super) struct Ringer(Mutex<[Option<(usize, u64, Bell)>; CACHED_BELLS]>);
+pub(super) struct Ringer(Mutex<[Option<(Pipe, Bell)>; CACHED_BELLS]>);
 
 impl Segment {
-    fn bell_path(&self, slot: usize) -> PathBuf {
-        // Relaxed: it is set before the slot is armed, and `ring` acquires that.
-        let (id, pipe) = (self.geometry.id, self.slots[slot].pipe.load(Relaxed));
-        self.path.with_file_name(format!(".plancast-{id:016x}-{slot}-{pipe}"))
+    fn bell_path(&self, slot: usize, pipe: u32) -> PathBuf {
+        self.path.with_file_name(format!(".plancast-{:016x}-{slot}-{pipe}", self.geometry.id))
+    }
+
+    /// Relaxed: it is set before the slot is armed, and `ring` acquires that.
+    fn pipe_of(&self, slot: usize) -> u32 {
+        self.slots[slot].pipe.load(Relaxed).min(LAST_PIPE)
     }
 
     /// In a sticky directory such as `/dev/shm`, only its owner can remove a dead process's pipe.
@@ -141,9 +147,9 @@ impl Segment {
         let group = file::shared_group(&file::metadata(&self.file)?);
         let mut pipe = 0;
         loop {
-            self.slots[slot].pipe.store(pipe, Relaxed); // See `bell_path`.
+            self.slots[slot].pipe.store(pipe, Relaxed); // See `pipe_of`.
             crash_point!("bell.named");
-            match Bell::create(&self.bell_path(slot), group) {
+            match Bell::create(&self.bell_path(slot, pipe), group) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists && pipe < LAST_PIPE => {
                     pipe += 1
                 }
@@ -166,19 +172,27 @@ impl Segment {
     pub(super) fn ring(&self, slot: usize) {
         fence(SeqCst); // Pairs with the fence in `arm`, and orders the accesses below.
         let Some(record) = self.slots.get(slot) else { return };
-        if record.bell.load(Relaxed) == 0 || record.bell.swap(0, Acquire) == 0 {
+        if record.bell.load(Relaxed) == 0 {
+            return;
+        }
+        let armed_by = self.slot_word(slot).incarnation();
+        if record.bell.swap(0, Acquire) == 0 {
             return;
         }
         crash_point!("bell.disarmed");
-        let incarnation = self.slot_word(slot).incarnation();
+        let pipe = (slot, self.slot_word(slot).incarnation(), self.pipe_of(slot));
         // Never wait for the cache: in a forked child, its lock may belong to a thread that is gone.
         let mut cache = self.ringer.0.try_lock().ok();
         let mut uncached = None;
-        let place = cache.as_mut().map_or(&mut uncached, |cache| &mut cache[slot % CACHED_BELLS]);
-        if place.as_ref().is_none_or(|cached| (cached.0, cached.1) != (slot, incarnation)) {
-            *place = Bell::open(&self.bell_path(slot)).ok().map(|bell| (slot, incarnation, bell));
+        // If the slot has changed hands meanwhile, its new owner may be about to replace the pipe.
+        let place = match &mut cache {
+            Some(cache) if pipe.1 == armed_by => &mut cache[slot % CACHED_BELLS],
+            _ => &mut uncached,
+        };
+        if place.as_ref().is_none_or(|(cached, _)| *cached != pipe) {
+            *place = Bell::open(&self.bell_path(slot, pipe.2)).ok().map(|bell| (pipe, bell));
         }
-        if let Some((_, _, bell)) = place {
+        if let Some((_, bell)) = place {
             bell.ring();
             crash_point!("bell.rung");
         }
@@ -187,7 +201,10 @@ impl Segment {
     pub(super) fn remove_bell(&self, slot: usize) {
         self.slots[slot].bell.store(0, Relaxed); // Its owner is gone, or the store is.
         crash_point!("bell.silenced");
-        let _ = std::fs::remove_file(self.bell_path(slot));
+        // The lower numbers are other users' leftovers, which this one may have the right to remove.
+        for pipe in 0..=self.pipe_of(slot) {
+            let _ = std::fs::remove_file(self.bell_path(slot, pipe));
+        }
         crash_point!("bell.removed");
     }
 }

@@ -104,9 +104,13 @@ impl Reader {
         let deadline = deadline.into();
         self.attachment.check_process()?;
         let _waiting = self.attachment.describe_wait(key);
+        // A spinner looks several times between its readings of the clock, which take longer.
+        let looks = if interval.is_zero() { 16 } else { 1 };
         loop {
-            if let Some(view) = self.acquire(key)? {
-                return Ok(view);
+            for _ in 0..looks {
+                if let Some(view) = self.acquire(key)? {
+                    return Ok(view);
+                }
             }
             self.attachment.sweep_if_due();
             let slice = deadline.slice(WAIT_SLICE).ok_or_else(|| self.timed_out(key))?;

@@ -334,7 +334,12 @@ fn a_server_takes_a_links_query_through_its_service() {
     assert_eq!(server.patience(), Duration::ZERO);
     assert!(server.step(LONG).unwrap());
     assert!(server.service_mut().has_output(wire.peer), "it has its greeting to send");
-    assert_ne!(server.patience(), Duration::ZERO, "looking at the service is no reason to spin");
+    // On a busy machine, a step can have become due by the time that it is asked for.
+    let can_wait = (0..100).any(|_| {
+        server.step(Duration::ZERO).unwrap();
+        server.service_mut().has_output(wire.peer) && server.patience() != Duration::ZERO
+    });
+    assert!(can_wait, "looking at the service is no reason to spin");
     let is_readable = |server: &plancast::Server| {
         poll(&mut [PollFd::new(server, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     };

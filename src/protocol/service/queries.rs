@@ -249,9 +249,12 @@ impl Service {
         let Some(start) = query.unpublished.pop_front() else { return Ok(()) };
         tracing::debug!(parent: &query.span, group = start.group, tasks = start.tasks.len(), "published");
         if let Some(group) = start.group {
-            return self.start_tasks(id, group, entry, &start.tasks);
+            // Workers that seem absent may have moved to a new store.
+            let started = self.start_tasks(id, group, entry, &start.tasks);
+            return started
+                .or_else(|error| self.writer.attachment.look_for_removal().and(Err(error)));
         }
-        // Tasks answer for themselves, but keyed readers might be waiting in a new store.
+        // So may keyed readers, and nothing else would show it.
         self.writer.attachment.look_for_removal()?;
         query.keyed = Some((entry, round.keep.is_lease()));
         self.send(id.0, Body::Report(Report { query: id.1, is_last: true, ..Report::default() }));
