@@ -1,6 +1,6 @@
 //! Dispatch over a TCP connection to every worker, as engines do it today.
 
-use std::io::{BufReader, Read, Write};
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use anyhow::{Context, Result, ensure};
@@ -104,23 +104,35 @@ pub struct SocketWorker {
     stage: usize,
 }
 
+/// Reads straight into `buffer`, with one call if the frame has all arrived. No second one follows it.
+fn receive<'a>(mut stream: &TcpStream, buffer: &'a mut AlignedVec<16>) -> Result<&'a [u8]> {
+    let (mut filled, mut whole) = (0, 4);
+    while filled < whole {
+        let count = stream.read(&mut buffer[filled..])?;
+        ensure!(count != 0, "the coordinator has gone");
+        filled += count;
+        if let Some(len) = buffer[..filled].first_chunk() {
+            whole = 4 + u32::from_le_bytes(*len) as usize;
+            buffer.resize(whole.max(buffer.len()), 0);
+        }
+    }
+    Ok(&buffer[..whole])
+}
+
 impl SocketWorker {
     pub fn play(self) -> Result<()> {
         sys::keep_heap();
         let (board, stream) = (Board::open(&self.place)?, sockets::connect(self.address)?);
-        let mut input = BufReader::with_capacity(128 << 10, &stream);
-        let mut frame = AlignedVec::<16>::new();
+        let mut buffer = AlignedVec::<16>::new();
+        buffer.resize(128 << 10, 0);
         board.serve(|_| {
-            let mut len = [0; 4];
-            input.read_exact(&mut len)?;
-            frame.resize(4 + u32::from_le_bytes(len) as usize, 0);
-            input.read_exact(&mut frame[4..])?;
+            let frame = receive(&stream, &mut buffer)?;
             let acknowledge = |sum| {
                 board.acknowledge(sum);
                 sum
             };
             let sum = if self.sending == Sending::OwnArchive {
-                let stage = rkyv::access::<ArchivedNode, Failure>(&frame)?;
+                let stage = rkyv::access::<ArchivedNode, Failure>(frame)?;
                 acknowledge(stage.walk().wrapping_add(checksum(&frame[8..16])))
             } else {
                 let tree = Tree::decode(&frame[4..])?;

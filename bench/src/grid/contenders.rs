@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::ValueEnum;
 use iceoryx2::port::update_connections::UpdateConnections;
-use plancast::{Keep, Key, Store};
+use plancast::{Doorbell, Keep, Key, Store};
 use serde::{Deserialize, Serialize};
 use shared_memory::{Shmem, ShmemConf};
 
@@ -31,6 +31,7 @@ pub enum Contender {
     Plancast,
     Futex,
     Arena,
+    ArenaTimed,
     Iceoryx2,
     Segment,
     SegmentPolled,
@@ -46,6 +47,7 @@ impl Contender {
             Self::Plancast => "plancast",
             Self::Futex => "Futex wake alone (no data)",
             Self::Arena => "Bare arena (no safety)",
+            Self::ArenaTimed => "Bare arena with a timeout",
             Self::Iceoryx2 => "iceoryx2",
             Self::Segment => "Segment per plan",
             Self::SegmentPolled => "Segment per plan, polled",
@@ -91,9 +93,9 @@ impl Contender {
                     Ok(None)
                 })
             }
-            Self::Futex | Self::Arena => {
+            Self::Futex | Self::Arena | Self::ArenaTimed => {
                 let open = || Arena::open(&place.path("arena"), bytes);
-                let mut arena = (self == Self::Arena).then(open).transpose()?;
+                let mut arena = (self != Self::Futex).then(open).transpose()?;
                 team.recruit(local, || Ok(()))?;
                 Box::new(move |work, round| {
                     arena.iter_mut().for_each(|arena| arena.fill(&work.plan));
@@ -244,6 +246,13 @@ impl ReaderRole {
                 let arena = Arena::open(&place.path("arena"), self.bytes)?;
                 serve(&mut |round| {
                     board.published.wait_for(round);
+                    Ok(read(arena.bytes()))
+                })
+            }
+            Contender::ArenaTimed => {
+                let arena = Arena::open(&place.path("arena"), self.bytes)?;
+                serve(&mut |round| {
+                    board.published.wait_in_slices(round, Some(Doorbell::PATIENCE));
                     Ok(read(arena.bytes()))
                 })
             }

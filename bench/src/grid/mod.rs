@@ -22,12 +22,13 @@ const MIB: usize = 1 << 20;
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let sizes: Vec<_> = options.bytes.iter().map(|bytes| bytes.as_u64() as usize).collect();
     let everyone = Contender::value_variants();
-    let whole_plans: Vec<_> = everyone.iter().copied().filter(|c| !c.prunes()).collect();
+    let is_main = |c: &Contender| !c.prunes() && *c != Contender::ArenaTimed;
+    let main: Vec<_> = everyone.iter().copied().filter(is_main).collect();
     let all_sizes = [8 * KIB, 64 * KIB, MIB, 16 * MIB];
     let quick = options.quick;
     let readers = choose(&options.readers, quick, &[16, 64], &[1, 16, 64, 256]);
     let sizes = choose(&sizes, quick, &all_sizes[..3], &all_sizes);
-    let contenders = choose(&options.contenders, quick, &whole_plans, everyone);
+    let contenders = choose(&options.contenders, quick, &main, everyone);
     let readings = choose(&options.reading, quick, &[Reading::Share], Reading::value_variants());
 
     let mut cells = Vec::new();
