@@ -3,7 +3,7 @@
 //! From the bottom up: `layout` and `word` are the format, and `segment` maps it. `table`, `entry`,
 //! `inbox` and `signal` are the lock-free protocols; `arena` and `publish` run under the writers'
 //! `lock`. `attachment` ties a process to a slot, and `recovery` undoes what a dead one left. The
-//! rest are the public handles.
+//! rest are the public handles, but for `prefetch`, which only warms the cache for them.
 
 mod arena;
 mod attachment;
