@@ -32,7 +32,7 @@ pub fn outcome(record: &[u8]) -> Option<Vec<u8>> {
 pub fn envelopes(plan: &Plan) -> Result<[Vec<u8>; 2]> {
     let bytes = plan.view().common()?;
     let task = TaskView { stage: StageId(0), index: 0, bytes, inputs: &[0; Handle::BYTES] };
-    let round = encode_round([bytes; 2], [[0, 1]], &[1; 30], [task]);
+    let round = encode_round([bytes; 2], [[0, 1]], &[1; 30], [task])?;
     Ok([plan.0.bytes.to_vec(), round.to_vec()])
 }
 
