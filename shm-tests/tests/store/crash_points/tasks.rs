@@ -104,7 +104,8 @@ pub fn keep_serving(store: &Store, is_done: &dyn Fn() -> bool) -> Result<()> {
     while !is_done() {
         if let Err(error) = rig.run(lengths.next().unwrap(), is_done) {
             assert!(
-                error.kind() == ErrorKind::Failed && error.to_string().contains("worker"),
+                matches!(error.kind(), ErrorKind::WorkerDied | ErrorKind::Failed)
+                    && error.to_string().contains("worker"),
                 "{error:?}"
             );
         }
