@@ -18,7 +18,8 @@ use crate::{Error, Result};
 impl Segment {
     /// Takes back the bytes and entries that have been freed since the last call.
     pub(super) fn collect_freed(&self) {
-        // Nearly all the hints are clear, so they are tested a cache line at a time.
+        // Nearly all the hints are clear, so they are tested a cache line at a time. Knowing that
+        // a line has eight words lets the compiler unroll that.
         for (line, words) in self.freed.chunks(8).enumerate() {
             let any =
                 |words: &[AtomicU64]| words.iter().fold(0, |any, hints| any | hints.load(Relaxed));

@@ -118,12 +118,8 @@ impl Segment {
         let plan = (self.plans[index].load(Relaxed) as usize).checked_sub(1);
         require!(plan.is_some() == word.has(Word::ROUND), "entry {index} has the wrong plan link");
         if let Some(plan) = plan {
-            let held = plan < self.entries.len() && {
-                let word = self.word(plan);
-                word.has(Word::PLAN) && word.state() != State::Free
-            };
             require!(
-                held || self.word(index).state() == State::Free,
+                self.is_published_plan(plan) || self.word(index).state() == State::Free,
                 "round {index} has lost its plan"
             );
         }

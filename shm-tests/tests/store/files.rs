@@ -14,6 +14,12 @@ use crate::actors::*;
 
 const STRANGER: u32 = 65_534;
 
+fn become_the_stranger() -> nix::Result<()> {
+    setgroups(&[])?;
+    setgid(Gid::from_raw(STRANGER))?;
+    setuid(Uid::from_raw(STRANGER))
+}
+
 #[test]
 fn when_the_file_is_deleted_views_stay_valid_and_waiters_are_told() -> Outcome {
     let scene = Scene::new();
@@ -114,9 +120,7 @@ fn another_user_gets_in_only_through_a_group_that_both_sides_name() -> Outcome {
     let shared = scene.add_store("shared", small_store().group(STRANGER));
     publish(&shared.writer()?, KEY, SMALL, 1);
     let stranger = scene.spawn(|me| {
-        setgroups(&[])?;
-        setgid(Gid::from_raw(STRANGER))?;
-        setuid(Uid::from_raw(STRANGER))?;
+        become_the_stranger()?;
         let (private, shared) = (me.store_path(), me.dir().join("shared"));
         assert_fails(small_store().open_or_create(&private), ErrorKind::Denied, "run as its owner");
         assert_fails(Store::remove(&private), ErrorKind::Denied, "permission denied");
@@ -144,9 +148,7 @@ fn a_doorbell_that_a_dead_user_left_in_a_sticky_directory_stops_no_other_user() 
     victim.paused();
     victim.kill();
     let stranger = scene.spawn(|me| {
-        setgroups(&[])?;
-        setgid(Gid::from_raw(STRANGER))?;
-        setuid(Uid::from_raw(STRANGER))?;
+        become_the_stranger()?;
         let store = Store::options().group(STRANGER).open(me.dir().join("shared"))?;
         assert!(store.stat()?.handles.is_empty());
         let reader = store.reader()?;
