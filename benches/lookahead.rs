@@ -30,7 +30,11 @@ const SLOW: Case = Case {
 
 const CASES: [Case; 3] = [
     SLOW,
-    Case { name: "merge of two such sources", sources: 2, ..SLOW },
+    Case {
+        name: "merge of two such sources",
+        sources: 2,
+        ..SLOW
+    },
     Case {
         name: "20,000 batches, 5 µs in all",
         sources: 1,
@@ -58,7 +62,12 @@ fn merge<I: Iterator<Item = Result<u64>>>(case: &Case, open: impl Fn() -> I) -> 
     let take = |source: &mut I| source.next().map(Result::unwrap);
     let mut heads: Vec<_> = sources.iter_mut().map(take).collect();
     let mut consumed = 0;
-    while let Some((_, least)) = heads.iter().zip(0..).filter_map(|(h, i)| Some(((*h)?, i))).min() {
+    while let Some((_, least)) = heads
+        .iter()
+        .zip(0..)
+        .filter_map(|(h, i)| Some(((*h)?, i)))
+        .min()
+    {
         (case.consume)();
         consumed += 1;
         heads[least] = take(&mut sources[least]);
@@ -76,8 +85,13 @@ fn main() {
     let pool = Pool::new(2);
     for case in &CASES {
         let plain = || merge(case, || source(case));
-        let ahead =
-            || merge(case, || Lookahead::builder(source(case)).spawner(pool.clone()).build());
+        let ahead = || {
+            merge(case, || {
+                Lookahead::builder(source(case))
+                    .spawner(pool.clone())
+                    .build()
+            })
+        };
         let round = |round: usize| {
             if round.is_multiple_of(2) {
                 (plain(), ahead())
@@ -96,7 +110,11 @@ fn main() {
              (quartiles {low:+.1} to {high:+.1}), target {:+.0}%: {}",
             case.name,
             percent(case.target),
-            if ratios[1] <= case.target { "met" } else { "MISSED" },
+            if ratios[1] <= case.target {
+                "met"
+            } else {
+                "MISSED"
+            },
         );
     }
 }

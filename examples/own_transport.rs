@@ -50,7 +50,9 @@ fn host(
 
 fn main() -> Result<(), Error> {
     let dir = tempfile::tempdir_in("/dev/shm")?;
-    let store = Store::options().size(1 << 20).create(dir.path().join("store"))?;
+    let store = Store::options()
+        .size(1 << 20)
+        .create(dir.path().join("store"))?;
     let ((to_host, from_coordinator), (to_coordinator, from_host)) = (channel(), channel());
     let hosts_store = store.clone();
     let host = std::thread::spawn(move || host(&hosts_store, &from_coordinator, &to_coordinator));

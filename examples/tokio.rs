@@ -44,7 +44,9 @@ async fn worker(mut inbox: Inbox, started: impl FnOnce()) -> Result<plancast::Er
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let dir = tempfile::tempdir_in("/dev/shm")?;
-    let store = Store::options().size(1 << 20).create(dir.path().join("store"))?;
+    let store = Store::options()
+        .size(1 << 20)
+        .create(dir.path().join("store"))?;
     let socket = format!("{}/writer.sock", dir.path().display());
     let server = Server::builder().bind(Service::builder().build(&store)?, &socket)?;
     std::thread::spawn(move || server.run());
@@ -61,7 +63,10 @@ async fn main() -> Result<()> {
 
     let queries = async {
         let outcomes = dispatch(1)?.await?;
-        println!("first query: {}", String::from_utf8_lossy(&outcomes.tasks[0].data));
+        println!(
+            "first query: {}",
+            String::from_utf8_lossy(&outcomes.tasks[0].data)
+        );
         assert_eq!(outcomes.tasks[0].data, b"SCAN ORDERS");
         dispatch(2)?.await
     };
@@ -75,6 +80,9 @@ async fn main() -> Result<()> {
     let seen_by_worker = seen_by_worker?;
     println!("second query, as the worker saw it: {seen_by_worker}");
     assert_eq!(seen_by_worker.kind(), ErrorKind::Cancelled);
-    assert_eq!(second.map_err(|error| error.kind()).err(), Some(ErrorKind::Cancelled));
+    assert_eq!(
+        second.map_err(|error| error.kind()).err(),
+        Some(ErrorKind::Cancelled)
+    );
     Ok(())
 }

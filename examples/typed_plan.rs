@@ -32,8 +32,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let store = Store::options().size(1 << 20).create(&name)?;
     let mut reader = Command::new(std::env::current_exe()?).arg(&name).spawn()?;
 
-    let scan = Scan { table: "orders".into(), columns: vec![0, 4] };
-    store.writer()?.publish(KEY, &scan, Keep::claims(1), PATIENCE)?;
+    let scan = Scan {
+        table: "orders".into(),
+        columns: vec![0, 4],
+    };
+    store
+        .writer()?
+        .publish(KEY, &scan, Keep::claims(1), PATIENCE)?;
 
     let (status, left) = (reader.wait()?, store.stat()?.entries.len());
     Store::remove(&name)?;

@@ -48,15 +48,19 @@ fn work(mut inbox: Inbox) -> plancast::Result<()> {
 fn execute(task: &Task) -> Result<u32, Failure> {
     let round = task.view()?.round()?;
     let divisor = round.params()?.get::<Params>()?.divisor.to_native();
-    let (rows, workers) =
-        (task.stage::<CountMultiples>()?.rows.to_native(), round.worker_count(task.stage_id())?);
+    let (rows, workers) = (
+        task.stage::<CountMultiples>()?.rows.to_native(),
+        round.worker_count(task.stage_id())?,
+    );
     let mut count = 0;
     for row in (task.index()..rows).step_by(workers as usize) {
         if task.should_stop() {
             task.check()?;
         }
         count += u32::from(
-            row.checked_rem(divisor).ok_or_else(|| Failure::new(22012, "division by zero"))? == 0,
+            row.checked_rem(divisor)
+                .ok_or_else(|| Failure::new(22012, "division by zero"))?
+                == 0,
         );
     }
     Ok(count)
@@ -65,7 +69,9 @@ fn execute(task: &Task) -> Result<u32, Failure> {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     // On each host: a store, a writer and some workers.
     let dir = tempfile::tempdir_in("/dev/shm")?;
-    let store = Store::options().size(1 << 20).create(dir.path().join("store"))?;
+    let store = Store::options()
+        .size(1 << 20)
+        .create(dir.path().join("store"))?;
     let socket = format!("{}/writer.sock", dir.path().display());
     let server = Server::builder().bind(Service::builder().build(&store)?, &socket)?;
     std::thread::spawn(move || server.run());
@@ -84,10 +90,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let round = Round::new(coordinator.key(1, query, 0))
             .place(stage, host, 0..WORKERS)
             .params(&Params { divisor });
-        let result =
-            coordinator.dispatch(&plan, round, Duration::from_secs(10))?.wait().map(|outcomes| {
-                let counts =
-                    outcomes.tasks.iter().filter_map(|task| task.data.first_chunk().copied());
+        let result = coordinator
+            .dispatch(&plan, round, Duration::from_secs(10))?
+            .wait()
+            .map(|outcomes| {
+                let counts = outcomes
+                    .tasks
+                    .iter()
+                    .filter_map(|task| task.data.first_chunk().copied());
                 counts.map(u32::from_le_bytes).sum::<u32>()
             });
         println!("multiples of {divisor}: {result:?}");

@@ -34,7 +34,8 @@ impl Deadline {
     /// The same moment or just after it, or now if it has passed.
     #[cfg(feature = "dispatch")]
     pub(crate) fn instant(self) -> Option<Instant> {
-        self.remaining().and_then(|left| Instant::now().checked_add(left))
+        self.remaining()
+            .and_then(|left| Instant::now().checked_add(left))
     }
 
     /// How long to sleep next, at most `longest`; `None` once the deadline has passed.
@@ -49,7 +50,9 @@ impl Deadline {
 impl From<Duration> for Deadline {
     #[inline(always)]
     fn from(from_now: Duration) -> Self {
-        let at = monotonic().checked_add(from_now).filter(|at| i64::try_from(at.as_secs()).is_ok());
+        let at = monotonic()
+            .checked_add(from_now)
+            .filter(|at| i64::try_from(at.as_secs()).is_ok());
         Self(at.map_or(Moment::Never, Moment::Clock))
     }
 }

@@ -31,14 +31,24 @@ pub fn outcome(record: &[u8]) -> Option<Vec<u8>> {
 /// The bytes of `plan`, and of a round that carries its common section.
 pub fn envelopes(plan: &Plan) -> Result<[Vec<u8>; 2]> {
     let bytes = plan.view().common()?;
-    let task = TaskView { stage: StageId(0), index: 0, bytes, inputs: &[0; Handle::BYTES] };
+    let task = TaskView {
+        stage: StageId(0),
+        index: 0,
+        bytes,
+        inputs: &[0; Handle::BYTES],
+    };
     let round = encode_round([bytes; 2], [[0, 1]], &[1; 30], [task])?;
     Ok([plan.0.bytes.to_vec(), round.to_vec()])
 }
 
 /// Hands each batch of a mailbox to `sink`. The identity is that of the golden file in `tests`.
 pub fn mailbox(bytes: &[u8], mut sink: impl FnMut(&[u8])) -> Result<()> {
-    let id = PartitionId { from: 1, producer: 2, to: 3, partition: 4 };
+    let id = PartitionId {
+        from: 1,
+        producer: 2,
+        to: 3,
+        partition: 4,
+    };
     let mut reader = PartitionReader::new(bytes, id, 0x0123_4567_89ab_cdef, bytes.len() as u64);
     let mut batch = Vec::new();
     while reader.next(&mut batch)? {

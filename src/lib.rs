@@ -54,7 +54,12 @@
 //! Stores, writers, readers and inboxes start no thread, install no signal handler and call no
 //! callback. Nothing in the crate prints.
 
-#![warn(missing_docs, missing_debug_implementations, unreachable_pub, clippy::missing_errors_doc)]
+#![warn(
+    missing_docs,
+    missing_debug_implementations,
+    unreachable_pub,
+    clippy::missing_errors_doc
+)]
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("plancast runs on 64-bit Linux only");

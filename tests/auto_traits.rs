@@ -18,19 +18,49 @@ const fn is_movable<T: Send + Unpin>() {}
 const fn is_shareable<T: Send + Sync + Unpin>() {}
 
 shareable!(Deadline, Error, ErrorKind, Failure);
-shareable!(Edge, Key, Payload, Plan, PlanBuilder, PlanView, RoundView, Session, StageId);
-shareable!(Doorbell, Keep, Reader, Reservation, Store, StoreOptions, View, Writer);
+shareable!(
+    Edge,
+    Key,
+    Payload,
+    Plan,
+    PlanBuilder,
+    PlanView,
+    RoundView,
+    Session,
+    StageId
+);
+shareable!(
+    Doorbell,
+    Keep,
+    Reader,
+    Reservation,
+    Store,
+    StoreOptions,
+    View,
+    Writer
+);
 shareable!(Counters, EntryStat, EntryState, HandleStat, Role, Stat);
 shareable!(Inbox, Task);
 shareable!(Canceller, Pool);
 // A batch need only be `Send`, which is all that a `Cell` is.
-movable!(Builder<std::cell::Cell<u8>>, Lookahead<std::cell::Cell<u8>>, Box<dyn Spawner>);
+movable!(
+    Builder<std::cell::Cell<u8>>,
+    Lookahead<std::cell::Cell<u8>>,
+    Box<dyn Spawner>
+);
 
 #[cfg(feature = "dispatch")]
 mod dispatch {
     use super::*;
 
-    shareable!(Coordinator, CoordinatorBuilder, CoordinatorStats, Link, LocalTask, Query);
+    shareable!(
+        Coordinator,
+        CoordinatorBuilder,
+        CoordinatorStats,
+        Link,
+        LocalTask,
+        Query
+    );
     shareable!(GroupTiming, Host, Outcome, Outcomes, Round);
     shareable!(Peer, Service, ServiceBuilder, ServiceStats);
     shareable!(Output, Partition);

@@ -28,8 +28,13 @@ fn common() -> Vec<u8> {
 fn plan() -> Plan {
     let mut plan = Plan::builder();
     plan.common(&common()).unwrap();
-    let (scan, top) =
-        (plan.stage(&Scan { table: "orders".into() }).unwrap(), plan.stage("top").unwrap());
+    let (scan, top) = (
+        plan.stage(&Scan {
+            table: "orders".into(),
+        })
+        .unwrap(),
+        plan.stage("top").unwrap(),
+    );
     plan.edge(scan, top, Edge::PipelineBreaker);
     plan.build().unwrap()
 }
@@ -38,8 +43,14 @@ fn plan() -> Plan {
 fn assert_is_the_plan(view: &plancast::View) {
     let plan = view.plan().unwrap();
     assert!(view.bytes().unwrap() == common());
-    assert_eq!(plan.stage(StageId(0)).unwrap().get::<Scan>().unwrap().table, "orders");
-    assert_eq!(plan.edges().unwrap(), [(StageId(0), StageId(1), Edge::PipelineBreaker)]);
+    assert_eq!(
+        plan.stage(StageId(0)).unwrap().get::<Scan>().unwrap().table,
+        "orders"
+    );
+    assert_eq!(
+        plan.edges().unwrap(),
+        [(StageId(0), StageId(1), Edge::PipelineBreaker)]
+    );
 }
 
 /// The sample was copied while a writer had a reservation and a reader a view, so both look killed.
@@ -57,17 +68,36 @@ fn a_store_of_version_1_opens_whole() {
     assert_is_the_plan(&round);
     assert_eq!(round.round().unwrap().params().unwrap().bytes(), b"params");
     assert_eq!(
-        reader.wait(Key::new(1, 1, 0), LONG).unwrap().get::<Scan>().unwrap().table,
+        reader
+            .wait(Key::new(1, 1, 0), LONG)
+            .unwrap()
+            .get::<Scan>()
+            .unwrap()
+            .table,
         "lineitem"
     );
-    assert!(reader.wait(Key::from_digest([9; 32]), LONG).unwrap().bytes().unwrap() == [5; 300_000]);
+    assert!(
+        reader
+            .wait(Key::from_digest([9; 32]), LONG)
+            .unwrap()
+            .bytes()
+            .unwrap()
+            == [5; 300_000]
+    );
     let cause = |query| reader.try_view(Key::new(1, query, 0)).unwrap_err();
     assert!(cause(2).kind() == ErrorKind::Cancelled && cause(2).to_string().ends_with("a reason"));
-    assert_eq!((cause(3).kind(), cause(4).kind()), (ErrorKind::WriterDied, ErrorKind::Consumed));
+    assert_eq!(
+        (cause(3).kind(), cause(4).kind()),
+        (ErrorKind::WriterDied, ErrorKind::Consumed)
+    );
 
     drop(round);
     assert_eq!(store.stat().unwrap().used_bytes, 0);
-    store.writer().unwrap().publish(Key::new(1, 3, 0), "anew", Keep::claims(1), LONG).unwrap();
+    store
+        .writer()
+        .unwrap()
+        .publish(Key::new(1, 3, 0), "anew", Keep::claims(1), LONG)
+        .unwrap();
     store.check(LONG).unwrap();
 }
 
@@ -80,25 +110,46 @@ fn a_round_whose_plan_link_is_damaged_gives_no_view() {
     let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
     let mut bytes =
         lz4_flex::decompress_size_prepended(include_bytes!("golden/store-v1.lz4")).unwrap();
-    bytes[PLANS..][..64].iter_mut().filter(|link| **link != 0).for_each(|link| *link = 1);
+    bytes[PLANS..][..64]
+        .iter_mut()
+        .filter(|link| **link != 0)
+        .for_each(|link| *link = 1);
     std::fs::write(&file, bytes).unwrap();
-    let error = Store::open(file.path()).unwrap().reader().unwrap().try_view(KEY).unwrap_err();
-    assert!(error.to_string().contains("a round has no plan"), "{error:?}");
+    let error = Store::open(file.path())
+        .unwrap()
+        .reader()
+        .unwrap()
+        .try_view(KEY)
+        .unwrap_err();
+    assert!(
+        error.to_string().contains("a round has no plan"),
+        "{error:?}"
+    );
 }
 
 #[test]
 fn a_coordinator_of_version_1_is_understood() {
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
-    let store = Store::options().size(1 << 20).create(dir.path().join("store")).unwrap();
-    let (mut inbox, mut service) =
-        (store.inbox(5).unwrap(), Service::builder().build(&store).unwrap());
+    let store = Store::options()
+        .size(1 << 20)
+        .create(dir.path().join("store"))
+        .unwrap();
+    let (mut inbox, mut service) = (
+        store.inbox(5).unwrap(),
+        Service::builder().build(&store).unwrap(),
+    );
     let peer = service.connect();
-    service.receive(peer, include_bytes!("golden/wire-v1-coordinator.bin")).unwrap();
+    service
+        .receive(peer, include_bytes!("golden/wire-v1-coordinator.bin"))
+        .unwrap();
 
     assert_is_the_plan(&store.reader().unwrap().wait(KEY, LONG).unwrap());
     let task = inbox.next(LONG).unwrap();
     assert_is_the_plan(task.view().unwrap());
-    assert_eq!((task.key(), task.task_params().unwrap().bytes()), (KEY, &b"files"[..]));
+    assert_eq!(
+        (task.key(), task.task_params().unwrap().bytes()),
+        (KEY, &b"files"[..])
+    );
     assert_eq!(task.params().unwrap().bytes(), b"params");
 }
 
@@ -107,9 +158,14 @@ fn a_writer_of_version_1_is_understood() {
     let coordinator = Coordinator::builder().threadless().build().unwrap();
     let link = coordinator.link("host").unwrap();
     let round =
-        Round::new(KEY).readers(link.host(), Keep::claims(1)).place(StageId(0), link.host(), [5]);
-    let query = coordinator.dispatch(&plan(), round, Deadline::NEVER).unwrap();
-    link.receive(include_bytes!("golden/wire-v1-writer.bin")).unwrap();
+        Round::new(KEY)
+            .readers(link.host(), Keep::claims(1))
+            .place(StageId(0), link.host(), [5]);
+    let query = coordinator
+        .dispatch(&plan(), round, Deadline::NEVER)
+        .unwrap();
+    link.receive(include_bytes!("golden/wire-v1-writer.bin"))
+        .unwrap();
 
     assert!(query.wait_done(Duration::ZERO).unwrap());
     assert_eq!(query.wait().unwrap().tasks[0].data, b"3 rows");

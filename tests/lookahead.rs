@@ -20,7 +20,9 @@ fn eager(
     source: impl Iterator<Item = Result<u32>> + Send + 'static,
     spawner: impl Spawner,
 ) -> Builder<u32> {
-    Lookahead::builder(source).spawner(spawner).handoff_cost(Duration::ZERO)
+    Lookahead::builder(source)
+        .spawner(spawner)
+        .handoff_cost(Duration::ZERO)
 }
 
 /// A spawner whose jobs run when the test says so.
@@ -36,7 +38,10 @@ fn run_all(jobs: &Receiver<Job>) {
 /// Counts from 0 and reports each fetch. Closing it disconnects the receiver.
 fn watched() -> (impl Iterator<Item = Result<u32>>, Receiver<u32>) {
     let (report, fetches) = mpsc::channel();
-    ((0..).inspect(move |&n| report.send(n).unwrap()).map(Ok), fetches)
+    (
+        (0..).inspect(move |&n| report.send(n).unwrap()).map(Ok),
+        fetches,
+    )
 }
 
 /// Like `watched`, but every fetch from `first_blocked` on waits for the sender.
@@ -52,11 +57,17 @@ fn blocking(first_blocked: u32) -> (impl Iterator<Item = Result<u32>>, Receiver<
 }
 
 fn assert_closes(fetches: &Receiver<u32>) {
-    assert_eq!(fetches.recv_timeout(STUCK), Err(RecvTimeoutError::Disconnected));
+    assert_eq!(
+        fetches.recv_timeout(STUCK),
+        Err(RecvTimeoutError::Disconnected)
+    );
 }
 
 fn assert_cancelled(batches: &mut Lookahead<u32>) {
-    assert_eq!(batches.next().unwrap().unwrap_err().kind(), ErrorKind::Cancelled);
+    assert_eq!(
+        batches.next().unwrap().unwrap_err().kind(),
+        ErrorKind::Cancelled
+    );
     assert!(batches.next().is_none());
 }
 
@@ -96,7 +107,13 @@ fn it_fetches_only_on_demand_without_a_spawner_or_when_a_handoff_costs_too_much(
 #[test]
 fn an_error_surfaces_at_its_batch_and_closes_the_source() {
     let (source, fetches) = watched();
-    let fail = |n| if n == 3 { Err(Error::new(ErrorKind::Io, "page 3")) } else { Ok(n) };
+    let fail = |n| {
+        if n == 3 {
+            Err(Error::new(ErrorKind::Io, "page 3"))
+        } else {
+            Ok(n)
+        }
+    };
     let mut batches = eager(source.map(move |n| n.and_then(fail)), Pool::new(1)).build();
     assert_eq!(drain(batches.by_ref().take(3)), [0, 1, 2]);
     assert_eq!(batches.next().unwrap().unwrap_err().to_string(), "page 3");
@@ -173,7 +190,10 @@ fn a_consumer_on_the_spawners_only_thread_finishes() {
     let batches = eager((0..100).map(Ok), pool.clone()).build();
     let (done, result) = mpsc::channel();
     pool.spawn(Box::new(move || done.send(drain(batches)).unwrap()));
-    assert_eq!(result.recv_timeout(STUCK).unwrap(), (0..100).collect::<Vec<_>>());
+    assert_eq!(
+        result.recv_timeout(STUCK).unwrap(),
+        (0..100).collect::<Vec<_>>()
+    );
 }
 
 #[test]
@@ -192,7 +212,9 @@ fn a_stalled_spawner_gets_one_job_and_a_refusing_one_is_asked_again() {
 #[test]
 fn a_drop_closes_the_source_and_its_queued_fetch_never_runs() {
     let ((source, fetches), (spawner, jobs)) = (watched(), manual());
-    let mut batches = eager(source, spawner).on_cancel(|| panic!("nothing runs")).build();
+    let mut batches = eager(source, spawner)
+        .on_cancel(|| panic!("nothing runs"))
+        .build();
     batches.next();
     let canceller = batches.canceller();
     drop(batches);
@@ -250,8 +272,16 @@ fn a_cancel_at_any_moment_leaves_a_prefix_and_then_an_error() {
         fetches.iter().take(moment % 10).for_each(drop);
         canceller.cancel();
         let mut items = consumer.join().unwrap();
-        assert_eq!(items.pop().unwrap().unwrap_err().kind(), ErrorKind::Cancelled);
-        assert!(items.into_iter().zip(0..).all(|(item, n)| item.unwrap() == n));
+        assert_eq!(
+            items.pop().unwrap().unwrap_err().kind(),
+            ErrorKind::Cancelled
+        );
+        assert!(
+            items
+                .into_iter()
+                .zip(0..)
+                .all(|(item, n)| item.unwrap() == n)
+        );
         while fetches.recv_timeout(STUCK).is_ok() {}
         assert_closes(&fetches);
     }

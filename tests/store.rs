@@ -47,22 +47,38 @@ fn small() -> StoreOptions {
 #[track_caller]
 fn refused<T>(result: Result<T>, kind: ErrorKind, words: &str) {
     let error = result.err().expect("it should have been refused");
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+    assert!(
+        error.kind() == kind && error.to_string().contains(words),
+        "{error:?}"
+    );
 }
 
 #[test]
 fn the_last_release_frees_the_entry_and_one_reader_more_is_told() {
     with_store(small(), |store| {
-        store.writer()?.publish(KEY, "plan", Keep::claims(2), LONG)?;
+        store
+            .writer()?
+            .publish(KEY, "plan", Keep::claims(2), LONG)?;
         let reader = store.reader()?;
-        let (first, second) = (reader.wait(KEY, LONG)?, reader.wait_polling(KEY, LONG, LONG)?);
-        refused(reader.try_view(KEY), ErrorKind::Consumed, "already consumed");
+        let (first, second) = (
+            reader.wait(KEY, LONG)?,
+            reader.wait_polling(KEY, LONG, LONG)?,
+        );
+        refused(
+            reader.try_view(KEY),
+            ErrorKind::Consumed,
+            "already consumed",
+        );
         drop(first);
         assert_eq!(store.stat()?.entries[0].holders.len(), 1);
         assert_eq!(second.bytes()?, b"plan");
         drop(second);
         assert!(store.stat()?.entries.is_empty());
-        refused(reader.try_view(KEY), ErrorKind::Consumed, "already consumed");
+        refused(
+            reader.try_view(KEY),
+            ErrorKind::Consumed,
+            "already consumed",
+        );
         Ok(())
     });
 }
@@ -71,9 +87,14 @@ fn the_last_release_frees_the_entry_and_one_reader_more_is_told() {
 fn plans_of_every_size_come_back_whole() {
     with_store(small(), |store| {
         let (writer, reader) = (store.writer()?, store.reader()?);
-        for (query, len) in [0, 1, 511, 512, 513, 600_000, 5_000_000].into_iter().enumerate() {
-            let (key, bytes) =
-                (Key::new(1, query as u64, 0), Vec::from_iter((0..len).map(|i| (i % 251) as u8)));
+        for (query, len) in [0, 1, 511, 512, 513, 600_000, 5_000_000]
+            .into_iter()
+            .enumerate()
+        {
+            let (key, bytes) = (
+                Key::new(1, query as u64, 0),
+                Vec::from_iter((0..len).map(|i| (i % 251) as u8)),
+            );
             writer.publish(key, &bytes, Keep::claims(1), LONG)?;
             assert!(reader.wait(key, LONG)?.bytes()? == bytes);
         }
@@ -87,7 +108,14 @@ fn plans_of_every_size_come_back_whole() {
 fn a_value_is_viewed_only_as_its_own_type() {
     with_store(small(), |store| {
         let (writer, reader) = (store.writer()?, store.reader()?);
-        writer.publish(KEY, &Scan { table: "orders".into() }, Keep::lease(), LONG)?;
+        writer.publish(
+            KEY,
+            &Scan {
+                table: "orders".into(),
+            },
+            Keep::lease(),
+            LONG,
+        )?;
         let view = reader.wait(KEY, LONG)?;
         assert_eq!(view.get::<Scan>()?.table, "orders");
         refused(view.get::<Sort>(), ErrorKind::WrongType, "test.Sort");
@@ -102,16 +130,24 @@ fn a_reader_reaches_its_own_stage_of_a_plan() {
     with_store(small(), |store| {
         let mut plan = Plan::builder();
         plan.common("range table")?;
-        let scan = plan.stage(&Scan { table: "a name long enough to be out of line".into() })?;
+        let scan = plan.stage(&Scan {
+            table: "a name long enough to be out of line".into(),
+        })?;
         let sort = plan.stage(&Sort { column: "x".into() })?;
         plan.edge(scan, sort, Edge::Materialized);
-        store.writer()?.publish(KEY, &plan.build()?, Keep::claims(1), LONG)?;
+        store
+            .writer()?
+            .publish(KEY, &plan.build()?, Keep::claims(1), LONG)?;
 
         let view = store.reader()?.wait(KEY, LONG)?;
         assert_eq!(view.bytes()?, b"range table");
         assert_eq!(view.plan()?.stage(sort)?.get::<Sort>()?.column, "x");
         assert_eq!(view.plan()?.edges()?, [(scan, sort, Edge::Materialized)]);
-        refused(view.plan()?.stage(StageId(2)), ErrorKind::NotFound, "stage count is 2");
+        refused(
+            view.plan()?.stage(StageId(2)),
+            ErrorKind::NotFound,
+            "stage count is 2",
+        );
         Ok(())
     });
 }
@@ -121,12 +157,17 @@ fn a_damaged_archive_is_an_error() {
     with_store(small(), |store| {
         store.writer()?.publish(
             KEY,
-            &Scan { table: "findable table name".into() },
+            &Scan {
+                table: "findable table name".into(),
+            },
             Keep::claims(1),
             LONG,
         )?;
         let mut file = std::fs::read(store.path()).unwrap();
-        let at = file.windows(8).position(|bytes| bytes == b"findable").unwrap();
+        let at = file
+            .windows(8)
+            .position(|bytes| bytes == b"findable")
+            .unwrap();
         file[at] = 0xff;
         std::fs::OpenOptions::new()
             .write(true)
@@ -134,7 +175,11 @@ fn a_damaged_archive_is_an_error() {
             .unwrap()
             .write_all(&file)
             .unwrap();
-        refused(store.reader()?.wait(KEY, LONG)?.get::<Scan>(), ErrorKind::Damaged, "test.Scan");
+        refused(
+            store.reader()?.wait(KEY, LONG)?.get::<Scan>(),
+            ErrorKind::Damaged,
+            "test.Scan",
+        );
         Ok(())
     });
 }
@@ -150,7 +195,11 @@ fn the_first_verdict_stands_before_or_after_the_publish() {
             ErrorKind::Cancelled,
             "user pressed ^C",
         );
-        refused(reader.wait(KEY, LONG), ErrorKind::Cancelled, "user pressed ^C");
+        refused(
+            reader.wait(KEY, LONG),
+            ErrorKind::Cancelled,
+            "user pressed ^C",
+        );
 
         let key = Key::new(7, 2, 0);
         writer.publish(key, "plan", Keep::claims(5), LONG)?;
@@ -205,7 +254,12 @@ fn a_writer_can_wait_for_the_space_that_a_reader_frees() {
         writer.publish(KEY, &vec![1; 400_000], Keep::claims(1), LONG)?;
         std::thread::scope(|scope| {
             let waiting = scope.spawn(|| {
-                writer.publish(next, &vec![2; 400_000], Keep::claims(1).wait_for_space(), LONG)
+                writer.publish(
+                    next,
+                    &vec![2; 400_000],
+                    Keep::claims(1).wait_for_space(),
+                    LONG,
+                )
             });
             drop(reader.wait(KEY, LONG)?);
             waiting.join().unwrap()
@@ -223,8 +277,16 @@ fn a_reservation_never_shows_an_earlier_plan() {
         drop(reader.wait(KEY, LONG)?);
         let mut reservation = writer.reserve(next, 6, Keep::claims(1), LONG)?;
         reservation.fill(3, |bytes| assert_eq!(bytes, [0; 3]))?;
-        refused(reader.wait(next, Duration::ZERO), ErrorKind::TimedOut, "still filling");
-        refused(reservation.commit(), ErrorKind::InvalidInput, "3 reserved bytes");
+        refused(
+            reader.wait(next, Duration::ZERO),
+            ErrorKind::TimedOut,
+            "still filling",
+        );
+        refused(
+            reservation.commit(),
+            ErrorKind::InvalidInput,
+            "3 reserved bytes",
+        );
         refused(reader.wait(next, LONG), ErrorKind::WriterDied, "gave up");
         Ok(())
     });
@@ -237,10 +299,14 @@ fn the_defaults_hold_4096_entries_and_1024_readers_in_under_64_mb() {
         for query in 0..4096 {
             writer.publish(Key::new(1, query, 0), &[0; 4000], Keep::claims(1), LONG)?;
         }
-        let readers = (0..1024).map(|_| store.reader()).collect::<Result<Vec<_>>>()?;
+        let readers = (0..1024)
+            .map(|_| store.reader())
+            .collect::<Result<Vec<_>>>()?;
         assert!(store.path().metadata().unwrap().len() < 64_000_000);
         (0..4096).try_for_each(|query| {
-            readers[query % 1024].wait(Key::new(1, query as u64, 0), LONG).map(drop)
+            readers[query % 1024]
+                .wait(Key::new(1, query as u64, 0), LONG)
+                .map(drop)
         })
     });
 }
@@ -250,14 +316,34 @@ fn what_is_not_this_kind_of_store_is_refused() {
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let path = dir.path().join("store");
     refused(Store::open(&path), ErrorKind::NotFound, "create it first");
-    refused(Store::options().size(4096).create(&path), ErrorKind::InvalidInput, "too small");
+    refused(
+        Store::options().size(4096).create(&path),
+        ErrorKind::InvalidInput,
+        "too small",
+    );
 
     std::fs::write(&path, "notes").unwrap();
-    refused(Store::open(&path), ErrorKind::Damaged, "not a plancast store");
-    refused(Store::remove(&path), ErrorKind::Damaged, "not a plancast store");
-    refused(small().create(&path), ErrorKind::AlreadyExists, "exists already");
+    refused(
+        Store::open(&path),
+        ErrorKind::Damaged,
+        "not a plancast store",
+    );
+    refused(
+        Store::remove(&path),
+        ErrorKind::Damaged,
+        "not a plancast store",
+    );
+    refused(
+        small().create(&path),
+        ErrorKind::AlreadyExists,
+        "exists already",
+    );
 
-    std::fs::write(&path, [b"plancast".as_slice(), &[9, 0, 0, 0], &[0; 52]].concat()).unwrap();
+    std::fs::write(
+        &path,
+        [b"plancast".as_slice(), &[9, 0, 0, 0], &[0; 52]].concat(),
+    )
+    .unwrap();
     refused(Store::open(&path), ErrorKind::WrongVersion, "version 9");
     Store::remove(&path).unwrap();
 }
@@ -279,7 +365,11 @@ fn a_claim_on_a_digest_is_found_behind_a_newer_entry_of_that_digest() {
             writer.publish(digest, "plan", Keep::named([name]), LONG)?;
         }
         assert_eq!(store.named_reader(1)?.wait(digest, LONG)?.bytes()?, b"plan");
-        refused(store.named_reader(1)?.try_view(digest), ErrorKind::Consumed, "is spent");
+        refused(
+            store.named_reader(1)?.try_view(digest),
+            ErrorKind::Consumed,
+            "is spent",
+        );
         assert!(writer.revoke(digest, Some(2))? && writer.revoke(digest, Some(3))?);
         Ok(())
     });

@@ -84,7 +84,10 @@ pub struct Options {
 impl Options {
     pub fn from_arguments() -> Result<Self> {
         let mut options = Self::parse();
-        ensure!((0.01..=100.0).contains(&options.effort), "--effort must be from 0.01 to 100");
+        ensure!(
+            (0.01..=100.0).contains(&options.effort),
+            "--effort must be from 0.01 to 100"
+        );
         for size in options.bytes.iter().map(ByteSize::as_u64) {
             ensure!(
                 size.is_multiple_of(8) && (8 << 10..=256 << 20).contains(&size),
@@ -96,7 +99,11 @@ impl Options {
                 options.parts.push(part);
                 continue;
             }
-            ensure!(word.is_file(), "{word:?} is neither a part nor a file\n\n{}", list_parts());
+            ensure!(
+                word.is_file(),
+                "{word:?} is neither a part nor a file\n\n{}",
+                list_parts()
+            );
             options.files.push(word);
         }
         let names_cells = options.quick
@@ -135,7 +142,11 @@ impl Options {
 
 /// The name by which the command line knows a value.
 pub fn name_of(value: &impl ValueEnum) -> String {
-    value.to_possible_value().expect("no value is hidden").get_name().to_owned()
+    value
+        .to_possible_value()
+        .expect("no value is hidden")
+        .get_name()
+        .to_owned()
 }
 
 fn list_parts() -> String {

@@ -40,10 +40,15 @@ impl Reach {
         if address.contains('/') {
             return Ok(Self::UnixSocket);
         }
-        let mut found =
-            address.to_socket_addrs().with_context(|| format!("cannot resolve {address}"))?;
+        let mut found = address
+            .to_socket_addrs()
+            .with_context(|| format!("cannot resolve {address}"))?;
         let is_loopback = found.all(|socket| socket.ip().to_canonical().is_loopback());
-        Ok(if is_loopback { Self::Loopback } else { Self::Network })
+        Ok(if is_loopback {
+            Self::Loopback
+        } else {
+            Self::Network
+        })
     }
 }
 
@@ -119,14 +124,24 @@ fn token_dir() -> Result<PathBuf> {
         let nearest = base.ancestors().find_map(|dir| dir.metadata().ok());
         base.is_absolute() && nearest.is_some_and(|dir| dir.uid() == user)
     };
-    let dir = [("XDG_STATE_HOME", ""), ("HOME", ".local/state"), ("XDG_RUNTIME_DIR", "")]
-        .into_iter()
-        .filter_map(|(variable, below)| Some(Path::new(&std::env::var_os(variable)?).join(below)))
-        .filter(|base| is_ours(base))
-        .map(|base| base.join("plancast"))
-        .chain([std::env::temp_dir().join(format!("plancast-{user}"))])
-        .find(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir).is_ok())
-        .context("neither the home nor the temporary directory can be written")?;
+    let dir = [
+        ("XDG_STATE_HOME", ""),
+        ("HOME", ".local/state"),
+        ("XDG_RUNTIME_DIR", ""),
+    ]
+    .into_iter()
+    .filter_map(|(variable, below)| Some(Path::new(&std::env::var_os(variable)?).join(below)))
+    .filter(|base| is_ours(base))
+    .map(|base| base.join("plancast"))
+    .chain([std::env::temp_dir().join(format!("plancast-{user}"))])
+    .find(|dir| {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(dir)
+            .is_ok()
+    })
+    .context("neither the home nor the temporary directory can be written")?;
     let found = fs::symlink_metadata(&dir)?;
     ensure!(
         found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0,

@@ -54,12 +54,18 @@ impl Args {
         if self.delivery.wait_for_space {
             round = round.wait_for_space();
         }
-        let published = coordinator.dispatch(&plan, round, self.patience.timeout)?.wait();
+        let published = coordinator
+            .dispatch(&plan, round, self.patience.timeout)?
+            .wait();
         // With the plan's lease ended, the last read frees it. After a failure, closing is what
         // gets the cancel to the hosts that have published.
         drop(plan);
         // A writer that misses the goodbye ends the lease when it sees the connection close.
-        _ = coordinator.close(if published.is_ok() { CLOSE_TIMEOUT } else { CANCEL_TIMEOUT });
+        _ = coordinator.close(if published.is_ok() {
+            CLOSE_TIMEOUT
+        } else {
+            CANCEL_TIMEOUT
+        });
         published?;
         Ok(())
     }

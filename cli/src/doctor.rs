@@ -15,8 +15,12 @@ use crate::output;
 use crate::units::{parse_size, size};
 
 /// Where logind looks for its settings, the weakest first.
-const SYSTEMD_DIRS: [&str; 4] =
-    ["/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd"];
+const SYSTEMD_DIRS: [&str; 4] = [
+    "/usr/lib/systemd",
+    "/usr/local/lib/systemd",
+    "/run/systemd",
+    "/etc/systemd",
+];
 /// logind leaves the files of system users alone.
 const LAST_SYSTEM_UID: u32 = 999;
 
@@ -43,15 +47,36 @@ struct Finding {
 
 impl Finding {
     fn new(check: &'static str, found: impl Into<String>) -> Self {
-        Self { check, status: "ok", found: found.into(), remedy: None }
+        Self {
+            check,
+            status: "ok",
+            found: found.into(),
+            remedy: None,
+        }
     }
 
     fn warn_if(self, bad: bool, remedy: &'static str) -> Self {
-        if bad { Self { status: "warn", remedy: Some(remedy), ..self } } else { self }
+        if bad {
+            Self {
+                status: "warn",
+                remedy: Some(remedy),
+                ..self
+            }
+        } else {
+            self
+        }
     }
 
     fn fail_if(self, bad: bool, remedy: &'static str) -> Self {
-        if bad { Self { status: "fail", remedy: Some(remedy), ..self } } else { self }
+        if bad {
+            Self {
+                status: "fail",
+                remedy: Some(remedy),
+                ..self
+            }
+        } else {
+            self
+        }
     }
 }
 
@@ -62,12 +87,21 @@ impl Args {
         if self.json {
             output::json(&serde_json::json!({ "checks": findings }))?;
         } else {
-            for Finding { check, status, found, remedy } in &findings {
+            for Finding {
+                check,
+                status,
+                found,
+                remedy,
+            } in &findings
+            {
                 output::line(&format!("{status:<4}  {check:<13}  {found}"))?;
                 remedy.map_or(Ok(()), |remedy| output::line(&format!("{:21}{remedy}", "")))?;
             }
         }
-        let failed = findings.iter().filter(|finding| finding.status == "fail").count();
+        let failed = findings
+            .iter()
+            .filter(|finding| finding.status == "fail")
+            .count();
         ensure!(failed == 0, "{failed} of {} checks failed", findings.len());
         Ok(())
     }
@@ -77,8 +111,10 @@ impl Args {
         let found = match statfs(&self.dir) {
             Ok(found) => found,
             Err(errno) => {
-                return Finding::new("tmpfs", format!("{dir}: {}", errno.desc()))
-                    .fail_if(true, "Mount a tmpfs there, or name another directory with --dir.");
+                return Finding::new("tmpfs", format!("{dir}: {}", errno.desc())).fail_if(
+                    true,
+                    "Mount a tmpfs there, or name another directory with --dir.",
+                );
             }
         };
         if found.filesystem_type() == OVERLAYFS_SUPER_MAGIC {
@@ -101,7 +137,10 @@ impl Args {
             size(self.size)
         );
         Finding::new("tmpfs", text)
-            .warn_if(!is_tmpfs, "Plans would be written to disk. Use a tmpfs, such as /dev/shm.")
+            .warn_if(
+                !is_tmpfs,
+                "Plans would be written to disk. Use a tmpfs, such as /dev/shm.",
+            )
             .fail_if(
                 total != 0 && free < self.size,
                 "Enlarge it (Docker: --shm-size; otherwise mount -o remount,size=...), or remove \
@@ -112,15 +151,27 @@ impl Args {
     /// Uses a small store for real, as a sandbox can refuse calls that the kernel's version promises.
     fn trial(&self) -> Finding {
         let attempt = || -> Result<()> {
-            let dir = tempfile::Builder::new().prefix("plancast-doctor-").tempdir_in(&self.dir)?;
-            let store = Store::options().size(256 << 10).create(dir.path().join("store"))?;
+            let dir = tempfile::Builder::new()
+                .prefix("plancast-doctor-")
+                .tempdir_in(&self.dir)?;
+            let store = Store::options()
+                .size(256 << 10)
+                .create(dir.path().join("store"))?;
             let (key, timeout) = (Key::new(1, 1, 0), Duration::from_secs(5));
-            store.writer()?.publish(key, b"plan", Keep::claims(1), timeout)?;
-            ensure!(store.reader()?.wait(key, timeout)?.bytes()? == b"plan", "the plan changed");
+            store
+                .writer()?
+                .publish(key, b"plan", Keep::claims(1), timeout)?;
+            ensure!(
+                store.reader()?.wait(key, timeout)?.bytes()? == b"plan",
+                "the plan changed"
+            );
             Ok(store.check(timeout)?)
         };
         match attempt() {
-            Ok(()) => Finding::new("store", "a trial store was created, written, read and removed"),
+            Ok(()) => Finding::new(
+                "store",
+                "a trial store was created, written, read and removed",
+            ),
             Err(error) => Finding::new("store", format!("{error:#}")).fail_if(
                 true,
                 "A store needs a writable directory that is not on overlayfs, /proc, O_TMPFILE, \
@@ -132,7 +183,11 @@ impl Args {
     fn limits(&self) -> Result<[Finding; 4]> {
         let limit = |check, resource, show: fn(u64) -> String| -> Result<_> {
             let (soft, _) = getrlimit(resource).context("cannot read this process's limits")?;
-            let found = if soft == RLIM_INFINITY { "unlimited".into() } else { show(soft) };
+            let found = if soft == RLIM_INFINITY {
+                "unlimited".into()
+            } else {
+                show(soft)
+            };
             Ok((Finding::new(check, found), soft))
         };
         let (files, most_files) = limit("open files", Resource::RLIMIT_NOFILE, |n| n.to_string())?;
@@ -165,7 +220,9 @@ impl Args {
 fn kernel() -> Result<Finding> {
     let names = nix::sys::utsname::uname().context("cannot read the kernel's version")?;
     let release = names.release().to_string_lossy();
-    let numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|n| n.parse::<u32>().ok());
+    let numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map_while(|n| n.parse::<u32>().ok());
     Ok(Finding::new("kernel", format!("Linux {release}"))
         .fail_if(numbers.lt([4, 14]), "Use Linux 4.14 or later."))
 }
@@ -189,24 +246,44 @@ fn remove_ipc() -> Finding {
 
 /// logind reads its main file, then the drop-ins by name. A file hides weaker ones of its name.
 fn removes_ipc(dirs: &[&Path]) -> bool {
-    let main = dirs.iter().map(|dir| dir.join("logind.conf")).rfind(|path| path.exists());
+    let main = dirs
+        .iter()
+        .map(|dir| dir.join("logind.conf"))
+        .rfind(|path| path.exists());
     let drop_ins: BTreeMap<_, _> = dirs
         .iter()
-        .flat_map(|dir| fs::read_dir(dir.join("logind.conf.d")).into_iter().flatten().flatten())
+        .flat_map(|dir| {
+            fs::read_dir(dir.join("logind.conf.d"))
+                .into_iter()
+                .flatten()
+                .flatten()
+        })
         .map(|file| (file.file_name(), file.path()))
-        .filter(|(_, path)| path.extension().is_some_and(|extension| extension == "conf"))
+        .filter(|(_, path)| {
+            path.extension()
+                .is_some_and(|extension| extension == "conf")
+        })
         .collect();
-    let files = main.into_iter().chain(drop_ins.into_values()).flat_map(fs::read);
+    let files = main
+        .into_iter()
+        .chain(drop_ins.into_values())
+        .flat_map(fs::read);
     let text = files.collect::<Vec<_>>().join(&b'\n');
     let setting = |line: &str| {
-        let (_, value) = line.split_once('=').filter(|(name, _)| name.trim() == "RemoveIPC")?;
+        let (_, value) = line
+            .split_once('=')
+            .filter(|(name, _)| name.trim() == "RemoveIPC")?;
         match value.trim().to_lowercase().as_str() {
             "1" | "yes" | "y" | "true" | "t" | "on" => Some(true),
             "0" | "no" | "n" | "false" | "f" | "off" => Some(false),
             _ => None,
         }
     };
-    String::from_utf8_lossy(&text).lines().rev().find_map(setting).unwrap_or(true)
+    String::from_utf8_lossy(&text)
+        .lines()
+        .rev()
+        .find_map(setting)
+        .unwrap_or(true)
 }
 
 #[cfg(test)]
@@ -224,8 +301,16 @@ mod tests {
         };
         assert!(after(1, "logind.conf", "[Login]\n#RemoveIPC=no\n"));
         assert!(!after(1, "logind.conf", "[Login]\r\n RemoveIPC = No\r\n"));
-        assert!(after(0, "logind.conf.d/10-a.conf", "[Login]\nRemoveIPC=yes"));
-        assert!(after(1, "logind.conf.d/20-b.conf.bak", "[Login]\nRemoveIPC=no"));
+        assert!(after(
+            0,
+            "logind.conf.d/10-a.conf",
+            "[Login]\nRemoveIPC=yes"
+        ));
+        assert!(after(
+            1,
+            "logind.conf.d/20-b.conf.bak",
+            "[Login]\nRemoveIPC=no"
+        ));
         assert!(!after(1, "logind.conf.d/10-a.conf", ""));
     }
 }

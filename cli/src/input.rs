@@ -21,7 +21,11 @@ pub struct Input {
 
 /// What messages call the input.
 pub fn name(path: &Path) -> String {
-    if path == Path::new("-") { "standard input".into() } else { path.display().to_string() }
+    if path == Path::new("-") {
+        "standard input".into()
+    } else {
+        path.display().to_string()
+    }
 }
 
 impl Input {
@@ -39,7 +43,11 @@ impl Input {
             } else {
                 None
             };
-            Ok(Self { file, name: name(path), len })
+            Ok(Self {
+                file,
+                name: name(path),
+                len,
+            })
         };
         open().with_context(|| format!("cannot open {}", name(path)))
     }
@@ -54,9 +62,16 @@ impl Input {
         bytes
             .try_reserve_exact(self.len.unwrap_or(0) as usize)
             .map_err(io::Error::from)
-            .and_then(|()| self.file.take(limit.saturating_add(1)).read_to_end(&mut bytes))
+            .and_then(|()| {
+                self.file
+                    .take(limit.saturating_add(1))
+                    .read_to_end(&mut bytes)
+            })
             .with_context(|| format!("cannot read {name}"))?;
-        ensure!(bytes.len() as u64 <= limit, "{name} is over the limit of {most}; {remedy}");
+        ensure!(
+            bytes.len() as u64 <= limit,
+            "{name} is over the limit of {most}; {remedy}"
+        );
         Ok(bytes)
     }
 
@@ -66,7 +81,11 @@ impl Input {
         let (copied, extra) = io::copy(&mut source, to)
             .and_then(|copied| Ok((copied, self.file.read(&mut [0])?)))
             .with_context(|| format!("cannot read {}", self.name))?;
-        ensure!(copied == len && extra == 0, "{} changed size while it was read", self.name);
+        ensure!(
+            copied == len && extra == 0,
+            "{} changed size while it was read",
+            self.name
+        );
         Ok(())
     }
 }

@@ -99,12 +99,21 @@ fn main() -> ExitCode {
         Command::RunWriter(args) => args.run(),
         Command::RunReader(args) => args.run(),
     };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
     // A reader such as `head` has seen all that it wants.
-    if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) {
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe)
+    {
         return ExitCode::SUCCESS;
     }
-    _ = writeln!(io::stderr(), "plancast: {}", output::printable(&format!("{error:#}")));
+    _ = writeln!(
+        io::stderr(),
+        "plancast: {}",
+        output::printable(&format!("{error:#}"))
+    );
     ExitCode::from(match error.downcast_ref().map(plancast::Error::kind) {
         Some(ErrorKind::TimedOut) => TIMED_OUT,
         Some(ErrorKind::Cancelled) => CANCELLED,
@@ -116,9 +125,12 @@ fn main() -> ExitCode {
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     // The generators offer hidden subcommands too, and panic if a write fails.
     let all = Cli::command();
-    let shown = all.get_subcommands().filter(|command| !command.is_hide_set());
-    let mut command =
-        clap::Command::new("plancast").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    let shown = all
+        .get_subcommands()
+        .filter(|command| !command.is_hide_set());
+    let mut command = clap::Command::new("plancast")
+        .version(env!("CARGO_PKG_VERSION"))
+        .subcommands(shown);
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "plancast", &mut script);
     Ok(output::bytes(&script)?)

@@ -53,13 +53,21 @@ pub fn table<const N: usize>(
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
     let escaped = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
-    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(escaped).collect();
+    let rows: Vec<_> = [header.map(String::from)]
+        .into_iter()
+        .chain(escaped)
+        .collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
     });
     let pad = |(cell, width): (&String, usize)| {
         format!("{cell}{}", " ".repeat(width + 2 - cell.chars().count()))
     };
     let line = |row: &[String; N]| row.iter().zip(widths).map(pad).collect::<String>();
-    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
+    rows.iter()
+        .map(|row| line(row).trim_end().to_owned() + "\n")
+        .collect()
 }

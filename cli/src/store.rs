@@ -44,7 +44,10 @@ impl Sharing {
 
 fn parse_group(text: &str) -> Result<u32, &'static str> {
     let by_name = || Some(nix::unistd::Group::from_name(text).ok()??.gid.as_raw());
-    text.parse().ok().or_else(by_name).ok_or("there is no such group")
+    text.parse()
+        .ok()
+        .or_else(by_name)
+        .ok_or("there is no such group")
 }
 
 /// Leaves the library's default alone unless a flag is given.
@@ -79,7 +82,11 @@ pub struct Create {
 impl Create {
     pub fn options(&self) -> StoreOptions {
         let options = self.target.sharing.options();
-        let options = if self.prefault { options.prefault() } else { options };
+        let options = if self.prefault {
+            options.prefault()
+        } else {
+            options
+        };
         let options = with(options, self.size, StoreOptions::size);
         let options = with(options, self.entries, StoreOptions::entries);
         let options = with(options, self.slots, StoreOptions::slots);
@@ -114,7 +121,11 @@ pub struct Delivery {
 impl Delivery {
     pub fn keep(&self) -> Keep {
         let keep = with(Keep::claims(self.readers), self.ttl, Keep::ttl);
-        if self.wait_for_space { keep.wait_for_space() } else { keep }
+        if self.wait_for_space {
+            keep.wait_for_space()
+        } else {
+            keep
+        }
     }
 }
 
@@ -139,7 +150,11 @@ impl Publish {
     pub fn run(&self) -> Result<()> {
         let store = self.target.open()?;
         let writer = store.writer()?;
-        let (key, keep, timeout) = (self.delivery.key, self.delivery.keep(), self.patience.timeout);
+        let (key, keep, timeout) = (
+            self.delivery.key,
+            self.delivery.keep(),
+            self.patience.timeout,
+        );
         let input = Input::open(&self.delivery.file)?;
         let Some(len) = input.len else {
             let bytes = input.read(
@@ -200,7 +215,11 @@ pub struct Cancel {
 
 impl Cancel {
     pub fn run(&self) -> Result<()> {
-        Ok(self.target.open()?.writer()?.cancel(self.key, &self.reason, self.patience.timeout)?)
+        Ok(self
+            .target
+            .open()?
+            .writer()?
+            .cancel(self.key, &self.reason, self.patience.timeout)?)
     }
 }
 
@@ -216,7 +235,10 @@ impl Check {
     pub fn run(&self) -> Result<()> {
         let store = self.target.open()?;
         store.check(self.patience.timeout)?;
-        Ok(output::line(&format!("{} is consistent", store.path().display()))?)
+        Ok(output::line(&format!(
+            "{} is consistent",
+            store.path().display()
+        ))?)
     }
 }
 

@@ -4,6 +4,8 @@ use anyhow::{Context, Result};
 
 /// Runs `work` on a thread that nobody waits for.
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    std::thread::Builder::new().spawn(work).context("cannot start a thread; see `ulimit -u`")?;
+    std::thread::Builder::new()
+        .spawn(work)
+        .context("cannot start a thread; see `ulimit -u`")?;
     Ok(())
 }

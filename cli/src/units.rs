@@ -5,7 +5,10 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
-    let size = text.trim().parse().map_err(|_| "write a size such as 4096, 512KiB or 64MiB");
+    let size = text
+        .trim()
+        .parse()
+        .map_err(|_| "write a size such as 4096, 512KiB or 64MiB");
     size.map(|ByteSize(bytes)| bytes)
 }
 
@@ -16,7 +19,11 @@ pub fn parse_time(text: &str) -> Result<Duration, &'static str> {
 
 /// A time, or `never`, which the library reads as no deadline.
 pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
-    if text == "never" { Ok(Duration::MAX) } else { parse_time(text) }
+    if text == "never" {
+        Ok(Duration::MAX)
+    } else {
+        parse_time(text)
+    }
 }
 
 pub fn size(bytes: u64) -> String {

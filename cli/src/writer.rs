@@ -61,7 +61,10 @@ impl Args {
         }
         // Caught from here on, so that a signal during start-up leaves nothing behind either.
         let signals = Signals::new([SIGTERM, SIGINT])?;
-        let store = self.store.options().open_or_create(&self.store.target.store)?;
+        let store = self
+            .store
+            .options()
+            .open_or_create(&self.store.target.store)?;
         let size_bytes = store.stat()?.size_bytes;
         if self.store.size.is_some_and(|size| size != size_bytes) {
             tracing::warn!(
@@ -71,10 +74,19 @@ impl Args {
         }
         let default_dir = DefaultMailboxDir::of(&store);
         let mailbox_dir = self.mailbox_dir.as_ref().unwrap_or(&default_dir.0);
-        let service =
-            Service::builder().mailbox_dir(mailbox_dir).build(&store).map_err(|error| {
+        let service = Service::builder()
+            .mailbox_dir(mailbox_dir)
+            .build(&store)
+            .map_err(|error| {
                 let about_mailboxes = Service::builder().build(&store).is_ok();
-                anyhow!("{error}{}", if about_mailboxes { " (see --mailbox-dir)" } else { "" })
+                anyhow!(
+                    "{error}{}",
+                    if about_mailboxes {
+                        " (see --mailbox-dir)"
+                    } else {
+                        ""
+                    }
+                )
             })?;
         let mut builder = Server::builder().credentials(credentials);
         if let Some(timeout) = self.peer_timeout {
@@ -129,7 +141,10 @@ struct DefaultMailboxDir(PathBuf);
 impl DefaultMailboxDir {
     fn of(store: &Store) -> Self {
         let digest = Sha256::digest(store.path().as_os_str().as_bytes());
-        let name = format!("plancast-mailboxes-{}-{digest:.16x}", nix::unistd::geteuid());
+        let name = format!(
+            "plancast-mailboxes-{}-{digest:.16x}",
+            nix::unistd::geteuid()
+        );
         Self(std::env::temp_dir().join(name))
     }
 }

@@ -53,11 +53,18 @@ impl Cluster {
     fn spawn(&mut self, store: &Path, role: &str) -> Result<String> {
         let mut command = Command::new(std::env::current_exe()?);
         command.env("TMPDIR", self.disk.path());
-        let mut child =
-            command.arg(store).arg(role).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut child = command
+            .arg(store)
+            .arg(role)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
         let output = child.stdout.take().ok_or("the child has no pipe")?;
         self.children.push(child);
-        Ok(BufReader::new(output).lines().next().ok_or("a child could not start")??)
+        Ok(BufReader::new(output)
+            .lines()
+            .next()
+            .ok_or("a child could not start")??)
     }
 }
 
@@ -72,7 +79,9 @@ impl Drop for Cluster {
 
 /// The `main` of a child.
 pub fn play(arguments: &[String]) -> Result<()> {
-    let [path, role] = arguments else { return Err("the only argument is a scale factor".into()) };
+    let [path, role] = arguments else {
+        return Err("the only argument is a scale factor".into());
+    };
     std::thread::spawn(|| {
         let _ = std::io::stdin().read(&mut [0]);
         std::process::exit(0);
@@ -83,13 +92,17 @@ pub fn play(arguments: &[String]) -> Result<()> {
     if role == "writer" {
         let mailboxes = std::env::temp_dir().join(path.file_name().unwrap_or_default());
         let service = Service::builder().mailbox_dir(mailboxes).build(&store)?;
-        let server = Server::builder().credentials(credentials).bind(service, "127.0.0.1:0")?;
+        let server = Server::builder()
+            .credentials(credentials)
+            .bind(service, "127.0.0.1:0")?;
         println!("{}", server.address());
         return Ok(server.run()?);
     }
 
-    let (mut inbox, fetcher) =
-        (store.inbox(role.parse()?)?, Fetcher::new(credentials).spawner(Pool::new(1)));
+    let (mut inbox, fetcher) = (
+        store.inbox(role.parse()?)?,
+        Fetcher::new(credentials).spawner(Pool::new(1)),
+    );
     println!("ready");
     loop {
         let task = inbox.next(Deadline::NEVER)?;

@@ -32,21 +32,36 @@ fn main() -> Result<()> {
         role => return cluster::play(role),
     };
     let cluster = Cluster::start(3)?;
-    let coordinator = Coordinator::builder().credentials(cluster.credentials()?).build()?;
+    let coordinator = Coordinator::builder()
+        .credentials(cluster.credentials()?)
+        .build()?;
 
     let mut plan = Plan::builder();
     let orders = plan.stage(&Stage::ScanOrders { scale })?;
-    let lines = plan.stage(&Stage::ScanLines { scale, quantity_below: 25 })?;
-    let join = plan.stage(&Stage::Join { orders: orders.0, lines: lines.0 })?;
+    let lines = plan.stage(&Stage::ScanLines {
+        scale,
+        quantity_below: 25,
+    })?;
+    let join = plan.stage(&Stage::Join {
+        orders: orders.0,
+        lines: lines.0,
+    })?;
     let aggregate = plan.stage(&Stage::Aggregate { input: join.0 })?;
     let gather = plan.stage(&Stage::Aggregate { input: aggregate.0 })?;
-    for (from, to) in [(orders, join), (lines, join), (join, aggregate), (aggregate, gather)] {
+    for (from, to) in [
+        (orders, join),
+        (lines, join),
+        (join, aggregate),
+        (aggregate, gather),
+    ] {
         plan.edge(from, to, Edge::Materialized);
     }
 
     // The scans run side by side, each on half of the workers. Later waves use them all again.
     let half = WORKERS_PER_HOST / 2;
-    let mut round = Round::new(coordinator.key(1, 1, 0)).staged().place_in_coordinator(gather);
+    let mut round = Round::new(coordinator.key(1, 1, 0))
+        .staged()
+        .place_in_coordinator(gather);
     for address in &cluster.addresses {
         let host = coordinator.host(address)?;
         round = round
@@ -58,10 +73,16 @@ fn main() -> Result<()> {
 
     let query = coordinator.dispatch(&plan.build()?, round, PATIENCE)?;
     let task = query.next_local(PATIENCE)?.ok_or("the gather never ran")?;
-    let answer = operators::merge(&Fetcher::new(cluster.credentials()?), &task.inputs(aggregate)?)?;
+    let answer = operators::merge(
+        &Fetcher::new(cluster.credentials()?),
+        &task.inputs(aggregate)?,
+    )?;
     task.succeed(&[])?;
     for group in query.wait()?.groups {
-        println!("stage {}: {:>8.1?} to {:>8.1?}", group.stages[0], group.started, group.finished);
+        println!(
+            "stage {}: {:>8.1?} to {:>8.1?}",
+            group.stages[0], group.started, group.finished
+        );
     }
     for (priority, Totals { lines, revenue }) in &answer {
         println!(

@@ -37,12 +37,16 @@ const BATCH_BYTES: usize = 32 << 10;
 /// Runs the task's stage, and shuffles its rows to the stage that it feeds.
 pub fn execute(task: &Task, fetcher: &Fetcher) -> Result<()> {
     let (view, me) = (task.view()?, task.stage_id());
-    let share = (task.index() as i32 + 1, view.round()?.worker_count(me)? as i32);
+    let share = (
+        task.index() as i32 + 1,
+        view.round()?.worker_count(me)? as i32,
+    );
     let rows = match task.stage::<Stage>()? {
         ArchivedStage::ScanOrders { scale } => orders(scale.to_native(), share),
-        ArchivedStage::ScanLines { scale, quantity_below } => {
-            lines(scale.to_native(), quantity_below.to_native(), share)
-        }
+        ArchivedStage::ScanLines {
+            scale,
+            quantity_below,
+        } => lines(scale.to_native(), quantity_below.to_native(), share),
         ArchivedStage::Join { orders, lines } => {
             let input = |stage: u32| read(fetcher, &task.inputs(StageId(stage))?);
             join(input(orders.to_native())?, input(lines.to_native())?)
@@ -55,7 +59,12 @@ pub fn execute(task: &Task, fetcher: &Fetcher) -> Result<()> {
                 .collect()
         }
     };
-    for (_, consumer, _) in view.plan()?.edges()?.into_iter().filter(|(from, ..)| *from == me) {
+    for (_, consumer, _) in view
+        .plan()?
+        .edges()?
+        .into_iter()
+        .filter(|(from, ..)| *from == me)
+    {
         let mut output = task.output(consumer)?;
         let count = output.partition_count() as usize;
         let mut partitions = vec![Vec::new(); count];
@@ -64,7 +73,9 @@ pub fn execute(task: &Task, fetcher: &Fetcher) -> Result<()> {
         }
         for (partition, bytes) in (0..).zip(&partitions) {
             let whole_rows = BATCH_BYTES - BATCH_BYTES % size_of::<Row>();
-            bytes.chunks(whole_rows).try_for_each(|batch| output.write(partition, batch))?;
+            bytes
+                .chunks(whole_rows)
+                .try_for_each(|batch| output.write(partition, batch))?;
         }
         output.commit()?;
     }
@@ -76,7 +87,10 @@ pub fn merge(fetcher: &Fetcher, partitions: &[Partition]) -> Result<BTreeMap<i64
 }
 
 pub fn in_one_process(scale: f64, quantity_below: i64) -> BTreeMap<i64, Totals> {
-    aggregate(join(orders(scale, (1, 1)), lines(scale, quantity_below, (1, 1))))
+    aggregate(join(
+        orders(scale, (1, 1)),
+        lines(scale, quantity_below, (1, 1)),
+    ))
 }
 
 fn read(fetcher: &Fetcher, partitions: &[Partition]) -> Result<Vec<Row>> {
@@ -106,7 +120,13 @@ fn orders(scale: f64, (part, parts): (i32, i32)) -> Vec<Row> {
         &text,
     )
     .iter()
-    .map(|order| [order.o_orderkey, i64::from(order.o_orderpriority.as_bytes()[0] - b'0'), 0])
+    .map(|order| {
+        [
+            order.o_orderkey,
+            i64::from(order.o_orderpriority.as_bytes()[0] - b'0'),
+            0,
+        ]
+    })
     .collect()
 }
 
@@ -121,13 +141,21 @@ fn lines(scale: f64, quantity_below: i64, (part, parts): (i32, i32)) -> Vec<Row>
     )
     .iter()
     .filter(|line| line.l_quantity < quantity_below)
-    .map(|line| [line.l_orderkey, line.l_extendedprice.0 * (100 - line.l_discount.0), 0])
+    .map(|line| {
+        [
+            line.l_orderkey,
+            line.l_extendedprice.0 * (100 - line.l_discount.0),
+            0,
+        ]
+    })
     .collect()
 }
 
 fn join(orders: Vec<Row>, lines: Vec<Row>) -> Vec<Row> {
-    let priorities: HashMap<_, _> =
-        orders.into_iter().map(|[key, priority, _]| (key, priority)).collect();
+    let priorities: HashMap<_, _> = orders
+        .into_iter()
+        .map(|[key, priority, _]| (key, priority))
+        .collect();
     lines
         .into_iter()
         .filter_map(|[key, revenue, _]| Some([*priorities.get(&key)?, 1, revenue]))

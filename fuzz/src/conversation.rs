@@ -19,7 +19,9 @@ pub const TWICE: u8 = 0x80;
 
 /// The pieces in which an input arrives.
 pub fn pieces(input: &[u8]) -> Vec<Vec<u8>> {
-    let Some((&options, stream)) = input.split_first() else { return Vec::new() };
+    let Some((&options, stream)) = input.split_first() else {
+        return Vec::new();
+    };
     let mut stream = stream.to_vec();
     if options & REFRAME != 0 {
         let mut end = stream.len();
@@ -31,7 +33,10 @@ pub fn pieces(input: &[u8]) -> Vec<Vec<u8>> {
             }
         }
     }
-    stream.chunks(usize::from(options & PIECE) * 4 + 1).map(Vec::from).collect()
+    stream
+        .chunks(usize::from(options & PIECE) * 4 + 1)
+        .map(Vec::from)
+        .collect()
 }
 
 /// A writer service on a new store, with workers that succeed, fail and never finish.
@@ -46,11 +51,22 @@ pub struct Host {
 impl Host {
     pub fn new() -> Result<Self> {
         let dir = tempfile::tempdir().unwrap();
-        let options = Store::options().size(192 << 10).entries(12).slots(8).max_plan(1 << 20);
+        let options = Store::options()
+            .size(192 << 10)
+            .entries(12)
+            .slots(8)
+            .max_plan(1 << 20);
         let store = options.create(dir.path().join("store"))?;
         Ok(Self {
-            service: Service::builder().mailbox_dir(dir.path().join("spool")).build(&store)?,
-            inboxes: [store.inbox(0)?, store.inbox(1)?, store.inbox(2)?, store.inbox(3)?],
+            service: Service::builder()
+                .mailbox_dir(dir.path().join("spool"))
+                .build(&store)?,
+            inboxes: [
+                store.inbox(0)?,
+                store.inbox(1)?,
+                store.inbox(2)?,
+                store.inbox(3)?,
+            ],
             unfinished: None,
             store,
             _dir: dir,
@@ -62,7 +78,9 @@ impl Host {
         self.service.receive(peer, piece)?;
         self.service.step().unwrap();
         for (worker, inbox) in self.inboxes.iter_mut().enumerate() {
-            let Ok(Some(task)) = inbox.try_next() else { continue };
+            let Ok(Some(task)) = inbox.try_next() else {
+                continue;
+            };
             let _ = (task.payload(), task.task_params(), task.inputs(StageId(0)));
             // The width is the coordinator's to choose, and each partition is a file.
             let width = task.view()?.round()?.worker_count(StageId(1))?;
@@ -86,7 +104,10 @@ impl Host {
         self.unfinished = None;
         self.service.step().unwrap();
         let stats = self.service.stats();
-        assert_eq!([stats.peers, stats.queries, stats.plans, stats.tasks], [0; 4]);
+        assert_eq!(
+            [stats.peers, stats.queries, stats.plans, stats.tasks],
+            [0; 4]
+        );
         self.store.check(NOW).unwrap();
         for entry in self.store.stat().unwrap().entries {
             // Only keyed readers' claims, and so their plans, outlive a query.
@@ -119,17 +140,30 @@ impl Client {
         // The second is large enough to be asked for, and to be compressed.
         let (small, large) = (plan.build()?, Plan::new(&vec![0; 257 << 10])?);
         let round = |query| Round::new(Key::new(1, query, 0));
-        let staged = round(1).staged().place(scan, host, 0..2).place(join, host, 0..2);
+        let staged = round(1)
+            .staged()
+            .place(scan, host, 0..2)
+            .place(join, host, 0..2);
         let rounds = [
             (&small, staged.place_in_coordinator(top).params("$1")),
-            (&small, round(2).queue().place(scan, host, 2..3).task_params(scan, 0, "own")),
+            (
+                &small,
+                round(2)
+                    .queue()
+                    .place(scan, host, 2..3)
+                    .task_params(scan, 0, "own"),
+            ),
             (&small, round(3).wait_for_space().place(top, host, 3..4)),
             (&small, round(4).readers(host, Keep::named([1, 2]))),
             (&large, round(5).readers(host, Keep::lease())),
         ];
         let dispatch = |(plan, round)| coordinator.dispatch(plan, round, Deadline::NEVER);
         let queries = rounds.into_iter().map(dispatch).collect::<Result<_>>()?;
-        Ok(Self { link, coordinator, queries })
+        Ok(Self {
+            link,
+            coordinator,
+            queries,
+        })
     }
 
     /// Takes a piece from the host, does what follows from it, and returns the answer.

@@ -22,7 +22,10 @@ impl Channel {
     pub(crate) fn new(socket: UnixStream, patience: Option<Duration>) -> Self {
         socket.set_read_timeout(patience).unwrap();
         socket.set_write_timeout(patience).unwrap();
-        Self { output: socket.try_clone().unwrap().into(), input: BufReader::new(socket).into() }
+        Self {
+            output: socket.try_clone().unwrap().into(),
+            input: BufReader::new(socket).into(),
+        }
     }
 
     pub(crate) fn send(&self, message: Message<impl Serialize>) {
@@ -46,7 +49,11 @@ impl Channel {
     pub(crate) fn last_words(&self) -> Option<String> {
         let mut input = self.input.lock().ok()?;
         let lines = (&mut *input).lines().map_while(Result::ok);
-        let failure = |line: String| serde_json::from_str::<Message<IgnoredAny>>(&line).ok()?.err();
+        let failure = |line: String| {
+            serde_json::from_str::<Message<IgnoredAny>>(&line)
+                .ok()?
+                .err()
+        };
         lines.filter_map(failure).reduce(|first, _| first)
     }
 }

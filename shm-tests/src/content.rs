@@ -39,7 +39,9 @@ pub fn content(key: Key, len: usize) -> Vec<u8> {
 /// Publishes [`content`] for this many anonymous readers.
 #[track_caller]
 pub fn publish(writer: &Writer, key: Key, len: usize, readers: u32) {
-    writer.publish(key, &content(key, len), Keep::claims(readers), PATIENCE).unwrap();
+    writer
+        .publish(key, &content(key, len), Keep::claims(readers), PATIENCE)
+        .unwrap();
 }
 
 /// Asserts that every byte of a view is its key's [`content`], and returns their number.
@@ -48,6 +50,9 @@ pub fn verify(view: &View) -> usize {
     let (key, bytes) = (view.key(), view.bytes().unwrap());
     let (len, head) = (bytes.len(), bytes.len().min(PERIOD));
     let intact = bytes[..head] == pattern(key, len)[..head] && bytes[head..] == bytes[..len - head];
-    assert!(intact, "the view of {key}, of {len} bytes, has a wrong byte");
+    assert!(
+        intact,
+        "the view of {key}, of {len} bytes, has a wrong byte"
+    );
     len
 }

@@ -28,15 +28,19 @@ pub(crate) fn offset_of(body: Body) -> usize {
 extern "C" fn take_over() {
     static CHILD: OnceLock<Child> = OnceLock::new();
 
-    let Some(dir) = std::env::var_os(SCENE_VARIABLE).map(PathBuf::from) else { return };
+    let Some(dir) = std::env::var_os(SCENE_VARIABLE).map(PathBuf::from) else {
+        return;
+    };
     // SAFETY: there is one thread yet, and ignoring a signal, as `main` would, runs no handler.
     unsafe {
         std::env::remove_var(SCENE_VARIABLE);
         signal(Signal::SIGPIPE, SigHandler::SigIgn).unwrap();
     }
     let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap();
-    let me: &'static Child =
-        CHILD.get_or_init(|| Child { channel: Channel::new(socket.into(), None), dir });
+    let me: &'static Child = CHILD.get_or_init(|| Child {
+        channel: Channel::new(socket.into(), None),
+        dir,
+    });
     std::panic::set_hook(Box::new(move |panic| {
         me.channel.send(Err::<(), _>(panic.to_string()));
         exit(1)

@@ -32,7 +32,12 @@ pub fn privileged() -> bool {
     let allowed = *ALLOWED.get_or_init(|| {
         let probe = Scene::empty().spawn(|me| {
             let root = nix::unistd::geteuid().is_root();
-            me.send(&(root && unshare(CloneFlags::CLONE_NEWNS).and_then(hide_mounts).is_ok()));
+            me.send(
+                &(root
+                    && unshare(CloneFlags::CLONE_NEWNS)
+                        .and_then(hide_mounts)
+                        .is_ok()),
+            );
             Ok(())
         });
         probe.recv()
@@ -41,15 +46,26 @@ pub fn privileged() -> bool {
         let test = std::thread::current().name().unwrap_or("a test").to_owned();
         let why = format!("{test} needs root with CAP_SYS_ADMIN, for namespaces, mounts or users");
         let required = std::env::var_os("PLANCAST_REQUIRE_PRIVILEGED").is_some_and(|on| on == "1");
-        assert!(!required, "{why}, and PLANCAST_REQUIRE_PRIVILEGED=1 forbids skipping it");
+        assert!(
+            !required,
+            "{why}, and PLANCAST_REQUIRE_PRIVILEGED=1 forbids skipping it"
+        );
         // The test runner would swallow `eprintln!`.
-        std::io::stderr().write_all(format!("\nSKIPPED: {why}\n").as_bytes()).unwrap();
+        std::io::stderr()
+            .write_all(format!("\nSKIPPED: {why}\n").as_bytes())
+            .unwrap();
     }
     allowed
 }
 
 fn hide_mounts((): ()) -> nix::Result<()> {
-    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
+    mount(
+        None::<&str>,
+        "/",
+        None::<&str>,
+        MsFlags::MS_REC | MsFlags::MS_PRIVATE,
+        None::<&str>,
+    )
 }
 
 /// Moves a new child into its namespaces, and tells the test its id as the test sees it.
@@ -57,17 +73,25 @@ pub(crate) fn enter(me: &Child, namespaces: &[Namespace]) {
     for namespace in namespaces {
         match namespace {
             Namespace::Pid => unshare(CloneFlags::CLONE_NEWPID).unwrap(),
-            Namespace::Mount => unshare(CloneFlags::CLONE_NEWNS).and_then(hide_mounts).unwrap(),
+            Namespace::Mount => unshare(CloneFlags::CLONE_NEWNS)
+                .and_then(hide_mounts)
+                .unwrap(),
             Namespace::Net => unshare(CloneFlags::CLONE_NEWNET).unwrap(),
             Namespace::Time(seconds) => {
                 unshare(CloneFlags::from_bits_retain(libc::CLONE_NEWTIME)).unwrap();
-                std::fs::write("/proc/self/timens_offsets", format!("monotonic {seconds} 0"))
-                    .unwrap();
+                std::fs::write(
+                    "/proc/self/timens_offsets",
+                    format!("monotonic {seconds} 0"),
+                )
+                .unwrap();
             }
         }
     }
     // These two kinds apply only to children, so this process stays behind and relays the ending.
-    if namespaces.iter().any(|kind| matches!(kind, Namespace::Pid | Namespace::Time(_))) {
+    if namespaces
+        .iter()
+        .any(|kind| matches!(kind, Namespace::Pid | Namespace::Time(_)))
+    {
         match entry::split().map(|inner| waitpid(inner, None).unwrap()) {
             None => set_pdeathsig(Signal::SIGKILL).unwrap(),
             Some(WaitStatus::Signaled(_, signal, _)) => entry::exit(128 + signal as i32),

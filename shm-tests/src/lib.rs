@@ -78,7 +78,9 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 /// Asserts that `result` is an error of this kind, whose message contains `words`.
 #[track_caller]
 pub fn assert_fails<T>(result: plancast::Result<T>, kind: ErrorKind, words: &str) {
-    let Err(error) = result else { panic!("expected {kind:?}, but the call succeeded") };
+    let Err(error) = result else {
+        panic!("expected {kind:?}, but the call succeeded")
+    };
     assert!(
         error.kind() == kind && error.to_string().contains(words),
         "expected {kind:?} with {words:?}, but got {error:?}"

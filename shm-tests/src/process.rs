@@ -112,7 +112,11 @@ impl Process {
     /// Waits for it to end, and asserts that SIGKILL ended it.
     #[track_caller]
     pub fn killed(&self) {
-        assert_eq!(self.ended(), 128 + Signal::SIGKILL as i32, "the exit status of {self}");
+        assert_eq!(
+            self.ended(),
+            128 + Signal::SIGKILL as i32,
+            "the exit status of {self}"
+        );
     }
 
     /// Stops it with SIGSTOP, and returns once it stands still.
@@ -157,7 +161,10 @@ impl Process {
         eventually(&format!("{self} ends"), || self.status().is_some());
         let status = self.status().unwrap();
         if status == 1 {
-            panic!("{self} {}", self.channel.last_words().unwrap_or_else(|| "failed".into()));
+            panic!(
+                "{self} {}",
+                self.channel.last_words().unwrap_or_else(|| "failed".into())
+            );
         }
         status
     }

@@ -40,7 +40,9 @@ impl Scene {
 
     /// A scene with no store yet.
     pub fn empty() -> Self {
-        Self(Arc::new(Directory(TempDir::with_prefix_in("plancast-test-", "/dev/shm").unwrap())))
+        Self(Arc::new(Directory(
+            TempDir::with_prefix_in("plancast-test-", "/dev/shm").unwrap(),
+        )))
     }
 
     /// Creates a store in the directory, such as another host's.
@@ -83,7 +85,9 @@ impl Scene {
         eventually("the process waits for a key", || {
             assert_eq!(process.status(), None, "{process} ended instead of waiting");
             let handles = store.stat().unwrap().handles;
-            handles.iter().any(|handle| handle.pid == process.pid() && handle.waiting.is_some())
+            handles
+                .iter()
+                .any(|handle| handle.pid == process.pid() && handle.waiting.is_some())
                 && process.state() == Some('S')
         });
     }
@@ -91,7 +95,13 @@ impl Scene {
     /// The keys that occupy memory in the first store, once the dead have been cleared away.
     #[track_caller]
     pub fn keys(&self) -> Vec<Key> {
-        self.store().stat().unwrap().entries.iter().map(|entry| entry.key).collect()
+        self.store()
+            .stat()
+            .unwrap()
+            .entries
+            .iter()
+            .map(|entry| entry.key)
+            .collect()
     }
 }
 
@@ -100,20 +110,30 @@ impl Drop for Directory {
         if std::thread::panicking() {
             return;
         }
-        let files = || std::fs::read_dir(self.0.path()).unwrap().map(Result::unwrap);
+        let files = || {
+            std::fs::read_dir(self.0.path())
+                .unwrap()
+                .map(Result::unwrap)
+        };
         for file in files().filter(|file| file.file_type().unwrap().is_file()) {
             if header_word(&file.path(), 0) == Some(*b"plancast") {
                 assert_clean(&Store::open(file.path()).unwrap());
             }
         }
-        let pipes: Vec<_> = files().filter(|file| file.file_type().unwrap().is_fifo()).collect();
+        let pipes: Vec<_> = files()
+            .filter(|file| file.file_type().unwrap().is_fifo())
+            .collect();
         assert!(pipes.is_empty(), "doorbells are left: {pipes:?}");
     }
 }
 
 fn header_word(path: &Path, index: u64) -> Option<[u8; 8]> {
     let mut word = [0; 8];
-    std::fs::File::open(path).ok()?.read_exact_at(&mut word, index * 8).ok().map(|()| word)
+    std::fs::File::open(path)
+        .ok()?
+        .read_exact_at(&mut word, index * 8)
+        .ok()
+        .map(|()| word)
 }
 
 /// The memory that the kernel charges to a store's file, overflow included.
@@ -132,8 +152,15 @@ pub fn assert_clean(store: &Store) {
     });
     let stat = store.stat().unwrap();
     let is_empty = stat.entries.is_empty() && stat.handles.is_empty() && stat.used_bytes == 0;
-    assert!(is_empty, "{} is not empty: {stat:#?}", store.path().display());
+    assert!(
+        is_empty,
+        "{} is not empty: {stat:#?}",
+        store.path().display()
+    );
     let size = u64::from_le_bytes(header_word(store.path(), 3).unwrap());
     let backed = backed_bytes(store);
-    assert!(backed <= size, "a store of {size} bytes still takes {backed}: overflow has leaked");
+    assert!(
+        backed <= size,
+        "a store of {size} bytes still takes {backed}: overflow has leaked"
+    );
 }

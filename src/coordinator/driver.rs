@@ -80,14 +80,27 @@ impl Driver {
         let sockets = Sockets::new(&poller, options.credentials, options.peer_timeout)?;
         #[cfg(not(feature = "net"))]
         let sockets = Sockets;
-        let alarm =
-            Arc::new(Alarm { poller: interrupt, links: Mutex::new(None), fork: ForkGuard::new()? });
+        let alarm = Arc::new(Alarm {
+            poller: interrupt,
+            links: Mutex::new(None),
+            fork: ForkGuard::new()?,
+        });
         let origin = crate::sys::random()?.max(1);
         let dispatcher = Dispatcher::new(origin, options.compress, Arc::clone(&alarm).into());
-        let (state, poller) =
-            (Mutex::new(State { dispatcher, sockets }), Arc::new(Mutex::new(poller)));
-        let driver =
-            Arc::new(Self { origin, threadless: options.threadless, state, poller, alarm });
+        let (state, poller) = (
+            Mutex::new(State {
+                dispatcher,
+                sockets,
+            }),
+            Arc::new(Mutex::new(poller)),
+        );
+        let driver = Arc::new(Self {
+            origin,
+            threadless: options.threadless,
+            state,
+            poller,
+            alarm,
+        });
         if !driver.threadless {
             let (weak, poller) = (Arc::downgrade(&driver), Arc::clone(&driver.poller));
             thread::Builder::new()
@@ -109,7 +122,10 @@ impl Driver {
         let (had_unfinished, mut links_stirred) = (state.sockets.has_unfinished(), false);
         state.dispatcher.tick();
         let result = act(&mut state);
-        let State { dispatcher, sockets } = &mut *state;
+        let State {
+            dispatcher,
+            sockets,
+        } = &mut *state;
         // A failed write ends queries, which has other hosts told in turn.
         loop {
             dispatcher.tick();
@@ -153,15 +169,23 @@ impl Driver {
     /// Has a threadless coordinator notice what happened while its caller was away, such as a
     /// writer's restart.
     pub(super) fn catch_up(&self) -> Result<()> {
-        if self.threadless { self.turn(Duration::ZERO.into()) } else { Ok(()) }
+        if self.threadless {
+            self.turn(Duration::ZERO.into())
+        } else {
+            Ok(())
+        }
     }
 
     /// Waits for events once and deals with them, unless another caller is doing that.
     pub(super) fn turn(&self, deadline: Deadline) -> Result<()> {
-        let longest =
-            deadline.slice(self.with_state(|state| state.patience())?).unwrap_or_default();
+        let longest = deadline
+            .slice(self.with_state(|state| state.patience())?)
+            .unwrap_or_default();
         match try_lock(&self.poller) {
-            Some(mut poller) => poller.wait(longest).and_then(|()| self.process(&poller)).map(drop),
+            Some(mut poller) => poller
+                .wait(longest)
+                .and_then(|()| self.process(&poller))
+                .map(drop),
             None => {
                 thread::park_timeout(longest.min(HANDOVER));
                 Ok(())
@@ -192,7 +216,14 @@ impl Driver {
                     Some(query) => state.dispatcher.unwatch(query, &waker),
                     None => {}
                 }
-                (polled, if query.is_some() { state.until_next_timer() } else { HANDOVER })
+                (
+                    polled,
+                    if query.is_some() {
+                        state.until_next_timer()
+                    } else {
+                        HANDOVER
+                    },
+                )
             })?;
             match polled {
                 Poll::Ready(value) => return Ok(Some(value)),
@@ -214,12 +245,17 @@ impl State {
     fn until_next_timer(&self) -> Duration {
         let timer = self.dispatcher.next_timer();
         timer.map_or(LONGEST_WAIT, |due| {
-            due.saturating_duration_since(Instant::now()).min(LONGEST_WAIT)
+            due.saturating_duration_since(Instant::now())
+                .min(LONGEST_WAIT)
         })
     }
 
     fn patience(&self) -> Duration {
-        if self.sockets.has_unfinished() { Duration::ZERO } else { self.until_next_timer() }
+        if self.sockets.has_unfinished() {
+            Duration::ZERO
+        } else {
+            self.until_next_timer()
+        }
     }
 }
 

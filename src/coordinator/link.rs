@@ -27,13 +27,19 @@ struct Linked {
 
 impl Drop for Linked {
     fn drop(&mut self) {
-        let _ = self.coordinator.0.with(|dispatcher| dispatcher.retire(self.host));
+        let _ = self
+            .coordinator
+            .0
+            .with(|dispatcher| dispatcher.retire(self.host));
     }
 }
 
 impl Link {
     pub(super) fn new(coordinator: &Coordinator, host: Host) -> Self {
-        Self(Arc::new(Linked { coordinator: coordinator.clone(), host }))
+        Self(Arc::new(Linked {
+            coordinator: coordinator.clone(),
+            host,
+        }))
     }
 
     /// The host, for placing stages. It does not keep the link alive, and is retired with it.
@@ -58,7 +64,11 @@ impl Link {
     /// Whether bytes are waiting. After a [`transmit`](Self::transmit) that returned 0, it means that
     /// the sink would block: transmit again when it is writable.
     pub fn has_output(&self) -> bool {
-        self.0.coordinator.0.with(|dispatcher| dispatcher.has_output(self.0.host)).unwrap_or(false)
+        self.0
+            .coordinator
+            .0
+            .with(|dispatcher| dispatcher.has_output(self.0.host))
+            .unwrap_or(false)
     }
 
     /// Takes the next bytes from the host.

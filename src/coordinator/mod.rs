@@ -34,26 +34,38 @@ impl CoordinatorBuilder {
     /// Starts no thread. Sockets and deadlines are then served only while some call waits, or in
     /// [`Coordinator::step`]. Connections stay alive however long the caller idles.
     pub fn threadless(self) -> Self {
-        Self { threadless: true, ..self }
+        Self {
+            threadless: true,
+            ..self
+        }
     }
 
     /// Sends every plan as it is, which is quicker on a link faster than about 1 GB/s. Otherwise
     /// those of 256 KiB or more are compressed, where that saves an eighth.
     pub fn no_compression(self) -> Self {
-        Self { compress: false, ..self }
+        Self {
+            compress: false,
+            ..self
+        }
     }
 
     /// What to show to writers on TCP.
     #[cfg(feature = "net")]
     pub fn credentials(self, credentials: Credentials) -> Self {
-        Self { credentials, ..self }
+        Self {
+            credentials,
+            ..self
+        }
     }
 
     /// How long a host's machine may be silent before its queries fail. The default is 10 seconds;
     /// the least that works is 2. A stopped writer is not silent: the query's deadline covers that.
     #[cfg(feature = "net")]
     pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
-        Self { peer_timeout, ..self }
+        Self {
+            peer_timeout,
+            ..self
+        }
     }
 
     /// Makes the coordinator, with a new random [origin](Coordinator::origin).
@@ -144,7 +156,10 @@ impl Coordinator {
     /// # Errors
     /// `Forked`.
     pub fn link(&self, name: &str) -> Result<Link> {
-        Ok(Link::new(self, self.0.with(|dispatcher| dispatcher.add_host(name))?))
+        Ok(Link::new(
+            self,
+            self.0.with(|dispatcher| dispatcher.add_host(name))?,
+        ))
     }
 
     /// Sets what is woken when a [`Link`] may have something new to transmit. It must not call the
@@ -171,7 +186,9 @@ impl Coordinator {
         let (deadline, key) = (deadline.into(), round.key());
         self.0.catch_up()?;
         let plan = WirePlan::new(plan);
-        let id = self.0.with(|dispatcher| dispatcher.dispatch(plan, round, deadline))??;
+        let id = self
+            .0
+            .with(|dispatcher| dispatcher.dispatch(plan, round, deadline))??;
         Ok(Query::new(self, id, key))
     }
 
@@ -181,7 +198,8 @@ impl Coordinator {
     /// # Errors
     /// `InvalidInput` for a digest.
     pub fn cancel(&self, key: Key, reason: &str) -> Result<()> {
-        self.0.with(|dispatcher| dispatcher.cancel_key(key, reason))?
+        self.0
+            .with(|dispatcher| dispatcher.cancel_key(key, reason))?
     }
 
     /// Cancels all of a session's queries, and whatever they have left on any host. Its number
@@ -190,7 +208,8 @@ impl Coordinator {
     /// # Errors
     /// `Forked`.
     pub fn end_session(&self, session: Session, reason: &str) -> Result<()> {
-        self.0.with(|dispatcher| dispatcher.end_session(session, reason))?
+        self.0
+            .with(|dispatcher| dispatcher.end_session(session, reason))?
     }
 
     /// For a [threadless](CoordinatorBuilder::threadless) coordinator: waits until something
@@ -210,7 +229,9 @@ impl Coordinator {
 
     /// Counters and table sizes.
     pub fn stats(&self) -> CoordinatorStats {
-        self.0.with(|dispatcher| dispatcher.stats()).unwrap_or_default()
+        self.0
+            .with(|dispatcher| dispatcher.stats())
+            .unwrap_or_default()
     }
 
     /// Cancels the open queries, ends every lease, and waits until each host has done so. Dropping
@@ -238,6 +259,8 @@ impl Coordinator {
 
 impl std::fmt::Debug for Coordinator {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Coordinator").field("origin", &self.origin()).finish_non_exhaustive()
+        f.debug_struct("Coordinator")
+            .field("origin", &self.origin())
+            .finish_non_exhaustive()
     }
 }

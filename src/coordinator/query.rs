@@ -49,7 +49,11 @@ pub struct Query {
 
 impl Query {
     pub(super) fn new(coordinator: &Coordinator, id: QueryId, key: Key) -> Self {
-        Self { coordinator: coordinator.clone(), id, key }
+        Self {
+            coordinator: coordinator.clone(),
+            id,
+            key,
+        }
     }
 
     /// The round's key.
@@ -66,7 +70,9 @@ impl Query {
     /// [`Failure`], `WorkerDied`, `TimedOut`, `Cancelled`, `Unreachable`, `Denied`, `Busy`, `Full`, `TooLarge`,
     /// `AlreadyExists` and others. `InvalidInput` if [`next_local`](Self::next_local) has more to give.
     pub fn wait(self) -> Result<Outcomes> {
-        self.block_on(Deadline::NEVER, "to end", |dispatcher| dispatcher.poll_result(self.id))
+        self.block_on(Deadline::NEVER, "to end", |dispatcher| {
+            dispatcher.poll_result(self.id)
+        })
     }
 
     /// Waits for the query to end, but only until `deadline`, which does not affect it. Returns
@@ -77,9 +83,17 @@ impl Query {
     /// `Forked`.
     pub fn wait_done(&self, deadline: impl Into<Deadline>) -> Result<bool> {
         let poll = |dispatcher: &mut Dispatcher| {
-            if dispatcher.is_done(self.id) { Poll::Ready(()) } else { Poll::Pending }
+            if dispatcher.is_done(self.id) {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
         };
-        Ok(self.coordinator.0.block_on(Some(self.id), deadline.into(), poll)?.is_some())
+        Ok(self
+            .coordinator
+            .0
+            .block_on(Some(self.id), deadline.into(), poll)?
+            .is_some())
     }
 
     /// Waits until every host has published for its keyed readers, and keeps the query, so that it
@@ -100,33 +114,45 @@ impl Query {
     /// # Errors
     /// As for [`wait_published`](Self::wait_published).
     pub fn next_local(&self, deadline: impl Into<Deadline>) -> Result<Option<LocalTask>> {
-        let work =
-            self.block_on(deadline.into(), "to reach its next local stage", |dispatcher| {
-                dispatcher.poll_local(self.id)
-            })?;
+        let work = self.block_on(
+            deadline.into(),
+            "to reach its next local stage",
+            |dispatcher| dispatcher.poll_local(self.id),
+        )?;
         Ok(work.map(|work| LocalTask::new(&self.coordinator, self.id, work)))
     }
 
     /// Ends the query gracefully, as for a LIMIT or a closed cursor. Running tasks are asked to stop,
     /// and the rest never start. Their outcomes are still collected by [`wait`](Self::wait).
     pub fn finish(&self) {
-        let _ = self.coordinator.0.with(|dispatcher| dispatcher.finish(self.id));
+        let _ = self
+            .coordinator
+            .0
+            .with(|dispatcher| dispatcher.finish(self.id));
     }
 
     /// Cancels the query. Its workers and readers get `reason`.
     pub fn cancel(&self, reason: &str) {
-        let _ = self.coordinator.0.with(|dispatcher| dispatcher.cancel(self.id, reason));
+        let _ = self
+            .coordinator
+            .0
+            .with(|dispatcher| dispatcher.cancel(self.id, reason));
     }
 
     /// Replaces the query's deadline, as on each fetch from a cursor.
     pub fn set_deadline(&self, deadline: impl Into<Deadline>) {
         let deadline = deadline.into();
-        let _ = self.coordinator.0.with(|dispatcher| dispatcher.set_deadline(self.id, deadline));
+        let _ = self
+            .coordinator
+            .0
+            .with(|dispatcher| dispatcher.set_deadline(self.id, deadline));
     }
 
     /// The query's failure, if one is known by now.
     pub fn error(&self) -> Option<Error> {
-        status(&self.coordinator, self.id).err().filter(|error| error.kind() != ErrorKind::Finished)
+        status(&self.coordinator, self.id)
+            .err()
+            .filter(|error| error.kind() != ErrorKind::Finished)
     }
 
     fn block_on<T>(
@@ -136,7 +162,12 @@ impl Query {
         poll: impl FnMut(&mut Dispatcher) -> Poll<Result<T>>,
     ) -> Result<T> {
         let polled = self.coordinator.0.block_on(Some(self.id), deadline, poll)?;
-        polled.unwrap_or_else(|| Err(error!(TimedOut, "timed out waiting for {} {what}", self.key)))
+        polled.unwrap_or_else(|| {
+            Err(error!(
+                TimedOut,
+                "timed out waiting for {} {what}", self.key
+            ))
+        })
     }
 }
 
@@ -159,7 +190,10 @@ impl Future for Query {
 
 impl Drop for Query {
     fn drop(&mut self) {
-        let _ = self.coordinator.0.with(|dispatcher| dispatcher.abandon(self.id));
+        let _ = self
+            .coordinator
+            .0
+            .with(|dispatcher| dispatcher.abandon(self.id));
     }
 }
 
@@ -219,7 +253,10 @@ impl LocalTask {
     /// # Errors
     /// `InvalidInput` unless a materialized edge of a staged round leads here from there.
     pub fn inputs(&self, from: StageId) -> Result<Vec<Partition>> {
-        self.exchange.as_ref().ok_or_else(not_staged)?.inputs(&self.inputs, from)
+        self.exchange
+            .as_ref()
+            .ok_or_else(not_staged)?
+            .inputs(&self.inputs, from)
     }
 
     /// Says whether the task should go on.
@@ -235,7 +272,10 @@ impl LocalTask {
     /// # Errors
     /// `Forked`.
     pub fn succeed(mut self, data: &[u8]) -> Result<()> {
-        self.end(|| Ending::Succeeded { data: data.into(), handles: Vec::new() })
+        self.end(|| Ending::Succeeded {
+            data: data.into(),
+            handles: Vec::new(),
+        })
     }
 
     /// Reports a failure, which fails the query.
@@ -247,9 +287,13 @@ impl LocalTask {
     }
 
     fn end(&mut self, ending: impl FnOnce() -> Ending) -> Result<()> {
-        let Some(task) = self.task.take() else { return Ok(()) };
+        let Some(task) = self.task.take() else {
+            return Ok(());
+        };
         let ending = ending();
-        self.coordinator.0.with(|dispatcher| dispatcher.end_local(self.query, task, ending))
+        self.coordinator
+            .0
+            .with(|dispatcher| dispatcher.end_local(self.query, task, ending))
     }
 }
 

@@ -25,18 +25,30 @@ impl Failure {
     pub fn new(code: i32, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(crate::error::prefix(&message, MESSAGE_BYTES).len());
-        Self { kind: ErrorKind::Failed, code, message, data: Vec::new(), is_consequence: false }
+        Self {
+            kind: ErrorKind::Failed,
+            code,
+            message,
+            data: Vec::new(),
+            is_consequence: false,
+        }
     }
 
     /// Adds opaque bytes, such as a serialized error report.
     pub fn with_data(self, data: &[u8]) -> Self {
-        Self { data: data.into(), ..self }
+        Self {
+            data: data.into(),
+            ..self
+        }
     }
 
     /// Marks it as a mere consequence of some other failure, such as a peer's stream that broke
     /// off. The coordinator then allows half a second for the real cause to arrive.
     pub fn consequence(self) -> Self {
-        Self { is_consequence: true, ..self }
+        Self {
+            is_consequence: true,
+            ..self
+        }
     }
 
     /// `Failed`, unless it was made from an [`Error`] of another kind.
@@ -65,6 +77,10 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let kind = error.kind();
         let is_consequence = matches!(kind, ErrorKind::Cancelled | ErrorKind::Unreachable);
-        Self { kind, is_consequence, ..Self::new(0, error.to_string()) }
+        Self {
+            kind,
+            is_consequence,
+            ..Self::new(0, error.to_string())
+        }
     }
 }

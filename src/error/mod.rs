@@ -118,7 +118,12 @@ struct Inner {
 impl Error {
     /// Makes an error of the caller's own, such as a batch source's.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Inner { kind, message: message.into(), host: None, failure: None }))
+        Self(Box::new(Inner {
+            kind,
+            message: message.into(),
+            host: None,
+            failure: None,
+        }))
     }
 
     /// What went wrong.
@@ -184,7 +189,9 @@ impl std::error::Error for Error {}
 
 /// The longest start of `text` that has at most `bytes` bytes.
 pub(crate) fn prefix(text: &str, bytes: usize) -> &str {
-    &text[..(0..=bytes.min(text.len())).rfind(|end| text.is_char_boundary(*end)).unwrap_or(0)]
+    &text[..(0..=bytes.min(text.len()))
+        .rfind(|end| text.is_char_boundary(*end))
+        .unwrap_or(0)]
 }
 
 /// `error!(Kind, "format", …)` makes an [`Error`].

@@ -22,7 +22,13 @@ pub struct Builder<T, E = Error> {
 impl<T: Send + 'static, E: From<Error> + Send + 'static> Builder<T, E> {
     pub(super) fn new(source: Source<T, E>) -> Self {
         let handoff_cost = DEFAULT_HANDOFF_COST;
-        Self { source, spawner: None, interrupt: None, limit: None, handoff_cost }
+        Self {
+            source,
+            spawner: None,
+            interrupt: None,
+            limit: None,
+            handoff_cost,
+        }
     }
 
     /// Where fetches run. Without a spawner, each runs in the call that asks for its batch.
@@ -54,7 +60,10 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Builder<T, E> {
     ///
     /// This does not cut the stream short: a consumer that asks for more still gets it.
     pub fn limit(mut self, rows: u64, rows_in: impl FnMut(&T) -> u64 + Send + 'static) -> Self {
-        self.limit = Some(Limit { rows_left: rows, rows_in: Box::new(rows_in) });
+        self.limit = Some(Limit {
+            rows_left: rows,
+            rows_in: Box::new(rows_in),
+        });
         self
     }
 
@@ -93,7 +102,9 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Builder<T, E> {
 
 impl<T, E> fmt::Debug for Builder<T, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder").field("handoff_cost", &self.handoff_cost).finish_non_exhaustive()
+        f.debug_struct("Builder")
+            .field("handoff_cost", &self.handoff_cost)
+            .finish_non_exhaustive()
     }
 }
 

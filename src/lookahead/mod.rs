@@ -113,7 +113,11 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Iterator for Lookahead<
         if !mem::replace(&mut self.started, true) && may_wait {
             self.hand_off();
         }
-        let patience = if may_wait && !self.starved { PATIENCE } else { Duration::ZERO };
+        let patience = if may_wait && !self.starved {
+            PATIENCE
+        } else {
+            Duration::ZERO
+        };
         let asked = (self.spawner.is_some() && self.pace.due()).then(Instant::now);
         if let Some(asked) = asked
             && let Some(longest) = self.pace.nearly_fetched(asked)
@@ -124,14 +128,21 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Iterator for Lookahead<
         let Some(taken) = self.slot.take(patience, asked.is_some()) else {
             return Some(Err(error!(Cancelled, "the lookahead was cancelled").into()));
         };
-        let batch = match taken.fetched.item.unwrap_or_else(|panic| panic::resume_unwind(panic)) {
+        let batch = match taken
+            .fetched
+            .item
+            .unwrap_or_else(|panic| panic::resume_unwind(panic))
+        {
             Some(Ok(batch)) => batch,
             last => return last,
         };
         self.ended = false;
         self.starved = taken.reclaimed;
 
-        let wanted = self.limit.as_mut().is_none_or(|limit| limit.wants_more_after(&batch));
+        let wanted = self
+            .limit
+            .as_mut()
+            .is_none_or(|limit| limit.wants_more_after(&batch));
         if let Some(asked) = asked {
             if self.pace.record(asked, taken.fetched.took) && wanted {
                 self.hand_off();
@@ -152,7 +163,9 @@ impl<T, E> Drop for Lookahead<T, E> {
 
 impl<T, E> fmt::Debug for Lookahead<T, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lookahead").field("ended", &self.ended).finish_non_exhaustive()
+        f.debug_struct("Lookahead")
+            .field("ended", &self.ended)
+            .finish_non_exhaustive()
     }
 }
 

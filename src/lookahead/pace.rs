@@ -63,7 +63,10 @@ impl Pace {
         let overlap = self.left_at.map_or(fetch, |left| fetch.min(asked - left));
         let gain_ns = nanos(overlap.max(fetch / SLOW)) - self.cost_ns;
         let bound_ns = self.cost_ns.saturating_mul(MEMORY);
-        self.balance_ns = self.balance_ns.saturating_add(gain_ns).clamp(-bound_ns, bound_ns);
+        self.balance_ns = self
+            .balance_ns
+            .saturating_add(gain_ns)
+            .clamp(-bound_ns, bound_ns);
         if self.balance_ns == -bound_ns && nanos(fetch) < self.cost_ns {
             self.untimed = UNTIMED;
         }
@@ -113,7 +116,10 @@ mod tests {
             for stall in [(4000, 5), (5, 4000)] {
                 let mut batches = [(5, 5); 60];
                 batches[at] = stall;
-                let handoffs = decisions(&batches).into_iter().filter(|&ahead| ahead).count();
+                let handoffs = decisions(&batches)
+                    .into_iter()
+                    .filter(|&ahead| ahead)
+                    .count();
                 assert!(handoffs <= 10, "{handoffs} after {stall:?} at {at}");
             }
         }
@@ -125,7 +131,8 @@ mod tests {
             let (mut pace, now) = (Pace::new(DEFAULT_HANDOFF_COST), Instant::now());
             pace.record(now, Duration::from_micros(fetch));
             pace.leave(now);
-            pace.nearly_fetched(now + Duration::from_micros(consume)).map(|spin| spin.as_micros())
+            pace.nearly_fetched(now + Duration::from_micros(consume))
+                .map(|spin| spin.as_micros())
         };
         assert_eq!(
             [spin(800, 750), spin(800, 500), spin(8000, 7900)],

@@ -63,8 +63,15 @@ pub(super) struct Slot<T, E> {
 
 impl<T, E> Slot<T, E> {
     pub(super) fn new(source: Source<T, E>, interrupt: Option<Interrupt>) -> Self {
-        let state = State { phase: Phase::Idle(source), interrupt, job_queued: false };
-        Self { state: Mutex::new(state), settled: Condvar::new() }
+        let state = State {
+            phase: Phase::Idle(source),
+            interrupt,
+            job_queued: false,
+        };
+        Self {
+            state: Mutex::new(state),
+            settled: Condvar::new(),
+        }
     }
 
     /// Asks for the next batch, and returns a job for the spawner unless it has one already.
@@ -89,13 +96,18 @@ impl<T, E> Slot<T, E> {
             let waited = self.settled.wait_timeout_while(state, patience, unstarted);
             state = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
-        let waited = self.settled.wait_while(state, |state| matches!(state.phase, Phase::Fetching));
+        let waited = self
+            .settled
+            .wait_while(state, |state| matches!(state.phase, Phase::Fetching));
         state = waited.unwrap_or_else(PoisonError::into_inner);
 
         match mem::replace(&mut state.phase, Phase::Closed) {
             Phase::Ready(fetched, source) => {
                 state.phase = source.map_or(Phase::Closed, Phase::Idle);
-                Some(Taken { fetched, reclaimed: false })
+                Some(Taken {
+                    fetched,
+                    reclaimed: false,
+                })
             }
             Phase::Idle(source) | Phase::Requested(source) => {
                 state.phase = Phase::Fetching;
@@ -118,8 +130,10 @@ impl<T, E> Slot<T, E> {
 
     pub(super) fn close(&self) {
         let mut state = self.lock();
-        let (phase, interrupt) =
-            (mem::replace(&mut state.phase, Phase::Closed), state.interrupt.take());
+        let (phase, interrupt) = (
+            mem::replace(&mut state.phase, Phase::Closed),
+            state.interrupt.take(),
+        );
         drop(state);
         self.settled.notify_one();
         if let (Phase::Fetching, Some(interrupt)) = (phase, interrupt) {
@@ -154,7 +168,13 @@ fn fetch<T, E>(mut source: Source<T, E>, timed: bool) -> (Fetched<T, E>, Option<
         rest = Some(source).filter(|_| matches!(item, Some(Ok(_))));
         item
     }));
-    (Fetched { item, took: start.map_or(Duration::ZERO, |start| start.elapsed()) }, rest)
+    (
+        Fetched {
+            item,
+            took: start.map_or(Duration::ZERO, |start| start.elapsed()),
+        },
+        rest,
+    )
 }
 
 /// What a spawner runs.

@@ -50,7 +50,11 @@ impl Pool {
     /// thread for each source that is read at the same time hides the most.
     pub fn new(max_threads: usize) -> Self {
         let max_threads = max_threads.max(1);
-        let shared = Shared { max_threads, queue: Mutex::default(), work: Condvar::new() };
+        let shared = Shared {
+            max_threads,
+            queue: Mutex::default(),
+            work: Condvar::new(),
+        };
         Self(Arc::new(Owner(Arc::new(shared))))
     }
 }
@@ -75,9 +79,13 @@ impl Shared {
     fn serve(&self) {
         let mut queue = self.lock();
         loop {
-            let woken = self.work.wait_while(queue, |queue| queue.jobs.is_empty() && !queue.closed);
+            let woken = self
+                .work
+                .wait_while(queue, |queue| queue.jobs.is_empty() && !queue.closed);
             queue = woken.unwrap_or_else(PoisonError::into_inner);
-            let Some(job) = queue.jobs.pop_front() else { return };
+            let Some(job) = queue.jobs.pop_front() else {
+                return;
+            };
             queue.busy += 1;
             drop(queue);
             // The panic hook has reported it, and other lookaheads still need this thread.
@@ -102,6 +110,8 @@ impl Drop for Owner {
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Owner(shared) = &*self.0;
-        f.debug_struct("Pool").field("max_threads", &shared.max_threads).finish_non_exhaustive()
+        f.debug_struct("Pool")
+            .field("max_threads", &shared.max_threads)
+            .finish_non_exhaustive()
     }
 }

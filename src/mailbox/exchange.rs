@@ -42,7 +42,10 @@ impl Exchange {
         if bytes.is_empty() {
             return Ok(None);
         }
-        Ok(Some(Self::new(Locations::decode(bytes).ok_or_else(damaged)?, watch())))
+        Ok(Some(Self::new(
+            Locations::decode(bytes).ok_or_else(damaged)?,
+            watch(),
+        )))
     }
 
     /// Fails once the task has ended or should stop.
@@ -55,7 +58,10 @@ impl Exchange {
     fn with_produced<T>(&self, change: impl FnOnce(&mut Produced) -> T) -> Result<T> {
         let changed = unpoisoned(self.produced.lock()).as_mut().map(change);
         changed.ok_or_else(|| {
-            error!(InvalidInput, "the task has ended; use its mailboxes before that")
+            error!(
+                InvalidInput,
+                "the task has ended; use its mailboxes before that"
+            )
         })
     }
 
@@ -72,13 +78,20 @@ impl Exchange {
                 "this task has started its output to stage {to} already"
             ));
         }
-        let id = |partition| PartitionId { from: from.0, producer, to: to.0, partition };
+        let id = |partition| PartitionId {
+            from: from.0,
+            producer,
+            to: to.0,
+            partition,
+        };
         Output::create(self, (0..partitions).map(id))
     }
 
     pub(super) fn charge(&self, bytes: usize) -> Result<()> {
-        let (total, quota) =
-            (self.written.fetch_add(bytes as u64, Relaxed) + bytes as u64, self.locations.quota);
+        let (total, quota) = (
+            self.written.fetch_add(bytes as u64, Relaxed) + bytes as u64,
+            self.locations.quota,
+        );
         if total > quota {
             return Err(error!(
                 Full,
@@ -91,13 +104,21 @@ impl Exchange {
 
     pub(super) fn committed(&self, id: PartitionId, len: u64) -> Result<()> {
         self.with_produced(|produced| {
-            Handle { id, host: self.locations.host, len }.encode(&mut produced.handles)
+            Handle {
+                id,
+                host: self.locations.host,
+                len,
+            }
+            .encode(&mut produced.handles)
         })
     }
 
     /// Ends the task's use of mailboxes, and returns the handles of those that it committed.
     pub(crate) fn end(&self) -> Vec<u8> {
-        unpoisoned(self.produced.lock()).take().unwrap_or_default().handles
+        unpoisoned(self.produced.lock())
+            .take()
+            .unwrap_or_default()
+            .handles
     }
 
     pub(crate) fn inputs(
@@ -108,7 +129,10 @@ impl Exchange {
         let handles = Handle::decode_all(handles).ok_or_else(damaged)?.into_iter();
         let partitions: Vec<_> = handles
             .filter(|handle| handle.id.from == from.0)
-            .map(|handle| Partition { handle, exchange: Arc::clone(self) })
+            .map(|handle| Partition {
+                handle,
+                exchange: Arc::clone(self),
+            })
             .collect();
         if partitions.is_empty() {
             return Err(error!(

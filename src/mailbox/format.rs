@@ -38,7 +38,11 @@ pub(super) struct Chain {
 
 impl Chain {
     pub(super) fn new(header: &[u8; HEADER_BYTES]) -> Self {
-        Self { checksum: XxHash3_64::oneshot(header), batches: 0, bytes: 0 }
+        Self {
+            checksum: XxHash3_64::oneshot(header),
+            batches: 0,
+            bytes: 0,
+        }
     }
 
     pub(super) fn batches(&self) -> u64 {
@@ -56,7 +60,11 @@ impl Chain {
     /// The last frame and its body.
     pub(super) fn end(&mut self) -> ([u8; FRAME_BYTES], [u8; TOTALS_BYTES]) {
         let mut totals = [0; TOTALS_BYTES];
-        totals.copy_from_slice([self.batches, self.bytes].map(u64::to_le_bytes).as_flattened());
+        totals.copy_from_slice(
+            [self.batches, self.bytes]
+                .map(u64::to_le_bytes)
+                .as_flattened(),
+        );
         (self.frame(END, &totals), totals)
     }
 

@@ -20,9 +20,16 @@ impl Handle {
     pub(crate) const BYTES: usize = 5 * 4 + 8;
 
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        let PartitionId { from, producer, to, partition } = self.id;
+        let PartitionId {
+            from,
+            producer,
+            to,
+            partition,
+        } = self.id;
         out.extend(
-            [from, producer, to, partition, self.host].into_iter().flat_map(u32::to_le_bytes),
+            [from, producer, to, partition, self.host]
+                .into_iter()
+                .flat_map(u32::to_le_bytes),
         );
         out.extend(self.len.to_le_bytes());
     }
@@ -34,12 +41,23 @@ impl Handle {
     }
 
     pub(crate) fn decode_all(bytes: &[u8]) -> Option<Vec<Self>> {
-        let (records, []) = bytes.as_chunks::<{ Self::BYTES }>() else { return None };
+        let (records, []) = bytes.as_chunks::<{ Self::BYTES }>() else {
+            return None;
+        };
         let decode = |record: &[u8; Self::BYTES]| {
             let [from, producer, to, partition, host, low, high] =
                 std::array::from_fn(|i| u32::from_le_bytes(record.as_chunks().0[i]));
             let len = u64::from(high) << 32 | u64::from(low);
-            Self { id: PartitionId { from, producer, to, partition }, host, len }
+            Self {
+                id: PartitionId {
+                    from,
+                    producer,
+                    to,
+                    partition,
+                },
+                host,
+                len,
+            }
         };
         Some(records.iter().map(decode).collect())
     }
@@ -61,7 +79,9 @@ pub(crate) struct Locations {
 
 impl Locations {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut bytes = [self.ticket, self.quota, self.host.into()].map(u64::to_le_bytes).concat();
+        let mut bytes = [self.ticket, self.quota, self.host.into()]
+            .map(u64::to_le_bytes)
+            .concat();
         bytes.extend(self.dir.as_os_str().as_bytes());
         for address in &self.addresses {
             bytes.push(0);
@@ -76,7 +96,15 @@ impl Locations {
             std::array::from_fn(|i| u64::from_le_bytes(numbers.as_chunks().0[i]));
         let mut names = rest.split(|byte| *byte == 0);
         let dir = OsStr::from_bytes(names.next()?).into();
-        let addresses = names.map(|name| String::from_utf8_lossy(name).into_owned()).collect();
-        Some(Self { ticket, quota, host: host as u32, dir, addresses })
+        let addresses = names
+            .map(|name| String::from_utf8_lossy(name).into_owned())
+            .collect();
+        Some(Self {
+            ticket,
+            quota,
+            host: host as u32,
+            dir,
+            addresses,
+        })
     }
 }

@@ -101,7 +101,9 @@ impl Batches {
         self.failure.clone().map_or(Ok(()), Err)?;
         let more = (self.source)(&mut self.batch).map_err(|error| {
             // A cancel also breaks the stream, and is the better explanation.
-            self.failure.insert(self.exchange.check().err().unwrap_or(error)).clone()
+            self.failure
+                .insert(self.exchange.check().err().unwrap_or(error))
+                .clone()
         })?;
         Ok(more.then_some(&self.batch))
     }

@@ -46,14 +46,25 @@ pub(crate) struct PartitionId {
 impl PartitionId {
     /// Made of numbers only, so an id from a peer cannot name anything outside a query's directory.
     pub(crate) fn file_name(self) -> String {
-        format!("{}-{}-{}-{}.mailbox", self.from, self.producer, self.to, self.partition)
+        format!(
+            "{}-{}-{}-{}.mailbox",
+            self.from, self.producer, self.to, self.partition
+        )
     }
 }
 
 impl fmt::Display for PartitionId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { from, producer, to, partition } = self;
-        write!(f, "the mailbox from stage {from} task {producer} to stage {to} task {partition}")
+        let Self {
+            from,
+            producer,
+            to,
+            partition,
+        } = self;
+        write!(
+            f,
+            "the mailbox from stage {from} task {producer} to stage {to} task {partition}"
+        )
     }
 }
 

@@ -49,8 +49,12 @@ impl Output {
         ids: impl Iterator<Item = PartitionId>,
     ) -> Result<Self> {
         let (locations, process) = (&exchange.locations, Process::current()?);
-        let create =
-            |id| Ok((id, PartitionWriter::create(&locations.dir, id, locations.ticket, &process)?));
+        let create = |id| {
+            Ok((
+                id,
+                PartitionWriter::create(&locations.dir, id, locations.ticket, &process)?,
+            ))
+        };
         Ok(Self {
             exchange: Arc::clone(exchange),
             partitions: ids.map(create).collect::<Result<_>>()?,

@@ -26,7 +26,15 @@ impl<R: io::Read> PartitionReader<R> {
     /// Does no I/O. `length` is what the producer's commit returned, and no more is ever read.
     pub(crate) fn new(source: R, id: PartitionId, ticket: u64, length: u64) -> Self {
         let header = format::header(id, ticket);
-        Self { source, id, header, chain: Chain::new(&header), length, offset: 0, outcome: None }
+        Self {
+            source,
+            id,
+            header,
+            chain: Chain::new(&header),
+            length,
+            offset: 0,
+            outcome: None,
+        }
     }
 
     /// Replaces `batch` with the next one. At the end it returns false; then, and after a failure,
@@ -60,9 +68,14 @@ impl<R: io::Read> PartitionReader<R> {
         }
         self.check_left(bytes)?;
         // Exact, because doubling could take twice the limit. The old bytes stay, to be read over.
-        batch.try_reserve_exact(bytes.saturating_sub(batch.len())).map_err(|_| {
-            error!(Full, "no memory for a batch of {bytes} bytes of {}; use smaller ones", self.id)
-        })?;
+        batch
+            .try_reserve_exact(bytes.saturating_sub(batch.len()))
+            .map_err(|_| {
+                error!(
+                    Full,
+                    "no memory for a batch of {bytes} bytes of {}; use smaller ones", self.id
+                )
+            })?;
         batch.resize(bytes, 0);
         self.fill(batch)?;
         if self.chain.push(batch) != frame {
@@ -119,13 +132,15 @@ impl<R: io::Read> PartitionReader<R> {
     }
 
     fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
-        self.source.read_exact(bytes).map_err(|cause| match cause.downcast::<Error>() {
-            Ok(ours) => ours,
-            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
-                self.damaged(format_args!("it is truncated, and should have {} bytes", self.length))
-            }
-            Err(cause) => Error::os(format_args!("read {}", self.id), cause),
-        })?;
+        self.source
+            .read_exact(bytes)
+            .map_err(|cause| match cause.downcast::<Error>() {
+                Ok(ours) => ours,
+                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => self.damaged(
+                    format_args!("it is truncated, and should have {} bytes", self.length),
+                ),
+                Err(cause) => Error::os(format_args!("read {}", self.id), cause),
+            })?;
         self.offset += bytes.len() as u64;
         Ok(())
     }

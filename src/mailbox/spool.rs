@@ -62,22 +62,45 @@ impl Spool {
     }
 
     fn try_open(root: &Path) -> Result<Self> {
-        let failed =
-            |e| disk_error(format_args!("open the mailbox directory {}", root.display()), e);
+        let failed = |e| {
+            disk_error(
+                format_args!("open the mailbox directory {}", root.display()),
+                e,
+            )
+        };
         // Workers have working directories of their own, and a trailing slash hides a symlink.
-        let root: PathBuf = std::path::absolute(root).map_err(failed)?.components().collect();
+        let root: PathBuf = std::path::absolute(root)
+            .map_err(failed)?
+            .components()
+            .collect();
         if fs::symlink_metadata(&root).is_err() {
-            DirBuilder::new().recursive(true).mode(PRIVATE).create(&root).map_err(failed)?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(PRIVATE)
+                .create(&root)
+                .map_err(failed)?;
         }
         let metadata = fs::symlink_metadata(&root).map_err(failed)?;
         check_root(&root, &metadata, geteuid().as_raw())?;
-        let mode = if is_shared(&metadata) { SHARED } else { PRIVATE };
+        let mode = if is_shared(&metadata) {
+            SHARED
+        } else {
+            PRIVATE
+        };
         sweep(&root).map_err(failed)?;
 
-        let shared = Arc::new(Shared { fork: ForkGuard::new()?, ended: Mutex::default() });
+        let shared = Arc::new(Shared {
+            fork: ForkGuard::new()?,
+            ended: Mutex::default(),
+        });
         let path = root.join(format!("{PREFIX}{:016x}", crate::sys::random()?));
         match create_dir(&path, mode).and_then(|()| try_lock(&path)) {
-            Ok(Some(lock)) => Ok(Self { path, mode, shared, _lock: lock }),
+            Ok(Some(lock)) => Ok(Self {
+                path,
+                mode,
+                shared,
+                _lock: lock,
+            }),
             Ok(None) => Err(error!(
                 Busy,
                 "new directories in {} keep vanishing; use another",
@@ -95,7 +118,10 @@ impl Spool {
         let path = self.path.join(format!("{ticket:016x}"));
         create_dir(&path, self.mode)
             .map_err(|cause| disk_error(format_args!("create {}", path.display()), cause))?;
-        Ok(QueryDir { path, shared: Arc::clone(&self.shared) })
+        Ok(QueryDir {
+            path,
+            shared: Arc::clone(&self.shared),
+        })
     }
 
     /// Removes some of the files that ended queries have left. Returns whether there are more.
@@ -137,7 +163,9 @@ impl Drop for QueryDir {
             return;
         }
         let path = shut(&self.path);
-        let Ok(files) = fs::read_dir(&path) else { return };
+        let Ok(files) = fs::read_dir(&path) else {
+            return;
+        };
         let mut removal = Removal { path, files };
         if !removal.advance() {
             unpoisoned(self.shared.ended.lock()).push_back(removal);
@@ -184,9 +212,15 @@ fn is_shared(dir: &Metadata) -> bool {
 fn check_root(root: &Path, metadata: &Metadata, user: u32) -> Result<()> {
     let (root, owner) = (root.display(), metadata.uid());
     if metadata.is_symlink() {
-        Err(error!(Denied, "the mailbox directory {root} is a symlink; name the directory itself"))
+        Err(error!(
+            Denied,
+            "the mailbox directory {root} is a symlink; name the directory itself"
+        ))
     } else if !metadata.is_dir() {
-        Err(error!(InvalidInput, "the mailbox directory {root} is a file; name a directory"))
+        Err(error!(
+            InvalidInput,
+            "the mailbox directory {root} is a file; name a directory"
+        ))
     } else if owner != user {
         Err(error!(
             Denied,
@@ -238,7 +272,10 @@ fn sweep(root: &Path) -> io::Result<()> {
 fn is_spool_name(name: &str) -> bool {
     let name = name.strip_suffix(".ended").unwrap_or(name);
     name.strip_prefix(PREFIX).is_some_and(|digits| {
-        digits.len() == 16 && digits.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
+        digits.len() == 16
+            && digits
+                .bytes()
+                .all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
     })
 }
 
@@ -246,7 +283,11 @@ fn is_spool_name(name: &str) -> bool {
 fn shut(path: &Path) -> PathBuf {
     let ended = path.with_extension("ended");
     // A rename can fail on a full disk, which is when removal matters most.
-    if fs::rename(path, &ended).is_ok() { ended } else { path.into() }
+    if fs::rename(path, &ended).is_ok() {
+        ended
+    } else {
+        path.into()
+    }
 }
 
 /// Removes a directory that has been [shut]. Only a producer's call that was already past its
@@ -295,14 +336,21 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let root = dir.path();
         let _live = Spool::open(root).unwrap();
-        for name in ["notes", "plancast-spool-mine", "plancast-spool-0000000000000001.old"] {
+        for name in [
+            "notes",
+            "plancast-spool-mine",
+            "plancast-spool-0000000000000001.old",
+        ] {
             fs::create_dir(root.join(name)).unwrap();
         }
         fs::write(root.join("notes/keep"), "").unwrap();
         fs::write(root.join("plancast-spool-0000000000000002"), "").unwrap();
         symlink("notes", root.join("plancast-spool-0000000000000003")).unwrap();
         let kept = names(root);
-        for dead in ["plancast-spool-00000000000000aa", "plancast-spool-00000000000000bb.ended"] {
+        for dead in [
+            "plancast-spool-00000000000000aa",
+            "plancast-spool-00000000000000bb.ended",
+        ] {
             fs::create_dir_all(root.join(dead).join("query")).unwrap();
             fs::write(root.join(dead).join("query/1-2-3-4.partial"), "rows").unwrap();
         }
@@ -333,7 +381,10 @@ mod tests {
         let end_with = |files: usize, len| {
             let query = spool.query(1).unwrap();
             for name in 0..files {
-                File::create(query.path().join(name.to_string())).unwrap().set_len(len).unwrap();
+                File::create(query.path().join(name.to_string()))
+                    .unwrap()
+                    .set_len(len)
+                    .unwrap();
             }
         };
         let left = || names(&spool.path.join("0000000000000001.ended")).len();
@@ -367,16 +418,22 @@ mod tests {
 
     #[test]
     fn only_a_setgid_group_writable_root_lets_the_group_in() {
-        for (root_mode, dirs, files) in
-            [(0o770, 0o700, 0o600), (0o2750, 0o700, 0o600), (0o2770, 0o2770, 0o660)]
-        {
+        for (root_mode, dirs, files) in [
+            (0o770, 0o700, 0o600),
+            (0o2750, 0o700, 0o600),
+            (0o2770, 0o2770, 0o660),
+        ] {
             let root = tempfile::tempdir().unwrap();
             chmod(root.path(), root_mode);
             let spool = Spool::open(root.path()).unwrap();
             let query = spool.query(TICKET).unwrap();
             create(query.path(), ID, TICKET).unwrap().commit().unwrap();
-            let modes = [&spool.path, query.path(), &query.path().join(ID.file_name())]
-                .map(|path| fs::metadata(path).unwrap().mode() & 0o7777);
+            let modes = [
+                &spool.path,
+                query.path(),
+                &query.path().join(ID.file_name()),
+            ]
+            .map(|path| fs::metadata(path).unwrap().mode() & 0o7777);
             assert_eq!(modes, [dirs, dirs, files]);
         }
     }
@@ -391,7 +448,11 @@ mod tests {
             let (progress, progressed) = mpsc::channel();
             let produce = |producer| {
                 (0..u32::MAX).try_for_each(|partition| {
-                    let id = PartitionId { producer, partition, ..ID };
+                    let id = PartitionId {
+                        producer,
+                        partition,
+                        ..ID
+                    };
                     let committed = create(dir, id, ticket).and_then(|w| w.commit());
                     progress.send(()).unwrap();
                     committed.map(drop)
@@ -402,7 +463,10 @@ mod tests {
                 progressed.iter().take(3).for_each(drop);
                 drop(query);
                 for producer in producers {
-                    assert_eq!(producer.join().unwrap().unwrap_err().kind(), ErrorKind::Cancelled);
+                    assert_eq!(
+                        producer.join().unwrap().unwrap_err().kind(),
+                        ErrorKind::Cancelled
+                    );
                 }
             });
             while spool.remove_batch() {}

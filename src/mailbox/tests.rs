@@ -6,7 +6,12 @@ use super::format::{FRAME_BYTES, HEADER_BYTES};
 use super::*;
 use crate::{ErrorKind, Result};
 
-pub(super) const ID: PartitionId = PartitionId { from: 1, producer: 2, to: 3, partition: 4 };
+pub(super) const ID: PartitionId = PartitionId {
+    from: 1,
+    producer: 2,
+    to: 3,
+    partition: 4,
+};
 pub(super) const TICKET: u64 = 0x0123_4567_89ab_cdef;
 
 const GOLDEN: &[u8] = include_bytes!("../../tests/golden/partition-v1.mailbox");
@@ -14,8 +19,9 @@ const GOLDEN_BATCHES: [&[u8]; 3] = [b"first", b"", b"the last batch"];
 
 pub(super) fn names(dir: &Path) -> Vec<String> {
     let entries = fs::read_dir(dir).unwrap();
-    let mut names: Vec<_> =
-        entries.map(|e| e.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> = entries
+        .map(|e| e.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
@@ -27,7 +33,9 @@ pub(super) fn create(dir: &Path, id: PartitionId, ticket: u64) -> Result<Partiti
 fn encode(id: PartitionId, ticket: u64, batches: &[impl AsRef<[u8]>]) -> Vec<u8> {
     let dir = tempfile::tempdir().unwrap();
     let mut writer = create(dir.path(), id, ticket).unwrap();
-    batches.iter().for_each(|batch| writer.write(batch.as_ref()).unwrap());
+    batches
+        .iter()
+        .for_each(|batch| writer.write(batch.as_ref()).unwrap());
     let length = writer.commit().unwrap();
     let file = fs::read(dir.path().join(id.file_name())).unwrap();
     assert_eq!(file.len() as u64, length);
@@ -56,7 +64,9 @@ fn the_golden_file_is_read_and_written_byte_for_byte() {
 
 #[test]
 fn batches_of_any_size_come_back_in_order() {
-    let sizes = [0, 1, 4096, 4097, 0, 8180, 8192, 100_000, 3, 4000, 4000, 4000, 0];
+    let sizes = [
+        0, 1, 4096, 4097, 0, 8180, 8192, 100_000, 3, 4000, 4000, 4000, 0,
+    ];
     let batches = sizes.map(|size: usize| (0..size).map(|i| (i + size) as u8).collect::<Vec<_>>());
     for count in 0..=batches.len() {
         let file = encode(ID, TICKET, &batches[..count]);
@@ -67,8 +77,11 @@ fn batches_of_any_size_come_back_in_order() {
 #[test]
 fn every_alteration_of_one_byte_is_refused() {
     for at in 0..GOLDEN.len() {
-        let expected =
-            if (8..12).contains(&at) { ErrorKind::WrongVersion } else { ErrorKind::Damaged };
+        let expected = if (8..12).contains(&at) {
+            ErrorKind::WrongVersion
+        } else {
+            ErrorKind::Damaged
+        };
         for flip in 1..=u8::MAX {
             let mut file = GOLDEN.to_vec();
             file[at] ^= flip;
@@ -104,17 +117,31 @@ fn moved_doubled_dropped_and_transplanted_batches_are_refused() {
     let (a, rest) = rest.split_at(FRAME_BYTES + 1);
     let (b, end) = rest.split_at(FRAME_BYTES + 1);
     let foreign = encode(ID, TICKET + 1, &[b"a", b"b"]);
-    let bodies: [&[&[u8]]; 5] =
-        [&[b, a, end], &[a, a, b, end], &[a, end], &[end], &[&foreign[HEADER_BYTES..]]];
+    let bodies: [&[&[u8]]; 5] = [
+        &[b, a, end],
+        &[a, a, b, end],
+        &[a, end],
+        &[end],
+        &[&foreign[HEADER_BYTES..]],
+    ];
     for body in bodies {
-        assert_eq!(refusal(&[header, &body.concat()].concat()), ErrorKind::Damaged);
+        assert_eq!(
+            refusal(&[header, &body.concat()].concat()),
+            ErrorKind::Damaged
+        );
     }
 }
 
 #[test]
 fn the_file_of_another_partition_or_query_is_refused() {
-    for (id, ticket) in [(PartitionId { partition: 5, ..ID }, TICKET), (ID, TICKET + 1)] {
-        assert_eq!(refusal(&encode(id, ticket, &GOLDEN_BATCHES)), ErrorKind::Damaged);
+    for (id, ticket) in [
+        (PartitionId { partition: 5, ..ID }, TICKET),
+        (ID, TICKET + 1),
+    ] {
+        assert_eq!(
+            refusal(&encode(id, ticket, &GOLDEN_BATCHES)),
+            ErrorKind::Damaged
+        );
     }
 }
 
@@ -125,7 +152,10 @@ fn a_false_batch_length_allocates_nothing() {
         file[HEADER_BYTES..][..4].copy_from_slice(&(claimed as u32).to_le_bytes());
         let mut batch = Vec::new();
         let failure = PartitionReader::new(&file[..], ID, TICKET, length).next(&mut batch);
-        assert_eq!((failure.unwrap_err().kind(), batch.capacity()), (ErrorKind::Damaged, 0));
+        assert_eq!(
+            (failure.unwrap_err().kind(), batch.capacity()),
+            (ErrorKind::Damaged, 0)
+        );
     }
 }
 
@@ -167,11 +197,17 @@ fn a_partition_appears_once_and_only_on_commit() {
 fn a_batch_at_the_limit_passes_and_a_longer_one_fails_the_partition() {
     let batch = vec![0; MAX_BATCH_BYTES + 1];
     let file = encode(ID, TICKET, &[&batch[1..]]);
-    assert_eq!(decode(&file[..], file.len()).unwrap()[0].len(), MAX_BATCH_BYTES);
+    assert_eq!(
+        decode(&file[..], file.len()).unwrap()[0].len(),
+        MAX_BATCH_BYTES
+    );
 
     let dir = tempfile::tempdir().unwrap();
     let mut writer = create(dir.path(), ID, TICKET).unwrap();
-    assert_eq!(writer.write(&batch).unwrap_err().kind(), ErrorKind::TooLarge);
+    assert_eq!(
+        writer.write(&batch).unwrap_err().kind(),
+        ErrorKind::TooLarge
+    );
     assert_eq!(writer.commit().unwrap_err().kind(), ErrorKind::TooLarge);
 }
 
@@ -184,8 +220,14 @@ fn producers_of_a_query_that_has_ended_are_cancelled() {
     let start = |partition| create(&dir, PartitionId { partition, ..ID }, TICKET);
     let (mut writing, committing) = (start(0).unwrap(), start(1).unwrap());
     drop(query);
-    assert_eq!(writing.write(&vec![0; 1 << 20]).unwrap_err().kind(), ErrorKind::Cancelled);
-    assert_eq!(committing.commit().unwrap_err().kind(), ErrorKind::Cancelled);
+    assert_eq!(
+        writing.write(&vec![0; 1 << 20]).unwrap_err().kind(),
+        ErrorKind::Cancelled
+    );
+    assert_eq!(
+        committing.commit().unwrap_err().kind(),
+        ErrorKind::Cancelled
+    );
     assert_eq!(start(2).unwrap_err().kind(), ErrorKind::Cancelled);
     assert!(!dir.exists());
 }

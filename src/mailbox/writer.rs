@@ -27,7 +27,10 @@ pub(super) struct Process {
 impl Process {
     pub(super) fn current() -> Result<Arc<Self>> {
         let max_file_bytes = crate::sys::file::size_limit();
-        Ok(Arc::new(Self { fork: ForkGuard::new()?, max_file_bytes }))
+        Ok(Arc::new(Self {
+            fork: ForkGuard::new()?,
+            max_file_bytes,
+        }))
     }
 }
 
@@ -60,7 +63,11 @@ impl PartitionWriter {
         let temporary = path.with_extension("partial");
         let failed = |cause| file_error(id, &path, cause);
         let mode = spool::file_mode(&fs::metadata(dir).map_err(failed)?);
-        let file = File::options().write(true).create_new(true).mode(mode).open(&temporary);
+        let file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(mode)
+            .open(&temporary);
         let header = format::header(id, ticket);
         let writer = Self {
             id,
@@ -80,7 +87,10 @@ impl PartitionWriter {
             return Err(failed(io::ErrorKind::AlreadyExists.into()));
         }
         // The umask may have taken the group's access away.
-        writer.file.set_permissions(Permissions::from_mode(mode)).map_err(failed)?;
+        writer
+            .file
+            .set_permissions(Permissions::from_mode(mode))
+            .map_err(failed)?;
         Ok(writer)
     }
 
@@ -122,7 +132,11 @@ impl PartitionWriter {
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.length += bytes.len() as u64;
         if self.length > self.process.max_file_bytes {
-            return Err(file_error(self.id, &self.path, io::Error::from_raw_os_error(libc::EFBIG)));
+            return Err(file_error(
+                self.id,
+                &self.path,
+                io::Error::from_raw_os_error(libc::EFBIG),
+            ));
         }
         if self.buffer.len() + bytes.len() > BUFFER_BYTES {
             if bytes.len() > BUFFER_BYTES / 2 {
@@ -138,7 +152,10 @@ impl PartitionWriter {
     /// Writes the buffer, then `more`.
     fn flush(&mut self, more: &[u8]) -> Result<()> {
         if self.process.fork.inherited() {
-            return Err(error!(Forked, "{} was opened before a fork; write it there", self.id));
+            return Err(error!(
+                Forked,
+                "{} was opened before a fork; write it there", self.id
+            ));
         }
         let failed = |cause| file_error(self.id, &self.path, cause);
         if self.length - self.checked_at >= CHECK_EVERY_BYTES {
@@ -166,7 +183,10 @@ fn file_error(id: PartitionId, path: &Path, cause: io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::NotFound => error!(Cancelled, "cannot write {id}: its query has ended"),
         io::ErrorKind::AlreadyExists => {
-            error!(AlreadyExists, "{id} is already open or committed; open each partition once")
+            error!(
+                AlreadyExists,
+                "{id} is already open or committed; open each partition once"
+            )
         }
         _ => disk_error(format_args!("write {id} at {}", path.display()), cause),
     }
@@ -196,9 +216,16 @@ mod tests {
 
     #[test]
     fn a_quota_is_told_from_a_full_disk() {
-        let failure = file_error(ID, Path::new("x"), io::Error::from_raw_os_error(libc::EDQUOT));
+        let failure = file_error(
+            ID,
+            Path::new("x"),
+            io::Error::from_raw_os_error(libc::EDQUOT),
+        );
         assert_eq!(failure.kind(), ErrorKind::Full);
-        assert!(failure.to_string().contains("quota is used up; raise it"), "{failure}");
+        assert!(
+            failure.to_string().contains("quota is used up; raise it"),
+            "{failure}"
+        );
     }
 
     #[test]

@@ -39,7 +39,10 @@ impl Address {
         if candidates.is_empty() {
             return Err(error!(Unreachable, "its name has no address").on_host(text));
         }
-        Ok(Self { text: text.into(), candidates })
+        Ok(Self {
+            text: text.into(),
+            candidates,
+        })
     }
 
     pub(super) fn is_unix(&self) -> bool {
@@ -65,7 +68,10 @@ impl Attempt {
     pub(super) fn next(self, address: &Address, error: &Error, was_silent: bool) -> Option<Self> {
         let next = match self.failures + 1 {
             failures if failures < TRIES_PER_CANDIDATE && !was_silent => Self { failures, ..self },
-            _ => Self { candidate: self.candidate + 1, failures: 0 },
+            _ => Self {
+                candidate: self.candidate + 1,
+                failures: 0,
+            },
         };
         (error.kind() == ErrorKind::Unreachable && next.candidate < address.candidates.len())
             .then_some(next)
@@ -78,8 +84,13 @@ mod tests {
 
     #[test]
     fn only_an_unreachable_candidate_is_tried_again_or_passed_over() {
-        let candidates = ["/a", "/b"].map(|path| SockAddr::unix(path).unwrap()).into();
-        let address = Address { text: "both".into(), candidates };
+        let candidates = ["/a", "/b"]
+            .map(|path| SockAddr::unix(path).unwrap())
+            .into();
+        let address = Address {
+            text: "both".into(),
+            candidates,
+        };
         let tried = |kind, was_silent| {
             let next = |last: &Attempt| last.next(&address, &Error::new(kind, ""), was_silent);
             let attempts = std::iter::successors(Some(Attempt::default()), next);

@@ -71,9 +71,18 @@ impl Sockets {
             .by_address
             .entry(address.text.clone())
             .or_insert_with(|| dispatcher.add_host(&address.text));
-        let connection =
-            self.endpoints.remove(&host.index).and_then(|endpoint| endpoint.connection);
-        self.endpoints.insert(host.index, Endpoint { host, address, connection });
+        let connection = self
+            .endpoints
+            .remove(&host.index)
+            .and_then(|endpoint| endpoint.connection);
+        self.endpoints.insert(
+            host.index,
+            Endpoint {
+                host,
+                address,
+                connection,
+            },
+        );
         Ok(host)
     }
 
@@ -91,7 +100,9 @@ impl Sockets {
     pub(crate) fn process(&mut self, dispatcher: &mut Dispatcher, poller: &Poller) {
         let mut ready = std::mem::take(&mut self.unfinished);
         ready.extend(poller.ready().map(|token| token.0));
-        ready.into_iter().for_each(|index| self.serve(dispatcher, index, true, Attempt::default()));
+        ready
+            .into_iter()
+            .for_each(|index| self.serve(dispatcher, index, true, Attempt::default()));
         self.attended = Instant::now();
         if self.patrolled.elapsed() >= PATROL_INTERVAL {
             self.patrol(dispatcher);
@@ -104,7 +115,9 @@ impl Sockets {
         let silent = |(index, endpoint): (&usize, &Endpoint)| {
             let connection = endpoint.connection.as_ref()?;
             let error = connection.check(self.peer_timeout).err()?;
-            let next = connection.opening().and_then(|it| it.next(&endpoint.address, &error, true));
+            let next = connection
+                .opening()
+                .and_then(|it| it.next(&endpoint.address, &error, true));
             Some((*index, error, next))
         };
         for (index, error, next) in self.endpoints.iter().filter_map(silent).collect::<Vec<_>>() {
@@ -124,15 +137,25 @@ impl Sockets {
         mut attempt: Attempt,
     ) {
         while let Err(error) = self.try_serve(dispatcher, index, readable, attempt) {
-            let Some(Endpoint { address, connection, .. }) = self.endpoints.get(&index) else {
+            let Some(Endpoint {
+                address,
+                connection,
+                ..
+            }) = self.endpoints.get(&index)
+            else {
                 return;
             };
             // A writer drops a handshake that an idle caller has left half done, and that does not
             // count as a try.
             let was_neglected = error.kind() == ErrorKind::Unreachable
                 && self.attended.elapsed() >= NEGLECT
-                && connection.as_ref().is_some_and(|c| c.began.elapsed() >= NEGLECT);
-            let next = match connection.as_ref().map_or(Some(attempt), Connection::opening) {
+                && connection
+                    .as_ref()
+                    .is_some_and(|c| c.began.elapsed() >= NEGLECT);
+            let next = match connection
+                .as_ref()
+                .map_or(Some(attempt), Connection::opening)
+            {
                 Some(failed) if !was_neglected => failed.next(address, &error, false),
                 same => same,
             };
@@ -149,7 +172,12 @@ impl Sockets {
         readable: bool,
         attempt: Attempt,
     ) -> Result<()> {
-        let Some(Endpoint { host, address, connection }) = self.endpoints.get_mut(&index) else {
+        let Some(Endpoint {
+            host,
+            address,
+            connection,
+        }) = self.endpoints.get_mut(&index)
+        else {
             return Ok(());
         };
         let connection = match connection {
@@ -159,7 +187,12 @@ impl Sockets {
                 let to = attempt.target(address);
                 let stream = Stream::connect(address, to, &self.credentials, self.peer_timeout)?;
                 let handshake = Some(Handshake::new(Some(Purpose::Dispatch))?);
-                connection.insert(Connection { stream, handshake, attempt, began: Instant::now() })
+                connection.insert(Connection {
+                    stream,
+                    handshake,
+                    attempt,
+                    began: Instant::now(),
+                })
             }
         };
         let stream = &mut connection.stream;
@@ -191,12 +224,16 @@ impl Sockets {
 
     /// Ends every connection, which merely closing would not while a forked child has it too.
     pub(crate) fn close(&mut self) {
-        self.endpoints.values_mut().for_each(|endpoint| endpoint.disconnect(&self.registry));
+        self.endpoints
+            .values_mut()
+            .for_each(|endpoint| endpoint.disconnect(&self.registry));
     }
 
     /// With a cause, the host's queries fail. Without one, they wait for the next attempt.
     fn disconnect(&mut self, dispatcher: &mut Dispatcher, index: usize, cause: Option<Error>) {
-        let Some(endpoint) = self.endpoints.get_mut(&index) else { return };
+        let Some(endpoint) = self.endpoints.get_mut(&index) else {
+            return;
+        };
         endpoint.disconnect(&self.registry);
         if let Some(cause) = cause {
             dispatcher.reset(endpoint.host, cause);
@@ -247,8 +284,14 @@ mod tests {
     }
 
     fn is_reached(listener: &Socket) -> bool {
-        let patience = Timespec { tv_sec: 30, tv_nsec: 0 };
-        poll(&mut [PollFd::new(&listener.as_fd(), PollFlags::IN)], Some(&patience)) == Ok(1)
+        let patience = Timespec {
+            tv_sec: 30,
+            tv_nsec: 0,
+        };
+        poll(
+            &mut [PollFd::new(&listener.as_fd(), PollFlags::IN)],
+            Some(&patience),
+        ) == Ok(1)
     }
 
     fn fill(listener: &Socket) -> Socket {
@@ -264,14 +307,29 @@ mod tests {
         let listeners = [(); 2].map(|()| listen(&SocketAddr::from(([127, 0, 0, 1], 0)).into()));
         // With its queue full, it drops what comes, as a filter does.
         let _filler = fill(&listeners[0]);
-        let candidates = listeners.iter().map(|it| it.local_addr().unwrap()).collect();
+        let candidates = listeners
+            .iter()
+            .map(|it| it.local_addr().unwrap())
+            .collect();
 
         let (poller, waker) = Poller::new().unwrap();
-        let credentials = Credentials::new().token(b"a token of the test's own").unwrap();
+        let credentials = Credentials::new()
+            .token(b"a token of the test's own")
+            .unwrap();
         let mut sockets = Sockets::new(&poller, credentials, Duration::ZERO).unwrap();
         let dispatcher = &mut Dispatcher::new(1, false, waker);
-        let host = sockets.add(dispatcher, Address { text: "both:1".into(), candidates }).unwrap();
-        dispatcher.end_session(crate::Session::new(1), "something to send").unwrap();
+        let host = sockets
+            .add(
+                dispatcher,
+                Address {
+                    text: "both:1".into(),
+                    candidates,
+                },
+            )
+            .unwrap();
+        dispatcher
+            .end_session(crate::Session::new(1), "something to send")
+            .unwrap();
         sockets.flush(dispatcher, host);
         sockets.patrol(dispatcher);
         assert!(dispatcher.has_output(host) && is_reached(&listeners[1]));

@@ -56,7 +56,10 @@ impl Credentials {
     pub fn token_file(self, path: impl AsRef<Path>) -> Result<Self> {
         let (path, mut bytes) = (path.as_ref(), Vec::new());
         std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_TOKEN_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .and_then(|file| {
+                file.take(MAX_TOKEN_BYTES as u64 + 1)
+                    .read_to_end(&mut bytes)
+            })
             .map_err(|e| Error::os(format_args!("read the token file {}", path.display()), e))?;
         let refuse = |why| {
             error!(
@@ -102,7 +105,9 @@ impl Credentials {
 
     /// Fails if a server with these should not listen at `address`.
     pub(super) fn check_for_server(&self, address: &Address) -> Result<()> {
-        let Some(socket) = address.candidates[0].as_socket() else { return Ok(()) };
+        let Some(socket) = address.candidates[0].as_socket() else {
+            return Ok(());
+        };
         let (has_identity, has_roots) = self.tls_parts();
         if has_roots && !has_identity {
             return Err(error!(

@@ -33,7 +33,10 @@ pub(super) const REQUEST_BYTES: usize = 8 + Handle::BYTES;
 pub(super) const REPLY_BYTES: usize = 4 + 8;
 const MAX_MESSAGE_BYTES: u64 = 4096;
 /// A cancel also makes the writer hang up, but that writer may be stopped or gone.
-const CANCEL_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+const CANCEL_CHECK: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 10_000_000,
+};
 
 /// Opens partitions wherever they are.
 ///
@@ -79,12 +82,18 @@ pub struct Fetcher {
 impl Fetcher {
     /// Takes credentials that the writers accept, as a coordinator does.
     pub fn new(credentials: Credentials) -> Self {
-        Self { credentials: Arc::new(credentials), spawner: None }
+        Self {
+            credentials: Arc::new(credentials),
+            spawner: None,
+        }
     }
 
     /// Reads remote partitions one batch ahead, on `spawner`. Without one, no thread is involved.
     pub fn spawner(self, spawner: impl Spawner) -> Self {
-        Self { spawner: Some(Arc::new(Mutex::new(spawner))), ..self }
+        Self {
+            spawner: Some(Arc::new(Mutex::new(spawner))),
+            ..self
+        }
     }
 
     /// Reads a partition: its file if it is local, and otherwise a stream from its host's writer, at
@@ -105,7 +114,13 @@ impl Fetcher {
             .get(host as usize)
             .ok_or_else(|| error!(Damaged, "{id} is on an unknown host"))?;
         let download = Download::open(partition, &Address::resolve(address)?, &self.credentials)
-            .map_err(|e| partition.exchange.check().err().unwrap_or_else(|| e.on_host(address)))?;
+            .map_err(|e| {
+                partition
+                    .exchange
+                    .check()
+                    .err()
+                    .unwrap_or_else(|| e.on_host(address))
+            })?;
         let abandoned = Arc::clone(&download.abandoned);
         let mut reader = PartitionReader::new(download, id, locations.ticket, len);
         let Some(spawner) = self.spawner.clone() else {
@@ -116,7 +131,10 @@ impl Fetcher {
         let (give_back, spare) = mpsc::channel();
         let source = std::iter::from_fn(move || {
             let mut batch = spare.try_recv().unwrap_or_default();
-            reader.next(&mut batch).map(|more| more.then_some(batch)).transpose()
+            reader
+                .next(&mut batch)
+                .map(|more| more.then_some(batch))
+                .transpose()
         });
         let mut ahead = Lookahead::builder(source)
             .spawner(move |job| unpoisoned(spawner.lock()).spawn(job))
@@ -124,7 +142,11 @@ impl Fetcher {
             .build();
         Ok(partition.batches(move |batch| {
             let _ = give_back.send(std::mem::take(batch));
-            Ok(ahead.next().transpose()?.map(|next| *batch = next).is_some())
+            Ok(ahead
+                .next()
+                .transpose()?
+                .map(|next| *batch = next)
+                .is_some())
         }))
     }
 }
@@ -192,8 +214,12 @@ impl Download {
             abandoned: Arc::default(),
         };
         let mut handshake = Handshake::new(Some(Purpose::Fetch)).map_err(prompt)?;
-        while !handshake.drive_client(&mut this.stream, credentials).map_err(prompt)? {
-            this.pause(handshake.has_output()).map_err(|error| (error, true))?;
+        while !handshake
+            .drive_client(&mut this.stream, credentials)
+            .map_err(prompt)?
+        {
+            this.pause(handshake.has_output())
+                .map_err(|error| (error, true))?;
         }
         Ok(this)
     }
@@ -243,7 +269,10 @@ impl Read for Download {
                 Err(e) => break e.to_string(),
             }
         };
-        let error = error!(Unreachable, "{} broke off: {cause}", self.partition.handle.id);
+        let error = error!(
+            Unreachable,
+            "{} broke off: {cause}", self.partition.handle.id
+        );
         Err(io::Error::other(error.on_host(&self.address)))
     }
 }

@@ -39,11 +39,23 @@ impl Handshake {
     /// With a purpose for a client, and without for a server.
     pub(super) fn new(purpose: Option<Purpose>) -> Result<Self> {
         let nonce = [crate::sys::random()?, crate::sys::random()?].map(u64::to_le_bytes);
-        let own_greeting =
-            [MAGIC, &[purpose.map_or(0, |purpose| purpose as u8)][..], nonce.as_flattened()]
-                .concat();
-        let unsent = if purpose.is_some() { own_greeting.clone() } else { Vec::new() };
-        Ok(Self { own_greeting, unsent, received: Vec::new(), answered: false })
+        let own_greeting = [
+            MAGIC,
+            &[purpose.map_or(0, |purpose| purpose as u8)][..],
+            nonce.as_flattened(),
+        ]
+        .concat();
+        let unsent = if purpose.is_some() {
+            own_greeting.clone()
+        } else {
+            Vec::new()
+        };
+        Ok(Self {
+            own_greeting,
+            unsent,
+            received: Vec::new(),
+            answered: false,
+        })
     }
 
     pub(super) fn has_output(&self) -> bool {
@@ -76,7 +88,10 @@ impl Handshake {
             proof(credentials, b"server", &self.own_greeting, greeting),
             &rest[1..],
         ) {
-            return Err(error!(Denied, "the writer could not prove that it has the token"));
+            return Err(error!(
+                Denied,
+                "the writer could not prove that it has the token"
+            ));
         }
         Ok(true)
     }
@@ -91,23 +106,33 @@ impl Handshake {
             return Ok(None);
         }
         let (greeting, shown) = self.received.split_at(GREETING_BYTES);
-        let has_token = matches(proof(credentials, b"client", greeting, &self.own_greeting), shown);
+        let has_token = matches(
+            proof(credentials, b"client", greeting, &self.own_greeting),
+            shown,
+        );
         let admitted = has_token || is_trusted(stream, None, shown);
         let own_proof =
             proof(credentials, b"server", greeting, &self.own_greeting).filter(|_| has_token);
-        let mut verdict =
-            [&[if admitted { ACCEPTED } else { REFUSED }][..], &own_proof.unwrap_or_default()]
-                .concat();
+        let mut verdict = [
+            &[if admitted { ACCEPTED } else { REFUSED }][..],
+            &own_proof.unwrap_or_default(),
+        ]
+        .concat();
         // A socket that has carried so little has room for this.
-        match (stream.send(&mut verdict)? && admitted, greeting[MAGIC.len()]) {
-            (false, _) => {
-                Err(error!(Denied, "the client has neither the token nor a trusted certificate"))
-            }
+        match (
+            stream.send(&mut verdict)? && admitted,
+            greeting[MAGIC.len()],
+        ) {
+            (false, _) => Err(error!(
+                Denied,
+                "the client has neither the token nor a trusted certificate"
+            )),
             (true, 1) => Ok(Some(Purpose::Dispatch)),
             (true, 2) => Ok(Some(Purpose::Fetch)),
-            (true, other) => {
-                Err(error!(Protocol, "the client came for an unknown purpose, {other}"))
-            }
+            (true, other) => Err(error!(
+                Protocol,
+                "the client came for an unknown purpose, {other}"
+            )),
         }
     }
 
@@ -145,7 +170,13 @@ fn proof(
     client: &[u8],
     server: &[u8],
 ) -> Option<[u8; PROOF_BYTES]> {
-    Some(blake3::keyed_hash(credentials.token.as_ref()?, &[role, client, server].concat()).into())
+    Some(
+        blake3::keyed_hash(
+            credentials.token.as_ref()?,
+            &[role, client, server].concat(),
+        )
+        .into(),
+    )
 }
 
 fn matches(expected: Option<[u8; PROOF_BYTES]>, shown: &[u8]) -> bool {

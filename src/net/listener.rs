@@ -42,7 +42,12 @@ impl Listener {
                 .local_addr()?
                 .as_socket()
                 .map_or_else(|| address.text.clone(), |bound| bound.to_string());
-            std::io::Result::Ok(Self { socket, address, file, fork })
+            std::io::Result::Ok(Self {
+                socket,
+                address,
+                file,
+                fork,
+            })
         };
         listen().map_err(|e| Error::os(format_args!("listen on {}", address.text), e))
     }
@@ -52,14 +57,19 @@ impl Listener {
     }
 
     pub(super) fn accept(&self) -> std::io::Result<Socket> {
-        Ok(self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0)
+        Ok(self
+            .socket
+            .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?
+            .0)
     }
 }
 
 /// Removes a socket file that a killed writer left: one on which nobody listens.
 fn remove_if_stale(path: &Path, at: &SockAddr) {
     let probe = || Socket::new(at.domain(), Type::STREAM.nonblocking(), None)?.connect(at);
-    if path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket())
+    if path
+        .symlink_metadata()
+        .is_ok_and(|found| found.file_type().is_socket())
         && probe().is_err_and(|e| e.kind() == std::io::ErrorKind::ConnectionRefused)
     {
         let _ = std::fs::remove_file(path);
@@ -81,7 +91,9 @@ impl Drop for Listener {
         let _ = self.socket.shutdown(std::net::Shutdown::Both);
         // A successor may have put its own socket there.
         if let Some((path, inode)) = &self.file
-            && path.symlink_metadata().is_ok_and(|found| found.ino() == *inode)
+            && path
+                .symlink_metadata()
+                .is_ok_and(|found| found.ino() == *inode)
         {
             let _ = std::fs::remove_file(path);
         }

@@ -33,7 +33,13 @@ impl Poller {
         let poll = Poll::new().map_err(|e| Error::os("create an epoll instance", e))?;
         let waker = mio::Waker::new(poll.registry(), WAKER)
             .map_err(|e| Error::os("create an eventfd", e))?;
-        Ok((Self { poll, events: Events::with_capacity(256) }, Arc::new(Interrupt(waker)).into()))
+        Ok((
+            Self {
+                poll,
+                events: Events::with_capacity(256),
+            },
+            Arc::new(Interrupt(waker)).into(),
+        ))
     }
 
     pub(super) fn registry(&self) -> &Registry {
@@ -51,6 +57,9 @@ impl Poller {
 
     /// What the last wait found ready.
     pub(super) fn ready(&self) -> impl Iterator<Item = Token> {
-        self.events.iter().map(mio::event::Event::token).filter(|token| *token != WAKER)
+        self.events
+            .iter()
+            .map(mio::event::Event::token)
+            .filter(|token| *token != WAKER)
     }
 }

@@ -52,13 +52,19 @@ pub struct ServerBuilder {
 impl ServerBuilder {
     /// What clients must show on TCP.
     pub fn credentials(self, credentials: Credentials) -> Self {
-        Self { credentials, ..self }
+        Self {
+            credentials,
+            ..self
+        }
     }
 
     /// How long a coordinator's machine may be silent before its queries are cancelled. The default
     /// is 10 seconds; the least that works is 2.
     pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
-        Self { peer_timeout, ..self }
+        Self {
+            peer_timeout,
+            ..self
+        }
     }
 
     /// Listens at `host:port`, or at a socket path if `address` has a slash.
@@ -73,9 +79,10 @@ impl ServerBuilder {
         #[cfg(feature = "tls")]
         self.credentials.tls.server()?;
         let (listener, (poller, waker)) = (Listener::bind(&address)?, Poller::new()?);
-        for (fd, token) in
-            [(listener.as_raw_fd(), LISTENER), (service.doorbell().as_raw_fd(), DOORBELL)]
-        {
+        for (fd, token) in [
+            (listener.as_raw_fd(), LISTENER),
+            (service.doorbell().as_raw_fd(), DOORBELL),
+        ] {
             poller
                 .registry()
                 .register(&mut SourceFd(&fd), token, Interest::READABLE)
@@ -84,7 +91,10 @@ impl ServerBuilder {
         Ok(Server {
             address: listener.address.clone(),
             listener: Some(listener),
-            handle: ServerHandle { requests: Arc::default(), waker },
+            handle: ServerHandle {
+                requests: Arc::default(),
+                waker,
+            },
             connections: HashMap::new(),
             strangers: BTreeMap::new(),
             coordinators: HashMap::new(),
@@ -170,7 +180,10 @@ impl ServerHandle {
 impl Server {
     /// Starts to configure a server.
     pub fn builder() -> ServerBuilder {
-        ServerBuilder { credentials: Credentials::new(), peer_timeout: DEFAULT_PEER_TIMEOUT }
+        ServerBuilder {
+            credentials: Credentials::new(),
+            peer_timeout: DEFAULT_PEER_TIMEOUT,
+        }
     }
 
     /// Where it listens, with the real port if 0 was asked for.
@@ -198,7 +211,11 @@ impl Server {
     /// longest that it may wait before it calls [`step`](Self::step) with a zero deadline.
     pub fn patience(&self) -> Duration {
         let is_due = !self.unfinished.is_empty() || self.service.is_step_due();
-        if is_due { Duration::ZERO } else { self.step_at.saturating_duration_since(Instant::now()) }
+        if is_due {
+            Duration::ZERO
+        } else {
+            self.step_at.saturating_duration_since(Instant::now())
+        }
     }
 
     /// Serves until it is stopped or drained through its [handle](Self::handle).
@@ -217,7 +234,8 @@ impl Server {
     /// `Removed` if the store is; `Forked`. A peer's trouble ends only that peer's connection.
     pub fn step(&mut self, deadline: impl Into<Deadline>) -> Result<bool> {
         self.service.check_process()?;
-        self.poller.wait(deadline.into().slice(self.patience()).unwrap_or_default())?;
+        self.poller
+            .wait(deadline.into().slice(self.patience()).unwrap_or_default())?;
         let requests = self.handle.requests.load(Relaxed);
         if requests & DRAIN != 0 {
             self.service.drain();
@@ -258,7 +276,9 @@ impl Server {
         // A bounded batch, so that a flood neither starves the others nor evicts its own members
         // before they could say a word.
         for _ in 0..16 {
-            let Some(listener) = &self.listener else { return };
+            let Some(listener) = &self.listener else {
+                return;
+            };
             let socket = match listener.accept() {
                 Ok(socket) => socket,
                 Err(e) if e.kind() == std::io::ErrorKind::WouldBlock => return,
@@ -279,11 +299,19 @@ impl Server {
             };
             self.last_token += 1;
             let token = Token(self.last_token);
-            self.connections.insert(token, Connection { stream, role: Role::Stranger(handshake) });
+            self.connections.insert(
+                token,
+                Connection {
+                    stream,
+                    role: Role::Stranger(handshake),
+                },
+            );
             self.strangers.insert(token, Instant::now());
             self.serve(token, true);
-            if let Some((&oldest, _)) =
-                self.strangers.first_key_value().filter(|_| self.strangers.len() > MAX_STRANGERS)
+            if let Some((&oldest, _)) = self
+                .strangers
+                .first_key_value()
+                .filter(|_| self.strangers.len() > MAX_STRANGERS)
             {
                 self.close(
                     oldest,
@@ -325,8 +353,11 @@ impl Server {
             Role::Stranger(_) => (false, false),
             Role::Consumer(upload) => upload.drive(stream, &self.service)?,
             Role::Coordinator(peer) => {
-                let received =
-                    if readable { self.service.read_from(*peer, stream) } else { Ok(()) };
+                let received = if readable {
+                    self.service.read_from(*peer, stream)
+                } else {
+                    Ok(())
+                };
                 // Also after an error, which has queued the reason for the refusal.
                 let sent = stream.push().and_then(|()| {
                     while self.service.transmit(*peer, stream)? != 0 {}
@@ -341,7 +372,9 @@ impl Server {
     }
 
     fn close(&mut self, token: Token, cause: &Error) {
-        let Some(Connection { stream, role }) = self.connections.remove(&token) else { return };
+        let Some(Connection { stream, role }) = self.connections.remove(&token) else {
+            return;
+        };
         match cause.kind() {
             ErrorKind::Unreachable | ErrorKind::Finished | ErrorKind::Cancelled => {
                 tracing::debug!(%cause, "connection ended")
@@ -364,24 +397,42 @@ impl Server {
         let is_late = |(_, since): &(&Token, &Instant)| since.elapsed() >= HANDSHAKE_TIMEOUT;
         let late = self.strangers.iter().take_while(is_late);
         doomed.extend(late.map(|(token, _)| {
-            (*token, error!(TimedOut, "the client did not authenticate in time"))
+            (
+                *token,
+                error!(TimedOut, "the client did not authenticate in time"),
+            )
         }));
         for token in &self.consumers {
-            if let Some(Connection { role: Role::Consumer(upload), .. }) =
-                self.connections.get(token)
+            if let Some(Connection {
+                role: Role::Consumer(upload),
+                ..
+            }) = self.connections.get(token)
             {
-                doomed.extend(upload.check(&self.service).err().map(|error| (*token, error)));
+                doomed.extend(
+                    upload
+                        .check(&self.service)
+                        .err()
+                        .map(|error| (*token, error)),
+                );
             }
         }
         if self.patrolled.elapsed() >= PATROL_INTERVAL {
             self.patrolled = Instant::now();
             let silent = |(token, connection): (&Token, &Connection)| {
-                Some((*token, connection.stream.check_answering(self.options.peer_timeout).err()?))
+                Some((
+                    *token,
+                    connection
+                        .stream
+                        .check_answering(self.options.peer_timeout)
+                        .err()?,
+                ))
             };
             doomed.extend(self.connections.iter().filter_map(silent));
             self.accept();
         }
-        doomed.into_iter().for_each(|(token, cause)| self.close(token, &cause));
+        doomed
+            .into_iter()
+            .for_each(|(token, cause)| self.close(token, &cause));
     }
 }
 
@@ -405,6 +456,8 @@ impl Drop for Server {
 
 impl std::fmt::Debug for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Server").field("address", &self.address).finish_non_exhaustive()
+        f.debug_struct("Server")
+            .field("address", &self.address)
+            .finish_non_exhaustive()
     }
 }

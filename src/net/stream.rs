@@ -107,7 +107,11 @@ impl Stream {
         let channel = Channel {
             raw: Raw(socket),
             #[cfg(feature = "tls")]
-            tls: if is_unix { None } else { credentials.tls.server()? },
+            tls: if is_unix {
+                None
+            } else {
+                credentials.tls.server()?
+            },
         };
         Self::new(channel, is_unix, peer_timeout)
     }
@@ -128,7 +132,12 @@ impl Stream {
                 .map_err(|e| Error::os("configure a socket", e))?;
         }
         let channel = BufReader::with_capacity(READ_BUFFER_BYTES, channel);
-        Ok(Self { channel, is_unix, allowance: usize::MAX, interest: None })
+        Ok(Self {
+            channel,
+            is_unix,
+            allowance: usize::MAX,
+            interest: None,
+        })
     }
 
     /// Makes reads say that they would block after a fair share.
@@ -166,7 +175,12 @@ impl Stream {
     /// Ends the connection, even if a forked child still has the descriptor.
     pub(super) fn close(self, registry: &Registry) {
         let _ = registry.deregister(&mut SourceFd(&self.as_fd().as_raw_fd()));
-        let _ = self.channel.get_ref().raw.0.shutdown(std::net::Shutdown::Both);
+        let _ = self
+            .channel
+            .get_ref()
+            .raw
+            .0
+            .shutdown(std::net::Shutdown::Both);
     }
 
     pub(super) fn check_answering(&self, timeout: Duration) -> Result<()> {
@@ -183,7 +197,12 @@ impl Stream {
     /// Whether TLS has verified a certificate of the peer's.
     pub(super) fn peer_is_certified(&self) -> bool {
         #[cfg(feature = "tls")]
-        return self.channel.get_ref().tls.as_ref().is_some_and(|tls| tls.peer_is_certified());
+        return self
+            .channel
+            .get_ref()
+            .tls
+            .as_ref()
+            .is_some_and(|tls| tls.peer_is_certified());
         #[cfg(not(feature = "tls"))]
         false
     }
@@ -191,7 +210,12 @@ impl Stream {
     /// Whether written bytes are still in this process.
     pub(super) fn has_unsent(&self) -> bool {
         #[cfg(feature = "tls")]
-        return self.channel.get_ref().tls.as_ref().is_some_and(|tls| tls.has_unsent());
+        return self
+            .channel
+            .get_ref()
+            .tls
+            .as_ref()
+            .is_some_and(|tls| tls.has_unsent());
         #[cfg(not(feature = "tls"))]
         false
     }
@@ -204,7 +228,9 @@ impl Stream {
     /// Writes `bytes` and removes what was written. True once they are all gone.
     pub(super) fn send(&mut self, bytes: &mut Vec<u8>) -> Result<bool> {
         while !bytes.is_empty() {
-            let Some(written) = ready(self.write(bytes))? else { return Ok(false) };
+            let Some(written) = ready(self.write(bytes))? else {
+                return Ok(false);
+            };
             bytes.drain(..written);
         }
         self.push().map(|()| true)
@@ -232,7 +258,10 @@ fn ready<T>(result: io::Result<T>) -> Result<Option<T>> {
 fn unreachable(cause: &io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::PermissionDenied => error!(Denied, "access was denied: {cause}"),
-        _ => error!(Unreachable, "cannot reach it: {cause}; is its writer running?"),
+        _ => error!(
+            Unreachable,
+            "cannot reach it: {cause}; is its writer running?"
+        ),
     }
 }
 
@@ -263,7 +292,11 @@ impl Write for Stream {
 
     fn flush(&mut self) -> io::Result<()> {
         #[cfg(feature = "tls")]
-        if let Channel { raw, tls: Some(tls) } = self.channel.get_mut() {
+        if let Channel {
+            raw,
+            tls: Some(tls),
+        } = self.channel.get_mut()
+        {
             return tls.flush(raw);
         }
         Ok(())

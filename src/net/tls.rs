@@ -56,7 +56,11 @@ impl Credentials {
     ) -> Result<Self> {
         let key = PrivateKeyDer::from_pem_file(&key).map_err(|e| unreadable(key.as_ref(), e))?;
         let identity = Some(Arc::new((certificates(chain.as_ref())?, key)));
-        self.tls = Material { identity, roots: self.tls.roots, ..Material::default() };
+        self.tls = Material {
+            identity,
+            roots: self.tls.roots,
+            ..Material::default()
+        };
         Ok(self)
     }
 }
@@ -78,7 +82,11 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 fn unreadable(path: &Path, why: impl std::fmt::Display) -> Error {
-    error!(InvalidInput, "cannot use {} as a PEM file: {why}", path.display())
+    error!(
+        InvalidInput,
+        "cannot use {} as a PEM file: {why}",
+        path.display()
+    )
 }
 
 fn unusable(why: impl std::fmt::Display) -> Error {
@@ -108,17 +116,24 @@ impl Material {
                 None => builder.with_no_client_auth(),
             }))
         });
-        let host =
-            address.text.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']']);
+        let host = address
+            .text
+            .rsplit_once(':')
+            .map_or("", |(host, _)| host)
+            .trim_matches(['[', ']']);
         let name = ServerName::try_from(host.to_owned()).map_err(unusable)?;
         Ok(Some(Session(Box::new(
-            ClientConnection::new(config.clone()?, name).map_err(unusable)?.into(),
+            ClientConnection::new(config.clone()?, name)
+                .map_err(unusable)?
+                .into(),
         ))))
     }
 
     /// `None` without TLS.
     pub(super) fn server(&self) -> Result<Option<Session>> {
-        let Some((chain, key)) = self.identity.as_deref() else { return Ok(None) };
+        let Some((chain, key)) = self.identity.as_deref() else {
+            return Ok(None);
+        };
         let config = self.server.get_or_init(|| {
             let provider = provider();
             // A client without a certificate may still have the token; the handshake decides.
@@ -143,7 +158,9 @@ impl Material {
             ))
         });
         Ok(Some(Session(Box::new(
-            ServerConnection::new(config.clone()?).map_err(unusable)?.into(),
+            ServerConnection::new(config.clone()?)
+                .map_err(unusable)?
+                .into(),
         ))))
     }
 }

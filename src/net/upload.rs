@@ -36,16 +36,24 @@ impl Upload {
             self.answered = true;
             let (kind, len, message) = match self.open(service) {
                 Ok(len) => (0, len, String::new()),
-                Err(error) => {
-                    (error.kind() as u32, error.to_string().len() as u64, error.to_string())
-                }
+                Err(error) => (
+                    error.kind() as u32,
+                    error.to_string().len() as u64,
+                    error.to_string(),
+                ),
             };
-            self.unsent =
-                [&kind.to_le_bytes()[..], &len.to_le_bytes(), message.as_bytes()].concat();
+            self.unsent = [
+                &kind.to_le_bytes()[..],
+                &len.to_le_bytes(),
+                message.as_bytes(),
+            ]
+            .concat();
         }
         for _ in 0..TURN_BYTES as u64 / BUFFER_BYTES {
-            if let Some((_, file)) =
-                self.source.as_mut().filter(|_| self.unsent.len() <= REPLY_BYTES)
+            if let Some((_, file)) = self
+                .source
+                .as_mut()
+                .filter(|_| self.unsent.len() <= REPLY_BYTES)
             {
                 self.unsent.reserve(file.limit().min(BUFFER_BYTES) as usize);
                 file.take(BUFFER_BYTES)

@@ -34,7 +34,10 @@ impl EnvelopeBuilder {
         // Enough for most rounds. Growing an aligned buffer always copies it.
         let mut bytes = Buffer::with_capacity(1024);
         bytes.resize(HEADER_BYTES, 0);
-        Self { bytes, table: vec![[0; 3]; sections] }
+        Self {
+            bytes,
+            table: vec![[0; 3]; sections],
+        }
     }
 
     pub(super) fn sections(&self) -> usize {
@@ -54,7 +57,10 @@ impl EnvelopeBuilder {
 
     /// Serializes in place. An error, or an empty section, leaves the bytes as they were.
     fn append(&mut self, content: &(impl Content + ?Sized)) -> Result<[u64; 3]> {
-        let (end, offset) = (self.bytes.len(), self.bytes.len().next_multiple_of(ALIGNMENT));
+        let (end, offset) = (
+            self.bytes.len(),
+            self.bytes.len().next_multiple_of(ALIGNMENT),
+        );
         self.bytes.resize(offset, 0);
         match content.append_payload(Private, &mut self.bytes) {
             Ok(tag) if self.bytes.len() > offset => {
@@ -89,7 +95,9 @@ pub(super) struct Envelope<'a> {
 impl<'a> Envelope<'a> {
     #[inline]
     pub(super) fn open(bytes: &'a [u8]) -> Result<Self> {
-        let header = bytes.first_chunk::<HEADER_BYTES>().filter(|header| header.starts_with(MAGIC));
+        let header = bytes
+            .first_chunk::<HEADER_BYTES>()
+            .filter(|header| header.starts_with(MAGIC));
         let [first, sections, table_offset] = numbers(header.ok_or_else(damaged)?);
         let version = (first >> 32) as u32;
         if version != VERSION {
@@ -99,8 +107,14 @@ impl<'a> Envelope<'a> {
                  the readers before the coordinator"
             ));
         }
-        let (table, _) = bytes.get(table_offset as usize..).ok_or_else(damaged)?.as_chunks();
-        Ok(Self { bytes, table: table.get(..sections as usize).ok_or_else(damaged)? })
+        let (table, _) = bytes
+            .get(table_offset as usize..)
+            .ok_or_else(damaged)?
+            .as_chunks();
+        Ok(Self {
+            bytes,
+            table: table.get(..sections as usize).ok_or_else(damaged)?,
+        })
     }
 
     pub(super) fn sections(self) -> usize {
@@ -110,8 +124,14 @@ impl<'a> Envelope<'a> {
     #[inline]
     pub(super) fn section(self, section: usize) -> Result<Payload<'a>> {
         let [offset, len, tag] = numbers(self.table.get(section).ok_or_else(damaged)?);
-        let bytes = self.bytes.get(offset as usize..).and_then(|rest| rest.get(..len as usize));
-        Ok(Payload { bytes: bytes.ok_or_else(damaged)?, tag: Tag(tag) })
+        let bytes = self
+            .bytes
+            .get(offset as usize..)
+            .and_then(|rest| rest.get(..len as usize));
+        Ok(Payload {
+            bytes: bytes.ok_or_else(damaged)?,
+            tag: Tag(tag),
+        })
     }
 
     /// A section that is a list of rows of `N` numbers.
@@ -128,7 +148,10 @@ impl<'a> Envelope<'a> {
 
 /// The inverse of [`Envelope::rows`].
 pub(super) fn encode_rows<const N: usize>(rows: impl IntoIterator<Item = [u32; N]>) -> Vec<u8> {
-    rows.into_iter().flatten().flat_map(u32::to_le_bytes).collect()
+    rows.into_iter()
+        .flatten()
+        .flat_map(u32::to_le_bytes)
+        .collect()
 }
 
 #[inline]
@@ -139,5 +162,8 @@ fn numbers(row: &[u8; 24]) -> [u64; 3] {
 
 #[cold]
 pub(super) fn damaged() -> crate::Error {
-    error!(Damaged, "the plan's offset table is damaged; publish the plan again")
+    error!(
+        Damaged,
+        "the plan's offset table is damaged; publish the plan again"
+    )
 }

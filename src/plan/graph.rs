@@ -64,7 +64,10 @@ pub(crate) struct Serialized {
 impl Plan {
     /// Starts an empty plan.
     pub fn builder() -> PlanBuilder {
-        PlanBuilder { envelope: EnvelopeBuilder::new(FIRST_STAGE), edges: Vec::new() }
+        PlanBuilder {
+            envelope: EnvelopeBuilder::new(FIRST_STAGE),
+            edges: Vec::new(),
+        }
     }
 
     /// A plan with no stages, whose common section is `content`. Readers get it back from
@@ -97,7 +100,10 @@ impl fmt::Debug for Plan {
 
 impl Encode for Plan {
     fn lend_payload<R>(&self, _: Private, sink: impl FnOnce(Payload<'_>) -> R) -> Result<R> {
-        Ok(sink(Payload { bytes: &self.0.bytes, tag: Tag::PLAN }))
+        Ok(sink(Payload {
+            bytes: &self.0.bytes,
+            tag: Tag::PLAN,
+        }))
     }
 }
 
@@ -139,7 +145,11 @@ impl PlanBuilder {
     /// `InvalidInput` if an edge names a stage that was not added.
     pub fn build(mut self) -> Result<Plan> {
         let stages = self.envelope.sections() - FIRST_STAGE;
-        if let Some([from, to, _]) = self.edges.iter().find(|e| e[0].max(e[1]) as usize >= stages) {
+        if let Some([from, to, _]) = self
+            .edges
+            .iter()
+            .find(|e| e[0].max(e[1]) as usize >= stages)
+        {
             return Err(error!(
                 InvalidInput,
                 "an edge joins stages {from} and {to}, but the plan's stage count is {stages}"
@@ -174,7 +184,10 @@ impl<'a> PlanView<'a> {
     /// `Damaged` if the offset table is; `WrongVersion` for a newer format.
     #[inline]
     pub fn stage_count(self) -> Result<usize> {
-        Envelope::open(self.0)?.sections().checked_sub(FIRST_STAGE).ok_or_else(damaged)
+        Envelope::open(self.0)?
+            .sections()
+            .checked_sub(FIRST_STAGE)
+            .ok_or_else(damaged)
     }
 
     /// One stage.
@@ -200,7 +213,11 @@ impl<'a> PlanView<'a> {
     pub fn edges(self) -> Result<Vec<(StageId, StageId, Edge)>> {
         const KINDS: [Edge; 3] = [Edge::Streaming, Edge::PipelineBreaker, Edge::Materialized];
         let edge = |[from, to, kind]: [u32; 3]| {
-            Ok((StageId(from), StageId(to), *KINDS.get(kind as usize).ok_or_else(damaged)?))
+            Ok((
+                StageId(from),
+                StageId(to),
+                *KINDS.get(kind as usize).ok_or_else(damaged)?,
+            ))
         };
         Envelope::open(self.0)?.rows(EDGES)?.map(edge).collect()
     }

@@ -27,7 +27,10 @@ pub struct Key {
 impl Key {
     /// The key of one round of a query, with origin 0.
     pub const fn new(session: u64, query: u64, round: u32) -> Self {
-        Self { words: [0, session, query, round as u64], is_digest: false }
+        Self {
+            words: [0, session, query, round as u64],
+            is_digest: false,
+        }
     }
 
     /// Sets the origin: a number for one life of a coordinator, so that after a restart it can
@@ -44,7 +47,10 @@ impl Key {
     /// bytes; in return the key may be published any number of times.
     pub fn from_digest(digest: [u8; 32]) -> Self {
         let (chunks, _) = digest.as_chunks();
-        Self { words: std::array::from_fn(|i| u64::from_be_bytes(chunks[i])), is_digest: true }
+        Self {
+            words: std::array::from_fn(|i| u64::from_be_bytes(chunks[i])),
+            is_digest: true,
+        }
     }
 
     /// Whether it names content rather than a round.
@@ -54,7 +60,8 @@ impl Key {
 
     /// Its origin and session; `None` for a digest.
     pub fn session(self) -> Option<Session> {
-        self.parts().map(|(origin, number, ..)| Session { origin, number })
+        self.parts()
+            .map(|(origin, number, ..)| Session { origin, number })
     }
 
     /// Its query's number; `None` for a digest.
@@ -82,9 +89,10 @@ impl Key {
 
     /// Undoes `for_group`.
     pub(crate) fn of_round(self) -> Self {
-        self.parts().map_or(self, |(origin, session, query, round)| {
-            Self::new(session, query, round).with_origin(origin)
-        })
+        self.parts()
+            .map_or(self, |(origin, session, query, round)| {
+                Self::new(session, query, round).with_origin(origin)
+            })
     }
 
     /// Part of the store's format: every build must pick the same bucket.
@@ -137,7 +145,10 @@ impl Session {
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some((origin, session, query, round)) = self.parts() else {
-            return self.words.iter().try_for_each(|word| write!(f, "{word:016x}"));
+            return self
+                .words
+                .iter()
+                .try_for_each(|word| write!(f, "{word:016x}"));
         };
         if origin != 0 {
             write!(f, "{origin}.")?;
@@ -173,11 +184,17 @@ impl FromStr for Key {
 fn parse(text: &str) -> Option<Key> {
     if text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         let word = |i: usize| u64::from_str_radix(&text[i * 16..][..16], 16).ok();
-        return Some(Key { words: [word(0)?, word(1)?, word(2)?, word(3)?], is_digest: true });
+        return Some(Key {
+            words: [word(0)?, word(1)?, word(2)?, word(3)?],
+            is_digest: true,
+        });
     }
     let (text, group) = text.split_once('/').unwrap_or((text, "0"));
     group.parse::<u32>().ok()?;
-    let numbers: Vec<u64> = text.splitn(5, '.').map(|n| n.parse().ok()).collect::<Option<_>>()?;
+    let numbers: Vec<u64> = text
+        .splitn(5, '.')
+        .map(|n| n.parse().ok())
+        .collect::<Option<_>>()?;
     let (origin, session, query, round) = match numbers[..] {
         [session, query, round] => (0, session, query, round),
         [origin, session, query, round] => (origin, session, query, round),
@@ -194,14 +211,21 @@ mod tests {
     fn a_key_reads_back_from_its_text() {
         let digest = Key::from_digest(std::array::from_fn(|i| i as u8));
         assert!(digest.to_string().starts_with("000102"));
-        for key in [Key::new(0, 0, 0), Key::new(u64::MAX, 2, u32::MAX).with_origin(9), digest] {
+        for key in [
+            Key::new(0, 0, 0),
+            Key::new(u64::MAX, 2, u32::MAX).with_origin(9),
+            digest,
+        ] {
             assert_eq!(key.to_string().parse::<Key>().unwrap(), key);
         }
     }
 
     #[test]
     fn the_key_of_a_group_reads_as_its_rounds() {
-        assert_eq!("9.7.1.0/3".parse::<Key>().unwrap(), Key::new(7, 1, 0).with_origin(9));
+        assert_eq!(
+            "9.7.1.0/3".parse::<Key>().unwrap(),
+            Key::new(7, 1, 0).with_origin(9)
+        );
         for text in ["7.1.0/", "7.1.0/x", "7.1.0/1/2", "7.1/0"] {
             assert!(text.parse::<Key>().is_err(), "{text}");
         }
@@ -209,8 +233,20 @@ mod tests {
 
     #[test]
     fn other_text_is_refused() {
-        for text in ["", "7", "7.1", "7.1.x", "1.2.3.4.5", "7.1.4294967296", "-7.1.0", "7..0"] {
-            assert_eq!(text.parse::<Key>().unwrap_err().kind(), crate::ErrorKind::InvalidInput);
+        for text in [
+            "",
+            "7",
+            "7.1",
+            "7.1.x",
+            "1.2.3.4.5",
+            "7.1.4294967296",
+            "-7.1.0",
+            "7..0",
+        ] {
+            assert_eq!(
+                text.parse::<Key>().unwrap_err().kind(),
+                crate::ErrorKind::InvalidInput
+            );
         }
     }
 }

@@ -154,7 +154,10 @@ impl<T: Schema> sealed::Encode for T {
     }
 
     fn append_payload(&self, _: Private, buffer: &mut Buffer) -> Result<Tag> {
-        let section = sealed::Section { start: buffer.len(), buffer };
+        let section = sealed::Section {
+            start: buffer.len(),
+            buffer,
+        };
         rkyv::api::high::to_bytes_in::<_, BoxedError>(self, section)
             .map_err(|e| error!(InvalidInput, "cannot serialize a {}: {e}", T::NAME))?;
         Ok(Tag::of::<T>())
@@ -183,7 +186,10 @@ impl<E: Source> Writer<E> for sealed::Section<'_> {
 #[cold]
 fn past_reach<E: Source>() -> E {
     let reach = FixedIsize::MAX;
-    E::new(error!(TooLarge, "it passes the {reach} bytes that rkyv's pointers reach; split it"))
+    E::new(error!(
+        TooLarge,
+        "it passes the {reach} bytes that rkyv's pointers reach; split it"
+    ))
 }
 
 /// One piece of a plan or round, borrowed in place.
@@ -195,7 +201,10 @@ pub struct Payload<'a> {
 
 impl<'a> Payload<'a> {
     pub(crate) fn opaque(bytes: &'a [u8]) -> Self {
-        Self { bytes, tag: Tag::OPAQUE }
+        Self {
+            bytes,
+            tag: Tag::OPAQUE,
+        }
     }
 
     /// The bytes, whatever their type.
@@ -217,7 +226,8 @@ impl<'a> Payload<'a> {
             .take(PREFETCHED_LINES)
             .for_each(|line| cache::will_read(line.as_ptr()));
         // Checking is quicker with an error that says nothing, so only a refusal is done again.
-        self.check::<T, Failure>().or_else(|_| self.check::<T, BoxedError>().map_err(refusal::<T>))
+        self.check::<T, Failure>()
+            .or_else(|_| self.check::<T, BoxedError>().map_err(refusal::<T>))
     }
 
     fn check<T: Schema, E: Source>(self) -> Result<&'a Archived<T>, E>
@@ -250,9 +260,15 @@ impl<'a> Payload<'a> {
         if self.tag == wanted {
             Ok(())
         } else if self.tag == Tag::OPAQUE && self.bytes.is_empty() {
-            Err(error!(WrongType, "expected {name}, but found nothing; was it set?"))
+            Err(error!(
+                WrongType,
+                "expected {name}, but found nothing; was it set?"
+            ))
         } else if !self.tag.is_archive() {
-            Err(error!(WrongType, "expected {name}, but found opaque bytes; read them as bytes"))
+            Err(error!(
+                WrongType,
+                "expected {name}, but found opaque bytes; read them as bytes"
+            ))
         } else if self.tag.0 >> 8 == wanted.0 >> 8 {
             Err(error!(
                 WrongType,
@@ -282,7 +298,12 @@ fn refusal<T: Schema>(error: BoxedError) -> crate::Error {
              Schema::MAX_DEPTH"
         );
     }
-    error!(Damaged, "the archive of {} is damaged: {}", T::NAME, chain[chain.len() - 1])
+    error!(
+        Damaged,
+        "the archive of {} is damaged: {}",
+        T::NAME,
+        chain[chain.len() - 1]
+    )
 }
 
 impl fmt::Debug for Payload<'_> {
@@ -295,7 +316,10 @@ impl fmt::Debug for Payload<'_> {
 fn an_archive_counts_positions_from_its_own_start() {
     let mut buffer = Buffer::new();
     buffer.resize(128, 0);
-    let mut section = sealed::Section { buffer: &mut buffer, start: 128 };
+    let mut section = sealed::Section {
+        buffer: &mut buffer,
+        start: 128,
+    };
     Writer::<Failure>::write(&mut section, b"scan").unwrap();
     assert_eq!(section.pos(), 4);
 }

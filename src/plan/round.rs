@@ -79,7 +79,9 @@ impl<'a> RoundView<'a> {
     /// `Damaged` if the offset table is; `WrongVersion` for a newer format.
     pub fn worker_count(self, stage: StageId) -> Result<u32> {
         let mut widths = Envelope::open(self.0)?.rows(WIDTHS)?;
-        Ok(widths.find(|[id, _]| *id == stage.0).map_or(0, |[_, workers]| workers))
+        Ok(widths
+            .find(|[id, _]| *id == stage.0)
+            .map_or(0, |[_, workers]| workers))
     }
 
     #[cfg(feature = "dispatch")]
@@ -92,8 +94,16 @@ impl<'a> RoundView<'a> {
     pub(crate) fn task(self, position: u32) -> Result<TaskView<'a>> {
         let (envelope, first) = (Envelope::open(self.0)?, FIRST_TASK + 3 * position as usize);
         let [stage, index] = envelope.rows(first)?.next().ok_or_else(damaged)?;
-        let (bytes, inputs) = (envelope.section(first + 1)?, envelope.section(first + 2)?.bytes);
-        Ok(TaskView { stage: StageId(stage), index, bytes, inputs })
+        let (bytes, inputs) = (
+            envelope.section(first + 1)?,
+            envelope.section(first + 2)?.bytes,
+        );
+        Ok(TaskView {
+            stage: StageId(stage),
+            index,
+            bytes,
+            inputs,
+        })
     }
 }
 

@@ -42,7 +42,14 @@ impl Header {
 
     fn encode(self) -> Vec<u8> {
         let (len, plan) = ((self.len as u32).to_le_bytes(), self.plan.to_le_bytes());
-        [&MAGIC[..], &[self.kind as u8], &len, &plan, &self.chunk.to_le_bytes()].concat()
+        [
+            &MAGIC[..],
+            &[self.kind as u8],
+            &len,
+            &plan,
+            &self.chunk.to_le_bytes(),
+        ]
+        .concat()
     }
 
     fn decode(header: &[u8; HEADER_BYTES]) -> Result<Self> {
@@ -51,7 +58,12 @@ impl Header {
             0 => (Kind::Control, MAX_CONTROL_BYTES),
             1 => (Kind::Chunk, CHUNK_BYTES),
             2 => (Kind::Lz4Chunk, CHUNK_BYTES),
-            other => return Err(error!(Protocol, "the peer sent a frame of unknown kind {other}")),
+            other => {
+                return Err(error!(
+                    Protocol,
+                    "the peer sent a frame of unknown kind {other}"
+                ));
+            }
         };
         let len = fields.get_u32_le() as usize;
         if len > limit {
@@ -60,7 +72,12 @@ impl Header {
                 "the peer announced a frame of {len} bytes, over the limit of {limit}"
             ));
         }
-        Ok(Self { kind, len, plan: fields.get_u64_le(), chunk: fields.get_u32_le() })
+        Ok(Self {
+            kind,
+            len,
+            plan: fields.get_u64_le(),
+            chunk: fields.get_u32_le(),
+        })
     }
 }
 
@@ -69,7 +86,11 @@ pub(crate) struct Unblocked<'a>(pub(crate) &'a [u8]);
 
 impl Read for Unblocked<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.0.is_empty() { Err(io::ErrorKind::WouldBlock.into()) } else { self.0.read(buffer) }
+        if self.0.is_empty() {
+            Err(io::ErrorKind::WouldBlock.into())
+        } else {
+            self.0.read(buffer)
+        }
     }
 }
 
@@ -89,7 +110,10 @@ impl FrameReader {
     pub(super) fn header(&mut self, source: &mut impl Read) -> Result<Option<Header>> {
         let whole = fill(source, &mut self.header, &mut self.header_read)?;
         if !MAGIC.starts_with(&self.header[..self.header_read.min(MAGIC.len())]) {
-            return Err(error!(Protocol, "the peer does not speak plancast's protocol"));
+            return Err(error!(
+                Protocol,
+                "the peer does not speak plancast's protocol"
+            ));
         }
         whole.then(|| Header::decode(&self.header)).transpose()
     }
@@ -168,13 +192,25 @@ impl Outbox {
     }
 
     pub(super) fn send(&mut self, body: Body) {
-        self.send_with(&Message { body: Some(body), common: None }, Bytes::new());
+        self.send_with(
+            &Message {
+                body: Some(body),
+                common: None,
+            },
+            Bytes::new(),
+        );
     }
 
     /// Sends `message` merged with `encoded`, which is another message's encoding.
     pub(super) fn send_with(&mut self, message: &Message, encoded: Bytes) {
         let len = message.encoded_len() + encoded.len();
-        let mut frame = Header { kind: Kind::Control, len, plan: 0, chunk: 0 }.encode();
+        let mut frame = Header {
+            kind: Kind::Control,
+            len,
+            plan: 0,
+            chunk: 0,
+        }
+        .encode();
         frame.reserve_exact(len - encoded.len());
         // A vector cannot run out of room, which is the only error.
         let _ = message.encode(&mut frame);
@@ -183,7 +219,16 @@ impl Outbox {
     }
 
     pub(super) fn send_chunk(&mut self, kind: Kind, plan: u64, chunk: u32, body: Bytes) {
-        self.push(Header { kind, len: body.len(), plan, chunk }.encode().into());
+        self.push(
+            Header {
+                kind,
+                len: body.len(),
+                plan,
+                chunk,
+            }
+            .encode()
+            .into(),
+        );
         self.push(body);
     }
 
@@ -199,7 +244,12 @@ impl Outbox {
         if self.parts.is_empty() {
             return Ok(0);
         }
-        let slices: Vec<_> = self.parts.iter().take(64).map(|part| IoSlice::new(part)).collect();
+        let slices: Vec<_> = self
+            .parts
+            .iter()
+            .take(64)
+            .map(|part| IoSlice::new(part))
+            .collect();
         let written = loop {
             match sink.write_vectored(&slices) {
                 Ok(written) => break written.min(self.len),

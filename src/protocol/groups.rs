@@ -20,7 +20,10 @@ pub(super) struct Groups {
 impl Groups {
     /// Everything at once.
     pub(super) fn unstaged(placed: Vec<StageId>) -> Self {
-        Self { stages: Vec::from_iter((!placed.is_empty()).then_some(placed)), ..Self::default() }
+        Self {
+            stages: Vec::from_iter((!placed.is_empty()).then_some(placed)),
+            ..Self::default()
+        }
     }
 
     /// `placed` is sorted. Edges that touch other stages do not count.
@@ -58,7 +61,9 @@ impl Groups {
                 }
             }
             members.sort_unstable();
-            groups.stages.extend((!members.is_empty()).then_some(members));
+            groups
+                .stages
+                .extend((!members.is_empty()).then_some(members));
         }
 
         for &(from, to) in &groups.materialized {
@@ -78,30 +83,40 @@ impl Groups {
     }
 
     pub(super) fn consumers(&self, group: usize) -> impl Iterator<Item = usize> {
-        self.barriers.range((group, 0)..(group + 1, 0)).map(|(_, consumer)| *consumer)
+        self.barriers
+            .range((group, 0)..(group + 1, 0))
+            .map(|(_, consumer)| *consumer)
     }
 
     /// For each group, how many others it waits for.
     pub(super) fn producer_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.stages.len()];
-        self.barriers.iter().for_each(|(_, consumer)| counts[*consumer] += 1);
+        self.barriers
+            .iter()
+            .for_each(|(_, consumer)| counts[*consumer] += 1);
         counts
     }
 
     fn refuse_cycle(&self) -> Result<()> {
         let mut waits = self.producer_counts();
-        let mut ready: Vec<_> = (0..waits.len()).filter(|group| waits[*group] == 0).collect();
+        let mut ready: Vec<_> = (0..waits.len())
+            .filter(|group| waits[*group] == 0)
+            .collect();
         while let Some(group) = ready.pop() {
             for consumer in self.consumers(group) {
                 waits[consumer] -= 1;
                 ready.extend((waits[consumer] == 0).then_some(consumer));
             }
         }
-        let Some(mut group) = waits.iter().position(|count| *count != 0) else { return Ok(()) };
+        let Some(mut group) = waits.iter().position(|count| *count != 0) else {
+            return Ok(());
+        };
         // Every stuck group waits for a stuck one, so walking back from it ends up in a cycle.
         let mut stuck_behind = vec![0; waits.len()];
-        for &(producer, consumer) in
-            self.barriers.iter().filter(|(producer, _)| waits[*producer] != 0)
+        for &(producer, consumer) in self
+            .barriers
+            .iter()
+            .filter(|(producer, _)| waits[*producer] != 0)
         {
             stuck_behind[consumer] = producer;
         }
@@ -109,8 +124,9 @@ impl Groups {
         let cycle = std::iter::successors(Some(group), |at| {
             Some(stuck_behind[*at]).filter(|next| *next != group)
         });
-        let mut stages: Vec<_> =
-            cycle.flat_map(|group| self.stages[group].iter().copied()).collect();
+        let mut stages: Vec<_> = cycle
+            .flat_map(|group| self.stages[group].iter().copied())
+            .collect();
         stages.sort_unstable();
         Err(error!(
             InvalidInput,
@@ -121,7 +137,11 @@ impl Groups {
 }
 
 fn list(stages: &[StageId]) -> String {
-    stages.iter().map(StageId::to_string).collect::<Vec<_>>().join(", ")
+    stages
+        .iter()
+        .map(StageId::to_string)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 #[cfg(test)]
@@ -130,8 +150,10 @@ mod tests {
     use super::*;
 
     fn groups(stages: u32, edges: &[(u32, u32, Edge)]) -> Result<Groups> {
-        let edges: Vec<_> =
-            edges.iter().map(|&(from, to, kind)| (StageId(from), StageId(to), kind)).collect();
+        let edges: Vec<_> = edges
+            .iter()
+            .map(|&(from, to, kind)| (StageId(from), StageId(to), kind))
+            .collect();
         Groups::staged(&Vec::from_iter((0..stages).map(StageId)), &edges)
     }
 
@@ -155,9 +177,15 @@ mod tests {
 
     #[test]
     fn a_materialized_edge_inside_a_group_is_refused_by_name() {
-        let error =
-            groups(3, &[(0, 1, Streaming), (1, 2, Streaming), (0, 2, Materialized)]).unwrap_err();
-        assert!(error.to_string().contains("from stage 0 to stage 2"), "{error}");
+        let error = groups(
+            3,
+            &[(0, 1, Streaming), (1, 2, Streaming), (0, 2, Materialized)],
+        )
+        .unwrap_err();
+        assert!(
+            error.to_string().contains("from stage 0 to stage 2"),
+            "{error}"
+        );
     }
 
     #[test]
@@ -170,6 +198,9 @@ mod tests {
             (4, 1, Materialized),
         ];
         let error = groups(5, &edges).unwrap_err();
-        assert!(error.to_string().starts_with("stages 1, 2, 3 wait"), "{error}");
+        assert!(
+            error.to_string().starts_with("stages 1, 2, 3 wait"),
+            "{error}"
+        );
     }
 }

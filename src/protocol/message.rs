@@ -9,7 +9,10 @@ use crate::mailbox::Locations;
 use crate::{Deadline, Error, ErrorKind, Key};
 
 /// The protocol versions that this build speaks.
-pub(super) const VERSIONS: Hello = Hello { oldest: 1, newest: 1 };
+pub(super) const VERSIONS: Hello = Hello {
+    oldest: 1,
+    newest: 1,
+};
 
 #[derive(Clone, prost::Message)]
 pub(super) struct Message {
@@ -130,7 +133,12 @@ pub(super) struct WireKey {
 impl WireKey {
     /// `None` for a digest.
     pub(super) fn new(key: Key) -> Option<Self> {
-        key.parts().map(|(origin, session, query, round)| Self { origin, session, query, round })
+        key.parts().map(|(origin, session, query, round)| Self {
+            origin,
+            session,
+            query,
+            round,
+        })
     }
 
     pub(super) fn get(self) -> Key {
@@ -153,11 +161,17 @@ pub(super) struct Blob {
 
 impl Blob {
     pub(super) fn new(payload: crate::Payload<'_>) -> Self {
-        Self { bytes: Bytes::copy_from_slice(payload.bytes), tag: payload.tag.0 }
+        Self {
+            bytes: Bytes::copy_from_slice(payload.bytes),
+            tag: payload.tag.0,
+        }
     }
 
     pub(super) fn get(&self) -> crate::Payload<'_> {
-        crate::Payload { bytes: &self.bytes, tag: crate::plan::Tag(self.tag) }
+        crate::Payload {
+            bytes: &self.bytes,
+            tag: crate::plan::Tag(self.tag),
+        }
     }
 }
 
@@ -173,7 +187,13 @@ pub(super) struct Mailboxes {
 
 impl Mailboxes {
     pub(super) fn locate(self, host: u32, dir: std::path::PathBuf) -> Locations {
-        Locations { ticket: self.ticket, quota: self.quota, host, dir, addresses: self.addresses }
+        Locations {
+            ticket: self.ticket,
+            quota: self.quota,
+            host,
+            dir,
+            addresses: self.addresses,
+        }
     }
 }
 
@@ -282,7 +302,10 @@ pub(super) struct Problem {
 
 impl From<&Error> for Problem {
     fn from(error: &Error) -> Self {
-        Self { kind: error.kind() as u32, message: error.to_string() }
+        Self {
+            kind: error.kind() as u32,
+            message: error.to_string(),
+        }
     }
 }
 

@@ -124,22 +124,34 @@ impl Round {
     /// Starts a stage only when those that feed it through [materialized](crate::Edge::Materialized)
     /// edges have succeeded. Otherwise all stages start at once.
     pub fn staged(self) -> Self {
-        Self { staged: true, ..self }
+        Self {
+            staged: true,
+            ..self
+        }
     }
 
     /// Lets a task wait for a worker that is busy or absent, rather than failing the query.
     pub fn queue(self) -> Self {
-        Self { queue: true, ..self }
+        Self {
+            queue: true,
+            ..self
+        }
     }
 
     /// Lets the query wait for room in a full store, rather than failing.
     pub fn wait_for_space(self) -> Self {
-        Self { wait_for_space: true, ..self }
+        Self {
+            wait_for_space: true,
+            ..self
+        }
     }
 
     /// Limits the bytes that each task may write to mailboxes. By default only the disk does.
     pub fn mailbox_quota(self, bytes: u64) -> Self {
-        Self { mailbox_quota: bytes, ..self }
+        Self {
+            mailbox_quota: bytes,
+            ..self
+        }
     }
 
     pub(crate) fn key(&self) -> Key {
@@ -147,9 +159,11 @@ impl Round {
     }
 
     fn encode(&mut self, content: &(impl Content + ?Sized)) -> Blob {
-        content.lend_payload(Private, Blob::new).unwrap_or_else(|error| {
-            self.mistake.get_or_insert(error);
-            Blob::default()
-        })
+        content
+            .lend_payload(Private, Blob::new)
+            .unwrap_or_else(|error| {
+                self.mistake.get_or_insert(error);
+                Blob::default()
+            })
     }
 }

@@ -62,8 +62,10 @@ pub(super) struct Schedule {
 
 impl Schedule {
     pub(super) fn new(placement: &BTreeMap<StageId, Vec<Place>>, graph: Groups) -> Result<Self> {
-        if let Some((from, _)) =
-            graph.materialized.iter().find(|(from, _)| placement[from].contains(&None))
+        if let Some((from, _)) = graph
+            .materialized
+            .iter()
+            .find(|(from, _)| placement[from].contains(&None))
         {
             return Err(error!(
                 InvalidInput,
@@ -75,7 +77,10 @@ impl Schedule {
         let mut groups: Vec<_> = graph
             .producer_counts()
             .into_iter()
-            .map(|producers_left| Group { producers_left, ..Group::default() })
+            .map(|producers_left| Group {
+                producers_left,
+                ..Group::default()
+            })
             .collect();
         for (number, group) in groups.iter_mut().enumerate() {
             for &stage in &graph.stages[number] {
@@ -86,22 +91,41 @@ impl Schedule {
                         &mut group.parts.entry(host).or_default().tasks
                     })
                     .push(tasks.len());
-                    let outcome =
-                        Outcome { stage, index, host, worker, ran: false, data: Vec::new() };
-                    tasks.push(Task { outcome, inputs: Vec::new(), group: number, ended: false });
+                    let outcome = Outcome {
+                        stage,
+                        index,
+                        host,
+                        worker,
+                        ran: false,
+                        data: Vec::new(),
+                    };
+                    tasks.push(Task {
+                        outcome,
+                        inputs: Vec::new(),
+                        group: number,
+                        ended: false,
+                    });
                 }
                 group.reports_left += tasks.len() - first;
                 stages.insert(stage, first..tasks.len());
             }
             group.reports_left += group.parts.len();
         }
-        let mut hosts: Vec<_> =
-            groups.iter().flat_map(|group| group.parts.keys().copied()).collect();
+        let mut hosts: Vec<_> = groups
+            .iter()
+            .flat_map(|group| group.parts.keys().copied())
+            .collect();
         hosts.sort_unstable();
         hosts.dedup();
         Ok(Self {
-            ready: (0..groups.len()).filter(|group| groups[*group].producers_left == 0).collect(),
-            feeders: graph.materialized.iter().map(|&(from, to)| (to, from)).collect(),
+            ready: (0..groups.len())
+                .filter(|group| groups[*group].producers_left == 0)
+                .collect(),
+            feeders: graph
+                .materialized
+                .iter()
+                .map(|&(from, to)| (to, from))
+                .collect(),
             running: 0,
             halted: false,
             finishing: false,
@@ -120,7 +144,10 @@ impl Schedule {
 
     /// Each placed stage, followed by its number of tasks.
     pub(super) fn widths(&self) -> Vec<u32> {
-        self.stages.iter().flat_map(|(stage, tasks)| [stage.0, tasks.len() as u32]).collect()
+        self.stages
+            .iter()
+            .flat_map(|(stage, tasks)| [stage.0, tasks.len() as u32])
+            .collect()
     }
 
     /// Marks the groups whose producers are complete as running, and returns them.
@@ -136,25 +163,41 @@ impl Schedule {
 
     /// The task that a report speaks of, if its ending is awaited.
     pub(super) fn awaited(&self, group: u32, host: Host, position: u32) -> Option<usize> {
-        let group = self.groups.get(group as usize).filter(|group| group.started.is_some())?;
+        let group = self
+            .groups
+            .get(group as usize)
+            .filter(|group| group.started.is_some())?;
         let task = *group.parts.get(&host)?.tasks.get(position as usize)?;
         (!self.tasks[task].ended).then_some(task)
     }
 
     /// Records a success, with the handles of the mailboxes that the task committed.
     pub(super) fn succeed(&mut self, task: usize, data: Vec<u8>, handles: &[u8]) -> Result<()> {
-        let Outcome { stage, index, host, .. } = self.tasks[task].outcome;
+        let Outcome {
+            stage, index, host, ..
+        } = self.tasks[task].outcome;
         let foreign = |what: &dyn std::fmt::Display| {
-            error!(Protocol, "task {index} of stage {stage} reported {what}, which is not its own")
+            error!(
+                Protocol,
+                "task {index} of stage {stage} reported {what}, which is not its own"
+            )
         };
         for handle in Handle::decode_all(handles).ok_or_else(|| foreign(&"a malformed mailbox"))? {
-            let PartitionId { from, producer, to, partition } = handle.id;
+            let PartitionId {
+                from,
+                producer,
+                to,
+                partition,
+            } = handle.id;
             let is_own = (from, producer) == (stage.0, index)
                 && self.hosts.get(handle.host as usize).copied() == host
                 && self.feeders.contains(&(StageId(to), stage));
-            let consumer =
-                is_own.then(|| self.stages[&StageId(to)].clone().nth(partition as usize)).flatten();
-            self.tasks[consumer.ok_or_else(|| foreign(&handle.id))?].inputs.push(handle);
+            let consumer = is_own
+                .then(|| self.stages[&StageId(to)].clone().nth(partition as usize))
+                .flatten();
+            self.tasks[consumer.ok_or_else(|| foreign(&handle.id))?]
+                .inputs
+                .push(handle);
         }
         let outcome = &mut self.tasks[task].outcome;
         (outcome.ran, outcome.data) = (true, data);
@@ -171,8 +214,13 @@ impl Schedule {
 
     /// Records that `host` has no more reports for `group`.
     pub(super) fn close_part(&mut self, group: u32, host: Host) {
-        let running = self.groups.get_mut(group as usize).filter(|group| group.started.is_some());
-        let Some(part) = running.and_then(|group| group.parts.get_mut(&host)) else { return };
+        let running = self
+            .groups
+            .get_mut(group as usize)
+            .filter(|group| group.started.is_some());
+        let Some(part) = running.and_then(|group| group.parts.get_mut(&host)) else {
+            return;
+        };
         if !std::mem::replace(&mut part.closed, true) {
             self.count_report(group as usize);
         }
@@ -188,7 +236,8 @@ impl Schedule {
         self.running -= 1;
         for consumer in self.graph.consumers(number).filter(|_| !self.halted) {
             self.groups[consumer].producers_left -= 1;
-            self.ready.extend((self.groups[consumer].producers_left == 0).then_some(consumer));
+            self.ready
+                .extend((self.groups[consumer].producers_left == 0).then_some(consumer));
         }
     }
 
@@ -215,13 +264,18 @@ impl Schedule {
     /// The running tasks that have not ended.
     pub(super) fn outstanding(&self) -> impl Iterator<Item = &Outcome> {
         let is_running = |task: &&Task| !task.ended && self.groups[task.group].started.is_some();
-        self.tasks.iter().filter(is_running).map(|task| &task.outcome)
+        self.tasks
+            .iter()
+            .filter(is_running)
+            .map(|task| &task.outcome)
     }
 
     /// Each task of `group` must have exactly one mailbox from each task that feeds it.
     fn check_inputs(&mut self, group: usize) -> Result<()> {
         for &to in &self.graph.stages[group] {
-            let feeders = self.feeders.range((to, StageId(0))..=(to, StageId(u32::MAX)));
+            let feeders = self
+                .feeders
+                .range((to, StageId(0))..=(to, StageId(u32::MAX)));
             for (partition, task) in (0..).zip(&mut self.tasks[self.stages[&to].clone()]) {
                 task.inputs.sort_unstable_by_key(|handle| handle.id);
                 if let Some(pair) = task.inputs.windows(2).find(|pair| pair[0].id == pair[1].id) {
@@ -252,8 +306,11 @@ impl Schedule {
     pub(super) fn conclude(&mut self) -> Result<Outcomes> {
         let mut outcomes = Outcomes::default();
         for number in 0..self.groups.len() {
-            if let Group { started: Some(started), finished: Some(finished), .. } =
-                self.groups[number]
+            if let Group {
+                started: Some(started),
+                finished: Some(finished),
+                ..
+            } = self.groups[number]
             {
                 self.check_inputs(number)?;
                 outcomes.groups.push(GroupTiming {
@@ -268,7 +325,9 @@ impl Schedule {
             ..task.outcome
         };
         outcomes.tasks = self.tasks.iter_mut().map(take).collect();
-        outcomes.tasks.sort_by_key(|outcome| (outcome.stage, outcome.index));
+        outcomes
+            .tasks
+            .sort_by_key(|outcome| (outcome.stage, outcome.index));
         Ok(outcomes)
     }
 }

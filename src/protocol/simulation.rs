@@ -25,7 +25,10 @@ struct World {
 }
 
 fn host(index: usize) -> Host {
-    Host { coordinator: 0, index }
+    Host {
+        coordinator: 0,
+        index,
+    }
 }
 
 impl World {
@@ -43,9 +46,15 @@ impl World {
             edges.push((*rng.choice(&stages)?, *rng.choice(&stages)?, kind));
         }
         edges.retain(|(from, to, _)| from != to);
-        let mut places =
-            || (0..rng.u32(1..5)).map(|worker| Some((host(rng.usize(..3)), worker))).collect();
-        Self::new(stages.iter().map(|stage| (*stage, places())).collect(), edges)
+        let mut places = || {
+            (0..rng.u32(1..5))
+                .map(|worker| Some((host(rng.usize(..3)), worker)))
+                .collect()
+        };
+        Self::new(
+            stages.iter().map(|stage| (*stage, places())).collect(),
+            edges,
+        )
     }
 
     fn new(
@@ -53,25 +62,34 @@ impl World {
         edges: Vec<(StageId, StageId, Edge)>,
     ) -> Option<Self> {
         let graph = Groups::staged(&Vec::from_iter(placement.keys().copied()), &edges).ok()?;
-        Some(Self { schedule: Schedule::new(&placement, graph).unwrap(), placement, edges })
+        Some(Self {
+            schedule: Schedule::new(&placement, graph).unwrap(),
+            placement,
+            edges,
+        })
     }
 
     fn reports_of(&self, group: usize) -> Vec<Report> {
         let parts = self.schedule.groups[group].parts.iter();
         parts
             .flat_map(|(&host, part)| {
-                (0..part.tasks.len()).map(Some).chain([None]).map(move |position| Report {
-                    group,
-                    host,
-                    position,
-                })
+                (0..part.tasks.len())
+                    .map(Some)
+                    .chain([None])
+                    .map(move |position| Report {
+                        group,
+                        host,
+                        position,
+                    })
             })
             .collect()
     }
 
     fn group_of(&self, stage: StageId) -> usize {
         let runs_it = |tasks: &[usize]| {
-            tasks.iter().any(|task| self.schedule.tasks[*task].outcome.stage == stage)
+            tasks
+                .iter()
+                .any(|task| self.schedule.tasks[*task].outcome.stage == stage)
         };
         self.schedule
             .groups
@@ -82,8 +100,12 @@ impl World {
 
     fn handles(&self, task: usize) -> Vec<Handle> {
         let outcome = &self.schedule.tasks[task].outcome;
-        let host =
-            self.schedule.hosts.iter().position(|host| Some(*host) == outcome.host).unwrap() as u32;
+        let host = self
+            .schedule
+            .hosts
+            .iter()
+            .position(|host| Some(*host) == outcome.host)
+            .unwrap() as u32;
         let feeds =
             |(from, _, kind): &&(_, _, _)| *from == outcome.stage && *kind == Edge::Materialized;
         let consumers: BTreeSet<_> = self.edges.iter().filter(feeds).map(|edge| edge.1).collect();
@@ -99,10 +121,18 @@ impl World {
     }
 
     fn succeed(&mut self, task: usize, handles: &[Handle]) -> crate::Result<()> {
-        self.schedule.succeed(task, Vec::new(), &Handle::encode_all(handles))
+        self.schedule
+            .succeed(task, Vec::new(), &Handle::encode_all(handles))
     }
 
-    fn deliver(&mut self, Report { group, host, position }: Report) {
+    fn deliver(
+        &mut self,
+        Report {
+            group,
+            host,
+            position,
+        }: Report,
+    ) {
         match position {
             None => self.schedule.close_part(group as u32, host),
             Some(position) => {
@@ -119,13 +149,19 @@ fn a_group_starts_exactly_when_every_report_of_its_producers_has_arrived() {
     let (mut completed, mut stuck) = (0, 0);
     for seed in 0..3000 {
         let rng = &mut Rng::with_seed(seed);
-        let Some(mut world) = World::random(rng) else { continue };
+        let Some(mut world) = World::random(rng) else {
+            continue;
+        };
         let count = world.schedule.groups.len();
         let reports: Vec<_> = (0..count).map(|group| world.reports_of(group)).collect();
         let mut barriers = Vec::new();
         for &(from, to, kind) in &world.edges {
             let (producer, consumer) = (world.group_of(from), world.group_of(to));
-            assert_eq!(producer != consumer, kind == Edge::Materialized, "seed {seed}");
+            assert_eq!(
+                producer != consumer,
+                kind == Edge::Materialized,
+                "seed {seed}"
+            );
             barriers.extend((producer != consumer).then_some((producer, consumer)));
         }
         let lost = rng.choice(reports.concat()).filter(|_| rng.u8(..4) == 0);
@@ -134,17 +170,32 @@ fn a_group_starts_exactly_when_every_report_of_its_producers_has_arrived() {
         loop {
             for group in world.schedule.start_ready().unwrap() {
                 assert!(started.insert(group), "seed {seed}: a group started twice");
-                in_flight.extend(reports[group].iter().filter(|report| Some(**report) != lost));
+                in_flight.extend(
+                    reports[group]
+                        .iter()
+                        .filter(|report| Some(**report) != lost),
+                );
             }
-            let is_done =
-                |group: usize| reports[group].iter().all(|report| delivered.contains(report));
+            let is_done = |group: usize| {
+                reports[group]
+                    .iter()
+                    .all(|report| delivered.contains(report))
+            };
             for group in 0..count {
                 let may_start = barriers
                     .iter()
                     .all(|&(producer, consumer)| consumer != group || is_done(producer));
-                assert_eq!(started.contains(&group), may_start, "seed {seed}, group {group}");
+                assert_eq!(
+                    started.contains(&group),
+                    may_start,
+                    "seed {seed}, group {group}"
+                );
             }
-            assert_eq!(world.schedule.is_complete(), (0..count).all(is_done), "seed {seed}");
+            assert_eq!(
+                world.schedule.is_complete(),
+                (0..count).all(is_done),
+                "seed {seed}"
+            );
             if in_flight.is_empty() {
                 break;
             }
@@ -157,19 +208,33 @@ fn a_group_starts_exactly_when_every_report_of_its_producers_has_arrived() {
                 world.deliver(stray);
             }
             let pick = rng.usize(..in_flight.len());
-            let report =
-                if rng.u8(..3) == 0 { in_flight[pick] } else { in_flight.swap_remove(pick) };
+            let report = if rng.u8(..3) == 0 {
+                in_flight[pick]
+            } else {
+                in_flight.swap_remove(pick)
+            };
             world.deliver(report);
             delivered.insert(report);
         }
         if lost.is_some() {
             stuck += 1;
         } else {
-            assert!(world.schedule.conclude().unwrap().tasks.iter().all(|task| task.ran));
+            assert!(
+                world
+                    .schedule
+                    .conclude()
+                    .unwrap()
+                    .tasks
+                    .iter()
+                    .all(|task| task.ran)
+            );
             completed += 1;
         }
     }
-    assert!(completed > 1000 && stuck > 300, "{completed} completed, {stuck} stuck");
+    assert!(
+        completed > 1000 && stuck > 300,
+        "{completed} completed, {stuck} stuck"
+    );
 }
 
 #[test]
@@ -177,24 +242,53 @@ fn a_missing_doubled_or_foreign_handle_keeps_the_consumer_from_starting() {
     type Tamper = fn(&mut Vec<Handle>);
     let cases: [(Tamper, ErrorKind, &str); 6] = [
         (|handles| handles.truncate(1), ErrorKind::Failed, "missing"),
-        (|handles| handles.push(handles[0]), ErrorKind::Protocol, "twice"),
-        (|handles| handles[0].id.producer = 1, ErrorKind::Protocol, "not its own"),
-        (|handles| handles[0].id.partition = 2, ErrorKind::Protocol, "not its own"),
-        (|handles| handles[0].id.to = 0, ErrorKind::Protocol, "not its own"),
-        (|handles| handles[0].host = 1, ErrorKind::Protocol, "not its own"),
+        (
+            |handles| handles.push(handles[0]),
+            ErrorKind::Protocol,
+            "twice",
+        ),
+        (
+            |handles| handles[0].id.producer = 1,
+            ErrorKind::Protocol,
+            "not its own",
+        ),
+        (
+            |handles| handles[0].id.partition = 2,
+            ErrorKind::Protocol,
+            "not its own",
+        ),
+        (
+            |handles| handles[0].id.to = 0,
+            ErrorKind::Protocol,
+            "not its own",
+        ),
+        (
+            |handles| handles[0].host = 1,
+            ErrorKind::Protocol,
+            "not its own",
+        ),
     ];
     for (tamper, kind, words) in cases {
-        let placement =
-            [(StageId(0), vec![Some((host(0), 0))]), (StageId(1), vec![Some((host(1), 0)); 2])];
-        let mut world =
-            World::new(placement.into(), vec![(StageId(0), StageId(1), Edge::Materialized)])
-                .unwrap();
+        let placement = [
+            (StageId(0), vec![Some((host(0), 0))]),
+            (StageId(1), vec![Some((host(1), 0)); 2]),
+        ];
+        let mut world = World::new(
+            placement.into(),
+            vec![(StageId(0), StageId(1), Edge::Materialized)],
+        )
+        .unwrap();
         assert_eq!(world.schedule.start_ready().unwrap(), [0]);
         let mut handles = world.handles(0);
         tamper(&mut handles);
         world.schedule.close_part(0, host(0));
-        let error =
-            world.succeed(0, &handles).and_then(|()| world.schedule.start_ready()).unwrap_err();
-        assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+        let error = world
+            .succeed(0, &handles)
+            .and_then(|()| world.schedule.start_ready())
+            .unwrap_err();
+        assert!(
+            error.kind() == kind && error.to_string().contains(words),
+            "{error:?}"
+        );
     }
 }

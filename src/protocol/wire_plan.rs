@@ -33,7 +33,10 @@ struct Derived {
 
 impl Drop for Derived {
     fn drop(&mut self) {
-        for listener in unpoisoned(self.listeners.get_mut()).iter().filter_map(Weak::upgrade) {
+        for listener in unpoisoned(self.listeners.get_mut())
+            .iter()
+            .filter_map(Weak::upgrade)
+        {
             if listener.sender.send(self.digest).is_ok() {
                 listener.waker.wake_by_ref();
             }
@@ -72,8 +75,14 @@ impl WirePlan {
                 listeners: Mutex::default(),
             })
         });
-        let derived = Arc::clone(derived).downcast().expect("only this function fills the cell");
-        Self { plan: plan.clone(), derived, hashed_now }
+        let derived = Arc::clone(derived)
+            .downcast()
+            .expect("only this function fills the cell");
+        Self {
+            plan: plan.clone(),
+            derived,
+            hashed_now,
+        }
     }
 
     pub(super) fn digest(&self) -> Digest {
@@ -86,8 +95,10 @@ impl WirePlan {
 
     /// Asks for word of this plan's drop. False if `listener` has asked before.
     pub(super) fn notify_on_drop(&self, listener: &Arc<DropListener>) -> bool {
-        let (mut listeners, listener) =
-            (unpoisoned(self.derived.listeners.lock()), Arc::downgrade(listener));
+        let (mut listeners, listener) = (
+            unpoisoned(self.derived.listeners.lock()),
+            Arc::downgrade(listener),
+        );
         listeners.retain(|other| other.strong_count() != 0);
         let is_new = !listeners.iter().any(|other| other.ptr_eq(&listener));
         listeners.extend(is_new.then_some(listener));
@@ -103,8 +114,12 @@ impl WirePlan {
     ) -> (Kind, Bytes) {
         let start = number as usize * CHUNK_BYTES;
         let range = start..self.plan.size().min(start + CHUNK_BYTES);
-        let compressed =
-            self.derived.compressed.get(number as usize).filter(|_| compress).and_then(|cell| {
+        let compressed = self
+            .derived
+            .compressed
+            .get(number as usize)
+            .filter(|_| compress)
+            .and_then(|cell| {
                 let squeeze = || {
                     *compressions += 1;
                     let packed = lz4_flex::block::compress(&self.as_ref()[range.clone()]);

@@ -24,7 +24,9 @@ impl Segment {
             let any =
                 |words: &[AtomicU64]| words.iter().fold(0, |any, hints| any | hints.load(Relaxed));
             if <&[_; 8]>::try_from(words).map_or_else(|_| any(words), |words| any(words)) != 0 {
-                (line * 8..).zip(words).for_each(|(at, hints)| self.collect_hinted(at, hints));
+                (line * 8..)
+                    .zip(words)
+                    .for_each(|(at, hints)| self.collect_hinted(at, hints));
             }
         }
     }
@@ -51,7 +53,9 @@ impl Segment {
     #[cold]
     pub(super) fn rebuild_allocator(&self) {
         let allocator = self.allocator();
-        self.blocks.iter().for_each(|blocks| blocks.store(0, Relaxed));
+        self.blocks
+            .iter()
+            .for_each(|blocks| blocks.store(0, Relaxed));
         crash_point!("rebuild.bitmap");
         allocator.arena_bytes.store(0, Relaxed);
         allocator.overflow_bytes.store(0, Relaxed);
@@ -110,7 +114,9 @@ impl Segment {
             return Err(self.damaged("its free queue holds an entry that is in use"));
         }
         let extent = self.find_room(len, may_overflow)?;
-        allocator.queue_head.store(((head + 1) % size) as u32, Relaxed);
+        allocator
+            .queue_head
+            .store(((head + 1) % size) as u32, Relaxed);
         crash_point!("allocate.advanced");
         allocator.queue_len.store(queued - 1, Relaxed);
         allocator.last_entry.store(index as u32, Relaxed);
@@ -124,9 +130,16 @@ impl Segment {
     #[inline(always)]
     fn find_room(&self, len: u64, may_overflow: bool) -> Result<Extent> {
         if let Some(block) = self.first_fit(len.div_ceil(BLOCK_BYTES) as usize) {
-            return Ok(Extent { offset: self.geometry.arena + block as u64 * BLOCK_BYTES, len });
+            return Ok(Extent {
+                offset: self.geometry.arena + block as u64 * BLOCK_BYTES,
+                len,
+            });
         }
-        let wanted = self.allocator().overflow_bytes.load(Relaxed).saturating_add(len);
+        let wanted = self
+            .allocator()
+            .overflow_bytes
+            .load(Relaxed)
+            .saturating_add(len);
         if !may_overflow || wanted > self.geometry.limits.max_overflow {
             return Err(self.no_room(len));
         }
@@ -181,7 +194,11 @@ impl Segment {
         }
         let (before, bytes) = (total.load(Relaxed), self.footprint(extent));
         total.store(
-            if taken { before.saturating_add(bytes) } else { before.saturating_sub(bytes) },
+            if taken {
+                before.saturating_add(bytes)
+            } else {
+                before.saturating_sub(bytes)
+            },
             Relaxed,
         );
         let used = allocator
@@ -196,7 +213,10 @@ impl Segment {
 
     #[cold]
     fn no_room(&self, len: u64) -> Error {
-        let (arena, overflow) = (self.geometry.arena_bytes(), self.geometry.limits.max_overflow);
+        let (arena, overflow) = (
+            self.geometry.arena_bytes(),
+            self.geometry.limits.max_overflow,
+        );
         error!(
             Full,
             "the store {} is full: {len} bytes are needed, with {} of {arena} free in its arena and \

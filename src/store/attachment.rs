@@ -67,7 +67,11 @@ impl Pins {
         if self.entries_held == 0 {
             self.first.0 = index;
         }
-        if self.first.0 == index { &mut self.first.1 } else { &mut self.others[index] }
+        if self.first.0 == index {
+            &mut self.first.1
+        } else {
+            &mut self.others[index]
+        }
     }
 }
 
@@ -76,7 +80,14 @@ impl Attachment {
         let clock = Clock::new();
         segment.sweep_if_due(clock);
         segment.check_present()?;
-        let map = || map_arena(&segment.file, &segment.geometry, Access::Write, segment.prefault);
+        let map = || {
+            map_arena(
+                &segment.file,
+                &segment.geometry,
+                Access::Write,
+                segment.prefault,
+            )
+        };
         let writable_arena = (purpose == Purpose::Writer).then(map).transpose()?;
         let attach = || Life::begin(&segment.file, |locker| segment.take_slot(locker, purpose));
         let (life, found) = match attach()? {
@@ -152,7 +163,8 @@ impl Attachment {
     /// call costs more than all the rest of a small publish.
     #[inline]
     pub(crate) fn look_for_removal(&self) -> Result<()> {
-        self.removal_checks.run(BURST_PAUSE, REMOVAL_LAG, || self.segment.notice_removal());
+        self.removal_checks
+            .run(BURST_PAUSE, REMOVAL_LAG, || self.segment.notice_removal());
         self.segment.check_present()
     }
 
@@ -168,11 +180,17 @@ impl Attachment {
             pins.entries_held += 1;
             if pins.entries_held == 1 {
                 // Relaxed: for display.
-                self.segment.slots[self.slot].holding_since_ms.store(now_ms, Relaxed);
+                self.segment.slots[self.slot]
+                    .holding_since_ms
+                    .store(now_ms, Relaxed);
                 crash_point!("pin.dated");
             }
         }
-        Pin { attachment: Arc::clone(self), index, word }
+        Pin {
+            attachment: Arc::clone(self),
+            index,
+            word,
+        }
     }
 
     /// Pins an entry if its word is still `word`.
@@ -219,7 +237,11 @@ impl Segment {
                 // Relaxed: published by the store below.
                 self.status().slots_used.fetch_max(slot as u32 + 1, Relaxed);
                 crash_point!("attach.counted");
-                let role = if purpose == Purpose::Writer { SlotWord::WRITER } else { 0 };
+                let role = if purpose == Purpose::Writer {
+                    SlotWord::WRITER
+                } else {
+                    0
+                };
                 let word = self.slot_word(slot).next_incarnation(role);
                 self.slots[slot].word.store(word.0, Release); // Pairs with `slot_word`.
                 crash_point!("attach.dirty");
@@ -246,7 +268,9 @@ impl Drop for Attachment {
             segment.remove_bell(slot);
         }
         // Release: pairs with `slot_word` in the next to attach.
-        segment.slots[slot].word.fetch_and(!(SlotWord::DIRTY | SlotWord::OWNS), Release);
+        segment.slots[slot]
+            .word
+            .fetch_and(!(SlotWord::DIRTY | SlotWord::OWNS), Release);
         crash_point!("detach.clean");
     }
 }
@@ -273,7 +297,10 @@ impl Pin {
 
     #[inline]
     pub(super) fn entry(&self) -> EntryRef {
-        EntryRef { index: self.index, generation: self.word.generation() }
+        EntryRef {
+            index: self.index,
+            generation: self.word.generation(),
+        }
     }
 
     /// The entry's word when it was pinned.
@@ -291,14 +318,22 @@ impl Pin {
     #[inline]
     pub(super) fn claim(&self, name: Option<u32>) -> bool {
         self.word.has(Word::LEASED)
-            || self.attachment.segment.take_claim(self.index, self.word, name)
+            || self
+                .attachment
+                .segment
+                .take_claim(self.index, self.word, name)
     }
 }
 
 impl Drop for Pin {
     #[inline(always)]
     fn drop(&mut self) {
-        let Attachment { segment, slot, pins, .. } = &*self.attachment;
+        let Attachment {
+            segment,
+            slot,
+            pins,
+            ..
+        } = &*self.attachment;
         if self.attachment.is_inherited() {
             return;
         }

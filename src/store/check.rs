@@ -87,7 +87,10 @@ impl Segment {
             fence(Acquire); // Pairs with the release in `take_slot`, through the pinner's fence.
             let stray =
                 still_held && !before.has(SlotWord::DIRTY) && self.slot_word(slot) == before;
-            require!(!stray, "entry {index} is held by slot {slot}, which is not attached");
+            require!(
+                !stray,
+                "entry {index} is held by slot {slot}, which is not attached"
+            );
         }
         let (word, extent) = (self.word(index), self.extent(index));
         if word.state() == State::Free {
@@ -102,7 +105,10 @@ impl Segment {
         }
         let end = extent.offset.saturating_add(extent.len);
         let in_arena = extent.offset >= self.geometry.arena && end <= self.geometry.tail;
-        let handed_out = self.geometry.tail.saturating_add(self.totals().tail_bytes.load(Relaxed));
+        let handed_out = self
+            .geometry
+            .tail
+            .saturating_add(self.totals().tail_bytes.load(Relaxed));
         let in_tail = self.is_overflow(extent) && end <= handed_out;
         require!(
             (in_arena || in_tail) && extent.offset.is_multiple_of(BLOCK_BYTES),
@@ -116,7 +122,10 @@ impl Segment {
             "entry {index} runs past the end of the file"
         );
         let plan = (self.plans[index].load(Relaxed) as usize).checked_sub(1);
-        require!(plan.is_some() == word.has(Word::ROUND), "entry {index} has the wrong plan link");
+        require!(
+            plan.is_some() == word.has(Word::ROUND),
+            "entry {index} has the wrong plan link"
+        );
         if let Some(plan) = plan {
             require!(
                 self.is_published_plan(plan) || self.word(index).state() == State::Free,
@@ -138,7 +147,10 @@ impl Segment {
             .collect();
         queued.sort_unstable();
         let unused = (0..size).filter(|index| self.ledgers[*index].in_use.load(Relaxed) == 0);
-        require!(unused.eq(queued), "the free queue does not match the entries");
+        require!(
+            unused.eq(queued),
+            "the free queue does not match the entries"
+        );
         Ok(())
     }
 
@@ -169,7 +181,10 @@ impl Segment {
             self.blocks.iter().map(|cell| cell.load(Relaxed)).eq(blocks),
             "the arena's bitmap does not match the entries"
         );
-        let counted = (allocator.arena_bytes.load(Relaxed), allocator.overflow_bytes.load(Relaxed));
+        let counted = (
+            allocator.arena_bytes.load(Relaxed),
+            allocator.overflow_bytes.load(Relaxed),
+        );
         require!(
             counted == (arena_bytes, overflow_bytes),
             "the byte totals do not match the entries"

@@ -83,7 +83,10 @@ impl Doorbell {
     }
 
     fn bell(&self) -> &Bell {
-        self.0.bell.get().expect("a doorbell is made only after its pipe")
+        self.0
+            .bell
+            .get()
+            .expect("a doorbell is made only after its pipe")
     }
 }
 
@@ -108,9 +111,15 @@ impl Attachment {
         }
         let wanted = bucket.map_or(NO_BUCKET, |bucket| bucket as u32 + 1);
         // Release: pairs with the swap in `ring`, which then finds the pipe.
-        let _ = self.segment.slots[self.slot].bell.fetch_update(Release, Relaxed, |armed| {
-            Some(if armed == 0 || armed == wanted { wanted } else { ANY_BUCKET })
-        });
+        let _ = self.segment.slots[self.slot]
+            .bell
+            .fetch_update(Release, Relaxed, |armed| {
+                Some(if armed == 0 || armed == wanted {
+                    wanted
+                } else {
+                    ANY_BUCKET
+                })
+            });
         fence(SeqCst); // Pairs with the fences in `ring` and `ring_bucket`.
         crash_point!("bell.armed");
         if let Some(bucket) = bucket {
@@ -133,7 +142,8 @@ pub(super) struct Ringer(Mutex<[Option<(Pipe, Bell)>; CACHED_BELLS]>);
 
 impl Segment {
     fn bell_path(&self, slot: usize, pipe: u32) -> PathBuf {
-        self.path.with_file_name(format!(".plancast-{:016x}-{slot}-{pipe}", self.geometry.id))
+        self.path
+            .with_file_name(format!(".plancast-{:016x}-{slot}-{pipe}", self.geometry.id))
     }
 
     /// Relaxed: it is set before the slot is armed, and `ring` acquires that.
@@ -171,7 +181,9 @@ impl Segment {
     /// Rings a slot's doorbell if it is armed.
     pub(super) fn ring(&self, slot: usize) {
         fence(SeqCst); // Pairs with the fence in `arm`, and orders the accesses below.
-        let Some(record) = self.slots.get(slot) else { return };
+        let Some(record) = self.slots.get(slot) else {
+            return;
+        };
         if record.bell.load(Relaxed) == 0 {
             return;
         }
@@ -190,7 +202,9 @@ impl Segment {
             _ => &mut uncached,
         };
         if place.as_ref().is_none_or(|(cached, _)| *cached != pipe) {
-            *place = Bell::open(&self.bell_path(slot, pipe.2)).ok().map(|bell| (pipe, bell));
+            *place = Bell::open(&self.bell_path(slot, pipe.2))
+                .ok()
+                .map(|bell| (pipe, bell));
         }
         if let Some((_, bell)) = place {
             bell.ring();

@@ -45,13 +45,18 @@ impl Segment {
     /// the next writer. Acquire: pairs with the release of the swap before.
     #[inline]
     pub(super) fn swap_word(&self, index: usize, old: Word, new: Word) -> bool {
-        self.entries[index].word.compare_exchange(old.0, new.0, AcqRel, Acquire).is_ok()
+        self.entries[index]
+            .word
+            .compare_exchange(old.0, new.0, AcqRel, Acquire)
+            .is_ok()
     }
 
     #[inline]
     pub(super) fn set_holder(&self, index: usize, slot: usize) {
         // Relaxed: the pinner's fence follows.
-        self.bits(index)[slot / 64].holders.fetch_or(1 << (slot % 64), Relaxed);
+        self.bits(index)[slot / 64]
+            .holders
+            .fetch_or(1 << (slot % 64), Relaxed);
         crash_point!("pin.set");
     }
 
@@ -59,7 +64,9 @@ impl Segment {
     #[inline]
     pub(super) fn clear_holder(&self, index: usize, slot: usize) -> bool {
         // Release: pairs with the acquire in `is_held`, so the bytes are read before they are reused.
-        let before = self.bits(index)[slot / 64].holders.fetch_and(!(1 << (slot % 64)), Release);
+        let before = self.bits(index)[slot / 64]
+            .holders
+            .fetch_and(!(1 << (slot % 64)), Release);
         crash_point!("unpin.cleared");
         before >> (slot % 64) & 1 != 0
     }
@@ -70,12 +77,17 @@ impl Segment {
     pub(super) fn take_claim(&self, index: usize, word: Word, name: Option<u32>) -> bool {
         // Relaxed: the fence in the settle after the unpin orders these.
         let taken = match name.filter(|_| word.has(Word::NAMED)) {
-            Some(name) => self.bits(index).get(name as usize / 64).is_some_and(|bits| {
-                bits.names.fetch_and(!(1 << (name % 64)), Relaxed) >> (name % 64) & 1 != 0
-            }),
+            Some(name) => self
+                .bits(index)
+                .get(name as usize / 64)
+                .is_some_and(|bits| {
+                    bits.names.fetch_and(!(1 << (name % 64)), Relaxed) >> (name % 64) & 1 != 0
+                }),
             None => {
                 let claims = &self.entries[index].claims;
-                claims.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+                claims
+                    .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))
+                    .is_ok()
             }
         };
         crash_point!("claim.taken");
@@ -94,7 +106,10 @@ impl Segment {
     /// Relaxed: the caller has acquired `word`. If the entry has moved on, its swap will fail.
     pub(super) fn claims_left(&self, index: usize, word: Word) -> u32 {
         if word.has(Word::NAMED) {
-            self.bits(index).iter().map(|bits| bits.names.load(Relaxed).count_ones()).sum()
+            self.bits(index)
+                .iter()
+                .map(|bits| bits.names.load(Relaxed).count_ones())
+                .sum()
         } else {
             self.entries[index].claims.load(Relaxed)
         }
@@ -104,7 +119,9 @@ impl Segment {
     #[inline]
     fn is_wanted(&self, index: usize, word: Word) -> bool {
         if word.has(Word::NAMED) {
-            self.bits(index).iter().any(|bits| bits.names.load(Relaxed) != 0)
+            self.bits(index)
+                .iter()
+                .any(|bits| bits.names.load(Relaxed) != 0)
         } else {
             word.has(Word::LEASED) || self.entries[index].claims.load(Relaxed) != 0
         }
@@ -120,7 +137,11 @@ impl Segment {
     pub(super) fn close(&self, index: usize, word: Word, cause: Cause) -> bool {
         // Relaxed: stable while the generation is, which the swap confirms.
         let key = self.entries[index].key.load();
-        let state = if word.state() == State::Free { State::Free } else { State::Closed };
+        let state = if word.state() == State::Free {
+            State::Free
+        } else {
+            State::Closed
+        };
         if !self.swap_word(index, word, word.with_state(state).with_cause(cause)) {
             return false;
         }
@@ -206,7 +227,8 @@ impl Segment {
     /// The plan that a round holds; unchecked. Relaxed: stable while the generation is.
     #[inline]
     pub(super) fn plan_of(&self, index: usize, word: Word) -> Option<usize> {
-        word.has(Word::ROUND).then(|| (self.plans[index].load(Relaxed) as usize).wrapping_sub(1))
+        word.has(Word::ROUND)
+            .then(|| (self.plans[index].load(Relaxed) as usize).wrapping_sub(1))
     }
 
     /// Whether a round's link to `index` would keep its bytes as they are.
@@ -279,7 +301,10 @@ impl Segment {
             Cause::Expired => error!(Expired, "{key} expired; publish with a longer time to live"),
             Cause::WriterDied => writer_died(key),
             Cause::Abandoned | Cause::Withdrawn | Cause::Blank => {
-                error!(WriterDied, "the writer of {key} gave up before publishing it")
+                error!(
+                    WriterDied,
+                    "the writer of {key} gave up before publishing it"
+                )
             }
         };
         self.is_current(index, word).then_some(error)
@@ -294,5 +319,8 @@ pub(super) fn consumed(key: Key) -> Error {
 }
 
 pub(super) fn writer_died(key: Key) -> Error {
-    error!(WriterDied, "the writer died before {key} could be read; a new writer may publish it")
+    error!(
+        WriterDied,
+        "the writer died before {key} could be read; a new writer may publish it"
+    )
 }

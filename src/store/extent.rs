@@ -25,7 +25,10 @@ impl Segment {
     #[inline]
     pub(super) fn extent(&self, index: usize) -> Extent {
         let entry = &self.entries[index];
-        Extent { offset: entry.offset.load(Relaxed), len: entry.len.load(Relaxed) }
+        Extent {
+            offset: entry.offset.load(Relaxed),
+            len: entry.len.load(Relaxed),
+        }
     }
 
     #[inline]
@@ -35,17 +38,26 @@ impl Segment {
 
     /// The memory that an extent takes, rounding included.
     pub(super) fn footprint(&self, extent: Extent) -> u64 {
-        let unit = if self.is_overflow(extent) { REGION_ALIGNMENT } else { BLOCK_BYTES };
+        let unit = if self.is_overflow(extent) {
+            REGION_ALIGNMENT
+        } else {
+            BLOCK_BYTES
+        };
         extent.len.min(1 << 62).next_multiple_of(unit)
     }
 
     /// Takes a range of the tail that has never been used and never will be again.
     pub(super) fn take_tail(&self, len: u64) -> Extent {
         // Relaxed: only uniqueness matters.
-        let before =
-            self.totals().tail_bytes.fetch_add(len.next_multiple_of(REGION_ALIGNMENT), Relaxed);
+        let before = self
+            .totals()
+            .tail_bytes
+            .fetch_add(len.next_multiple_of(REGION_ALIGNMENT), Relaxed);
         crash_point!("tail.taken");
-        Extent { offset: self.geometry.tail.saturating_add(before), len }
+        Extent {
+            offset: self.geometry.tail.saturating_add(before),
+            len,
+        }
     }
 
     /// Returns an extent of the tail to the system; does nothing for one of the arena.
@@ -75,9 +87,17 @@ impl Window {
             && extent.offset.saturating_add(extent.len) <= geometry.tail
             && extent.offset.is_multiple_of(BLOCK_BYTES);
         Ok(if in_arena {
-            Self { overflow: None, start: (extent.offset - geometry.arena) as usize, len }
+            Self {
+                overflow: None,
+                start: (extent.offset - geometry.arena) as usize,
+                len,
+            }
         } else {
-            Self { overflow: Some(map_overflow(segment, extent, access)?), start: 0, len }
+            Self {
+                overflow: Some(map_overflow(segment, extent, access)?),
+                start: 0,
+                len,
+            }
         })
     }
 }
@@ -85,7 +105,11 @@ impl Window {
 #[cold]
 fn map_overflow(segment: &Segment, extent: Extent, access: Access) -> Result<Box<Mapping>> {
     let end = extent.offset.saturating_add(extent.len);
-    let unit = if segment.is_overflow(extent) { REGION_ALIGNMENT } else { BLOCK_BYTES };
+    let unit = if segment.is_overflow(extent) {
+        REGION_ALIGNMENT
+    } else {
+        BLOCK_BYTES
+    };
     if !extent.offset.is_multiple_of(unit) {
         return Err(segment.damaged("an entry is misaligned"));
     }
@@ -125,7 +149,10 @@ impl Published {
             Some(plan) => Window::open(segment, segment.extent(plan), Access::Read)?,
         };
         Ok(Self {
-            own: (Window::open(segment, segment.extent(index), Access::Read)?, tag),
+            own: (
+                Window::open(segment, segment.extent(index), Access::Read)?,
+                tag,
+            ),
             plan,
             pin,
         })
@@ -138,25 +165,37 @@ impl Published {
 
     #[inline(always)]
     pub(super) fn payload(&self) -> Result<Payload<'_>> {
-        Ok(Payload { bytes: self.lend(&self.own.0)?, tag: self.own.1 })
+        Ok(Payload {
+            bytes: self.lend(&self.own.0)?,
+            tag: self.own.1,
+        })
     }
 
     #[inline]
     pub(super) fn plan(&self) -> Option<Result<&[u8]>> {
-        self.pin.word().has(Word::ROUND).then(|| self.lend(&self.plan))
+        self.pin
+            .word()
+            .has(Word::ROUND)
+            .then(|| self.lend(&self.plan))
     }
 
     #[inline(always)]
     fn lend<'a>(&'a self, window: &'a Window) -> Result<&'a [u8]> {
         let attachment = self.pin.attachment();
         attachment.check_process()?;
-        let mapping = window.overflow.as_deref().unwrap_or(&attachment.segment.arena);
+        let mapping = window
+            .overflow
+            .as_deref()
+            .unwrap_or(&attachment.segment.arena);
         // SAFETY: the entry was LIVE under our pin, so its writer is done with the bytes, and no
         // other gets them until the entry is FREE. That needs our bit clear, which outlasts the
         // borrow, in this process as just checked. A round's plan was LIVE when the round linked
         // to it, and is not FREE before the round is.
-        unsafe { mapping.bytes(window.start, window.len) }
-            .ok_or_else(|| attachment.segment.damaged("an entry lies outside the arena"))
+        unsafe { mapping.bytes(window.start, window.len) }.ok_or_else(|| {
+            attachment
+                .segment
+                .damaged("an entry lies outside the arena")
+        })
     }
 }
 
@@ -196,7 +235,10 @@ impl Unpublished {
             file::reserve(&segment.file, extent.offset, extent.len)?;
             crash_point!("tail.reserved");
         }
-        Ok(Self { window: Window::open(segment, extent, Access::Write)?, pin: Reserved(pin) })
+        Ok(Self {
+            window: Window::open(segment, extent, Access::Write)?,
+            pin: Reserved(pin),
+        })
     }
 
     #[inline]
@@ -219,14 +261,22 @@ impl Unpublished {
     pub(super) fn bytes(&mut self) -> Result<&mut [u8]> {
         let attachment = self.pin.0.attachment();
         attachment.check_process()?;
-        let mapping = self.window.overflow.as_deref().or(attachment.writable_arena.as_ref());
+        let mapping = self
+            .window
+            .overflow
+            .as_deref()
+            .or(attachment.writable_arena.as_ref());
         let Window { start, len, .. } = self.window;
         // SAFETY: readers touch the bytes only once the entry is LIVE, and `Reservation::commit`
         // consumes the owner of this value to make it so. A cancel closes the entry but cannot free
         // it under our pin. `&mut self` excludes this process's other threads.
         mapping
             .and_then(|mapping| unsafe { mapping.bytes_mut(start, len) })
-            .ok_or_else(|| attachment.segment.damaged("an entry lies outside the arena"))
+            .ok_or_else(|| {
+                attachment
+                    .segment
+                    .damaged("an entry lies outside the arena")
+            })
     }
 
     #[cfg(feature = "dispatch")]

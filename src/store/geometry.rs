@@ -133,7 +133,11 @@ impl Geometry {
             tail,
         };
         let is_large = tail >= LARGE_STORE_BYTES;
-        let alignment = if is_large { LARGE_ARENA_ALIGNMENT } else { REGION_ALIGNMENT };
+        let alignment = if is_large {
+            LARGE_ARENA_ALIGNMENT
+        } else {
+            REGION_ALIGNMENT
+        };
         geometry.arena = (end as u64).next_multiple_of(alignment);
         geometry.blocks.count = (geometry.arena_bytes() / BLOCK_BYTES / 64) as usize;
         Ok(geometry)
@@ -145,9 +149,27 @@ impl Geometry {
 
     /// Magic, version with entries, slots, size, plan limit, overflow limit, id, and a checksum.
     pub(super) fn encode(&self) -> Vec<u8> {
-        let Limits { size, entries, slots, max_plan, max_overflow } = self.limits;
-        let fields = [MAGIC, VERSION | entries << 32, slots, size, max_plan, max_overflow, self.id];
-        fields.into_iter().chain([checksum(fields)]).flat_map(u64::to_le_bytes).collect()
+        let Limits {
+            size,
+            entries,
+            slots,
+            max_plan,
+            max_overflow,
+        } = self.limits;
+        let fields = [
+            MAGIC,
+            VERSION | entries << 32,
+            slots,
+            size,
+            max_plan,
+            max_overflow,
+            self.id,
+        ];
+        fields
+            .into_iter()
+            .chain([checksum(fields)])
+            .flat_map(u64::to_le_bytes)
+            .collect()
     }
 
     pub(super) fn decode(
@@ -159,7 +181,10 @@ impl Geometry {
         let [magic, packed, slots, size, max_plan, max_overflow, id] = fields;
         let (version, entries) = (packed & 0xffff_ffff, packed >> 32);
         if magic != MAGIC {
-            return Err(error!(Damaged, "{store} is not a plancast store; choose another name"));
+            return Err(error!(
+                Damaged,
+                "{store} is not a plancast store; choose another name"
+            ));
         }
         if version != VERSION {
             return Err(error!(
@@ -168,19 +193,33 @@ impl Geometry {
                  the release that made it, or a store of another name"
             ));
         }
-        Self::lay_out(Limits { size, entries, slots, max_plan, max_overflow }, id)
-            .ok()
-            .filter(|geometry| geometry.arena_bytes() != 0)
-            // A fuzzer would never get past the checksum, to the checks behind it.
-            .filter(|_| sum == checksum(fields) || cfg!(fuzzing))
-            .ok_or_else(|| {
-                error!(Damaged, "{store} has a damaged header; remove it and create it again")
-            })
+        Self::lay_out(
+            Limits {
+                size,
+                entries,
+                slots,
+                max_plan,
+                max_overflow,
+            },
+            id,
+        )
+        .ok()
+        .filter(|geometry| geometry.arena_bytes() != 0)
+        // A fuzzer would never get past the checksum, to the checks behind it.
+        .filter(|_| sum == checksum(fields) || cfg!(fuzzing))
+        .ok_or_else(|| {
+            error!(
+                Damaged,
+                "{store} has a damaged header; remove it and create it again"
+            )
+        })
     }
 }
 
 fn checksum(fields: [u64; 7]) -> u64 {
-    fields.iter().fold(0, |sum, field| (sum ^ field).wrapping_mul(0x100_0000_01b3).rotate_left(29))
+    fields.iter().fold(0, |sum, field| {
+        (sum ^ field).wrapping_mul(0x100_0000_01b3).rotate_left(29)
+    })
 }
 
 #[test]
@@ -199,7 +238,13 @@ fn the_size_that_a_refusal_suggests_is_enough() {
             max_overflow: 0,
         };
         let refusal = Geometry::new(size, limits_at, 0).unwrap_err().to_string();
-        let suggested = refusal.split("give it ").nth(1).unwrap().split(' ').next().unwrap();
+        let suggested = refusal
+            .split("give it ")
+            .nth(1)
+            .unwrap()
+            .split(' ')
+            .next()
+            .unwrap();
         Geometry::new(suggested.parse().unwrap(), limits_at, 0).unwrap();
     }
 }

@@ -73,7 +73,10 @@ impl Segment {
     /// the outcome. Acquire: pairs with the same from the other side.
     #[inline]
     fn change_inbox(&self, slot: usize, change: impl FnMut(u64) -> Option<u64>) -> Option<u64> {
-        self.inboxes[slot].word.fetch_update(AcqRel, Acquire, change).ok()
+        self.inboxes[slot]
+            .word
+            .fetch_update(AcqRel, Acquire, change)
+            .ok()
     }
 
     pub(super) fn inbox_is_vacant(&self, slot: usize) -> bool {
@@ -84,7 +87,12 @@ impl Segment {
     pub(super) fn worker_in(&self, slot: usize) -> Option<(u32, bool)> {
         let word = self.inbox_word(slot);
         // Relaxed: written before the OPEN just acquired.
-        (word & OPEN != 0).then(|| (self.inboxes[slot].worker.load(Relaxed), word & PHASE != IDLE))
+        (word & OPEN != 0).then(|| {
+            (
+                self.inboxes[slot].worker.load(Relaxed),
+                word & PHASE != IDLE,
+            )
+        })
     }
 
     pub(super) fn wake_worker(&self, slot: usize) {
@@ -97,7 +105,9 @@ impl Segment {
         while let Some(slot) = slots.next() {
             members |= u32::from(self.inboxes[slot].signal.take_sleepers()) << (slot % GANG_SIZE);
             self.ring(slot);
-            if slots.peek().is_none_or(|next| next / GANG_SIZE != slot / GANG_SIZE)
+            if slots
+                .peek()
+                .is_none_or(|next| next / GANG_SIZE != slot / GANG_SIZE)
                 && let Some(members) = NonZeroU32::new(std::mem::take(&mut members))
             {
                 self.gang_of(slot).wake(members);
@@ -114,9 +124,13 @@ impl Segment {
     /// are enough to end some group. The count is a hint: the writer also looks on a timer.
     #[inline]
     fn tell_writer(&self, writer: usize, is_urgent: bool) {
-        let Some(record) = self.slots.get(writer) else { return };
+        let Some(record) = self.slots.get(writer) else {
+            return;
+        };
         fence(SeqCst); // Pairs with the one in `arm`: the writer sees the outcome, or we its quorum.
-        let before = record.quorum.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        let before = record
+            .quorum
+            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
         crash_point!("quorum.counted");
         if is_urgent || !before.is_ok_and(|left| left > 1) {
             self.ring(writer);
@@ -127,7 +141,10 @@ impl Segment {
     fn discard_outcome(&self, slot: usize, word: u64) {
         let inbox = &self.inboxes[slot];
         let len = inbox.outcome_len.load(Acquire); // Pairs with the release in `report`.
-        let extent = Extent { offset: inbox.outcome_offset.load(Relaxed), len };
+        let extent = Extent {
+            offset: inbox.outcome_offset.load(Relaxed),
+            len,
+        };
         fence(Acquire); // Pairs with that release too: a later task's values show a later sequence.
         if len > INLINE_OUTCOME_BYTES as u64
             && self.inbox_word(slot) / SEQUENCE_ONE == word / SEQUENCE_ONE
@@ -189,10 +206,11 @@ impl Attachment {
     pub(crate) fn open_inbox(segment: &Arc<Segment>, id: u32) -> Result<Arc<Self>> {
         let attachment = Self::new(segment, Purpose::Worker(id))?;
         // The id's lock is ours, so an inbox that is still open under it is a dead predecessor's.
-        if segment
-            .used_slots()
-            .any(|slot| segment.worker_in(slot).is_some_and(|(other, _)| other == id))
-        {
+        if segment.used_slots().any(|slot| {
+            segment
+                .worker_in(slot)
+                .is_some_and(|(other, _)| other == id)
+        }) {
             segment.sweep(attachment.clock);
         }
         segment.inboxes[attachment.slot].worker.store(id, Relaxed); // Published by OPEN.
@@ -207,8 +225,10 @@ impl Attachment {
     /// Sleeps for at most `longest` unless `ready`, which is tested once the wake-up is assured.
     #[inline(always)]
     pub(crate) fn sleep_on_inbox(&self, longest: Duration, ready: impl FnOnce() -> bool) {
-        let (signal, gang) =
-            (&self.segment.inboxes[self.slot].signal, self.segment.gang_of(self.slot));
+        let (signal, gang) = (
+            &self.segment.inboxes[self.slot].signal,
+            self.segment.gang_of(self.slot),
+        );
         let ticket = gang.ticket();
         signal.announce();
         if !ready() {
@@ -263,7 +283,9 @@ impl Attachment {
 
     /// The reason that a cancelled task's writer left under its round's key.
     pub(crate) fn cancel_reason(&self, key: Key) -> Error {
-        self.segment.verdict(key).unwrap_or_else(|| error!(Cancelled, "{key} was cancelled"))
+        self.segment
+            .verdict(key)
+            .unwrap_or_else(|| error!(Cancelled, "{key} was cancelled"))
     }
 
     /// Ends the running task with `outcome`. After an error it is still running.

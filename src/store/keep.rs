@@ -42,37 +42,58 @@ impl Keep {
     /// Until each of these [named readers](crate::Store::named_reader) has taken and released one
     /// view. Names are below the store's number of slots. The entry outlives its writer.
     pub fn named(readers: impl IntoIterator<Item = u32>) -> Self {
-        Self { names: readers.into_iter().collect(), flags: Word::NAMED, ..Self::claims(0) }
+        Self {
+            names: readers.into_iter().collect(),
+            flags: Word::NAMED,
+            ..Self::claims(0)
+        }
     }
 
     /// For any number of views, until [`Writer::end_lease`](crate::Writer::end_lease), or until the
     /// writer is dropped or dies. It has no time to live unless one is given.
     pub fn lease() -> Self {
-        Self { flags: Word::LEASED | Word::BOUND, ttl: None, ..Self::claims(0) }
+        Self {
+            flags: Word::LEASED | Word::BOUND,
+            ttl: None,
+            ..Self::claims(0)
+        }
     }
 
     /// Voids whatever claims or lease are left this long after the reservation. Views stay valid.
     /// Claims get ten minutes unless this is called.
     pub fn ttl(self, ttl: Duration) -> Self {
-        Self { ttl: Some(ttl), ..self }
+        Self {
+            ttl: Some(ttl),
+            ..self
+        }
     }
 
     /// Waits for room until the deadline, rather than failing at once on a full store. In a
     /// dispatched round, it applies to all of that round.
     pub fn wait_for_space(self) -> Self {
-        Self { wait_for_space: true, ..self }
+        Self {
+            wait_for_space: true,
+            ..self
+        }
     }
 
     /// For a round's tasks, which mean nothing without the writer that collects their outcomes.
     #[cfg(feature = "dispatch")]
     pub(crate) fn tasks(count: u32) -> Self {
-        Self { flags: Word::NAMED | Word::BOUND, ttl: None, ..Self::named(0..count) }
+        Self {
+            flags: Word::NAMED | Word::BOUND,
+            ttl: None,
+            ..Self::named(0..count)
+        }
     }
 
     /// For a plan that rounds will link to.
     #[cfg(feature = "dispatch")]
     pub(crate) fn plan() -> Self {
-        Self { flags: Word::LEASED | Word::BOUND | Word::PLAN, ..Self::lease() }
+        Self {
+            flags: Word::LEASED | Word::BOUND | Word::PLAN,
+            ..Self::lease()
+        }
     }
 
     pub(crate) fn is_lease(&self) -> bool {
@@ -87,7 +108,9 @@ impl Keep {
                 "nobody could read this entry; give it a reader or a lease"
             ));
         }
-        self.names.iter().try_for_each(|name| check_name(*name, slots))
+        self.names
+            .iter()
+            .try_for_each(|name| check_name(*name, slots))
     }
 }
 

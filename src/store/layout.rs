@@ -70,7 +70,10 @@ impl KeyCell {
     #[inline]
     pub(super) fn load(&self) -> Key {
         let words = self.words.each_ref().map(|word| word.load(Relaxed));
-        Key { words, is_digest: self.is_digest.load(Relaxed) != 0 }
+        Key {
+            words,
+            is_digest: self.is_digest.load(Relaxed) != 0,
+        }
     }
 
     /// Compares in registers, which copying a whole key out first would not.
@@ -229,7 +232,11 @@ pub(super) fn store_bytes(cells: &[AtomicU64], bytes: &[u8]) {
 
 /// Relaxed: the caller has acquired the word that published them.
 pub(super) fn load_bytes(cells: &[AtomicU64], len: u64) -> Vec<u8> {
-    cells.iter().flat_map(|cell| cell.load(Relaxed).to_ne_bytes()).take(len as usize).collect()
+    cells
+        .iter()
+        .flat_map(|cell| cell.load(Relaxed).to_ne_bytes())
+        .take(len as usize)
+        .collect()
 }
 
 /// The indexes of the set bits in the `word_index`th word of a bitmap.

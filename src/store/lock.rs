@@ -33,7 +33,9 @@ impl Attachment {
         // Acquire: pairs with the release in `Locked::drop`. A dead holder's writes are ordered by
         // the kernel's release of its file lock instead.
         let lock = &self.segment.allocator().lock;
-        let taken = lock.compare_exchange(holder, token, Acquire, Relaxed).is_ok();
+        let taken = lock
+            .compare_exchange(holder, token, Acquire, Relaxed)
+            .is_ok();
         if taken {
             crash_point!("lock.taken");
         }

@@ -72,7 +72,11 @@ impl Store {
         let path = locate(name.as_ref())?;
         let file = file::open_trusted(&path, None).map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
-                error!(NotFound, "there is no store at {} to remove", path.display())
+                error!(
+                    NotFound,
+                    "there is no store at {} to remove",
+                    path.display()
+                )
             }
             _ => error,
         })?;
@@ -179,13 +183,19 @@ impl StoreOptions {
     /// How many entries there are, for live keys and tombstones. The default is 4,864, or one per
     /// 3 KiB of the store if that is fewer.
     pub fn entries(self, entries: u32) -> Self {
-        Self { entries: Some(entries), ..self }
+        Self {
+            entries: Some(entries),
+            ..self
+        }
     }
 
     /// How many readers, writers and inboxes can be attached at once. The default is 1,152, or one
     /// per 8 KiB of a store smaller than 9 MiB.
     pub fn slots(self, slots: u32) -> Self {
-        Self { slots: Some(slots), ..self }
+        Self {
+            slots: Some(slots),
+            ..self
+        }
     }
 
     /// The largest entry, in bytes. The default is 1 GiB.
@@ -197,19 +207,28 @@ impl StoreOptions {
     /// borrowed from the file system and returned when they are freed. The default is twice
     /// [`max_plan`](Self::max_plan); zero keeps the store within its size.
     pub fn max_overflow(self, max_overflow: u64) -> Self {
-        Self { max_overflow: Some(max_overflow), ..self }
+        Self {
+            max_overflow: Some(max_overflow),
+            ..self
+        }
     }
 
     /// Shares a new store with this group, and accepts another user's store that is shared with it.
     /// Whoever can write a store is trusted like a thread of this process.
     pub fn group(self, gid: u32) -> Self {
-        Self { group: Some(gid), ..self }
+        Self {
+            group: Some(gid),
+            ..self
+        }
     }
 
     /// Maps every page now rather than on first touch. It suits long-lived processes, and takes
     /// time in proportion to the store's size.
     pub fn prefault(self) -> Self {
-        Self { prefault: true, ..self }
+        Self {
+            prefault: true,
+            ..self
+        }
     }
 
     /// Creates a store. Nobody can see it half made, and a kill leaves nothing behind.
@@ -220,15 +239,23 @@ impl StoreOptions {
     pub fn create(&self, name: impl AsRef<Path>) -> Result<Store> {
         let path = locate(name.as_ref())?;
         let taken = || {
-            error!(AlreadyExists, "{} exists already; open it, or remove it first", path.display())
+            error!(
+                AlreadyExists,
+                "{} exists already; open it, or remove it first",
+                path.display()
+            )
         };
         if path.symlink_metadata().is_ok() {
             return Err(taken());
         }
         let limits_at = |size: u64| Limits {
             size,
-            entries: self.entries.map_or((size / (3 << 10)).clamp(16, 4864), u64::from),
-            slots: self.slots.map_or((size / (8 << 10)).clamp(16, 1152), u64::from),
+            entries: self
+                .entries
+                .map_or((size / (3 << 10)).clamp(16, 4864), u64::from),
+            slots: self
+                .slots
+                .map_or((size / (8 << 10)).clamp(16, 1152), u64::from),
             max_plan: self.max_plan,
             max_overflow: self.max_overflow.unwrap_or(self.max_plan.saturating_mul(2)),
         };
@@ -280,7 +307,10 @@ impl StoreOptions {
 
 fn locate(name: &Path) -> Result<PathBuf> {
     match name.as_os_str().as_bytes() {
-        [] => Err(error!(InvalidInput, "a store needs a name, or a path with a slash in it")),
+        [] => Err(error!(
+            InvalidInput,
+            "a store needs a name, or a path with a slash in it"
+        )),
         bytes if bytes.contains(&b'/') => std::path::absolute(name)
             .map_err(|e| Error::os(format_args!("resolve {}", name.display()), e)),
         _ => {

@@ -19,11 +19,18 @@ impl Segment {
         self.used_slots().filter_map(|slot| {
             let word = self.slot_word(slot);
             // Relaxed: written before the flag that `slot_word` has acquired.
-            let [origin, number] =
-                self.slots[slot].owned_session.each_ref().map(|part| part.load(Relaxed));
+            let [origin, number] = self.slots[slot]
+                .owned_session
+                .each_ref()
+                .map(|part| part.load(Relaxed));
             let session = Session::new(number).with_origin(origin);
-            word.has(SlotWord::OWNS)
-                .then(|| (slot, word, word.has(SlotWord::OWNS_SESSION).then_some(session)))
+            word.has(SlotWord::OWNS).then(|| {
+                (
+                    slot,
+                    word,
+                    word.has(SlotWord::OWNS_SESSION).then_some(session),
+                )
+            })
         })
     }
 
@@ -37,7 +44,10 @@ impl Segment {
     #[cold]
     fn all_owners_died(&self, key: Key) -> bool {
         let covers = |scope: Scope| scope.is_none_or(|session| key.session() == Some(session));
-        let mut owners = self.owners().filter(|(_, _, scope)| covers(*scope)).peekable();
+        let mut owners = self
+            .owners()
+            .filter(|(_, _, scope)| covers(*scope))
+            .peekable();
         owners.peek().is_some() && owners.all(|(_, word, _)| !word.has(SlotWord::DIRTY))
     }
 
@@ -52,8 +62,9 @@ impl Segment {
 
     /// Ends the ownerships that `ends` picks, unless their slots are reused meanwhile.
     fn depose(&self, ends: impl Fn(usize, SlotWord, Scope) -> bool) {
-        for (slot, word, _) in
-            self.owners().filter(|(slot, word, scope)| ends(*slot, *word, *scope))
+        for (slot, word, _) in self
+            .owners()
+            .filter(|(slot, word, scope)| ends(*slot, *word, *scope))
         {
             // Relaxed: clearing the flags publishes nothing.
             let _ = self.slots[slot].word.fetch_update(Relaxed, Relaxed, |now| {
@@ -85,7 +96,11 @@ impl Attachment {
             cell.store(part, Relaxed); // Published by the flag.
             crash_point!("owner.session");
         }
-        let flag = if scope.is_some() { SlotWord::OWNS_SESSION } else { SlotWord::OWNS_STORE };
+        let flag = if scope.is_some() {
+            SlotWord::OWNS_SESSION
+        } else {
+            SlotWord::OWNS_STORE
+        };
         record.word.fetch_or(flag, Release); // Pairs with `slot_word`.
         crash_point!("owner.set");
     }

@@ -83,7 +83,9 @@ impl Segment {
         let link = self.ledgers[index].bucket.load(Relaxed) as usize;
         let bucket = self.buckets.get(link.wrapping_sub(1))?;
         cache::will_write(bucket);
-        let first = self.entries.get((bucket.head.load(Relaxed) as usize).wrapping_sub(1))?;
+        let first = self
+            .entries
+            .get((bucket.head.load(Relaxed) as usize).wrapping_sub(1))?;
         cache::will_read(&first.next);
         Some(())
     }

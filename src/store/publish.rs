@@ -33,7 +33,14 @@ pub(crate) struct Request<'a> {
 impl<'a> Request<'a> {
     #[inline(always)]
     pub(crate) fn new(key: Key, len: usize, tag: Tag, keep: &'a Keep) -> Self {
-        Self { key, len: len as u64, tag, keep, plan: None, may_overflow: true }
+        Self {
+            key,
+            len: len as u64,
+            tag,
+            keep,
+            plan: None,
+            may_overflow: true,
+        }
     }
 }
 
@@ -57,7 +64,11 @@ impl Attachment {
         if let Some(tombstone) = replaced {
             segment.unlink(tombstone);
         }
-        let round = if request.plan.is_some() { Word::ROUND } else { 0 };
+        let round = if request.plan.is_some() {
+            Word::ROUND
+        } else {
+            0
+        };
         let now_ms = self.clock.now_ms();
         let pin = self.begin_entry(index, request.keep.flags | round, now_ms);
 
@@ -72,8 +83,12 @@ impl Attachment {
         entry.len.store(extent.len, Relaxed);
         entry.tag.store(request.tag.0, Relaxed);
         segment.ledgers[index].created_at_ms.store(now_ms, Relaxed);
-        entry.expires_at_ms.store(keep.ttl.map_or(0, expiry), Relaxed);
-        segment.ledgers[index].incarnation.store(self.incarnation, Relaxed);
+        entry
+            .expires_at_ms
+            .store(keep.ttl.map_or(0, expiry), Relaxed);
+        segment.ledgers[index]
+            .incarnation
+            .store(self.incarnation, Relaxed);
         entry.claims.store(keep.claims, Relaxed);
         if !keep.names.is_empty() {
             let bits = segment.bits(index);
@@ -91,7 +106,9 @@ impl Attachment {
         crash_point!("reserve.written");
 
         // Nobody but our reaper changes an INIT word. Release: pairs with `Segment::word`.
-        entry.word.store(segment.word(index).with_state(State::Reserved).0, Release);
+        entry
+            .word
+            .store(segment.word(index).with_state(State::Reserved).0, Release);
         crash_point!("reserve.reserved");
         segment.link(index, request.key);
         Ok(pin)
@@ -159,7 +176,9 @@ impl Segment {
     #[inline(always)]
     pub(crate) fn check_unused(&self, key: Key) -> Result<Option<usize>> {
         let found = if key.is_digest { None } else { self.find(key)? };
-        let Some((index, word)) = found else { return Ok(None) };
+        let Some((index, word)) = found else {
+            return Ok(None);
+        };
         if word.is_open() {
             return Err(duplicate(key, "is in the store already"));
         }

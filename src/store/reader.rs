@@ -45,7 +45,10 @@ pub struct Reader {
 impl Reader {
     pub(super) fn attach(segment: &Arc<Segment>, name: Option<u32>) -> Result<Self> {
         name.map_or(Ok(()), |name| check_name(name, segment.slots.len()))?;
-        Ok(Self { attachment: Attachment::new(segment, Purpose::Reader)?, name })
+        Ok(Self {
+            attachment: Attachment::new(segment, Purpose::Reader)?,
+            name,
+        })
     }
 
     /// Takes a view if `key` is published. For an entry in the arena, that and the release make no
@@ -58,7 +61,10 @@ impl Reader {
             return Ok(Some(view));
         }
         self.attachment.sweep_if_due();
-        if self.attachment.arm(Some(self.attachment.segment.bucket_of(key))) {
+        if self
+            .attachment
+            .arm(Some(self.attachment.segment.bucket_of(key)))
+        {
             return self.acquire(key);
         }
         Ok(None)
@@ -78,7 +84,9 @@ impl Reader {
                 return Ok(view);
             }
             if let Some(ticket) = ticket.take() {
-                let slice = deadline.slice(WAIT_SLICE).ok_or_else(|| self.timed_out(key))?;
+                let slice = deadline
+                    .slice(WAIT_SLICE)
+                    .ok_or_else(|| self.timed_out(key))?;
                 let waking = attachment.before_sleep(signal);
                 signal.sleep(ticket, slice);
                 waking.prefetch();
@@ -113,7 +121,9 @@ impl Reader {
                 }
             }
             self.attachment.sweep_if_due();
-            let slice = deadline.slice(WAIT_SLICE).ok_or_else(|| self.timed_out(key))?;
+            let slice = deadline
+                .slice(WAIT_SLICE)
+                .ok_or_else(|| self.timed_out(key))?;
             if interval.is_zero() {
                 std::hint::spin_loop();
             } else {
@@ -179,7 +189,10 @@ impl Reader {
     /// After a miss and its owner's death. The owner may have published between the two.
     #[cold]
     fn find_after_death(&self, key: Key) -> Result<(usize, Word)> {
-        self.attachment.segment.find(key)?.ok_or_else(|| writer_died(key))
+        self.attachment
+            .segment
+            .find(key)?
+            .ok_or_else(|| writer_died(key))
     }
 
     /// After an entry had no claim for this reader, looks for another with the same digest that has.
@@ -205,9 +218,15 @@ impl Reader {
         match self.name {
             _ if !word.has(Word::NAMED) => consumed(key),
             Some(name) => {
-                error!(Consumed, "reader {name}'s claim on {key} is spent, or it never had one")
+                error!(
+                    Consumed,
+                    "reader {name}'s claim on {key} is spent, or it never had one"
+                )
             }
-            None => error!(Consumed, "{key} is kept for named readers; attach as one of them"),
+            None => error!(
+                Consumed,
+                "{key} is kept for named readers; attach as one of them"
+            ),
         }
     }
 
@@ -215,7 +234,10 @@ impl Reader {
     fn timed_out(&self, key: Key) -> Error {
         match self.attachment.segment.find(key) {
             Ok(Some(_)) => {
-                error!(TimedOut, "timed out waiting for {key}: its writer is still filling it")
+                error!(
+                    TimedOut,
+                    "timed out waiting for {key}: its writer is still filling it"
+                )
             }
             _ => error!(
                 TimedOut,
@@ -242,7 +264,9 @@ impl Attachment {
 impl Drop for Waiting<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.0.segment.slots[self.0.slot].waiting_since_ms.store(0, Relaxed);
+        self.0.segment.slots[self.0.slot]
+            .waiting_since_ms
+            .store(0, Relaxed);
         crash_point!("wait.ended");
     }
 }

@@ -28,7 +28,9 @@ impl Segment {
         let swept_at = &self.status().swept_at_ms;
         let (then, now) = (swept_at.load(Relaxed), clock.now_ms());
         let due = now.abs_diff(then) >= interval.as_millis() as u64
-            && swept_at.compare_exchange(then, now, Relaxed, Relaxed).is_ok();
+            && swept_at
+                .compare_exchange(then, now, Relaxed, Relaxed)
+                .is_ok();
         if due {
             crash_point!("sweep.claimed");
             self.sweep(clock);
@@ -69,7 +71,9 @@ impl Segment {
     fn reap(&self, slot: usize) {
         // The shared lock lets other reapers in, but keeps a new owner out until the slowest has
         // finished. Merely probing would let a stopped reaper resume and clear that owner's bits.
-        let lock = Life::begin(&self.file, |locker| locker.try_lock(slot as u64, Mode::Shared));
+        let lock = Life::begin(&self.file, |locker| {
+            locker.try_lock(slot as u64, Mode::Shared)
+        });
         let Ok((_lock, true)) = lock else { return };
         crash_point!("reap.locked");
         let word = self.slot_word(slot);
@@ -117,7 +121,8 @@ impl Segment {
                 }
             }
         }
-        self.used_slots().for_each(|inbox| self.orphan_task(inbox, slot));
+        self.used_slots()
+            .for_each(|inbox| self.orphan_task(inbox, slot));
     }
 
     /// Expires what is due, and finishes whatever a kill left between two steps.

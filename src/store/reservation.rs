@@ -40,7 +40,11 @@ pub struct Reservation {
 impl Reservation {
     #[inline(always)]
     pub(super) fn new(key: Key, room: Unpublished) -> Self {
-        Self { key, filled: 0, room }
+        Self {
+            key,
+            filled: 0,
+            room,
+        }
     }
 
     /// How many bytes are still to be written.
@@ -77,9 +81,14 @@ impl Reservation {
     #[inline(always)]
     pub(crate) fn unfilled(&mut self, len: usize) -> Result<&mut [u8]> {
         let remaining = self.remaining();
-        self.room.bytes()?[self.filled..].get_mut(..len).ok_or_else(|| {
-            error!(InvalidInput, "cannot write {len} bytes to a reservation with {remaining} left")
-        })
+        self.room.bytes()?[self.filled..]
+            .get_mut(..len)
+            .ok_or_else(|| {
+                error!(
+                    InvalidInput,
+                    "cannot write {len} bytes to a reservation with {remaining} left"
+                )
+            })
     }
 
     /// Counts the first `len` bytes of `unfilled` as written.

@@ -105,7 +105,12 @@ impl Segment {
             error!(Damaged, "the store's tables do not fit its header")
         }
 
-        let control = Arc::new(Mapping::new(&file, 0, geometry.arena as usize, Access::Write)?);
+        let control = Arc::new(Mapping::new(
+            &file,
+            0,
+            geometry.arena as usize,
+            Access::Write,
+        )?);
         if prefault {
             control.prefault();
         }
@@ -162,7 +167,10 @@ impl Segment {
     #[inline]
     pub(super) fn used_slots(&self) -> std::ops::Range<usize> {
         // Relaxed: a slot raises it before doing anything that another process could react to.
-        0..self.slots.len().min(self.status().slots_used.load(Relaxed) as usize)
+        0..self
+            .slots
+            .len()
+            .min(self.status().slots_used.load(Relaxed) as usize)
     }
 
     pub(super) fn slot_word(&self, slot: usize) -> SlotWord {
@@ -174,7 +182,11 @@ impl Segment {
     #[inline]
     pub(crate) fn check_present(&self) -> Result<()> {
         // Relaxed: the flag guards no data, and sleepers are ordered by their signal's fences.
-        if self.status().removed.load(Relaxed) == 0 { Ok(()) } else { Err(self.removed()) }
+        if self.status().removed.load(Relaxed) == 0 {
+            Ok(())
+        } else {
+            Err(self.removed())
+        }
     }
 
     #[cold]
@@ -190,7 +202,10 @@ impl Segment {
     #[cold]
     pub(super) fn damaged(&self, what: &str) -> Error {
         let path = self.path.display();
-        error!(Damaged, "the store {path} is damaged: {what}; remove it and create it again")
+        error!(
+            Damaged,
+            "the store {path} is damaged: {what}; remove it and create it again"
+        )
     }
 }
 
@@ -200,7 +215,12 @@ pub(super) fn map_arena(
     access: Access,
     prefault: bool,
 ) -> Result<Mapping> {
-    let arena = Mapping::new(file, geometry.arena, geometry.arena_bytes() as usize, access)?;
+    let arena = Mapping::new(
+        file,
+        geometry.arena,
+        geometry.arena_bytes() as usize,
+        access,
+    )?;
     arena.prefer_huge_pages();
     if prefault {
         arena.prefault();

@@ -86,8 +86,9 @@ impl Signal {
             return 0;
         }
         // Clears the flags and counts one. Relaxed: the fences order everything else.
-        let (Ok(before) | Err(before)) =
-            self.word.fetch_update(Relaxed, Relaxed, |word| Some((word | FLAGS).wrapping_add(1)));
+        let (Ok(before) | Err(before)) = self.word.fetch_update(Relaxed, Relaxed, |word| {
+            Some((word | FLAGS).wrapping_add(1))
+        });
         crash_point!("signal.cleared");
         before
     }

@@ -132,7 +132,9 @@ impl Segment {
         let (mut entries, mut used_bytes, mut overflow_bytes) = (Vec::new(), 0_u64, 0_u64);
         for index in 0..self.entries.len() {
             let (word, extent) = (self.word(index), self.extent(index));
-            let Some(entry) = self.entry_stat(index, word, clock) else { continue };
+            let Some(entry) = self.entry_stat(index, word, clock) else {
+                continue;
+            };
             used_bytes = used_bytes.saturating_add(self.footprint(extent));
             if self.is_overflow(extent) {
                 overflow_bytes = overflow_bytes.saturating_add(self.footprint(extent));
@@ -178,14 +180,20 @@ impl Segment {
             _ => return None,
         };
         let entry = &self.entries[index];
-        let plan = self.entries.get((self.plans[index].load(Relaxed) as usize).wrapping_sub(1));
+        let plan = self
+            .entries
+            .get((self.plans[index].load(Relaxed) as usize).wrapping_sub(1));
         let expires_at_ms = entry.expires_at_ms.load(Relaxed);
         let stat = EntryStat {
             key: entry.key.load(),
             bytes: entry.len.load(Relaxed),
             state,
             holders: self.holder_slots(index).collect(),
-            claims_left: if word.is_open() { self.claims_left(index, word) } else { 0 },
+            claims_left: if word.is_open() {
+                self.claims_left(index, word)
+            } else {
+                0
+            },
             leased: word.is_open() && word.has(Word::LEASED),
             plan: plan.map(|plan| plan.key.load()),
             age: clock.since(self.ledgers[index].created_at_ms.load(Relaxed)),

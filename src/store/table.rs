@@ -55,7 +55,9 @@ impl Segment {
             // Acquire, here and on `next`: pairs with the releases in `link` and `unlink`.
             let mut link = bucket.head.load(Acquire) as usize;
             for _ in 0..self.entries.len() {
-                let Some(entry) = self.entries.get(link.wrapping_sub(1)) else { break };
+                let Some(entry) = self.entries.get(link.wrapping_sub(1)) else {
+                    break;
+                };
                 // Whoever looks an entry up is about to pin it.
                 cache::will_write(&entry.word);
                 let word = self.word(link - 1);
@@ -68,7 +70,11 @@ impl Segment {
             // new fields, this load sees the bump that came before them.
             fence(Acquire);
             if bucket.sequence.load(Relaxed) == sequence {
-                return if link == 0 { Ok(None) } else { Err(self.damaged("a chain is broken")) };
+                return if link == 0 {
+                    Ok(None)
+                } else {
+                    Err(self.damaged("a chain is broken"))
+                };
             }
         }
     }
@@ -94,7 +100,9 @@ impl Segment {
     pub(super) fn unlink(&self, index: usize) {
         let (entry, ledger) = (&self.entries[index], &self.ledgers[index]);
         let link = ledger.bucket.load(Relaxed) as usize;
-        let Some(bucket) = self.buckets.get(link.wrapping_sub(1)) else { return };
+        let Some(bucket) = self.buckets.get(link.wrapping_sub(1)) else {
+            return;
+        };
         let (mut previous, mut marks) = (&bucket.head, 0);
         for _ in 0..self.entries.len() {
             let mut link = previous.load(Relaxed);
@@ -103,14 +111,18 @@ impl Segment {
                 previous.store(link, Release); // Pairs with `find_where`.
                 crash_point!("unlink.chain");
             }
-            let Some(other) = self.entries.get((link as usize).wrapping_sub(1)) else { break };
+            let Some(other) = self.entries.get((link as usize).wrapping_sub(1)) else {
+                break;
+            };
             marks |= other.mark.load(Relaxed);
             previous = &other.next;
         }
         bucket.marks.store(marks, Relaxed); // Drops only marks that no entry of the chain has.
         crash_point!("unlink.unmarked");
         // Release: pairs with the first load in `find_where`.
-        bucket.sequence.store(bucket.sequence.load(Relaxed).wrapping_add(1), Release);
+        bucket
+            .sequence
+            .store(bucket.sequence.load(Relaxed).wrapping_add(1), Release);
         crash_point!("unlink.sequence");
         ledger.bucket.store(0, Relaxed);
         crash_point!("unlink.done");

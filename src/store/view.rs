@@ -39,7 +39,10 @@ pub struct View {
 impl View {
     #[inline(always)]
     pub(super) fn open(key: Key, pin: Pin) -> Result<Self> {
-        Ok(Self { key, published: Published::open(pin)? })
+        Ok(Self {
+            key,
+            published: Published::open(pin)?,
+        })
     }
 
     #[inline]
@@ -94,7 +97,10 @@ impl View {
     /// `WrongType` otherwise.
     #[inline]
     pub fn plan(&self) -> Result<PlanView<'_>> {
-        self.published.plan().unwrap_or_else(|| self.expect(Tag::PLAN, "a plan")).map(PlanView)
+        self.published
+            .plan()
+            .unwrap_or_else(|| self.expect(Tag::PLAN, "a plan"))
+            .map(PlanView)
     }
 
     /// The round, if the entry was dispatched by a coordinator.
@@ -129,7 +135,10 @@ impl View {
         attachment.check_process()?;
         let word = attachment.segment.word(index);
         if word.cause().is_verdict() || word.cause() == Cause::WriterDied {
-            return attachment.segment.epitaph(index, word, self.key).map_or(Ok(()), Err);
+            return attachment
+                .segment
+                .epitaph(index, word, self.key)
+                .map_or(Ok(()), Err);
         }
         Ok(())
     }

@@ -54,7 +54,10 @@ impl Cause {
 
     /// Whether a new publish may take the key.
     pub(super) fn is_replaceable(self) -> bool {
-        matches!(self, Self::Blank | Self::Withdrawn | Self::WriterDied | Self::Abandoned)
+        matches!(
+            self,
+            Self::Blank | Self::Withdrawn | Self::WriterDied | Self::Abandoned
+        )
     }
 
     /// Whether it is final. A cancel replaces any other, so that those who still hold a view of a
@@ -94,7 +97,10 @@ impl Word {
 
     #[inline]
     pub(super) fn cause(self) -> Cause {
-        Cause::ALL.get((self.0 >> 3 & 15) as usize).copied().unwrap_or(Cause::Blank)
+        Cause::ALL
+            .get((self.0 >> 3 & 15) as usize)
+            .copied()
+            .unwrap_or(Cause::Blank)
     }
 
     #[inline]

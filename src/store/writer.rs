@@ -65,8 +65,9 @@ impl Writer {
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
         let deadline = deadline.into();
-        content
-            .lend_payload(Private, |payload| self.publish_payload(key, payload, &keep, deadline))?
+        content.lend_payload(Private, |payload| {
+            self.publish_payload(key, payload, &keep, deadline)
+        })?
     }
 
     fn publish_payload(
@@ -105,7 +106,9 @@ impl Writer {
                 Err(error) if error.kind() == ErrorKind::Full => error,
                 done => return done,
             };
-            let Some(slice) = deadline.slice(WAIT_SLICE).filter(|_| request.keep.wait_for_space)
+            let Some(slice) = deadline
+                .slice(WAIT_SLICE)
+                .filter(|_| request.keep.wait_for_space)
             else {
                 self.count_refusal();
                 return Err(full);
@@ -131,7 +134,9 @@ impl Writer {
         segment.check_size(request.key, request.len)?;
         let mut is_retry = false;
         let pin = loop {
-            let inserted = self.attachment.insert(&self.attachment.lock(deadline)?, request);
+            let inserted = self
+                .attachment
+                .insert(&self.attachment.lock(deadline)?, request);
             match inserted {
                 // The room, or the key, may be held by a process that has just died.
                 Err(error) if !is_retry && self.swept_after(error.kind(), request.key) => {
@@ -159,10 +164,15 @@ impl Writer {
             ErrorKind::AlreadyExists => {
                 let orphaned = |(index, word): (usize, Word)| {
                     // Relaxed: a stale value only costs a sweep.
-                    !segment
-                        .is_alive(word.writer(), segment.ledgers[index].incarnation.load(Relaxed))
+                    !segment.is_alive(
+                        word.writer(),
+                        segment.ledgers[index].incarnation.load(Relaxed),
+                    )
                 };
-                if segment.find(key).is_ok_and(|found| found.is_some_and(orphaned)) {
+                if segment
+                    .find(key)
+                    .is_ok_and(|found| found.is_some_and(orphaned))
+                {
                     segment.sweep(clock);
                 }
                 // Even without that: another process may have swept since the refusal.
@@ -173,7 +183,11 @@ impl Writer {
     }
 
     pub(crate) fn count_refusal(&self) {
-        self.attachment.segment.totals().refused.fetch_add(1, Relaxed); // A statistic.
+        self.attachment
+            .segment
+            .totals()
+            .refused
+            .fetch_add(1, Relaxed); // A statistic.
         crash_point!("publish.refused");
     }
 
@@ -202,7 +216,8 @@ impl Writer {
         deadline: Deadline,
     ) -> Result<()> {
         let segment = self.enter()?;
-        self.attachment.condemn(&self.attachment.lock(deadline)?, key, cause, reason)?;
+        self.attachment
+            .condemn(&self.attachment.lock(deadline)?, key, cause, reason)?;
         // If the file was deleted, the readers may be in a new store, and hear nothing of this.
         segment.notice_removal();
         segment.check_present()
@@ -250,7 +265,13 @@ impl Writer {
                 && segment.has_claim(index, word, reader)
         })?;
         Ok(found.is_some_and(|(index, word)| {
-            self.revoke_claim(EntryRef { index, generation: word.generation() }, reader)
+            self.revoke_claim(
+                EntryRef {
+                    index,
+                    generation: word.generation(),
+                },
+                reader,
+            )
         }))
     }
 
@@ -271,8 +292,16 @@ impl Writer {
         let leased = |_, word: Word| {
             word.is_open() && word.has(Word::LEASED) && word.writer() == self.attachment.slot
         };
-        let Some((index, word)) = segment.find_where(key, leased)? else { return Ok(false) };
-        segment.close_if_open(EntryRef { index, generation: word.generation() }, Cause::LeaseEnded);
+        let Some((index, word)) = segment.find_where(key, leased)? else {
+            return Ok(false);
+        };
+        segment.close_if_open(
+            EntryRef {
+                index,
+                generation: word.generation(),
+            },
+            Cause::LeaseEnded,
+        );
         Ok(true)
     }
 
@@ -309,7 +338,9 @@ impl Segment {
     /// The most that an entry could have even in an empty store.
     pub(super) fn max_plan(&self) -> u64 {
         let limits = self.geometry.limits;
-        limits.max_plan.min(self.geometry.arena_bytes().max(limits.max_overflow))
+        limits
+            .max_plan
+            .min(self.geometry.arena_bytes().max(limits.max_overflow))
     }
 
     #[inline(always)]
@@ -318,7 +349,11 @@ impl Segment {
         if len <= limit {
             return Ok(());
         }
-        let what = if key.is_digest { "the plan".into() } else { key.of_round().to_string() };
+        let what = if key.is_digest {
+            "the plan".into()
+        } else {
+            key.of_round().to_string()
+        };
         Err(error!(
             TooLarge,
             "{what} is {len} bytes, over the store's limit of {limit}; create the store with higher \
@@ -328,7 +363,10 @@ impl Segment {
 
     /// The cancel or failure that `key` has met, if any.
     pub(crate) fn verdict(&self, key: Key) -> Option<crate::Error> {
-        let (index, word) = self.find(key).ok()?.filter(|(_, word)| word.cause().is_verdict())?;
+        let (index, word) = self
+            .find(key)
+            .ok()?
+            .filter(|(_, word)| word.cause().is_verdict())?;
         self.epitaph(index, word, key)
     }
 

@@ -29,7 +29,11 @@ impl Bell {
         crash_point!("bell.made");
         let bell = Self::open(path)?;
         if file::metadata(&bell.0)?.uid() != geteuid().as_raw() {
-            return Err(error!(Denied, "another user replaced the doorbell {}", path.display()));
+            return Err(error!(
+                Denied,
+                "another user replaced the doorbell {}",
+                path.display()
+            ));
         }
         file::share(&bell.0, group)?;
         Ok(bell)
@@ -41,7 +45,11 @@ impl Bell {
             .open(path)
             .map_err(|e| Error::os(format_args!("open the doorbell {}", path.display()), e))?;
         if !file::metadata(&pipe)?.file_type().is_fifo() {
-            return Err(error!(Denied, "{} is not a doorbell; remove it", path.display()));
+            return Err(error!(
+                Denied,
+                "{} is not a doorbell; remove it",
+                path.display()
+            ));
         }
         Ok(Self(pipe))
     }
@@ -53,7 +61,10 @@ impl Bell {
 
     pub(crate) fn clear(&self) {
         let mut rings = [0; 256];
-        while (&self.0).read(&mut rings).is_ok_and(|count| count == rings.len()) {}
+        while (&self.0)
+            .read(&mut rings)
+            .is_ok_and(|count| count == rings.len())
+        {}
     }
 }
 

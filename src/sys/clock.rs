@@ -28,7 +28,9 @@ impl Clock {
     pub(crate) fn new() -> Self {
         // A kernel without time namespaces has no such file, and no offset.
         let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
-        Self { offset_ms: monotonic_offset_ms(&offsets).unwrap_or(0) }
+        Self {
+            offset_ms: monotonic_offset_ms(&offsets).unwrap_or(0),
+        }
     }
 
     /// Never zero, which shared timestamps use for "none".
@@ -38,7 +40,9 @@ impl Clock {
             return 1; // The model replays each execution, so time must not steer it.
         }
         let now = clock_gettime(ClockId::MonotonicCoarse);
-        (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).saturating_sub(self.offset_ms).max(1) as u64
+        (now.tv_sec * 1000 + now.tv_nsec / 1_000_000)
+            .saturating_sub(self.offset_ms)
+            .max(1) as u64
     }
 
     /// The time since `then_ms`, a reading of any process's clock.
@@ -74,25 +78,40 @@ impl Throttle {
 }
 
 fn monotonic_offset_ms(offsets: &str) -> Option<i64> {
-    let mut fields = offsets.split_whitespace().skip_while(|field| *field != "monotonic").skip(1);
+    let mut fields = offsets
+        .split_whitespace()
+        .skip_while(|field| *field != "monotonic")
+        .skip(1);
     let seconds: i64 = fields.next()?.parse().ok()?;
     let nanoseconds: i64 = fields.next()?.parse().ok()?;
-    Some(seconds.saturating_mul(1000).saturating_add(nanoseconds / 1_000_000))
+    Some(
+        seconds
+            .saturating_mul(1000)
+            .saturating_add(nanoseconds / 1_000_000),
+    )
 }
 
 #[test]
 fn a_negative_offset_keeps_its_positive_fraction() {
-    assert_eq!(monotonic_offset_ms("monotonic  -5  250000000\nboottime 9 0\n"), Some(-4750));
+    assert_eq!(
+        monotonic_offset_ms("monotonic  -5  250000000\nboottime 9 0\n"),
+        Some(-4750)
+    );
 }
 
 #[cfg(not(loom))]
 #[test]
 fn a_throttle_skips_work_only_within_both_of_its_limits() {
-    let (throttle, long, runs) =
-        (Throttle::default(), Duration::from_secs(1 << 32), std::cell::Cell::new(0));
-    for (pause, lag, expected) in
-        [(Duration::ZERO, long, 1), (long, Duration::ZERO, 2), (long, long, 2)]
-    {
+    let (throttle, long, runs) = (
+        Throttle::default(),
+        Duration::from_secs(1 << 32),
+        std::cell::Cell::new(0),
+    );
+    for (pause, lag, expected) in [
+        (Duration::ZERO, long, 1),
+        (long, Duration::ZERO, 2),
+        (long, long, 2),
+    ] {
         throttle.run(pause, lag, || runs.set(runs.get() + 1));
         assert_eq!(runs.get(), expected);
     }

@@ -15,12 +15,19 @@ static TRAP: Mutex<Option<Trap>> = Mutex::new(None);
 
 /// Makes this process raise `signal`, once, at `point`, after passing it `passes` times.
 pub fn arm(point: &str, signal: i32, passes: u32) {
-    *unpoisoned(TRAP.lock()) = Some(Trap { point: point.into(), signal, passes, trail: vec![] });
+    *unpoisoned(TRAP.lock()) = Some(Trap {
+        point: point.into(),
+        signal,
+        passes,
+        trail: vec![],
+    });
 }
 
 /// Undoes [`arm`], and returns the points passed since, in order; none if the signal was raised.
 pub fn disarm() -> Vec<&'static str> {
-    unpoisoned(TRAP.lock()).take().map_or_else(Vec::new, |trap| trap.trail)
+    unpoisoned(TRAP.lock())
+        .take()
+        .map_or_else(Vec::new, |trap| trap.trail)
 }
 
 pub(crate) fn reach(point: &'static str) {

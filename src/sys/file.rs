@@ -26,16 +26,17 @@ pub(super) fn read_write() -> OpenOptions {
 
 /// Makes a file in `dir` that has no name yet, so that a kill leaves nothing: `O_TMPFILE`.
 pub(crate) fn create_unnamed(dir: &Path, group: Option<u32>) -> Result<File> {
-    let file =
-        read_write().custom_flags(libc::O_TMPFILE).mode(0o600).open(dir).map_err(|e| {
-            match e.raw_os_error() {
-                Some(libc::EOPNOTSUPP | libc::EISDIR) => error!(
-                    Unsupported,
-                    "{} does not support O_TMPFILE; put the store on a tmpfs, such as /dev/shm",
-                    dir.display()
-                ),
-                _ => Error::os(format_args!("create a store in {}", dir.display()), e),
-            }
+    let file = read_write()
+        .custom_flags(libc::O_TMPFILE)
+        .mode(0o600)
+        .open(dir)
+        .map_err(|e| match e.raw_os_error() {
+            Some(libc::EOPNOTSUPP | libc::EISDIR) => error!(
+                Unsupported,
+                "{} does not support O_TMPFILE; put the store on a tmpfs, such as /dev/shm",
+                dir.display()
+            ),
+            _ => Error::os(format_args!("create a store in {}", dir.display()), e),
         })?;
     share(&file, group)?;
     Ok(file)
@@ -62,13 +63,18 @@ pub(crate) fn link(file: &File, path: &Path) -> Result<bool> {
     match linkat(CWD, proc_path(file), CWD, path, AtFlags::SYMLINK_FOLLOW) {
         Ok(()) => Ok(true),
         Err(Errno::EXIST) => Ok(false),
-        Err(e) => Err(Error::os(format_args!("link {} (is /proc mounted?)", path.display()), e)),
+        Err(e) => Err(Error::os(
+            format_args!("link {} (is /proc mounted?)", path.display()),
+            e,
+        )),
     }
 }
 
 /// Opens the same file as a new open file description, even if it has lost its name.
 pub(super) fn reopen(file: &File) -> Result<File> {
-    read_write().open(proc_path(file)).map_err(|e| Error::os("reopen the store through /proc", e))
+    read_write()
+        .open(proc_path(file))
+        .map_err(|e| Error::os("reopen the store through /proc", e))
 }
 
 fn proc_path(file: &File) -> String {
@@ -80,14 +86,17 @@ pub(crate) fn open_trusted(path: &Path, group: Option<u32>) -> Result<File> {
     let shown = path.display();
     let refuse = |why: &str| error!(Denied, "refusing {shown}: {why}");
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
-    let file = read_write().custom_flags(flags).open(path).map_err(|e| match e.raw_os_error() {
-        Some(libc::ENOENT) => error!(NotFound, "there is no store at {shown}; create it first"),
-        Some(libc::ELOOP) => refuse("it is a symbolic link; name the store itself"),
-        Some(libc::EACCES) => {
-            refuse("permission denied; run as its owner, or share it with a group")
-        }
-        _ => Error::os(format_args!("open {shown}"), e),
-    })?;
+    let file = read_write()
+        .custom_flags(flags)
+        .open(path)
+        .map_err(|e| match e.raw_os_error() {
+            Some(libc::ENOENT) => error!(NotFound, "there is no store at {shown}; create it first"),
+            Some(libc::ELOOP) => refuse("it is a symbolic link; name the store itself"),
+            Some(libc::EACCES) => {
+                refuse("permission denied; run as its owner, or share it with a group")
+            }
+            _ => Error::os(format_args!("open {shown}"), e),
+        })?;
     let found = metadata(&file)?;
     if !found.is_file() {
         return Err(refuse("it is not a regular file; choose another name"));
@@ -100,13 +109,16 @@ pub(crate) fn open_trusted(path: &Path, group: Option<u32>) -> Result<File> {
         )));
     }
     if found.mode() & 0o002 != 0 {
-        return Err(refuse("every user may write to it; remove it and create it again"));
+        return Err(refuse(
+            "every user may write to it; remove it and create it again",
+        ));
     }
     Ok(file)
 }
 
 pub(crate) fn metadata(file: &File) -> Result<Metadata> {
-    file.metadata().map_err(|e| Error::os("examine the store's file", e))
+    file.metadata()
+        .map_err(|e| Error::os("examine the store's file", e))
 }
 
 /// Whether the file has lost its last name.
@@ -142,7 +154,12 @@ pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
             }
             Err(Errno::INTR) => {}
             Err(Errno::NOSPC | Errno::DQUOT | Errno::NOMEM) => return Err(no_room(len, free)),
-            Err(e) => return Err(Error::os(format_args!("reserve {len} bytes for the store"), e)),
+            Err(e) => {
+                return Err(Error::os(
+                    format_args!("reserve {len} bytes for the store"),
+                    e,
+                ));
+            }
         }
     }
     Ok(())
@@ -151,7 +168,11 @@ pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
 /// Fails if the file system plainly lacks `len` bytes. Returns what it has, if it has a limit.
 pub(crate) fn check_room(file: &File, len: u64) -> Result<Option<u64>> {
     let free = free_bytes(file);
-    if free.is_some_and(|free| free < len) { Err(no_room(len, free)) } else { Ok(free) }
+    if free.is_some_and(|free| free < len) {
+        Err(no_room(len, free))
+    } else {
+        Ok(free)
+    }
 }
 
 fn no_room(len: u64, free: Option<u64>) -> Error {

@@ -16,7 +16,10 @@ pub(crate) struct ForkGuard(MmapRaw);
 
 impl ForkGuard {
     pub(crate) fn new() -> Result<Self> {
-        let page = MmapOptions::new().len(1).map_anon().map_err(|e| Error::os("map a page", e))?;
+        let page = MmapOptions::new()
+            .len(1)
+            .map_anon()
+            .map_err(|e| Error::os("map a page", e))?;
         let page = MmapRaw::from(page);
         // SAFETY: the range is this function's own private mapping.
         if unsafe { libc::madvise(page.as_mut_ptr().cast(), 1, libc::MADV_WIPEONFORK) } != 0 {
@@ -58,13 +61,20 @@ impl ForkGuard {
 
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        if self.inherited() { Err(inherited()) } else { Ok(()) }
+        if self.inherited() {
+            Err(inherited())
+        } else {
+            Ok(())
+        }
     }
 }
 
 #[cold]
 fn inherited() -> Error {
-    error!(Forked, "this handle was inherited through fork; make a new one in the child")
+    error!(
+        Forked,
+        "this handle was inherited through fork; make a new one in the child"
+    )
 }
 
 struct Gate {
@@ -131,7 +141,12 @@ pub(crate) fn without_fork<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     unsafe { libc::pthread_once(GATE.once.get(), register) };
     match GATE.registered.load(Relaxed) {
         0 => {}
-        code => return Err(Error::os("watch for fork", std::io::Error::from_raw_os_error(code))),
+        code => {
+            return Err(Error::os(
+                "watch for fork",
+                std::io::Error::from_raw_os_error(code),
+            ));
+        }
     }
     close_gate();
     let _reopen = Reopen;

@@ -36,5 +36,8 @@ pub(crate) fn wake_all(word: &AtomicU32, bits: NonZeroU32) {
 
 #[inline]
 fn timespec(time: Duration) -> Timespec {
-    Timespec { tv_sec: time.as_secs() as i64, tv_nsec: time.subsec_nanos().into() }
+    Timespec {
+        tv_sec: time.as_secs() as i64,
+        tv_nsec: time.subsec_nanos().into(),
+    }
 }

@@ -69,7 +69,13 @@ impl Life {
                 .and_then(|anchor| anchor.advise(Advice::DontFork).map(|()| anchor))
                 .map_err(|e| Error::os("map a page of the store", e))?;
             let chosen = choose(&locker)?;
-            Ok((Self { anchor: ManuallyDrop::new(anchor), fork }, chosen))
+            Ok((
+                Self {
+                    anchor: ManuallyDrop::new(anchor),
+                    fork,
+                },
+                chosen,
+            ))
         })
     }
 }

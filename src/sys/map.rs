@@ -41,7 +41,12 @@ impl Mapping {
                 Access::Read => options.map_raw_read_only(file),
                 Access::Write => options.map_raw(file),
             };
-            return Ok(Self { raw: raw.map_err(failed)?, skip: 0, len, access });
+            return Ok(Self {
+                raw: raw.map_err(failed)?,
+                skip: 0,
+                len,
+                access,
+            });
         }
         // A huge page is mapped whole only at an address that is aligned as its offset is, and the
         // kernel does not see to that unless the file system is mounted for huge pages. So this
@@ -62,7 +67,12 @@ impl Mapping {
                 .and_then(|()| mmap(start.add(skip).cast(), len, protection, flags, file, offset))
         }
         .map_err(|e| failed(e.into()))?;
-        Ok(Self { raw, skip, len, access })
+        Ok(Self {
+            raw,
+            skip,
+            len,
+            access,
+        })
     }
 
     /// Fills this process's page tables now. Before Linux 5.14 they fill on first touch instead.
@@ -83,7 +93,11 @@ impl Mapping {
     pub(crate) fn gather_into_huge_pages(&self, len: usize) {
         // SAFETY: the range is mapped, and its contents and addresses stay as they are.
         unsafe {
-            libc::madvise(self.address(0).cast_mut().cast(), len.min(self.len), MADV_COLLAPSE)
+            libc::madvise(
+                self.address(0).cast_mut().cast(),
+                len.min(self.len),
+                MADV_COLLAPSE,
+            )
         };
     }
 
@@ -94,7 +108,10 @@ impl Mapping {
     /// Where `start` would be, in bounds or not.
     #[inline]
     pub(crate) fn address(&self, start: usize) -> *const u8 {
-        self.raw.as_ptr().wrapping_add(self.skip).wrapping_add(start)
+        self.raw
+            .as_ptr()
+            .wrapping_add(self.skip)
+            .wrapping_add(start)
     }
 
     #[inline]
@@ -104,7 +121,8 @@ impl Mapping {
 
     #[inline]
     pub(super) fn writable(&self, start: usize, len: usize) -> Option<*mut u8> {
-        self.range(start, len).filter(|_| self.access == Access::Write)
+        self.range(start, len)
+            .filter(|_| self.access == Access::Write)
     }
 
     /// `None` if the range is out of bounds.
@@ -114,7 +132,8 @@ impl Mapping {
     #[inline]
     pub(crate) unsafe fn bytes(&self, start: usize, len: usize) -> Option<&[u8]> {
         // SAFETY: the range is mapped for as long as `self`; the caller excludes writers.
-        self.range(start, len).map(|at| unsafe { std::slice::from_raw_parts(at, len) })
+        self.range(start, len)
+            .map(|at| unsafe { std::slice::from_raw_parts(at, len) })
     }
 
     /// `None` if the range is out of bounds or the mapping is read-only.

@@ -31,7 +31,10 @@ pub(crate) mod futex {
 
     pub(crate) fn wait(word: &AtomicU32, expected: u32, bits: NonZeroU32, _longest: Duration) {
         // Like the kernel, a swap sees the latest value. No other thread runs before the park.
-        if word.compare_exchange(expected, expected, Relaxed, Relaxed).is_ok() {
+        if word
+            .compare_exchange(expected, expected, Relaxed, Relaxed)
+            .is_ok()
+        {
             SLEEPERS
                 .with_borrow_mut(|sleepers| sleepers.push((word, bits.get(), thread::current())));
             thread::park();
@@ -41,7 +44,9 @@ pub(crate) mod futex {
     pub(crate) fn wake_all(word: &AtomicU32, bits: NonZeroU32) {
         let woken: Vec<_> = SLEEPERS.with_borrow_mut(|sleepers| {
             sleepers
-                .extract_if(.., |(on, own, _)| std::ptr::eq(*on, word) && *own & bits.get() != 0)
+                .extract_if(.., |(on, own, _)| {
+                    std::ptr::eq(*on, word) && *own & bits.get() != 0
+                })
                 .collect()
         });
         woken.iter().for_each(|(.., thread)| thread.unpark());

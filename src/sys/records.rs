@@ -66,8 +66,14 @@ unsafe impl<T: Shared> Sync for Records<T> {}
 impl<T: Shared> Records<T> {
     /// `None` unless the records are aligned, in bounds and writable.
     pub(crate) fn new(mapping: &Arc<Mapping>, start: usize, count: usize) -> Option<Self> {
-        let first = mapping.writable(start, count.checked_mul(size_of::<T>())?)?.cast::<T>();
-        first.is_aligned().then(|| Self { first, count, _mapping: Arc::clone(mapping) })
+        let first = mapping
+            .writable(start, count.checked_mul(size_of::<T>())?)?
+            .cast::<T>();
+        first.is_aligned().then(|| Self {
+            first,
+            count,
+            _mapping: Arc::clone(mapping),
+        })
     }
 }
 
@@ -134,9 +140,13 @@ impl<H: Shared, T: Shared> Rows<H, T> {
         width: usize,
     ) -> Option<Self> {
         const { assert!(align_of::<H>() <= 64 && align_of::<T>() <= align_of::<H>()) };
-        let stride = width.checked_mul(size_of::<T>())?.checked_add(size_of::<H>())?;
+        let stride = width
+            .checked_mul(size_of::<T>())?
+            .checked_add(size_of::<H>())?;
         let stride = stride.checked_next_multiple_of(64)?;
-        let first = mapping.writable(start, count.checked_mul(stride)?)?.cast::<H>();
+        let first = mapping
+            .writable(start, count.checked_mul(stride)?)?
+            .cast::<H>();
         first.is_aligned().then(|| Self {
             first,
             count,
@@ -159,7 +169,10 @@ impl<H: Shared, T: Shared> Rows<H, T> {
             // `H` aligned, and its size is a multiple of its alignment, so the `T` are aligned too.
             unsafe {
                 let head = self.first.byte_add(index * self.stride);
-                (&*head, std::slice::from_raw_parts(head.add(1).cast(), self.width))
+                (
+                    &*head,
+                    std::slice::from_raw_parts(head.add(1).cast(), self.width),
+                )
             }
         })
     }

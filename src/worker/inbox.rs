@@ -47,7 +47,10 @@ impl Store {
     /// # Errors
     /// `AlreadyExists` if a live worker has the id; otherwise as for [`Store::writer`].
     pub fn inbox(&self, worker: u32) -> Result<Inbox> {
-        Ok(Inbox { attachment: Attachment::open_inbox(&self.0, worker)?, max_outcome: 1 << 20 })
+        Ok(Inbox {
+            attachment: Attachment::open_inbox(&self.0, worker)?,
+            max_outcome: 1 << 20,
+        })
     }
 }
 
@@ -76,7 +79,11 @@ impl Inbox {
             return Ok(Some(task));
         }
         self.attachment.sweep_if_due();
-        if self.attachment.arm(None) { self.take() } else { Ok(None) }
+        if self.attachment.arm(None) {
+            self.take()
+        } else {
+            Ok(None)
+        }
     }
 
     /// Sleeps until there is a task.
@@ -120,7 +127,9 @@ impl Inbox {
                 "this worker has a task already; end or drop it first"
             ));
         }
-        let Some(started) = attachment.start_task() else { return Ok(None) };
+        let Some(started) = attachment.start_task() else {
+            return Ok(None);
+        };
         let task = started
             .and_then(|(view, position)| Task::new(attachment, view, position, self.max_outcome));
         match task {
@@ -147,15 +156,17 @@ impl Attachment {
     /// Reports `ending`. If there is no memory for it, reports that instead, in a record small
     /// enough to need none.
     pub(super) fn report_briefly(&self, ending: &Ending) -> Result<()> {
-        self.report(&ending.encode(), matches!(ending, Ending::Failed(_) | Ending::Skipped))
-            .inspect_err(|error| {
-                let mut record = Ending::Failed(error.clone().into()).encode();
-                if record.len() > crate::store::INLINE_OUTCOME_BYTES {
-                    record =
-                        Ending::Failed(crate::Failure::new(0, "the outcome could not be stored"))
-                            .encode();
-                }
-                let _ = self.report(&record, true);
-            })
+        self.report(
+            &ending.encode(),
+            matches!(ending, Ending::Failed(_) | Ending::Skipped),
+        )
+        .inspect_err(|error| {
+            let mut record = Ending::Failed(error.clone().into()).encode();
+            if record.len() > crate::store::INLINE_OUTCOME_BYTES {
+                record = Ending::Failed(crate::Failure::new(0, "the outcome could not be stored"))
+                    .encode();
+            }
+            let _ = self.report(&record, true);
+        })
     }
 }

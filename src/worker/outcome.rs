@@ -39,7 +39,11 @@ impl Ending {
         let (status, kind, code, middle, data): (_, _, _, &[u8], &[u8]) = match self {
             Self::Succeeded { data, handles } => (SUCCEEDED, 0, 0, handles, data),
             Self::Failed(failure) => {
-                let status = if failure.is_consequence { CONSEQUENCE } else { FAILED };
+                let status = if failure.is_consequence {
+                    CONSEQUENCE
+                } else {
+                    FAILED
+                };
                 (
                     status,
                     failure.kind as u32,
@@ -50,7 +54,12 @@ impl Ending {
             }
             Self::Skipped => (SKIPPED, 0, 0, &[], &[]),
         };
-        [header(status, kind, code, middle.len()).as_flattened(), middle, data].concat()
+        [
+            header(status, kind, code, middle.len()).as_flattened(),
+            middle,
+            data,
+        ]
+        .concat()
     }
 
     /// The record of a success with no handles, if `room` holds it. Most tasks end so, and then
@@ -77,7 +86,10 @@ impl Ending {
             std::array::from_fn(|i| u32::from_le_bytes(header.as_chunks().0[i]));
         let (middle, data) = rest.split_at_checked(len as usize)?;
         match status {
-            SUCCEEDED => Some(Self::Succeeded { data: data.into(), handles: middle.into() }),
+            SUCCEEDED => Some(Self::Succeeded {
+                data: data.into(),
+                handles: middle.into(),
+            }),
             FAILED | CONSEQUENCE => Some(Self::Failed(Failure {
                 kind: crate::ErrorKind::from_number(kind),
                 is_consequence: status == CONSEQUENCE,

@@ -68,7 +68,9 @@ impl Task {
                 // Weak, so that a mailbox that outlives its task does not keep the inbox open.
                 let attachment = Arc::downgrade(attachment);
                 Box::new(move || {
-                    attachment.upgrade().map_or(Ok(()), |attachment| check(&attachment, key))
+                    attachment
+                        .upgrade()
+                        .map_or(Ok(()), |attachment| check(&attachment, key))
                 })
             })?,
             attachment: Arc::clone(attachment),
@@ -144,7 +146,9 @@ impl Task {
     /// `InvalidInput` after [`release_view`](Self::release_view).
     #[inline]
     pub fn view(&self) -> Result<&View> {
-        self.view.as_ref().ok_or_else(|| error!(InvalidInput, "the task's view has been released"))
+        self.view
+            .as_ref()
+            .ok_or_else(|| error!(InvalidInput, "the task's view has been released"))
     }
 
     /// Lets go of the plan, so that a long task does not keep it in memory.
@@ -167,7 +171,11 @@ impl Task {
     /// `Cancelled` or `Failed` with the first cause; `WriterDied`; `Removed`.
     pub fn check(&self) -> Result<()> {
         check(&self.attachment, self.key)?;
-        if self.attachment.arm(None) { check(&self.attachment, self.key) } else { Ok(()) }
+        if self.attachment.arm(None) {
+            check(&self.attachment, self.key)
+        } else {
+            Ok(())
+        }
     }
 
     /// Sleeps until the deadline, unless the task is told to stop first.
@@ -178,7 +186,9 @@ impl Task {
         let deadline = deadline.into();
         loop {
             self.check()?;
-            let Some(slice) = deadline.slice(WAIT_SLICE) else { return Ok(()) };
+            let Some(slice) = deadline.slice(WAIT_SLICE) else {
+                return Ok(());
+            };
             self.attachment.sleep_on_inbox(slice, || self.should_stop());
         }
     }
@@ -193,7 +203,11 @@ impl Task {
         // In a forked child, the exchange's lock may belong to a thread that is gone.
         self.attachment.check_process()?;
         #[cfg(feature = "dispatch")]
-        let handles = self.exchange.as_ref().map(|exchange| exchange.end()).unwrap_or_default();
+        let handles = self
+            .exchange
+            .as_ref()
+            .map(|exchange| exchange.end())
+            .unwrap_or_default();
         #[cfg(not(feature = "dispatch"))]
         let handles = Vec::<u8>::new();
         let mut room = [0; INLINE_OUTCOME_BYTES];
@@ -204,7 +218,10 @@ impl Task {
             self.let_go();
             return self.attachment.report(record, false);
         }
-        self.end(data.len(), || Ending::Succeeded { data: data.into(), handles })
+        self.end(data.len(), || Ending::Succeeded {
+            data: data.into(),
+            handles,
+        })
     }
 
     /// Reports a failure, which fails the query. A plancast [`Error`](crate::Error) converts into
@@ -239,7 +256,9 @@ impl Task {
              Inbox::set_max_outcome, or use a mailbox",
             self.max_outcome
         );
-        self.attachment.report_briefly(&Ending::Failed(error.clone().into())).and(Err(error))
+        self.attachment
+            .report_briefly(&Ending::Failed(error.clone().into()))
+            .and(Err(error))
     }
 }
 
@@ -260,7 +279,8 @@ impl Task {
                 "no materialized edge leads from stage {} to {to}", self.stage
             ));
         }
-        self.exchange()?.output(self.stage, self.index, to, view.round()?.worker_count(to)?)
+        self.exchange()?
+            .output(self.stage, self.index, to, view.round()?.worker_count(to)?)
     }
 
     /// The mailboxes that the workers of stage `from` have committed for this task, in their order.
@@ -268,11 +288,14 @@ impl Task {
     /// # Errors
     /// `InvalidInput` unless a materialized edge of a staged round leads here from there.
     pub fn inputs(&self, from: StageId) -> Result<Vec<Partition>> {
-        self.exchange()?.inputs(self.view()?.round()?.task(self.position)?.inputs, from)
+        self.exchange()?
+            .inputs(self.view()?.round()?.task(self.position)?.inputs, from)
     }
 
     fn exchange(&self) -> Result<&Arc<Exchange>> {
-        self.exchange.as_ref().ok_or_else(crate::mailbox::not_staged)
+        self.exchange
+            .as_ref()
+            .ok_or_else(crate::mailbox::not_staged)
     }
 }
 
@@ -293,8 +316,14 @@ fn check(attachment: &Attachment, key: Key) -> Result<()> {
 impl Drop for Task {
     fn drop(&mut self) {
         if !self.reported && !self.attachment.is_inherited() {
-            let how = if std::thread::panicking() { "panicked" } else { "dropped its task" };
-            let _ = self.end(0, || Ending::Failed(Failure::new(0, format!("the worker {how}"))));
+            let how = if std::thread::panicking() {
+                "panicked"
+            } else {
+                "dropped its task"
+            };
+            let _ = self.end(0, || {
+                Ending::Failed(Failure::new(0, format!("the worker {how}")))
+            });
         }
     }
 }

@@ -15,12 +15,20 @@ const NOW: Duration = Duration::ZERO;
 const LARGE: usize = 65 << 10;
 
 fn key(query: u64) -> Key {
-    if query == 0 { Key::from_digest([7; 32]) } else { Key::new(1, query, 0) }
+    if query == 0 {
+        Key::from_digest([7; 32])
+    } else {
+        Key::new(1, query, 0)
+    }
 }
 
 /// A store with one of everything, as it would be found had all its users been killed.
 pub fn image(dir: &Path) -> Result<Vec<u8>> {
-    let options = Store::options().size(128 << 10).entries(10).slots(7).max_plan(LARGE as u64);
+    let options = Store::options()
+        .size(128 << 10)
+        .entries(10)
+        .slots(7)
+        .max_plan(LARGE as u64);
     let store = options.create(dir.join("original"))?;
     let (writer, reader, _inbox) = (store.writer()?, store.reader()?, store.inbox(4)?);
     writer.own_session(Session::new(2))?;
@@ -30,14 +38,22 @@ pub fn image(dir: &Path) -> Result<Vec<u8>> {
     writer.publish(key(3), "leased", Keep::lease(), NOW)?;
     writer.publish(key(4), &vec![4; LARGE], Keep::claims(1), NOW)?;
     writer.cancel(key(5), "a reason", NOW)?;
-    let _held = (reader.try_view(key(1))?, writer.reserve(key(6), 600, Keep::claims(1), NOW)?);
+    let _held = (
+        reader.try_view(key(1))?,
+        writer.reserve(key(6), 600, Keep::claims(1), NOW)?,
+    );
     Ok(std::fs::read(store.path()).unwrap())
 }
 
 /// Opens `image` as a store and uses it. Returns the kinds of the errors that it met.
 pub fn exercise(dir: &Path, image: &[u8]) -> Vec<ErrorKind> {
     let path = dir.join("copy");
-    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path).unwrap();
+    let mut file = OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&path)
+        .unwrap();
     file.write_all(image).unwrap();
     let mut errors = Vec::new();
     let mut note = |result: Result<()>| errors.extend(result.err().map(|error| error.kind()));
@@ -50,10 +66,16 @@ pub fn exercise(dir: &Path, image: &[u8]) -> Vec<ErrorKind> {
 fn use_store(store: &Store, note: &mut impl FnMut(Result<()>)) -> Result<()> {
     note(store.stat().map(drop));
     note(store.check(NOW));
-    note(store.inbox(4).and_then(|mut inbox| inbox.try_next().map(drop)));
+    note(
+        store
+            .inbox(4)
+            .and_then(|mut inbox| inbox.try_next().map(drop)),
+    );
     let (writer, readers) = (store.writer()?, [store.reader()?, store.named_reader(1)?]);
     let read = |which: usize, query| {
-        let Some(view) = readers[which].try_view(key(query))? else { return Ok(()) };
+        let Some(view) = readers[which].try_view(key(query))? else {
+            return Ok(());
+        };
         // Damage can make a view as long as a sparse file, so only its ends are touched.
         let bytes = view.bytes()?;
         std::hint::black_box((bytes.first().copied(), bytes.last().copied()));
@@ -61,12 +83,21 @@ fn use_store(store: &Store, note: &mut impl FnMut(Result<()>)) -> Result<()> {
     };
     for query in 0..7 {
         note(read(query as usize % 2, query));
-        note(writer.revoke(key(query), (query == 2).then_some(2)).map(drop));
+        note(
+            writer
+                .revoke(key(query), (query == 2).then_some(2))
+                .map(drop),
+        );
     }
     // Enough to recycle every entry.
     for query in 7..18 {
         let len = if query == 9 { LARGE } else { 700 };
-        note(writer.publish(key(query), &vec![1; len], Keep::claims(1).wait_for_space(), NOW));
+        note(writer.publish(
+            key(query),
+            &vec![1; len],
+            Keep::claims(1).wait_for_space(),
+            NOW,
+        ));
         note(read(0, query));
     }
     for query in 0..7 {

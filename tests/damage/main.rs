@@ -12,8 +12,12 @@ use plancast::ErrorKind;
 /// Changes one 32-bit cell, mostly in or beside a record that is in use.
 fn damage(image: &mut [u8], rng: &mut Rng) {
     let (cells, _) = image[..TABLE_BYTES].as_chunks_mut::<4>();
-    let at = (0..30).map(|_| rng.usize(..cells.len())).find(|at| cells[*at] != [0; 4]);
-    let at = at.map_or(rng.usize(..cells.len()), |at| at ^ [0, rng.usize(..8)][rng.usize(..2)]);
+    let at = (0..30)
+        .map(|_| rng.usize(..cells.len()))
+        .find(|at| cells[*at] != [0; 4]);
+    let at = at.map_or(rng.usize(..cells.len()), |at| {
+        at ^ [0, rng.usize(..8)][rng.usize(..2)]
+    });
     let old = u32::from_le_bytes(cells[at]);
     let new = match rng.u8(..5) {
         0 => rng.u32(..),
@@ -29,9 +33,16 @@ fn damage(image: &mut [u8], rng: &mut Rng) {
 fn the_undamaged_image_is_consistent_and_within_reach_of_the_damage() {
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let image = image(dir.path()).unwrap();
-    let causes = [ErrorKind::Cancelled, ErrorKind::Consumed, ErrorKind::WriterDied];
+    let causes = [
+        ErrorKind::Cancelled,
+        ErrorKind::Consumed,
+        ErrorKind::WriterDied,
+    ];
     let errors = exercise(dir.path(), &image);
-    assert!(errors.iter().all(|kind| causes.contains(kind)), "{errors:?}");
+    assert!(
+        errors.iter().all(|kind| causes.contains(kind)),
+        "{errors:?}"
+    );
     assert!(image[TABLE_BYTES..64 << 10].iter().all(|byte| *byte == 0));
 }
 
@@ -43,7 +54,9 @@ fn survive<I: Iterator<Item = Vec<u8>> + Send + 'static>(copies: impl FnOnce(Vec
     let (path, (report, reports)) = (dir.path().to_owned(), channel());
     let worker = std::thread::spawn(move || {
         for copy in copies {
-            report.send(exercise(&path, &copy).contains(&ErrorKind::Damaged)).unwrap();
+            report
+                .send(exercise(&path, &copy).contains(&ErrorKind::Damaged))
+                .unwrap();
         }
     });
     let (mut done, mut noticed) = (0, 0);

@@ -6,7 +6,9 @@ use super::*;
 
 #[test]
 fn the_last_clone_of_a_link_takes_its_host_with_it() {
-    let Wire { coordinator, link, .. } = Bench::small().connect();
+    let Wire {
+        coordinator, link, ..
+    } = Bench::small().connect();
     let (plan, host, clone) = (Plan::new("plan").unwrap(), link.host(), link.clone());
     let dispatch = |query| {
         let round = Round::new(coordinator.key(1, query, 0)).readers(host, Keep::lease());
@@ -16,12 +18,17 @@ fn the_last_clone_of_a_link_takes_its_host_with_it() {
     let query = dispatch(1).unwrap();
     drop(clone);
     let error = query.wait().unwrap_err();
-    assert_eq!((error.kind(), error.host()), (ErrorKind::Unreachable, Some("the host")));
+    assert_eq!(
+        (error.kind(), error.host()),
+        (ErrorKind::Unreachable, Some("the host"))
+    );
 
     assert_ne!(coordinator.link("the host").unwrap().host(), host);
     assert_refused(dispatch(2), "link has been released");
     drop(plan);
-    coordinator.end_session(coordinator.session(1), "bye").unwrap();
+    coordinator
+        .end_session(coordinator.session(1), "bye")
+        .unwrap();
     coordinator.close(Duration::ZERO).unwrap();
 }
 
@@ -37,11 +44,16 @@ fn assert_refused<T: std::fmt::Debug>(result: plancast::Result<T>, words: &str) 
 #[test]
 fn a_round_or_a_stage_with_nothing_to_run_is_refused() {
     let wire = Bench::small().connect();
-    let (plan, other) = (chain(2, Edge::Streaming), wire.coordinator.link("other").unwrap());
+    let (plan, other) = (
+        chain(2, Edge::Streaming),
+        wire.coordinator.link("other").unwrap(),
+    );
     let dispatch = |round| wire.coordinator.dispatch(&plan, round, LONG);
     assert_refused(dispatch(wire.round(1)), "the round is empty");
     let round =
-        wire.round(1).place(FIRST, wire.link.host(), [0]).place(StageId(1), wire.link.host(), []);
+        wire.round(1)
+            .place(FIRST, wire.link.host(), [0])
+            .place(StageId(1), wire.link.host(), []);
     assert_refused(dispatch(round.clone()), "stage 1 on no worker");
     assert!(dispatch(round.place(StageId(1), other.host(), [0])).is_ok());
 }
@@ -61,12 +73,23 @@ fn more_tasks_than_slots_are_refused_as_tasks() {
 
 #[test]
 fn a_deadline_blames_a_wait_for_room_only_while_it_lasts() {
-    for (is_freed, blamed) in [(false, "waited for room"), (true, "waited for task 0 of stage 0")] {
+    for (is_freed, blamed) in [
+        (false, "waited for room"),
+        (true, "waited for task 0 of stage 0"),
+    ] {
         let mut bench = Bench::new(Store::options().size(4 << 20).max_overflow(0));
-        let (wire, writer, key) =
-            (bench.connect(), bench.store.writer().unwrap(), Key::new(9, 9, 0));
-        writer.publish(key, &vec![0; 2 << 20], Keep::lease(), LONG).unwrap();
-        let round = wire.round(1).place(FIRST, wire.link.host(), [0]).params(&vec![0; 1 << 20]);
+        let (wire, writer, key) = (
+            bench.connect(),
+            bench.store.writer().unwrap(),
+            Key::new(9, 9, 0),
+        );
+        writer
+            .publish(key, &vec![0; 2 << 20], Keep::lease(), LONG)
+            .unwrap();
+        let round = wire
+            .round(1)
+            .place(FIRST, wire.link.host(), [0])
+            .params(&vec![0; 1 << 20]);
         let query = wire.dispatch(&chain(1, Edge::Streaming), round.queue().wait_for_space());
         bench.settle(&wire);
         if is_freed {
@@ -75,7 +98,10 @@ fn a_deadline_blames_a_wait_for_room_only_while_it_lasts() {
         }
         query.set_deadline(Duration::ZERO);
         let error = query.wait().unwrap_err();
-        assert!(error.host() == Some("the host") && error.to_string().contains(blamed), "{error}");
+        assert!(
+            error.host() == Some("the host") && error.to_string().contains(blamed),
+            "{error}"
+        );
     }
 }
 
@@ -107,6 +133,8 @@ fn a_plan_for_the_overflow_evicts_one_from_the_arena_for_its_entry() {
     let plans = [100, 200, 5 << 20].map(|len| Plan::new(&vec![0; len]).unwrap());
     (0..2).for_each(|n| prepare(&mut bench, &wire, &plans[n], n as u64).unwrap());
     let writer = bench.store.writer().unwrap();
-    writer.publish(Key::new(9, 9, 0), "the last entry", Keep::lease(), LONG).unwrap();
+    writer
+        .publish(Key::new(9, 9, 0), "the last entry", Keep::lease(), LONG)
+        .unwrap();
     prepare(&mut bench, &wire, &plans[2], 2).unwrap();
 }

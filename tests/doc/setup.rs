@@ -19,9 +19,13 @@ pub struct Cluster {
 impl Cluster {
     pub fn start() -> Result<Self, Box<dyn Error>> {
         let dir = tempfile::tempdir_in("/dev/shm")?;
-        let store = Store::options().size(1 << 20).create(dir.path().join("store"))?;
+        let store = Store::options()
+            .size(1 << 20)
+            .create(dir.path().join("store"))?;
         let socket = format!("{}/writer.sock", dir.path().display());
-        let service = Service::builder().mailbox_dir(dir.path().join("mailboxes")).build(&store)?;
+        let service = Service::builder()
+            .mailbox_dir(dir.path().join("mailboxes"))
+            .build(&store)?;
         let server = Server::builder().bind(service, &socket)?;
         let coordinator = Coordinator::builder().build()?;
         Ok(Self {
@@ -48,7 +52,10 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         self.server.stop();
         if let Some(serving) = self.serving.take() {
-            serving.join().expect("the server panicked").expect("the server failed");
+            serving
+                .join()
+                .expect("the server panicked")
+                .expect("the server failed");
         }
     }
 }

@@ -59,7 +59,11 @@ impl Run {
 
     #[track_caller]
     fn agree<T: PartialEq + std::fmt::Debug>(&mut self, call: &str, real: T, expected: T) {
-        assert_eq!(real, expected, "{call}: the store, then the model: {:#?}", self.model);
+        assert_eq!(
+            real, expected,
+            "{call}: the store, then the model: {:#?}",
+            self.model
+        );
         self.met.insert(format!("{call} {real:?}"));
     }
 
@@ -72,20 +76,28 @@ impl Run {
 
     fn likely_key(&mut self) -> Key {
         let present = self.rng.choice(&self.model.entries).map(|entry| entry.key);
-        present.filter(|_| self.rng.u8(..4) != 0).unwrap_or_else(|| self.any_key())
+        present
+            .filter(|_| self.rng.u8(..4) != 0)
+            .unwrap_or_else(|| self.any_key())
     }
 
     fn reserve(&mut self, which: usize) {
         let key = self.any_key();
         let len = match self.rng.u8(..8) {
-            0 => self.rng.choice([0, 1, 512, 513, ARENA, ARENA + 1, MAX_PLAN + 1]).unwrap(),
+            0 => self
+                .rng
+                .choice([0, 1, 512, 513, ARENA, ARENA + 1, MAX_PLAN + 1])
+                .unwrap(),
             1..4 => self.rng.usize(..=MAX_PLAN),
             _ => self.rng.usize(..ARENA / 4),
         };
         let (claims, names) = (self.rng.u32(1..4), &[0, 65, 3][..self.rng.usize(1..4)]);
         let (keep, readers) = match self.rng.u8(..3) {
             0 => (Keep::claims(claims), Readers::Anonymous(claims)),
-            1 => (Keep::named(names.to_vec()), Readers::Named(names.iter().copied().collect())),
+            1 => (
+                Keep::named(names.to_vec()),
+                Readers::Named(names.iter().copied().collect()),
+            ),
             _ => (Keep::lease(), Readers::Lease),
         };
         let (number, writer) = self.writers[which].clone();
@@ -102,7 +114,9 @@ impl Run {
 
     fn commit(&mut self, which: usize) {
         let (id, _, mut reservation) = self.reservations.swap_remove(which);
-        reservation.write_all(&content(id, reservation.remaining())).unwrap();
+        reservation
+            .write_all(&content(id, reservation.remaining()))
+            .unwrap();
         let expected = self.model.commit(id);
         self.agree("commit", kind(reservation.commit()), expected);
     }
@@ -112,7 +126,13 @@ impl Run {
         let mut expected = self.model.view(key, NAMES[which]);
         // A digest whose last claim has just been taken may or may not have closed yet.
         if is_digest(key) {
-            real = real.or_else(|e| if e == ErrorKind::Consumed { Ok(None) } else { Err(e) });
+            real = real.or_else(|e| {
+                if e == ErrorKind::Consumed {
+                    Ok(None)
+                } else {
+                    Err(e)
+                }
+            });
             expected = expected.or(Ok(None));
         }
         self.agree(
@@ -128,7 +148,10 @@ impl Run {
     fn release(&mut self, which: usize) {
         let (id, view) = self.views.swap_remove(which);
         let entry = self.model.entry(id);
-        assert!(view.bytes().unwrap() == content(id, entry.len), "the bytes of {entry:?} changed");
+        assert!(
+            view.bytes().unwrap() == content(id, entry.len),
+            "the bytes of {entry:?} changed"
+        );
         if !is_digest(entry.key) {
             let verdict = entry.ending.filter(|ending| is_verdict(*ending));
             self.agree("check", kind(view.check()).err(), verdict);
@@ -138,7 +161,10 @@ impl Run {
 
     fn replace_writer(&mut self, which: usize) {
         let old = self.writers[which].0;
-        for (id, ..) in self.reservations.extract_if(.., |(_, writer, _)| *writer == old) {
+        for (id, ..) in self
+            .reservations
+            .extract_if(.., |(_, writer, _)| *writer == old)
+        {
             self.model.abandon(id);
         }
         self.model.detach(old);
@@ -148,8 +174,10 @@ impl Run {
     fn step(&mut self) {
         let (key, which, reader) = (self.likely_key(), self.rng.usize(..2), self.rng.usize(..3));
         let number = self.writers[which].0;
-        let (view, reservation) =
-            (self.rng.choice(0..self.views.len()), self.rng.choice(0..self.reservations.len()));
+        let (view, reservation) = (
+            self.rng.choice(0..self.views.len()),
+            self.rng.choice(0..self.reservations.len()),
+        );
         match (self.rng.u8(..100), view, reservation) {
             (0..25, ..) => self.reserve(which),
             (25..45, ..) => self.view(key, reader),
@@ -163,19 +191,34 @@ impl Run {
             }
             (84..91, ..) => {
                 let expected = self.model.end_lease(number, key);
-                self.agree("end_lease", kind(self.writers[which].1.end_lease(key)), Ok(expected));
+                self.agree(
+                    "end_lease",
+                    kind(self.writers[which].1.end_lease(key)),
+                    Ok(expected),
+                );
             }
             (91..95, ..) => {
                 let expected = self.model.condemn(number, key, ErrorKind::Cancelled);
-                self.agree("cancel", kind(self.writers[which].1.cancel(key, "", LONG)), expected);
+                self.agree(
+                    "cancel",
+                    kind(self.writers[which].1.cancel(key, "", LONG)),
+                    expected,
+                );
             }
             (95..98, ..) => {
                 let expected = self.model.condemn(number, key, ErrorKind::Failed);
-                self.agree("fail", kind(self.writers[which].1.fail(key, "", LONG)), expected);
+                self.agree(
+                    "fail",
+                    kind(self.writers[which].1.fail(key, "", LONG)),
+                    expected,
+                );
             }
             (98, ..) => {
                 let session = self.rng.u64(..3);
-                self.writers[which].1.end_session(Session::new(session), "", LONG).unwrap();
+                self.writers[which]
+                    .1
+                    .end_session(Session::new(session), "", LONG)
+                    .unwrap();
                 self.model.end_session(number, session);
             }
             (99, ..) => self.replace_writer(which),
@@ -185,7 +228,10 @@ impl Run {
     }
 
     fn settle(&mut self) {
-        if self.model.settle(|key| self.readers[0].try_view(key).is_err()) {
+        if self
+            .model
+            .settle(|key| self.readers[0].try_view(key).is_err())
+        {
             self.met.insert("a key is forgotten".into());
         }
     }
@@ -196,7 +242,13 @@ impl Run {
         self.store.check(LONG).unwrap();
         let stat = self.store.stat().unwrap();
         let real = stat.entries.iter().map(|entry| {
-            (entry.key, entry.bytes as usize, entry.state as u8, entry.claims_left, entry.leased)
+            (
+                entry.key,
+                entry.bytes as usize,
+                entry.state as u8,
+                entry.claims_left,
+                entry.leased,
+            )
         });
         let expected = self.model.entries.iter().map(|entry| {
             let open = entry.state() != EntryState::Closed;
@@ -229,7 +281,9 @@ impl Run {
         self.settle();
         while let Some(key) = self.model.entries.first().map(|entry| entry.key) {
             self.writers[0].1.cancel(key, "", LONG).unwrap();
-            self.model.condemn(self.writers[0].0, key, ErrorKind::Cancelled).unwrap();
+            self.model
+                .condemn(self.writers[0].0, key, ErrorKind::Cancelled)
+                .unwrap();
             self.settle();
         }
         self.compare();

@@ -64,7 +64,11 @@ impl Entry {
     }
 
     pub fn footprint(&self) -> usize {
-        self.len.next_multiple_of(if self.first_block.is_some() { BLOCK } else { OVERFLOW_UNIT })
+        self.len.next_multiple_of(if self.first_block.is_some() {
+            BLOCK
+        } else {
+            OVERFLOW_UNIT
+        })
     }
 }
 
@@ -97,25 +101,39 @@ pub fn is_digest(key: Key) -> bool {
 
 impl Model {
     pub fn entry(&mut self, id: u64) -> &mut Entry {
-        self.entries.iter_mut().find(|entry| entry.id == id).unwrap()
+        self.entries
+            .iter_mut()
+            .find(|entry| entry.id == id)
+            .unwrap()
     }
 
     fn newest_first(&mut self, key: Key) -> impl Iterator<Item = &mut Entry> {
-        self.entries.iter_mut().rev().filter(move |entry| entry.key == key)
+        self.entries
+            .iter_mut()
+            .rev()
+            .filter(move |entry| entry.key == key)
     }
 
     fn tombstone(&mut self, key: Key) -> Option<&mut Tombstone> {
-        self.tombstones.iter_mut().find(|tombstone| tombstone.key == Some(key))
+        self.tombstones
+            .iter_mut()
+            .find(|tombstone| tombstone.key == Some(key))
     }
 
     /// Why a round's key gives no more views.
     fn ending(&mut self, key: Key) -> Option<ErrorKind> {
         let closed = self.newest_first(key).find_map(|entry| entry.ending);
-        closed.or(self.tombstone(key).map(|tombstone| tombstone.ending)).filter(|_| !is_digest(key))
+        closed
+            .or(self.tombstone(key).map(|tombstone| tombstone.ending))
+            .filter(|_| !is_digest(key))
     }
 
     pub fn overflow_bytes(&self) -> usize {
-        self.entries.iter().filter(|entry| entry.first_block.is_none()).map(Entry::footprint).sum()
+        self.entries
+            .iter()
+            .filter(|entry| entry.first_block.is_none())
+            .map(Entry::footprint)
+            .sum()
     }
 
     fn first_fit(&self, len: usize) -> Option<usize> {
@@ -161,7 +179,17 @@ impl Model {
         self.recycled = self.entries.len() + self.tombstones.len() == ENTRIES;
         self.made += 1;
         let (id, ending, committed, holds) = (self.made, None, false, 1);
-        let entry = Entry { id, key, len, readers, ending, writer, committed, holds, first_block };
+        let entry = Entry {
+            id,
+            key,
+            len,
+            readers,
+            ending,
+            writer,
+            committed,
+            holds,
+            first_block,
+        };
         self.entries.push(entry);
         Ok(id)
     }
@@ -179,7 +207,10 @@ impl Model {
 
     pub fn view(&mut self, key: Key, name: Option<u32>) -> Result<Option<u64>, ErrorKind> {
         let mut refusal = self.ending(key);
-        for entry in self.newest_first(key).filter(|entry| entry.state() == EntryState::Live) {
+        for entry in self
+            .newest_first(key)
+            .filter(|entry| entry.state() == EntryState::Live)
+        {
             if entry.readers.admit(name) {
                 entry.holds += 1;
                 return Ok(Some(entry.id));
@@ -194,16 +225,20 @@ impl Model {
     }
 
     pub fn revoke(&mut self, key: Key, name: Option<u32>) -> bool {
-        self.newest_first(key).filter(|entry| entry.state() == EntryState::Live).any(|entry| {
-            matches!(
-                (&entry.readers, name),
-                (Readers::Anonymous(_), None) | (Readers::Named(_), Some(_))
-            ) && entry.readers.admit(name)
-        })
+        self.newest_first(key)
+            .filter(|entry| entry.state() == EntryState::Live)
+            .any(|entry| {
+                matches!(
+                    (&entry.readers, name),
+                    (Readers::Anonymous(_), None) | (Readers::Named(_), Some(_))
+                ) && entry.readers.admit(name)
+            })
     }
 
     pub fn end_lease(&mut self, writer: u64, key: Key) -> bool {
-        let mut open = self.newest_first(key).filter(|entry| entry.ending.is_none());
+        let mut open = self
+            .newest_first(key)
+            .filter(|entry| entry.ending.is_none());
         let lease = open.find(|entry| entry.readers == Readers::Lease && entry.writer == writer);
         lease.map(|entry| entry.ending = Some(Consumed)).is_some()
     }
@@ -238,7 +273,10 @@ impl Model {
     fn condemn_all(&mut self, kind: ErrorKind, chosen: impl Fn(&Entry) -> bool) {
         for entry in self.entries.iter_mut().filter(|entry| chosen(entry)) {
             // A digest that has closed is no longer known by its key.
-            if entry.ending.is_none_or(|ending| !is_verdict(ending) && !is_digest(entry.key)) {
+            if entry
+                .ending
+                .is_none_or(|ending| !is_verdict(ending) && !is_digest(entry.key))
+            {
                 entry.ending = Some(kind);
             }
         }
@@ -250,10 +288,17 @@ impl Model {
         let mut forgotten = None;
         if std::mem::take(&mut self.recycled) {
             let age = self.tombstones[0].age;
-            let oldest = || self.tombstones.iter().take_while(|tombstone| tombstone.age == age);
+            let oldest = || {
+                self.tombstones
+                    .iter()
+                    .take_while(|tombstone| tombstone.age == age)
+            };
             let gone = (oldest().position(|old| old.key.is_some_and(|key| !is_remembered(key))))
                 .or(oldest().position(|old| old.key.is_none()));
-            forgotten = self.tombstones.remove(gone.expect("an oldest tombstone should go")).key;
+            forgotten = self
+                .tombstones
+                .remove(gone.expect("an oldest tombstone should go"))
+                .key;
         }
         for key in self.tombstones.iter().filter_map(|tombstone| tombstone.key) {
             assert!(is_remembered(key), "{key} was forgotten before its turn");
@@ -263,10 +308,16 @@ impl Model {
                 entry.ending.get_or_insert(Consumed);
             }
         }
-        for entry in self.entries.extract_if(.., |entry| entry.ending.is_some() && entry.holds == 0)
+        for entry in self
+            .entries
+            .extract_if(.., |entry| entry.ending.is_some() && entry.holds == 0)
         {
             if let Some(ending) = entry.ending.filter(|_| !is_digest(entry.key)) {
-                self.tombstones.push(Tombstone { key: Some(entry.key), ending, age: self.made });
+                self.tombstones.push(Tombstone {
+                    key: Some(entry.key),
+                    ending,
+                    age: self.made,
+                });
             }
         }
         forgotten.is_some()

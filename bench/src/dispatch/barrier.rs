@@ -26,12 +26,26 @@ pub const CONSUMER: StageId = StageId(1);
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     progress("barrier");
     let mut entrants = [staged()?, round_trip()?, Contender::Futex.enter(1, 8)?];
-    let results = race(&mut entrants, &mut Work::new(1, 8, Reading::Share), options.budget(1500))?;
-    let mut table = Table::new("The barrier between two groups", &["Span", "Median µs", "p99 µs"]);
-    let spans =
-        ["The last outcome, to its consumer waking", "A bare TCP round trip", "A futex wake"];
+    let results = race(
+        &mut entrants,
+        &mut Work::new(1, 8, Reading::Share),
+        options.budget(1500),
+    )?;
+    let mut table = Table::new(
+        "The barrier between two groups",
+        &["Span", "Median µs", "p99 µs"],
+    );
+    let spans = [
+        "The last outcome, to its consumer waking",
+        "A bare TCP round trip",
+        "A futex wake",
+    ];
     for (span, samples) in spans.into_iter().zip(&results) {
-        table.row([span.into(), samples.ready.median().into(), samples.ready.p99().into()]);
+        table.row([
+            span.into(),
+            samples.ready.median().into(),
+            samples.ready.p99().into(),
+        ]);
     }
     let [barrier, trip, wake] = [0, 1, 2].map(|index| results[index].ready.median());
     report.target(
@@ -60,8 +74,15 @@ pub fn exchange() -> Result<Plan> {
 
 /// The number that the only worker of `stage` returned.
 pub fn result_of(outcomes: &Outcomes, stage: StageId) -> Result<u64> {
-    let outcome = outcomes.tasks.iter().find(|task| task.stage == stage && task.ran);
-    Ok(checksum(&outcome.with_context(|| format!("stage {stage} did not run"))?.data))
+    let outcome = outcomes
+        .tasks
+        .iter()
+        .find(|task| task.stage == stage && task.ran);
+    Ok(checksum(
+        &outcome
+            .with_context(|| format!("stage {stage} did not run"))?
+            .data,
+    ))
 }
 
 /// Gives the time: a producer's last moment, or a consumer's first.
@@ -80,7 +101,15 @@ pub fn work(task: &Task, board: &Board) -> Result<u64> {
 fn staged() -> Result<Entrant<Work>> {
     let (mut team, cluster) = Cluster::start(2, 1, Job::Barrier)?;
     team.readers = 1;
-    Ok(Entrant::new("barrier", team, Staged { cluster, plan: exchange()?, lap: None }))
+    Ok(Entrant::new(
+        "barrier",
+        team,
+        Staged {
+            cluster,
+            plan: exchange()?,
+            lap: None,
+        },
+    ))
 }
 
 struct Staged {
@@ -96,12 +125,18 @@ impl Sender<Work> for Staged {
     }
 
     fn send(&mut self, _: &Work, query: u32) -> Result<()> {
-        let Cluster { coordinator, hosts, .. } = &self.cluster;
+        let Cluster {
+            coordinator, hosts, ..
+        } = &self.cluster;
         let round = self.cluster.round(1, query).staged();
-        let round = round.place(PRODUCER, hosts[0], 0..1).place(CONSUMER, hosts[1], 0..1);
+        let round = round
+            .place(PRODUCER, hosts[0], 0..1)
+            .place(CONSUMER, hosts[1], 0..1);
         let outcomes = coordinator.dispatch(&self.plan, round, PATIENCE)?.wait()?;
         let span = result_of(&outcomes, CONSUMER)?.checked_sub(result_of(&outcomes, PRODUCER)?);
-        self.lap = Some(Duration::from_nanos(span.context("the consumer started too early")?));
+        self.lap = Some(Duration::from_nanos(
+            span.context("the consumer started too early")?,
+        ));
         Ok(())
     }
 
@@ -113,7 +148,12 @@ impl Sender<Work> for Staged {
 fn round_trip() -> Result<Entrant<Work>> {
     let mut team = Team::new(1)?;
     let (place, (listener, address)) = (team.scratch.clone(), sockets::listen()?);
-    let role = |_| Role::Echo(Echo { place: place.clone(), address });
+    let role = |_| {
+        Role::Echo(Echo {
+            place: place.clone(),
+            address,
+        })
+    };
     let stream = team.recruit(role, || sockets::accept(&listener))?.remove(0);
     Ok(Entrant::new("round trip", team, Ping { stream, lap: None }))
 }

@@ -31,13 +31,31 @@ pub fn enter(name: &str, sending: Sending) -> Result<Entrant<Work>> {
     let mut team = Team::new(WORKERS)?;
     let (place, (listener, address)) = (team.scratch.clone(), sockets::listen()?);
     let role = |worker| {
-        let stage =
-            if sending == Sending::WholePlan { (worker / WORKERS_PER_STAGE) as usize } else { 0 };
-        Role::SocketWorker(SocketWorker { place: place.clone(), address, sending, stage })
+        let stage = if sending == Sending::WholePlan {
+            (worker / WORKERS_PER_STAGE) as usize
+        } else {
+            0
+        };
+        Role::SocketWorker(SocketWorker {
+            place: place.clone(),
+            address,
+            sending,
+            stage,
+        })
     };
     let streams = team.recruit(role, || sockets::accept(&listener))?;
-    streams.iter().try_for_each(|stream| stream.set_nonblocking(true))?;
-    Ok(Entrant::new(name, team, Dispatcher { streams, sending, expected: 0 }))
+    streams
+        .iter()
+        .try_for_each(|stream| stream.set_nonblocking(true))?;
+    Ok(Entrant::new(
+        name,
+        team,
+        Dispatcher {
+            streams,
+            sending,
+            expected: 0,
+        },
+    ))
 }
 
 struct Dispatcher {
@@ -77,9 +95,10 @@ impl Sender<Work> for Dispatcher {
         let frames = match self.sending {
             Sending::WholePlan => vec![frame(common, stages)],
             Sending::OwnStage => stages.chunks(1).map(|stage| frame(common, stage)).collect(),
-            Sending::OwnArchive => {
-                stages.iter().map(|stage| archive(common, stage)).collect::<Result<_>>()?
-            }
+            Sending::OwnArchive => stages
+                .iter()
+                .map(|stage| archive(common, stage))
+                .collect::<Result<_>>()?,
         };
         let workers_to_a_frame = self.streams.len() / frames.len();
         sockets::scatter(&self.streams, |worker| &frames[worker / workers_to_a_frame])
@@ -91,7 +110,10 @@ impl Sender<Work> for Dispatcher {
         for stream in &self.streams {
             sum = sum.wrapping_add(sockets::read_word(stream)?);
         }
-        ensure!(sum == self.expected, "the outcomes differ from what was sent");
+        ensure!(
+            sum == self.expected,
+            "the outcomes differ from what was sent"
+        );
         Ok(())
     }
 }

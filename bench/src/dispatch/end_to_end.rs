@@ -24,20 +24,32 @@ pub struct Work {
 
 impl Work {
     fn new(tree: Tree) -> Self {
-        Self { walks: tree.stages.iter().map(Node::walk).fold(0, u64::wrapping_add), tree }
+        Self {
+            walks: tree
+                .stages
+                .iter()
+                .map(Node::walk)
+                .fold(0, u64::wrapping_add),
+            tree,
+        }
     }
 
     /// Makes it a plan that no host has seen, and gives the workers' sum.
     pub fn stamp(&mut self, round: u32) -> u64 {
         self.tree.common.query = round.into();
         let queries = u64::from(round) * u64::from(WORKERS);
-        self.walks.wrapping_mul(WORKERS_PER_STAGE.into()).wrapping_add(queries)
+        self.walks
+            .wrapping_mul(WORKERS_PER_STAGE.into())
+            .wrapping_add(queries)
     }
 }
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
-    let trees =
-        options.files.iter().map(|path| plan_file::read(path)).collect::<Result<Vec<_>>>()?;
+    let trees = options
+        .files
+        .iter()
+        .map(|path| plan_file::read(path))
+        .collect::<Result<Vec<_>>>()?;
     progress("end-to-end");
     let entrants = &mut [
         enter("plancast, typed", Job::Typed)?,
@@ -74,39 +86,66 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         let results = race(entrants, &mut Work::new(tree), options.budget(300))?;
         let typed = &results[0];
         // The folder tells apart the suites, whose files have the same names.
-        let name: std::path::PathBuf =
-            path.iter().skip(path.iter().count().saturating_sub(2)).collect();
+        let name: std::path::PathBuf = path
+            .iter()
+            .skip(path.iter().count().saturating_sub(2))
+            .collect();
         let cells = [name.display().to_string().into()].into_iter().chain(sizes);
         let cells = cells.chain([typed.ready.median().into(), typed.cpu().into()]);
-        table
-            .row(cells.chain(
-                results[1..].iter().flat_map(|other| ratios(other, typed).map(Cell::ratio)),
-            ));
+        table.row(
+            cells.chain(
+                results[1..]
+                    .iter()
+                    .flat_map(|other| ratios(other, typed).map(Cell::ratio)),
+            ),
+        );
     }
     report.print(&table)
 }
 
 /// Of time until ready, and of CPU.
 fn ratios(samples: &Samples, base: &Samples) -> [f64; 2] {
-    [samples.ready.median() / base.ready.median(), samples.cpu() / base.cpu()]
+    [
+        samples.ready.median() / base.ready.median(),
+        samples.cpu() / base.cpu(),
+    ]
 }
 
 fn synthetic(entrants: &mut [Entrant<Work>], options: &Options, report: &mut Report) -> Result<()> {
     let work = &mut Work::new(Tree::synthetic());
-    let cold = entrants.iter_mut().map(|entrant| entrant.once(work)).collect::<Result<Vec<_>>>()?;
+    let cold = entrants
+        .iter_mut()
+        .map(|entrant| entrant.once(work))
+        .collect::<Result<Vec<_>>>()?;
     let warm = race(entrants, work, options.budget(2000))?;
     let bytes = Cell::Count(work.tree.encoded_len() as u64).text();
     let mut table = Table::new(
         format!(
             "A plan of 8 stages and {bytes} bytes as protobuf, from the coordinator to 64 workers"
         ),
-        &["Contender", "Ready µs", "p99 µs", "Cold µs", "Outcomes in, µs", "CPU µs", "Time", "CPU"],
+        &[
+            "Contender",
+            "Ready µs",
+            "p99 µs",
+            "Cold µs",
+            "Outcomes in, µs",
+            "CPU µs",
+            "Time",
+            "CPU",
+        ],
     );
     for ((entrant, cold), samples) in entrants.iter().zip(&cold).zip(&warm) {
         let Samples { ready, done, .. } = samples;
-        let times =
-            [ready.median(), ready.p99(), cold.ready.median(), done.median(), samples.cpu()];
-        let cells = [entrant.name().into()].into_iter().chain(times.map(Cell::from));
+        let times = [
+            ready.median(),
+            ready.p99(),
+            cold.ready.median(),
+            done.median(),
+            samples.cpu(),
+        ];
+        let cells = [entrant.name().into()]
+            .into_iter()
+            .chain(times.map(Cell::from));
         table.row(cells.chain(ratios(samples, &warm[0]).map(Cell::ratio)));
     }
     report.print(&table)?;
@@ -115,7 +154,11 @@ fn synthetic(entrants: &mut [Entrant<Work>], options: &Options, report: &mut Rep
     let mut gains = Table::new(title, &["Baseline", "Contender", "Time", "CPU"]);
     for (baseline, ours) in [(2, 0), (3, 0), (4, 0), (2, 1), (3, 1)] {
         let names = [baseline, ours].map(|index| entrants[index].name().into());
-        gains.row(names.into_iter().chain(ratios(&warm[baseline], &warm[ours]).map(Cell::ratio)));
+        gains.row(
+            names
+                .into_iter()
+                .chain(ratios(&warm[baseline], &warm[ours]).map(Cell::ratio)),
+        );
     }
     for (what, ratio) in ["time", "CPU"].into_iter().zip(ratios(&warm[2], &warm[0])) {
         let measure = format!("64 workers ready, {what}: TCP and prost ÷ plancast");
@@ -126,7 +169,15 @@ fn synthetic(entrants: &mut [Entrant<Work>], options: &Options, report: &mut Rep
 
 fn enter(name: &str, job: Job) -> Result<Entrant<Work>> {
     let (team, cluster) = Cluster::start(1, WORKERS, job)?;
-    Ok(Entrant::new(name, team, Dispatcher { cluster, job, expected: 0 }))
+    Ok(Entrant::new(
+        name,
+        team,
+        Dispatcher {
+            cluster,
+            job,
+            expected: 0,
+        },
+    ))
 }
 
 struct Dispatcher {
@@ -144,7 +195,11 @@ impl Dispatcher {
             plan.common(&tree.common.encode_to_vec())
         }?;
         for stage in &tree.stages {
-            let id = if is_typed { plan.stage(stage) } else { plan.stage(&stage.encode_to_vec()) }?;
+            let id = if is_typed {
+                plan.stage(stage)
+            } else {
+                plan.stage(&stage.encode_to_vec())
+            }?;
             if id.0 > 0 {
                 plan.edge(StageId(id.0 - 1), id, Edge::Streaming);
             }
@@ -163,9 +218,16 @@ impl Sender<Work> for Dispatcher {
         let (plan, cluster) = (self.serialize(&work.tree)?, &self.cluster);
         let round = (0..STAGES as u32).fold(cluster.round(1, query), |round, stage| {
             let first = stage * WORKERS_PER_STAGE;
-            round.place(StageId(stage), cluster.hosts[0], first..first + WORKERS_PER_STAGE)
+            round.place(
+                StageId(stage),
+                cluster.hosts[0],
+                first..first + WORKERS_PER_STAGE,
+            )
         });
-        let outcomes = cluster.coordinator.dispatch(&plan, round, PATIENCE)?.wait()?;
+        let outcomes = cluster
+            .coordinator
+            .dispatch(&plan, round, PATIENCE)?
+            .wait()?;
         ensure!(
             total(&outcomes, WORKERS)? == self.expected,
             "the outcomes differ from what was sent"

@@ -33,24 +33,55 @@ pub fn run(report: &mut Report) -> Result<()> {
         progress(format_args!("mailbox: {hosts} of 2"));
         let (team, cluster) = Cluster::start(hosts, workers, Job::Mailbox)?;
         let resident = |field| -> Result<Vec<u64>> {
-            team.fleet.pids().map(|pid| proc_number(&format!("{pid}/status"), field)).collect()
+            team.fleet
+                .pids()
+                .map(|pid| proc_number(&format!("{pid}/status"), field))
+                .collect()
         };
         let before = resident("VmRSS")?;
-        let round = cluster.round(1, 1).staged().mailbox_quota(2 * BATCHES * BATCH_BYTES as u64);
+        let round = cluster
+            .round(1, 1)
+            .staged()
+            .mailbox_quota(2 * BATCHES * BATCH_BYTES as u64);
         let round = round.place(PRODUCER, cluster.hosts[0], 0..1);
-        let round = round.place(CONSUMER, cluster.hosts[hosts as usize - 1], workers - 1..workers);
-        let outcomes = cluster.coordinator.dispatch(&exchange()?, round, PATIENCE)?.wait()?;
-        let (written, read) = (result_of(&outcomes, PRODUCER)?, result_of(&outcomes, CONSUMER)?);
-        ensure!(written == read, "the consumer read other batches than were written");
+        let round = round.place(
+            CONSUMER,
+            cluster.hosts[hosts as usize - 1],
+            workers - 1..workers,
+        );
+        let outcomes = cluster
+            .coordinator
+            .dispatch(&exchange()?, round, PATIENCE)?
+            .wait()?;
+        let (written, read) = (
+            result_of(&outcomes, PRODUCER)?,
+            result_of(&outcomes, CONSUMER)?,
+        );
+        ensure!(
+            written == read,
+            "the consumer read other batches than were written"
+        );
 
         let peaks = resident("VmHWM")?.into_iter().zip(before);
-        let growth: Vec<_> = peaks.map(|(peak, before)| peak.saturating_sub(before)).collect();
+        let growth: Vec<_> = peaks
+            .map(|(peak, before)| peak.saturating_sub(before))
+            .collect();
         let (writers, workers) = growth.split_at(hosts as usize);
-        let growth = [workers[0], workers[1], writers.iter().copied().max().unwrap_or(0)];
+        let growth = [
+            workers[0],
+            workers[1],
+            writers.iter().copied().max().unwrap_or(0),
+        ];
         most = growth.into_iter().fold(most, u64::max);
-        let seconds =
-            outcomes.groups.iter().map(|group| (group.finished - group.started).as_secs_f64());
-        let figures = growth.map(mebibytes).into_iter().chain(seconds).map(Cell::from);
+        let seconds = outcomes
+            .groups
+            .iter()
+            .map(|group| (group.finished - group.started).as_secs_f64());
+        let figures = growth
+            .map(mebibytes)
+            .into_iter()
+            .chain(seconds)
+            .map(Cell::from);
         table.row([name.into()].into_iter().chain(figures));
     }
     let batches = most as f64 / BATCH_BYTES as f64;
@@ -87,6 +118,9 @@ pub fn work(task: &Task, place: &Place) -> Result<u64> {
             }
         }
     }
-    ensure!(count == BATCHES, "there were {count} batches, not {BATCHES}");
+    ensure!(
+        count == BATCHES,
+        "there were {count} batches, not {BATCHES}"
+    );
     Ok(hash)
 }

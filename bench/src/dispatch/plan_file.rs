@@ -16,9 +16,14 @@ const MAX_BYTES: u64 = 16 << 20;
 /// Reads `.json` as JSON, `.bin` and `.pb` as protobuf, and anything else as indented text.
 pub fn read(path: &Path) -> Result<Tree> {
     let parse = || {
-        ensure!(path.metadata()?.len() <= MAX_BYTES, "it is over the limit of 16 MiB");
+        ensure!(
+            path.metadata()?.len() <= MAX_BYTES,
+            "it is over the limit of 16 MiB"
+        );
         let text = || -> Result<String> {
-            Ok(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').to_owned())
+            Ok(std::fs::read_to_string(path)?
+                .trim_start_matches('\u{feff}')
+                .to_owned())
         };
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
         let root = match extension.to_str() {
@@ -29,7 +34,10 @@ pub fn read(path: &Path) -> Result<Tree> {
             _ => from_text(&text()?)?,
         };
         ensure!(!root.children.is_empty(), "it holds no plan");
-        ensure!(depth(&root) <= MAX_DEPTH, "it is nested deeper than {MAX_DEPTH} levels");
+        ensure!(
+            depth(&root) <= MAX_DEPTH,
+            "it is nested deeper than {MAX_DEPTH} levels"
+        );
         Ok(cut(root))
     };
     parse().with_context(|| format!("read {}", path.display()))
@@ -40,7 +48,11 @@ fn depth(node: &Node) -> usize {
 }
 
 fn leaf(kind: u32, name: &str) -> Node {
-    Node { kind, name: name.into(), ..Node::default() }
+    Node {
+        kind,
+        name: name.into(),
+        ..Node::default()
+    }
 }
 
 /// Field names become numbers, as they would in protobuf.
@@ -63,8 +75,13 @@ fn from_json(text: &str) -> Result<Node> {
         }
     }
     // Some Substrait suites put comment lines in their JSON.
-    let lines =
-        text.lines().map(|line| if line.trim_start().starts_with("//") { "" } else { line });
+    let lines = text.lines().map(|line| {
+        if line.trim_start().starts_with("//") {
+            ""
+        } else {
+            line
+        }
+    });
     let value = serde_json::from_str(&lines.collect::<Vec<_>>().join("\n"))?;
     let mut root = Node::default();
     add(&mut root, 0, &value, &mut HashMap::new());
@@ -78,10 +95,12 @@ fn from_protobuf(kind: u32, mut bytes: &[u8], depth: usize) -> Option<Node> {
         match decode_key(&mut bytes).ok()? {
             (_, WireType::Varint) => node.values.push(decode_varint(&mut bytes).ok()?),
             (_, WireType::SixtyFourBit) => {
-                node.values.push(u64::from_le_bytes(bytes.split_off(..8)?.try_into().ok()?));
+                node.values
+                    .push(u64::from_le_bytes(bytes.split_off(..8)?.try_into().ok()?));
             }
             (_, WireType::ThirtyTwoBit) => {
-                node.values.push(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?).into());
+                node.values
+                    .push(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?).into());
             }
             (kind, WireType::LengthDelimited) => {
                 let len = decode_varint(&mut bytes).ok()?;
@@ -100,12 +119,17 @@ fn from_protobuf(kind: u32, mut bytes: &[u8], depth: usize) -> Option<Node> {
 fn from_text(text: &str) -> Result<Node> {
     fn close(open: &mut Vec<(usize, Node)>, root: &mut Node, from_indent: usize) {
         while let Some((_, node)) = open.pop_if(|(indent, _)| *indent >= from_indent) {
-            open.last_mut().map_or(&mut *root, |(_, parent)| parent).children.push(node);
+            open.last_mut()
+                .map_or(&mut *root, |(_, parent)| parent)
+                .children
+                .push(node);
         }
     }
     let (mut root, mut open) = (Node::default(), Vec::new());
     for line in text.lines() {
-        let Some(indent) = line.chars().position(char::is_alphanumeric) else { continue };
+        let Some(indent) = line.chars().position(char::is_alphanumeric) else {
+            continue;
+        };
         let mut node = leaf(1, "");
         for word in line.split(|c: char| !c.is_alphanumeric() && c != '_') {
             match word.parse() {
@@ -116,7 +140,10 @@ fn from_text(text: &str) -> Result<Node> {
         }
         close(&mut open, &mut root, indent);
         open.push((indent, node));
-        ensure!(open.len() <= MAX_DEPTH, "it is nested deeper than {MAX_DEPTH} levels");
+        ensure!(
+            open.len() <= MAX_DEPTH,
+            "it is nested deeper than {MAX_DEPTH} levels"
+        );
     }
     close(&mut open, &mut root, 0);
     Ok(root)
@@ -131,8 +158,10 @@ fn cut(root: Node) -> Tree {
             kept += prune(&mut child, enough, stages);
             node.children.push(child);
             if kept >= enough && stages.len() + 1 < STAGES {
-                stages
-                    .push(Node { children: std::mem::take(&mut node.children), ..Node::default() });
+                stages.push(Node {
+                    children: std::mem::take(&mut node.children),
+                    ..Node::default()
+                });
                 kept = 0;
             }
         }
@@ -150,7 +179,10 @@ fn cut(root: Node) -> Tree {
         enough = enough * 9 / 10;
     };
     stages.resize_with(STAGES, Node::default);
-    Tree { common: Common::default(), stages }
+    Tree {
+        common: Common::default(),
+        stages,
+    }
 }
 
 #[cfg(test)]
@@ -167,7 +199,10 @@ mod tests {
             (depth(&root), root.count(), &root.children[0].values[..]),
             (5, 11, &[3, 1][..])
         );
-        assert_eq!(from_text(&plan.replace('\n', "\r\n")).unwrap().walk(), root.walk());
+        assert_eq!(
+            from_text(&plan.replace('\n', "\r\n")).unwrap().walk(),
+            root.walk()
+        );
     }
 
     #[test]
@@ -180,15 +215,25 @@ mod tests {
 
     #[test]
     fn protobuf_is_read_without_a_schema_and_refused_if_cut_short() {
-        let bytes = Node { children: vec![leaf(9, "orders")], ..leaf(7, "") }.encode_to_vec();
+        let bytes = Node {
+            children: vec![leaf(9, "orders")],
+            ..leaf(7, "")
+        }
+        .encode_to_vec();
         let root = from_protobuf(0, &bytes, 0).unwrap();
-        assert_eq!((root.values[0], root.children[0].children[0].name.as_str()), (7, "orders"));
+        assert_eq!(
+            (root.values[0], root.children[0].children[0].name.as_str()),
+            (7, "orders")
+        );
         assert!(from_protobuf(0, &bytes[..bytes.len() - 1], 0).is_none());
     }
 
     #[test]
     fn cutting_loses_no_node_and_balances_the_stages() {
-        let root = Node { children: Tree::synthetic().stages, ..Node::default() };
+        let root = Node {
+            children: Tree::synthetic().stages,
+            ..Node::default()
+        };
         let nodes = root.count();
         let sizes: Vec<_> = cut(root).stages.iter().map(Node::count).collect();
         assert_eq!(sizes.iter().sum::<usize>(), nodes + STAGES - 1);

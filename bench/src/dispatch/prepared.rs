@@ -20,8 +20,16 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         let (team, cluster) = Cluster::start(1, 16, Job::Touch)?;
         let (coordinator, stage) = (cluster.coordinator.clone(), noise(bytes / STAGES as usize));
         let prepared = Some(probe::plan(STAGES, &stage, 0)?);
-        let mut entrant =
-            Entrant::new(size(bytes), team, Probe { cluster, stages: STAGES, stage, prepared });
+        let mut entrant = Entrant::new(
+            size(bytes),
+            team,
+            Probe {
+                cluster,
+                stages: STAGES,
+                stage,
+                prepared,
+            },
+        );
         let first = entrant.once(&mut ())?.done.median();
         let first_bytes = coordinator.stats().bytes_sent;
         for _ in 0..COUNTED_RUNS {
@@ -49,9 +57,18 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     for ((entrant, samples), &(first, first_bytes, again_bytes)) in
         entrants.iter().zip(&results).zip(&wire)
     {
-        let figures =
-            [first, again_bytes, samples.done.median(), samples.done.p99()].map(Cell::from);
-        table.row([entrant.name().into(), Cell::Count(first_bytes)].into_iter().chain(figures));
+        let figures = [
+            first,
+            again_bytes,
+            samples.done.median(),
+            samples.done.p99(),
+        ]
+        .map(Cell::from);
+        table.row(
+            [entrant.name().into(), Cell::Count(first_bytes)]
+                .into_iter()
+                .chain(figures),
+        );
     }
     // Lengths are varints, so a few bytes may differ.
     report.target(
@@ -61,6 +78,11 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         Bound::AtMost(1.05),
     );
     let time = results[1].done.median() / results[0].done.median();
-    report.target("A prepared plan again, time: 16 MiB ÷ 8 KiB", time, "×", Bound::INDEPENDENT);
+    report.target(
+        "A prepared plan again, time: 16 MiB ÷ 8 KiB",
+        time,
+        "×",
+        Bound::INDEPENDENT,
+    );
     report.print(&table)
 }

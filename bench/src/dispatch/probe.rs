@@ -24,17 +24,25 @@ pub fn plan(stages: u32, stage: &[u8], id: u64) -> Result<Plan> {
 pub fn execute(cluster: &Cluster, plan: &Plan, workers: Range<u32>, query: u32) -> Result<()> {
     let stages = plan.view().stage_count()? as u32;
     // No two sessions share a worker, so the first one can number the session.
-    let mut round = cluster.round(workers.start, query).params(&u64::from(query).to_le_bytes());
+    let mut round = cluster
+        .round(workers.start, query)
+        .params(&u64::from(query).to_le_bytes());
     for &host in &cluster.hosts {
         for stage in 0..stages {
             round = round.place(
                 StageId(stage),
                 host,
-                workers.clone().skip(stage as usize).step_by(stages as usize),
+                workers
+                    .clone()
+                    .skip(stage as usize)
+                    .step_by(stages as usize),
             );
         }
     }
-    let outcomes = cluster.coordinator.dispatch(plan, round, PATIENCE)?.wait()?;
+    let outcomes = cluster
+        .coordinator
+        .dispatch(plan, round, PATIENCE)?
+        .wait()?;
     let tasks = (cluster.hosts.len() * workers.len()) as u32;
     ensure!(
         total(&outcomes, tasks)? == sum(tasks, stages, query),
@@ -44,7 +52,9 @@ pub fn execute(cluster: &Cluster, plan: &Plan, workers: Range<u32>, query: u32) 
 }
 
 fn sum(tasks: u32, stages: u32, query: u32) -> u64 {
-    (0..tasks).map(|task| u64::from(task % stages) + u64::from(query)).sum()
+    (0..tasks)
+        .map(|task| u64::from(task % stages) + u64::from(query))
+        .sum()
 }
 
 /// Runs on every worker of its cluster.
@@ -58,7 +68,11 @@ pub struct Probe {
 
 impl Sender<()> for Probe {
     fn prepare(&mut self, (): &mut (), round: u32) -> Result<u64> {
-        Ok(sum(self.cluster.hosts.len() as u32 * self.cluster.workers, self.stages, round))
+        Ok(sum(
+            self.cluster.hosts.len() as u32 * self.cluster.workers,
+            self.stages,
+            round,
+        ))
     }
 
     fn send(&mut self, (): &(), round: u32) -> Result<()> {

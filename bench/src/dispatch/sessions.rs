@@ -26,8 +26,12 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         for (sessions, totals) in SESSIONS.into_iter().zip(&mut totals) {
             for (is_prepared, (plans, time)) in [false, true].into_iter().zip(totals) {
                 let start = Instant::now();
-                *plans +=
-                    burst(&cluster, &mut last_queries[..sessions as usize], is_prepared, turn)?;
+                *plans += burst(
+                    &cluster,
+                    &mut last_queries[..sessions as usize],
+                    is_prepared,
+                    turn,
+                )?;
                 *time += start.elapsed();
             }
         }
@@ -55,7 +59,12 @@ fn burst(
         let (first, mut plan) = (*query, build(*query + 1)?);
         loop {
             *query += 1;
-            probe::execute(cluster, &plan, session * WORKERS..(session + 1) * WORKERS, *query)?;
+            probe::execute(
+                cluster,
+                &plan,
+                session * WORKERS..(session + 1) * WORKERS,
+                *query,
+            )?;
             if Instant::now() >= end {
                 return Ok(*query - first);
             }

@@ -52,7 +52,11 @@ fn visit(kind: u32, name: &str, parts: impl Iterator<Item = u64>) -> u64 {
 impl Node {
     pub fn walk(&self) -> u64 {
         let children = self.children.iter().map(Self::walk);
-        visit(self.kind, &self.name, self.values.iter().copied().chain(children))
+        visit(
+            self.kind,
+            &self.name,
+            self.values.iter().copied().chain(children),
+        )
     }
 
     pub fn count(&self) -> usize {
@@ -63,7 +67,11 @@ impl Node {
 impl ArchivedNode {
     pub fn walk(&self) -> u64 {
         let values = self.values.iter().map(|value| value.to_native());
-        visit(self.kind.into(), &self.name, values.chain(self.children.iter().map(Self::walk)))
+        visit(
+            self.kind.into(),
+            &self.name,
+            values.chain(self.children.iter().map(Self::walk)),
+        )
     }
 }
 
@@ -82,15 +90,27 @@ impl Tree {
         let mut random = fastrand::Rng::with_seed(1);
         let mut node = |names: &[&str], children| {
             let kind = random.usize(..names.len());
-            let values = vec![random.u64(16..2000), random.u64(..30), random.u64(..100_000)];
-            Node { kind: kind as u32 + 1, name: names[kind].into(), values, children }
+            let values = vec![
+                random.u64(16..2000),
+                random.u64(..30),
+                random.u64(..100_000),
+            ];
+            Node {
+                kind: kind as u32 + 1,
+                name: names[kind].into(),
+                values,
+                children,
+            }
         };
         let mut operator = |input: Option<Node>| {
             let columns: Vec<_> = (0..14).map(|_| node(&COLUMNS, Vec::new())).collect();
             Some(node(&OPERATORS, columns.into_iter().chain(input).collect()))
         };
         let stages = (0..STAGES).filter_map(|_| (0..20).fold(None, |input, _| operator(input)));
-        Self { common: Common::default(), stages: stages.collect() }
+        Self {
+            common: Common::default(),
+            stages: stages.collect(),
+        }
     }
 }
 
@@ -104,6 +124,10 @@ mod tests {
     fn the_synthetic_plan_is_60_kb_in_eight_stages() {
         let tree = Tree::synthetic();
         assert_eq!(tree.stages.len(), 8);
-        assert!((58_000..62_000).contains(&tree.encoded_len()), "{}", tree.encoded_len());
+        assert!(
+            (58_000..62_000).contains(&tree.encoded_len()),
+            "{}",
+            tree.encoded_len()
+        );
     }
 }

@@ -71,6 +71,10 @@ impl Worker {
 }
 
 fn touch(task: &Task) -> Result<u64> {
-    let first = task.payload()?.bytes().get(..8).context("the stage is too short")?;
+    let first = task
+        .payload()?
+        .bytes()
+        .get(..8)
+        .context("the stage is too short")?;
     Ok(checksum(first).wrapping_add(checksum(task.params()?.bytes())))
 }

@@ -46,26 +46,49 @@ pub fn run(report: &mut Report) -> Result<()> {
     let mut measure = |hosts: u32| -> Result<(Figures, u64)> {
         progress(format_args!("writers: {hosts}"));
         let (mut team, addresses) = start_hosts(hosts, 1, Job::Answer)?;
-        let role = Role::Coordinator(CoordinatorRole { place: team.scratch.clone(), addresses });
+        let role = Role::Coordinator(CoordinatorRole {
+            place: team.scratch.clone(),
+            addresses,
+        });
         let figures: Figures = team.fleet.ask(role)?;
         let bound =
             PLAN_BYTES as u64 + figures.sent_per_host + u64::from(hosts) * ALLOWANCE_PER_HOST;
-        let counts =
-            [hosts.into(), figures.plans_hashed, figures.chunks_compressed].map(Cell::Count);
+        let counts = [
+            hosts.into(),
+            figures.plans_hashed,
+            figures.chunks_compressed,
+        ]
+        .map(Cell::Count);
         let sizes =
             [figures.sent_per_host, figures.peak_bytes, bound].map(|bytes| mebibytes(bytes).into());
         table.row(
-            counts.into_iter().chain(sizes).chain([(figures.time.as_secs_f64() * 1e3).into()]),
+            counts
+                .into_iter()
+                .chain(sizes)
+                .chain([(figures.time.as_secs_f64() * 1e3).into()]),
         );
         Ok((figures, bound))
     };
     let ((one, _), (many, bound)) = (measure(1)?, measure(256)?);
-    ensure!(one.plans_hashed > 0 && one.chunks_compressed > 0, "the coordinator counted no work");
+    ensure!(
+        one.plans_hashed > 0 && one.chunks_compressed > 0,
+        "the coordinator counted no work"
+    );
     let hashed = many.plans_hashed as f64 / one.plans_hashed as f64;
     let work = hashed.max(many.chunks_compressed as f64 / one.chunks_compressed as f64);
-    report.target("Hashing and compression: 256 writers ÷ one", work, "×", Bound::AtMost(1.0));
+    report.target(
+        "Hashing and compression: 256 writers ÷ one",
+        work,
+        "×",
+        Bound::AtMost(1.0),
+    );
     let measure = "Coordinator memory with 256 writers (plan + compressed copy + 256 KiB each)";
-    report.target(measure, mebibytes(many.peak_bytes), " MiB", Bound::AtMost(mebibytes(bound)));
+    report.target(
+        measure,
+        mebibytes(many.peak_bytes),
+        " MiB",
+        Bound::AtMost(mebibytes(bound)),
+    );
     report.print(&table)
 }
 

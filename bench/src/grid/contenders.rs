@@ -78,7 +78,14 @@ impl Contender {
         let place = team.scratch.clone();
         let role = |index, address| {
             let place = place.clone();
-            Role::GridReader(ReaderRole { contender: self, place, index, readers, bytes, address })
+            Role::GridReader(ReaderRole {
+                contender: self,
+                place,
+                index,
+                readers,
+                bytes,
+                address,
+            })
         };
         let local = |index| role(index, None);
         let board = Board::open(&place)?;
@@ -86,7 +93,10 @@ impl Contender {
             Self::Plancast => {
                 // The default store, unless the plan would not fit in its arena.
                 let size = (2 * bytes as u64).max(32 << 20);
-                let writer = Store::options().size(size).create(place.path("store"))?.writer()?;
+                let writer = Store::options()
+                    .size(size)
+                    .create(place.path("store"))?
+                    .writer()?;
                 team.recruit(local, || Ok(()))?;
                 Box::new(move |work, round| {
                     writer.publish(key(round), &work.plan, Keep::claims(readers), PATIENCE)?;
@@ -130,21 +140,29 @@ impl Contender {
             Self::Unix | Self::UnixShare => {
                 let listener = UnixListener::bind(place.path("socket"))?;
                 let streams = team.recruit(local, || Ok(listener.accept()?.0))?;
-                streams.iter().try_for_each(|stream| stream.set_nonblocking(true))?;
+                streams
+                    .iter()
+                    .try_for_each(|stream| stream.set_nonblocking(true))?;
                 self.over(streams)
             }
             Self::Tcp | Self::TcpShare => {
                 let (listener, address) = sockets::listen()?;
                 let streams =
                     team.recruit(|i| role(i, Some(address)), || sockets::accept(&listener))?;
-                streams.iter().try_for_each(|stream| stream.set_nonblocking(true))?;
+                streams
+                    .iter()
+                    .try_for_each(|stream| stream.set_nonblocking(true))?;
                 self.over(streams)
             }
         };
         Ok(Entrant::new(
             name_of(&self),
             team,
-            Publisher { contender: self, publish, segment: None },
+            Publisher {
+                contender: self,
+                publish,
+                segment: None,
+            },
         ))
     }
 
@@ -154,7 +172,10 @@ impl Contender {
     {
         Box::new(move |Work { plan, readers, .. }, _| {
             let own = |reader| &plan[share(plan.len(), reader as u32, *readers)];
-            sockets::scatter(&streams, |reader| if self.prunes() { own(reader) } else { plan })?;
+            sockets::scatter(
+                &streams,
+                |reader| if self.prunes() { own(reader) } else { plan },
+            )?;
             Ok(None)
         })
     }
@@ -227,7 +248,14 @@ impl ReaderRole {
             board.serve(|round| receive(round).map(|sum| board.acknowledge(sum)))
         };
         let serve_socket = |stream: &mut dyn Read| {
-            let mut plan = vec![0; if self.contender.prunes() { own.len() } else { self.bytes }];
+            let mut plan = vec![
+                0;
+                if self.contender.prunes() {
+                    own.len()
+                } else {
+                    self.bytes
+                }
+            ];
             serve(&mut |_| {
                 stream.read_exact(&mut plan)?;
                 Ok(read(&plan))
@@ -252,7 +280,9 @@ impl ReaderRole {
             Contender::ArenaTimed => {
                 let arena = Arena::open(&place.path("arena"), self.bytes)?;
                 serve(&mut |round| {
-                    board.published.wait_in_slices(round, Some(Doorbell::PATIENCE));
+                    board
+                        .published
+                        .wait_in_slices(round, Some(Doorbell::PATIENCE));
                     Ok(read(arena.bytes()))
                 })
             }

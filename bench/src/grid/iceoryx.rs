@@ -23,15 +23,22 @@ impl Peer {
     pub fn join(place: &Place, readers: u32) -> Result<Self> {
         set_log_level(LogLevel::Error);
         let mut config = Config::default();
-        config.global.set_root_path(&Path::new(place.path("").as_os_str().as_encoded_bytes())?);
+        config
+            .global
+            .set_root_path(&Path::new(place.path("").as_os_str().as_encoded_bytes())?);
         config.global.prefix = FileName::new(place.prefixed("").as_bytes())?;
         // These scans are outside the timed path, and make starting 256 nodes quadratic.
         config.global.node.cleanup_dead_nodes_on_creation = false;
         config.global.node.cleanup_dead_nodes_on_destruction = false;
         config.global.service.cleanup_dead_nodes_on_open = false;
         let builder = NodeBuilder::new().config(&config);
-        let node = builder.signal_handling_mode(SignalHandlingMode::Disabled).create()?;
-        Ok(Self { node, readers: readers as usize })
+        let node = builder
+            .signal_handling_mode(SignalHandlingMode::Disabled)
+            .create()?;
+        Ok(Self {
+            node,
+            readers: readers as usize,
+        })
     }
 
     pub fn output(&self, topic: &str, bytes: usize) -> Result<Output> {
@@ -59,7 +66,10 @@ impl Peer {
     }
 
     fn topic(&self, name: &str) -> Result<publish_subscribe::PortFactory<ipc::Service, [u8], ()>> {
-        let service = self.node.service_builder(&name.try_into()?).publish_subscribe::<[u8]>();
+        let service = self
+            .node
+            .service_builder(&name.try_into()?)
+            .publish_subscribe::<[u8]>();
         Ok(service
             .max_nodes(self.readers + 1)
             .max_publishers(1)
@@ -85,6 +95,9 @@ impl Peer {
 }
 
 pub fn send(output: &Output, bytes: &[u8]) -> Result<()> {
-    output.loan_slice_uninit(bytes.len())?.write_from_slice(bytes).send()?;
+    output
+        .loan_slice_uninit(bytes.len())?
+        .write_from_slice(bytes)
+        .send()?;
     Ok(())
 }

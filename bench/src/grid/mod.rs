@@ -20,7 +20,11 @@ const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
-    let sizes: Vec<_> = options.bytes.iter().map(|bytes| bytes.as_u64() as usize).collect();
+    let sizes: Vec<_> = options
+        .bytes
+        .iter()
+        .map(|bytes| bytes.as_u64() as usize)
+        .collect();
     let everyone = Contender::value_variants();
     let is_main = |c: &Contender| !c.prunes() && *c != Contender::ArenaTimed;
     let main: Vec<_> = everyone.iter().copied().filter(is_main).collect();
@@ -29,7 +33,12 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let readers = choose(&options.readers, quick, &[16, 64], &[1, 16, 64, 256]);
     let sizes = choose(&sizes, quick, &all_sizes[..3], &all_sizes);
     let contenders = choose(&options.contenders, quick, &main, everyone);
-    let readings = choose(&options.reading, quick, &[Reading::Share], Reading::value_variants());
+    let readings = choose(
+        &options.reading,
+        quick,
+        &[Reading::Share],
+        Reading::value_variants(),
+    );
 
     let mut cells = Vec::new();
     for &readers in &readers {
@@ -52,7 +61,10 @@ fn choose<T: Copy + Ord>(given: &[T], is_quick: bool, quick: &[T], full: &[T]) -
 
 /// Leaves out the contenders that keep a copy per reader, if those copies would not fit in memory.
 fn that_fit(contenders: &[Contender], readers: u32, bytes: usize) -> Result<Vec<Contender>> {
-    let copiers = contenders.iter().filter(|contender| contender.copies()).count();
+    let copiers = contenders
+        .iter()
+        .filter(|contender| contender.copies())
+        .count();
     let needed = (copiers * bytes) as u64 * u64::from(readers);
     let mut contenders = contenders.to_vec();
     if needed > proc_number("meminfo", "MemAvailable")? / 3 * 2 {
@@ -78,21 +90,33 @@ fn measure(
     let generations = if is_heavy { 1 } else { 3 };
     let mut cells = Vec::new();
     for &reading in readings {
-        let shape = Shape { readers, bytes, reading };
+        let shape = Shape {
+            readers,
+            bytes,
+            reading,
+        };
         let blank = |&contender| Measured {
             shape,
             contender,
             cold: Samples::default(),
             warm: Samples::default(),
         };
-        cells.extend(contenders.iter().filter(|contender| contender.allows(reading)).map(blank));
+        cells.extend(
+            contenders
+                .iter()
+                .filter(|contender| contender.allows(reading))
+                .map(blank),
+        );
     }
     let budget = options.budget(if readers > 64 { 500 } else { 300 }) / generations;
     for _ in 0..generations {
         // Those that drop out when readers read everything come last, and so does that reading.
-        let entered = cells.iter().filter(|cell| cell.shape.reading == readings[0]);
-        let mut entrants =
-            entered.map(|cell| cell.contender.enter(readers, bytes)).collect::<Result<Vec<_>>>()?;
+        let entered = cells
+            .iter()
+            .filter(|cell| cell.shape.reading == readings[0]);
+        let mut entrants = entered
+            .map(|cell| cell.contender.enter(readers, bytes))
+            .collect::<Result<Vec<_>>>()?;
         for cells in cells.chunk_by_mut(|a, b| a.shape == b.shape) {
             let reading = cells[0].shape.reading;
             let work = &mut Work::new(readers, bytes, reading);

@@ -36,21 +36,38 @@ pub struct Measured {
 pub fn publish(cells: &[Measured], options: &Options, report: &mut Report) -> Result<()> {
     let grid = Grid(cells);
     if report.format == Format::Json {
-        report
-            .print_raw(&cells.iter().map(|cell| json(cell, options.quick)).collect::<String>())?;
+        report.print_raw(
+            &cells
+                .iter()
+                .map(|cell| json(cell, options.quick))
+                .collect::<String>(),
+        )?;
     } else {
         for reading in [Reading::Share, Reading::All] {
-            grid.tables(reading).iter().try_for_each(|table| report.print(table))?;
+            grid.tables(reading)
+                .iter()
+                .try_for_each(|table| report.print(table))?;
         }
     }
     // Readers of that output expect nothing but cells.
     if !(options.quick && report.format == Format::Json) {
         grid.judge(report);
     }
-    options.chart.as_deref().map_or(Ok(()), |path| grid.chart(path))
+    options
+        .chart
+        .as_deref()
+        .map_or(Ok(()), |path| grid.chart(path))
 }
 
-fn json(Measured { shape, contender, cold, warm }: &Measured, is_quick: bool) -> String {
+fn json(
+    Measured {
+        shape,
+        contender,
+        cold,
+        warm,
+    }: &Measured,
+    is_quick: bool,
+) -> String {
     let rounded = |microseconds: f64| (microseconds * 10.0).round() / 10.0;
     let mut line = json!({
         "contender": name_of(contender),
@@ -72,7 +89,9 @@ struct Grid<'a>(&'a [Measured]);
 
 impl Grid<'_> {
     fn get(&self, shape: Shape, contender: Contender) -> Option<&Measured> {
-        self.0.iter().find(|cell| cell.shape == shape && cell.contender == contender)
+        self.0
+            .iter()
+            .find(|cell| cell.shape == shape && cell.contender == contender)
     }
 
     fn median(&self, shape: Shape, contender: Contender) -> Option<f64> {
@@ -91,13 +110,21 @@ impl Grid<'_> {
 
     fn tables(&self, reading: Reading) -> [Table; 6] {
         let (shapes, contenders) = self.axes(reading);
-        let columns: Vec<_> =
-            ["Readers × plan".into()].into_iter().chain(contenders.iter().map(name_of)).collect();
+        let columns: Vec<_> = ["Readers × plan".into()]
+            .into_iter()
+            .chain(contenders.iter().map(name_of))
+            .collect();
         let table = |title: &str, figure: &dyn Fn(&Measured) -> Option<Cell>| {
-            let what = if reading == Reading::Share { "own share" } else { "everything" };
+            let what = if reading == Reading::Share {
+                "own share"
+            } else {
+                "everything"
+            };
             let mut table = Table::new(format!("Reading {what}: {title}"), &columns);
             for &shape in &shapes {
-                let cells = contenders.iter().map(|&c| self.get(shape, c).and_then(figure));
+                let cells = contenders
+                    .iter()
+                    .map(|&c| self.get(shape, c).and_then(figure));
                 if cells.clone().any(|cell| cell.is_some()) {
                     let cells = cells.map(|cell| cell.unwrap_or(Cell::Empty));
                     table.row([shape.name().into()].into_iter().chain(cells));
@@ -108,14 +135,19 @@ impl Grid<'_> {
         [
             table("median µs", &|cell| Some(cell.warm.done.median().into())),
             table("median, as a multiple of plancast's", &|cell| {
-                self.ratio(cell.shape, cell.contender, Contender::Plancast).map(Cell::ratio)
+                self.ratio(cell.shape, cell.contender, Contender::Plancast)
+                    .map(Cell::ratio)
             }),
             table("p99 µs", &|cell| Some(cell.warm.done.p99().into())),
-            table("CPU µs per plan, all processes", &|cell| Some(cell.warm.cpu().into())),
+            table("CPU µs per plan, all processes", &|cell| {
+                Some(cell.warm.cpu().into())
+            }),
             table("cold µs (the first plan in new processes)", &|cell| {
                 (cell.cold.done.len() > 0).then(|| cell.cold.done.median().into())
             }),
-            table("warm samples", &|cell| Some(Cell::Count(cell.warm.done.len() as u64))),
+            table("warm samples", &|cell| {
+                Some(Cell::Count(cell.warm.done.len() as u64))
+            }),
         ]
     }
 
@@ -130,10 +162,19 @@ impl Grid<'_> {
                     .filter(|shape| shape.readers >= 16 && applies(shape.readers, shape.bytes))
                     .filter_map(|&shape| Some((self.ratio(shape, slower, faster)?, shape)))
                     .collect();
-                let sign = if matches!(bound, AtMost(_)) { 1.0 } else { -1.0 };
-                let worst = ratios.iter().max_by(|a, b| (sign * a.0).total_cmp(&(sign * b.0)));
+                let sign = if matches!(bound, AtMost(_)) {
+                    1.0
+                } else {
+                    -1.0
+                };
+                let worst = ratios
+                    .iter()
+                    .max_by(|a, b| (sign * a.0).total_cmp(&(sign * b.0)));
                 let Some(&(ratio, shape)) = worst else { return };
-                let met = ratios.iter().filter(|(ratio, _)| bound.admits(*ratio)).count();
+                let met = ratios
+                    .iter()
+                    .filter(|(ratio, _)| bound.admits(*ratio))
+                    .count();
                 let cells = match ratios.len() {
                     1 => format!("at {}", shape.name()),
                     all => format!("worst at {}; {met} of {all} cells meet it", shape.name()),
@@ -149,10 +190,20 @@ impl Grid<'_> {
                 &|readers, bytes| readers == 64 && bytes <= MIB,
                 AtLeast(1.8),
             );
-            worst(Tcp, Plancast, &|readers, bytes| (readers, bytes) == (64, MIB), AtLeast(40.0));
+            worst(
+                Tcp,
+                Plancast,
+                &|readers, bytes| (readers, bytes) == (64, MIB),
+                AtLeast(40.0),
+            );
             let may_tie = |readers, bytes| (readers, bytes) == (16, 8 * KIB);
             for socket in [Unix, Tcp] {
-                worst(socket, Plancast, &|readers, bytes| !may_tie(readers, bytes), Above(1.0));
+                worst(
+                    socket,
+                    Plancast,
+                    &|readers, bytes| !may_tie(readers, bytes),
+                    Above(1.0),
+                );
                 worst(Plancast, socket, &may_tie, AtMost(1.1));
             }
         }
@@ -161,19 +212,35 @@ impl Grid<'_> {
     /// Draws the reader count that is nearest to 64.
     fn chart(&self, path: &Path) -> Result<()> {
         let (shapes, contenders) = self.axes(Reading::Share);
-        let readers = shapes.iter().map(|shape| shape.readers).min_by_key(|n| n.abs_diff(64));
+        let readers = shapes
+            .iter()
+            .map(|shape| shape.readers)
+            .min_by_key(|n| n.abs_diff(64));
         let readers = readers.context("the chart needs --reading share")?;
         let panel = |&shape: &Shape| Panel {
             title: format!("{} plan", size(shape.bytes)),
-            values: contenders.iter().map(|&contender| self.median(shape, contender)).collect(),
+            values: contenders
+                .iter()
+                .map(|&contender| self.median(shape, contender))
+                .collect(),
         };
-        let panels: Vec<_> =
-            shapes.iter().filter(|s| s.readers == readers).take(3).map(panel).collect();
-        let labels: Vec<_> = contenders.iter().map(|contender| contender.label()).collect();
+        let panels: Vec<_> = shapes
+            .iter()
+            .filter(|s| s.readers == readers)
+            .take(3)
+            .map(panel)
+            .collect();
+        let labels: Vec<_> = contenders
+            .iter()
+            .map(|contender| contender.label())
+            .collect();
         let title = format!(
             "Median µs until {readers} processes have each read their share (lower is better)"
         );
-        std::fs::write(path, chart::draw(&title, &labels, Contender::Plancast.label(), &panels))
-            .with_context(|| format!("write {}", path.display()))
+        std::fs::write(
+            path,
+            chart::draw(&title, &labels, Contender::Plancast.label(), &panels),
+        )
+        .with_context(|| format!("write {}", path.display()))
     }
 }

@@ -21,7 +21,11 @@ impl Reading {
     }
 
     pub fn announced(board: &Board) -> Self {
-        if board.reading.get() == Self::All as u32 { Self::All } else { Self::Share }
+        if board.reading.get() == Self::All as u32 {
+            Self::All
+        } else {
+            Self::Share
+        }
     }
 }
 
@@ -41,7 +45,12 @@ pub struct Work {
 
 impl Work {
     pub fn new(readers: u32, bytes: usize, reading: Reading) -> Self {
-        let mut work = Self { plan: noise(bytes), readers, reading, unstamped: 0 };
+        let mut work = Self {
+            plan: noise(bytes),
+            readers,
+            reading,
+            unstamped: 0,
+        };
         work.stamp(0);
         work.unstamped = checksum(&work.plan);
         work

@@ -30,13 +30,17 @@ impl Board {
     /// Sleeps until all have acknowledged. Gives the sum of their checksums, and when the last did.
     pub fn wait(&self, countdown: Countdown) -> (u64, Duration) {
         self.completed.wait_for(countdown.0);
-        (self.sum.load(SeqCst), Duration::from_nanos(self.last_acknowledged_ns.load(SeqCst)))
+        (
+            self.sum.load(SeqCst),
+            Duration::from_nanos(self.last_acknowledged_ns.load(SeqCst)),
+        )
     }
 
     pub fn acknowledge(&self, checksum: u64) {
         self.sum.fetch_add(checksum, SeqCst);
         if self.pending.fetch_sub(1, SeqCst) == 1 {
-            self.last_acknowledged_ns.store(sys::now().as_nanos() as u64, SeqCst);
+            self.last_acknowledged_ns
+                .store(sys::now().as_nanos() as u64, SeqCst);
             self.completed.set_and_wake(self.completed.get() + 1);
         }
     }

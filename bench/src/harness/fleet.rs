@@ -30,8 +30,15 @@ impl Fleet {
 
     /// Starts a process and waits for its [`answer`].
     pub fn ask<T: DeserializeOwned>(&mut self, role: Role) -> Result<T> {
-        let pipe = self.start(role, Stdio::piped())?.stdout.take().context("no pipe")?;
-        let line = BufReader::new(pipe).lines().next().context("a child process gave no answer")?;
+        let pipe = self
+            .start(role, Stdio::piped())?
+            .stdout
+            .take()
+            .context("no pipe")?;
+        let line = BufReader::new(pipe)
+            .lines()
+            .next()
+            .context("a child process gave no answer")?;
         Ok(serde_json::from_str(&line?)?)
     }
 
@@ -42,7 +49,8 @@ impl Fleet {
             .stdin(Stdio::null())
             .stdout(output)
             .spawn();
-        self.0.push(child.context("start a process; is `ulimit -u` at least 4096?")?);
+        self.0
+            .push(child.context("start a process; is `ulimit -u` at least 4096?")?);
         self.0.last_mut().context("no child")
     }
 
@@ -72,8 +80,12 @@ pub fn cpu(pid: Pid) -> Result<Duration> {
 /// The number after `field:` in a file under `/proc`. Kilobytes are turned into bytes.
 pub fn proc_number(file: &str, field: &str) -> Result<u64> {
     let text = std::fs::read_to_string(format!("/proc/{file}"))?;
-    let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-    let value = value.with_context(|| format!("/proc/{file} has no {field}"))?.trim();
+    let value = text
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    let value = value
+        .with_context(|| format!("/proc/{file} has no {field}"))?
+        .trim();
     Ok(match value.strip_suffix(" kB") {
         Some(kilobytes) => kilobytes.parse::<u64>()? << 10,
         None => value.parse()?,

@@ -12,7 +12,11 @@ pub mod sys;
 /// Reads every byte, at about the speed of memory. The length must be a multiple of 8.
 #[inline(never)] // So that every contender runs the same machine code.
 pub fn checksum(bytes: &[u8]) -> u64 {
-    bytes.as_chunks().0.iter().fold(0, |sum, word| sum.wrapping_add(u64::from_le_bytes(*word)))
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .fold(0, |sum, word| sum.wrapping_add(u64::from_le_bytes(*word)))
 }
 
 /// The same incompressible bytes in every run.

@@ -56,7 +56,13 @@ impl Team {
     pub fn new(readers: u32) -> Result<Self> {
         let scratch = Scratch::new()?;
         let board = Board::open(&scratch)?;
-        Ok(Self { fleet: Fleet::default(), board, scratch, readers, gated: true })
+        Ok(Self {
+            fleet: Fleet::default(),
+            board,
+            scratch,
+            readers,
+            gated: true,
+        })
     }
 
     /// Starts the readers, calling `connect` after each, and waits until all are ready.
@@ -104,7 +110,10 @@ impl Series {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
         let rank = (share * sorted.len() as f64).ceil() as usize;
-        sorted.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
+        sorted
+            .get(rank.saturating_sub(1))
+            .copied()
+            .unwrap_or(f64::NAN)
     }
 }
 
@@ -142,7 +151,13 @@ pub struct Entrant<W> {
 impl<W> Entrant<W> {
     pub fn new(name: impl Into<String>, team: Team, sender: impl Sender<W> + 'static) -> Self {
         let (name, sender) = (name.into(), Box::new(sender));
-        Self { name, team, sender, round: 0, last_round_took: Duration::MAX }
+        Self {
+            name,
+            team,
+            sender,
+            round: 0,
+            last_round_took: Duration::MAX,
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -158,7 +173,10 @@ impl<W> Entrant<W> {
         heartbeat();
         if self.team.gated {
             let through = self.team.board.expect(self.team.readers);
-            self.team.board.gate.set_and_wake(self.round + warm_ups + rounds);
+            self.team
+                .board
+                .gate
+                .set_and_wake(self.round + warm_ups + rounds);
             self.team.board.wait(through);
         }
         self.play(work, warm_ups)?;
@@ -191,9 +209,14 @@ impl<W> Entrant<W> {
         let (sum, acknowledged) = self.team.board.wait(countdown);
         self.sender.finish()?;
         self.last_round_took = now() - start;
-        ensure!(sum == expected, "the readers' checksums come to {sum:#x}, not {expected:#x}");
+        ensure!(
+            sum == expected,
+            "the readers' checksums come to {sum:#x}, not {expected:#x}"
+        );
         samples.done.push(self.last_round_took);
-        samples.ready.push(self.sender.lap().unwrap_or(acknowledged - start));
+        samples
+            .ready
+            .push(self.sender.lap().unwrap_or(acknowledged - start));
         Ok(())
     }
 }

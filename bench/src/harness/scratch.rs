@@ -68,7 +68,12 @@ pub fn prefix(supervisor: Pid) -> String {
 
 pub fn sweep(prefix: &str) {
     let directories = [MEMORY.into(), std::env::temp_dir()];
-    for entry in directories.iter().flat_map(fs::read_dir).flatten().flatten() {
+    for entry in directories
+        .iter()
+        .flat_map(fs::read_dir)
+        .flatten()
+        .flatten()
+    {
         if entry.file_name().to_string_lossy().starts_with(prefix) {
             let path = entry.path();
             if let Err(error) = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)) {

@@ -31,8 +31,11 @@ pub fn scatter<'a, S: AsFd>(sockets: &[S], message: impl Fn(usize) -> &'a [u8]) 
 where
     for<'s> &'s S: Write,
 {
-    let mut unsent: Vec<_> =
-        sockets.iter().enumerate().map(|(i, s)| (s, message(i), true)).collect();
+    let mut unsent: Vec<_> = sockets
+        .iter()
+        .enumerate()
+        .map(|(i, s)| (s, message(i), true))
+        .collect();
     loop {
         for (socket, rest, _) in unsent.iter_mut().filter(|(.., writable)| *writable) {
             match socket.write(rest) {
@@ -45,8 +48,10 @@ where
         if unsent.is_empty() {
             return Ok(());
         }
-        let mut waits: Vec<_> =
-            unsent.iter().map(|&(s, ..)| PollFd::new(s.as_fd(), PollFlags::POLLOUT)).collect();
+        let mut waits: Vec<_> = unsent
+            .iter()
+            .map(|&(s, ..)| PollFd::new(s.as_fd(), PollFlags::POLLOUT))
+            .collect();
         poll(&mut waits, PollTimeout::NONE)?;
         for ((.., writable), wait) in unsent.iter_mut().zip(waits) {
             *writable = wait.any() != Some(false);
@@ -62,7 +67,10 @@ pub fn read_word(mut stream: &TcpStream) -> Result<u64> {
             Ok(0) => bail!("a connection was closed"),
             Ok(read) => filled += read,
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
+                poll(
+                    &mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)],
+                    PollTimeout::NONE,
+                )?;
             }
             Err(error) => return Err(error.into()),
         }

@@ -16,7 +16,10 @@ use shared_memory::Shmem;
 
 /// Time on a clock that every process shares.
 pub fn now() -> Duration {
-    ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock").into()
+    ClockId::CLOCK_MONOTONIC
+        .now()
+        .expect("Linux has a monotonic clock")
+        .into()
 }
 
 /// Stops glibc from returning freed memory to the kernel. A worker that decodes plans would otherwise
@@ -65,8 +68,9 @@ impl Level {
 
     #[inline(always)]
     fn futex(&self, operation: i32, value: u32, timeout: Option<TimeSpec>) {
-        let timeout =
-            timeout.as_ref().map_or(std::ptr::null::<libc::timespec>(), |time| time.as_ref());
+        let timeout = timeout
+            .as_ref()
+            .map_or(std::ptr::null::<libc::timespec>(), |time| time.as_ref());
         // SAFETY: the word and the timeout, if any, are valid for the call, and only read.
         unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), operation, value, timeout) };
     }
@@ -94,7 +98,12 @@ pub struct SharedPage(MmapRaw);
 impl SharedPage {
     pub fn open(path: &Path) -> Result<Self> {
         let len = size_of::<Page>();
-        Ok(Self(MmapOptions::new().len(len).populate().map_raw(&reserve(path, len)?)?))
+        Ok(Self(
+            MmapOptions::new()
+                .len(len)
+                .populate()
+                .map_raw(&reserve(path, len)?)?,
+        ))
     }
 }
 
@@ -108,7 +117,12 @@ impl Deref for SharedPage {
 }
 
 fn reserve(path: &Path, len: usize) -> Result<File> {
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(path);
     let file = file.with_context(|| format!("open {}", path.display()))?;
     nix::fcntl::posix_fallocate(&file, 0, len as i64)
         .with_context(|| format!("reserve {len} bytes for {}", path.display()))?;
@@ -129,7 +143,9 @@ impl Arena {
         let whole = len.next_multiple_of(HUGE_PAGE);
         let file = reserve(path, whole)?;
         let reservation = MmapOptions::new().len(whole + HUGE_PAGE).map_raw(&file)?;
-        let start = reservation.as_mut_ptr().map_addr(|at| at.next_multiple_of(HUGE_PAGE));
+        let start = reservation
+            .as_mut_ptr()
+            .map_addr(|at| at.next_multiple_of(HUGE_PAGE));
         let access = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_POPULATE;
         // SAFETY: it replaces a part of the reservation, which nothing refers to. The advice keeps
@@ -139,7 +155,11 @@ impl Arena {
             ensure!(mapped != libc::MAP_FAILED, "map {}", path.display());
             libc::madvise(mapped, whole, MADV_COLLAPSE);
         }
-        Ok(Self { _reservation: reservation, start, len })
+        Ok(Self {
+            _reservation: reservation,
+            start,
+            len,
+        })
     }
 }
 

@@ -31,7 +31,11 @@ pub fn draw(title: &str, labels: &[&str], highlight: &str, panels: &[Panel]) -> 
         text(12.0, 24, bold, title),
     ];
     for (row, &label) in labels.iter().enumerate() {
-        let (style, colour) = if label == highlight { (bold, "#0b6bcb") } else { ("", "#a9b1ba") };
+        let (style, colour) = if label == highlight {
+            (bold, "#0b6bcb")
+        } else {
+            ("", "#a9b1ba")
+        };
         let y = TOP + ROW_HEIGHT * row;
         parts.push(text(12.0, y + 13, style, label));
         for (column, panel) in panels.iter().enumerate() {
@@ -39,13 +43,20 @@ pub fn draw(title: &str, labels: &[&str], highlight: &str, panels: &[Panel]) -> 
             if row == 0 {
                 parts.push(text(x, TOP - 12, bold, &panel.title));
             }
-            let Some(value) = panel.values[row] else { continue };
+            let Some(value) = panel.values[row] else {
+                continue;
+            };
             let longest = panel.values.iter().flatten().copied().fold(value, f64::max);
             let bar = (value / longest * LONGEST_BAR).max(1.0);
             parts.push(format!(
                 r#"<rect x="{x}" y="{y}" width="{bar:.1}" height="17" fill="{colour}"/>"#
             ));
-            parts.push(text(x + bar + 5.0, y + 13, style, &Cell::from(value).text()));
+            parts.push(text(
+                x + bar + 5.0,
+                y + 13,
+                style,
+                &Cell::from(value).text(),
+            ));
         }
     }
     parts.join("\n") + "\n</svg>\n"

@@ -87,7 +87,12 @@ impl Report {
             Cell::Text(measure.into()),
             Cell::Number(figure, unit),
             format!("{relation} {}{unit}", (limit * 100.0).round() / 100.0).into(),
-            if bound.admits(figure) { "met" } else { "MISSED" }.into(),
+            if bound.admits(figure) {
+                "met"
+            } else {
+                "MISSED"
+            }
+            .into(),
         ]);
     }
 
@@ -121,8 +126,9 @@ pub fn mebibytes(bytes: u64) -> f64 {
 fn machine() -> Result<String> {
     let read = |file| std::fs::read_to_string(format!("/proc/{file}"));
     let processors = read("cpuinfo")?;
-    let model =
-        processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let model = processors
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     Ok(format!(
         "{}, {} cores, {:.0} GiB, Linux {}. Load average at the start: {}.",
         model.map_or(std::env::consts::ARCH, |(_, model)| model),

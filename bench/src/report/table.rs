@@ -76,7 +76,11 @@ pub struct Table {
 impl Table {
     pub fn new(title: impl Into<String>, columns: &[impl ToString]) -> Self {
         let columns = columns.iter().map(ToString::to_string).collect();
-        Self { title: title.into(), columns, rows: Vec::new() }
+        Self {
+            title: title.into(),
+            columns,
+            rows: Vec::new(),
+        }
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = Cell>) {
@@ -99,14 +103,21 @@ impl Table {
     }
 
     fn lines(&self) -> Vec<Vec<String>> {
-        let rows = self.rows.iter().map(|row| row.iter().map(Cell::text).collect());
+        let rows = self
+            .rows
+            .iter()
+            .map(|row| row.iter().map(Cell::text).collect());
         once(self.columns.clone()).chain(rows).collect()
     }
 
     fn text(&self) -> String {
         let lines = self.lines();
         let pad = |(column, text): (usize, &String)| {
-            let width = lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
+            let width = lines
+                .iter()
+                .map(|line| line[column].chars().count())
+                .max()
+                .unwrap_or(0);
             if self.is_text(column) {
                 format!("  {text:<width$}")
             } else {
@@ -114,9 +125,19 @@ impl Table {
             }
         };
         let line = |line: &Vec<String>| {
-            line.iter().enumerate().map(pad).collect::<String>().trim_end().to_owned() + "\n"
+            line.iter()
+                .enumerate()
+                .map(pad)
+                .collect::<String>()
+                .trim_end()
+                .to_owned()
+                + "\n"
         };
-        format!("{}\n{}\n", self.title, lines.iter().map(line).collect::<String>())
+        format!(
+            "{}\n{}\n",
+            self.title,
+            lines.iter().map(line).collect::<String>()
+        )
     }
 
     fn markdown(&self) -> String {
@@ -127,14 +148,18 @@ impl Table {
         }
         let rule = |column| if self.is_text(column) { "---" } else { "---:" }.to_owned();
         lines.insert(1, (0..self.columns.len()).map(rule).collect());
-        let body: String = lines.iter().map(|line| format!("| {} |\n", line.join(" | "))).collect();
+        let body: String = lines
+            .iter()
+            .map(|line| format!("| {} |\n", line.join(" | ")))
+            .collect();
         format!("### {}\n\n{body}\n", self.title)
     }
 
     fn json(&self, row: &[Cell]) -> String {
         let cells = self.columns.iter().cloned().zip(row.iter().map(Cell::json));
-        let object: Map<_, _> =
-            once(("table".into(), self.title.as_str().into())).chain(cells).collect();
+        let object: Map<_, _> = once(("table".into(), self.title.as_str().into()))
+            .chain(cells)
+            .collect();
         format!("{}\n", Value::Object(object))
     }
 }

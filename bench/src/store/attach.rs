@@ -23,7 +23,9 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let (scratch, plan) = (Scratch::new()?, noise(8 << 10));
     let mut cases = Vec::new();
     for bytes in [32 << 20, 1 << 30] {
-        let store = Store::options().size(bytes as u64).create(scratch.path(bytes.to_string()))?;
+        let store = Store::options()
+            .size(bytes as u64)
+            .create(scratch.path(bytes.to_string()))?;
         let writer = store.writer()?;
         writer.publish(KEY, &plan, Keep::lease(), PATIENCE)?;
         cases.push((size(bytes), store, writer, Series::default()));
@@ -40,7 +42,11 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let title = "Attach, first view and detach in a new process";
     let mut table = Table::new(title, &["Store", "Median µs", "p99 µs"]);
     for (name, _, _, times) in &cases {
-        table.row([name.as_str().into(), times.median().into(), times.p99().into()]);
+        table.row([
+            name.as_str().into(),
+            times.median().into(),
+            times.p99().into(),
+        ]);
     }
     let ratio = cases[1].3.median() / cases[0].3.median();
     report.target(
@@ -58,7 +64,12 @@ pub struct Newcomer(PathBuf);
 impl Newcomer {
     pub fn play(self) -> Result<()> {
         let start = Instant::now();
-        let sum = checksum(Store::open(&self.0)?.reader()?.wait(KEY, PATIENCE)?.bytes()?);
+        let sum = checksum(
+            Store::open(&self.0)?
+                .reader()?
+                .wait(KEY, PATIENCE)?
+                .bytes()?,
+        );
         answer(&(start.elapsed(), sum))
     }
 }

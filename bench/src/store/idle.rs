@@ -30,8 +30,12 @@ pub fn run(report: &mut Report) -> Result<()> {
     let among_others = watch(&waiters.team.fleet, || {
         publishes += 1;
         let key = Key::new(WAITERS.into(), publishes, 0);
-        waiters.writer.publish(key, "another plan", Keep::claims(1), PATIENCE)?;
-        reader.try_view(key)?.context("a published key was not found")?;
+        waiters
+            .writer
+            .publish(key, "another plan", Keep::claims(1), PATIENCE)?;
+        reader
+            .try_view(key)?
+            .context("a published key was not found")?;
         // Whoever was woken has to sleep again before the next wake-up can be counted.
         std::thread::sleep(PAUSE);
         Ok(())
@@ -54,8 +58,18 @@ pub fn run(report: &mut Report) -> Result<()> {
             usage.wakes_per_second.into(),
         ]);
     }
-    report.target("CPU of 256 idle waiters on keys", on_keys.cpu_percent, "%", Bound::Below(2.0));
-    report.target("CPU of 256 idle workers", on_inboxes.cpu_percent, "%", Bound::Below(2.0));
+    report.target(
+        "CPU of 256 idle waiters on keys",
+        on_keys.cpu_percent,
+        "%",
+        Bound::Below(2.0),
+    );
+    report.target(
+        "CPU of 256 idle workers",
+        on_inboxes.cpu_percent,
+        "%",
+        Bound::Below(2.0),
+    );
     let extra = (among_others.wakes_per_second - on_keys.wakes_per_second).max(0.0);
     let per_publish = extra * WINDOW.as_secs_f64() / publishes as f64;
     // The table has at least one bucket per entry.

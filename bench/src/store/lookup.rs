@@ -24,15 +24,24 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     ];
     let (start, mut random) = (Instant::now(), fastrand::Rng::with_seed(1));
     while start.elapsed() < options.budget(1000) {
-        cases.iter_mut().try_for_each(|case| case.sample(&mut random))?;
+        cases
+            .iter_mut()
+            .try_for_each(|case| case.sample(&mut random))?;
     }
     let columns = ["Live entries", "Entries asked for", "Median ns"];
     let mut table = Table::new("A look-up, view and release", &columns);
     for case in &cases {
         let counts = [case.queries.len(), case.asked].map(|count| Cell::Count(count as u64));
-        table.row(counts.into_iter().chain([(case.times.median() * 1e3 / LOOKUPS as f64).into()]));
+        table.row(
+            counts
+                .into_iter()
+                .chain([(case.times.median() * 1e3 / LOOKUPS as f64).into()]),
+        );
     }
-    for (case, keys) in cases[1..].iter().zip(["4 keys at a time", "every key in turn"]) {
+    for (case, keys) in cases[1..]
+        .iter()
+        .zip(["4 keys at a time", "every key in turn"])
+    {
         let ratio = case.times.median() / cases[0].times.median();
         let measure = format!("A look-up among 4,096 entries ÷ among 4, {keys}");
         report.target(measure, ratio, "×", Bound::AtMost(1.5));
@@ -56,17 +65,34 @@ impl Case {
         let (writer, reader) = (store.writer()?, store.reader()?);
         let queries: Vec<_> = (0..entries).collect();
         for &query in &queries {
-            writer.publish(Key::new(1, query, 0), &query.to_le_bytes(), Keep::lease(), PATIENCE)?;
+            writer.publish(
+                Key::new(1, query, 0),
+                &query.to_le_bytes(),
+                Keep::lease(),
+                PATIENCE,
+            )?;
         }
-        Ok(Self { queries, asked, reader, _leases: writer, times: Series::default() })
+        Ok(Self {
+            queries,
+            asked,
+            reader,
+            _leases: writer,
+            times: Series::default(),
+        })
     }
 
     fn sample(&mut self, random: &mut fastrand::Rng) -> Result<()> {
         random.shuffle(&mut self.queries);
         let start = Instant::now();
         for &query in self.queries[..self.asked].iter().cycle().take(LOOKUPS) {
-            let view = self.reader.try_view(Key::new(1, query, 0))?.context("an entry is gone")?;
-            ensure!(checksum(view.bytes()?) == query, "a look-up found another entry");
+            let view = self
+                .reader
+                .try_view(Key::new(1, query, 0))?
+                .context("an entry is gone")?;
+            ensure!(
+                checksum(view.bytes()?) == query,
+                "a look-up found another entry"
+            );
         }
         self.times.push(start.elapsed());
         Ok(())

@@ -22,20 +22,32 @@ pub fn run(report: &mut Report) -> Result<()> {
     let holders = Holders::start(READERS, |_| 0)?;
     let summed = |field| -> Result<u64> {
         let pids = holders.team.fleet.pids().chain([getpid()]);
-        pids.map(|pid| proc_number(&format!("{pid}/smaps_rollup"), field)).sum()
+        pids.map(|pid| proc_number(&format!("{pid}/smaps_rollup"), field))
+            .sum()
     };
     let before = (summed("Pss_Shmem")?, summed("Pss_Anon")?);
     holders.deliver(1, &plan)?;
     let shared = summed("Pss_Shmem")?.saturating_sub(before.0);
     let private = summed("Pss_Anon")?.saturating_sub(before.1);
-    ensure!(shared > BYTES as u64 / 100 * 99, "PSS accounts for only {shared} bytes of the plan");
+    ensure!(
+        shared > BYTES as u64 / 100 * 99,
+        "PSS accounts for only {shared} bytes of the plan"
+    );
 
     let title = "Growth of summed PSS when 64 readers hold a 16 MiB plan";
     let mut table = Table::new(title, &["Memory", "MiB"]);
-    table.row(["Shared: the plan and the store's tables".into(), mebibytes(shared).into()]);
+    table.row([
+        "Shared: the plan and the store's tables".into(),
+        mebibytes(shared).into(),
+    ]);
     table.row(["Private".into(), mebibytes(private).into()]);
     let copies = (shared + private) as f64 / BYTES as f64;
-    report.target("Memory for 16 MiB and 64 readers ÷ one copy", copies, "×", Bound::AtMost(1.1));
+    report.target(
+        "Memory for 16 MiB and 64 readers ÷ one copy",
+        copies,
+        "×",
+        Bound::AtMost(1.1),
+    );
     report.print(&table)
 }
 
@@ -51,9 +63,18 @@ impl Holders {
         let mut team = Team::new(readers)?;
         let place = team.scratch.clone();
         let store = Store::options().create(place.path("store"))?;
-        let role = |index| Role::Holder(Holder { place: place.clone(), session: session(index) });
+        let role = |index| {
+            Role::Holder(Holder {
+                place: place.clone(),
+                session: session(index),
+            })
+        };
         team.recruit(role, || Ok(()))?;
-        Ok(Self { team, writer: store.writer()?, store })
+        Ok(Self {
+            team,
+            writer: store.writer()?,
+            store,
+        })
     }
 
     /// Publishes `plan` to each of the sessions, and waits until every reader has it.
@@ -61,10 +82,18 @@ impl Holders {
         let Team { board, readers, .. } = &self.team;
         let countdown = board.expect(*readers);
         for session in 0..sessions {
-            self.writer.publish(key(session), plan, Keep::claims(readers / sessions), PATIENCE)?;
+            self.writer.publish(
+                key(session),
+                plan,
+                Keep::claims(readers / sessions),
+                PATIENCE,
+            )?;
         }
         let expected = checksum(plan).wrapping_mul((*readers).into());
-        ensure!(board.wait(countdown).0 == expected, "the readers saw other bytes");
+        ensure!(
+            board.wait(countdown).0 == expected,
+            "the readers saw other bytes"
+        );
         Ok(())
     }
 }

@@ -34,7 +34,16 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         let mut team = Team::new(1)?;
         let place = team.scratch.clone();
         let end = End::open(&place, medium, 0)?;
-        team.recruit(|_| Role::Poller(Poller { place: place.clone(), medium, core }), || Ok(()))?;
+        team.recruit(
+            |_| {
+                Role::Poller(Poller {
+                    place: place.clone(),
+                    medium,
+                    core,
+                })
+            },
+            || Ok(()),
+        )?;
         Ok(Entrant::new(name, team, end))
     };
     let mut entrants = [
@@ -57,7 +66,12 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         ]);
     }
     let ratio = results[0].ready.median() / results[1].ready.median();
-    report.target("One polling reader: plancast ÷ iceoryx2", ratio, "×", Bound::AtMost(1.0));
+    report.target(
+        "One polling reader: plancast ÷ iceoryx2",
+        ratio,
+        "×",
+        Bound::AtMost(1.0),
+    );
     report.print(&table)
 }
 
@@ -77,7 +91,11 @@ enum Medium {
 }
 
 enum End {
-    Plancast { side: u64, writer: Writer, reader: Reader },
+    Plancast {
+        side: u64,
+        writer: Writer,
+        reader: Reader,
+    },
     Iceoryx2(Box<(iceoryx::Output, iceoryx::Input)>),
 }
 
@@ -85,15 +103,28 @@ impl End {
     fn open(place: &Place, medium: Medium, side: u64) -> Result<Self> {
         if medium != Medium::Iceoryx2 {
             let open = |writer: u64| {
-                let store = if medium == Medium::OneStore { 0 } else { writer };
-                Store::options().prefault().open_or_create(place.path(format!("from-{store}")))
+                let store = if medium == Medium::OneStore {
+                    0
+                } else {
+                    writer
+                };
+                Store::options()
+                    .prefault()
+                    .open_or_create(place.path(format!("from-{store}")))
             };
             let (writer, reader) = (open(side)?.writer()?, open(1 - side)?.reader()?);
-            return Ok(Self::Plancast { side, writer, reader });
+            return Ok(Self::Plancast {
+                side,
+                writer,
+                reader,
+            });
         }
         let peer = Peer::join(place, 1)?;
         let output = peer.output(&format!("from-{side}"), BYTES)?;
-        Ok(Self::Iceoryx2(Box::new((output, peer.input(&format!("from-{}", 1 - side))?))))
+        Ok(Self::Iceoryx2(Box::new((
+            output,
+            peer.input(&format!("from-{}", 1 - side))?,
+        ))))
     }
 
     fn put(&self, trip: u64) -> Result<()> {
@@ -113,7 +144,11 @@ impl End {
         let sum = match self {
             Self::Plancast { side, reader, .. } => {
                 let key = Key::new(1 - side, trip, 0);
-                checksum(reader.wait_polling(key, Duration::ZERO, Deadline::NEVER)?.bytes()?)
+                checksum(
+                    reader
+                        .wait_polling(key, Duration::ZERO, Deadline::NEVER)?
+                        .bytes()?,
+                )
             }
             Self::Iceoryx2(ports) => loop {
                 if let Some(sample) = ports.1.receive()? {
@@ -150,7 +185,10 @@ pub struct Poller {
 impl Poller {
     pub fn play(self) -> Result<()> {
         pin(self.core)?;
-        let (board, end) = (Board::open(&self.place)?, End::open(&self.place, self.medium, 1)?);
+        let (board, end) = (
+            Board::open(&self.place)?,
+            End::open(&self.place, self.medium, 1)?,
+        );
         board.serve(|round| {
             trips(round).try_for_each(|trip| end.take(trip).and_then(|()| end.put(trip)))?;
             board.acknowledge(round.into());

@@ -9,7 +9,9 @@ const WRAP_MARKS: [char; 2] = ['.', '…'];
 /// Returns the content of every line, each ended by `\n` and under the line number that it had.
 pub fn remove(input: &str) -> Result<String, Error> {
     // Files that were joined keep a byte order mark each.
-    let input = without_colours(input).replace("\r\n", "\n").replace('\u{feff}', "");
+    let input = without_colours(input)
+        .replace("\r\n", "\n")
+        .replace('\u{feff}', "");
     let mut out = String::with_capacity(input.len());
     let mut lines = input.split(['\n', '\r']).enumerate().peekable();
     let mut in_csv_field = false;
@@ -45,7 +47,13 @@ pub fn remove(input: &str) -> Result<String, Error> {
             }
             line = line.replace("\"\"", "\"");
         }
-        out.extend(line.chars().map(|c| if c.is_whitespace() && c != '\t' { ' ' } else { c }));
+        out.extend(line.chars().map(|c| {
+            if c.is_whitespace() && c != '\t' {
+                ' '
+            } else {
+                c
+            }
+        }));
         out.extend(std::iter::repeat_n('\n', taken));
     }
     Ok(out)
@@ -56,7 +64,10 @@ fn without_colours(input: &str) -> String {
     let mut pieces = input.split("\x1b[");
     let mut out = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        match piece.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';').strip_prefix('m') {
+        match piece
+            .trim_start_matches(|c: char| c.is_ascii_digit() || c == ';')
+            .strip_prefix('m')
+        {
             Some(text) => out.push_str(text),
             None => out.extend(["\x1b[", piece]),
         }

@@ -31,12 +31,20 @@ pub fn begins(text: &str) -> bool {
 pub fn read(text: &str, line: usize) -> Result<(usize, Found), Error> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
     let checked = values.next();
-    let through_line =
-        |count: usize| text.split_inclusive('\n').take(count.max(1)).map(str::len).sum();
+    let through_line = |count: usize| {
+        text.split_inclusive('\n')
+            .take(count.max(1))
+            .map(str::len)
+            .sum()
+    };
     if let Some(Err(cause)) = checked {
         let message = cause.to_string();
         let what = message.split(" at line ").next().unwrap_or_default();
-        let lines = if cause.is_eof() { text.trim_end().lines().count() } else { cause.line() };
+        let lines = if cause.is_eof() {
+            text.trim_end().lines().count()
+        } else {
+            cause.line()
+        };
         let error = Error::at(
             line + lines.saturating_sub(1),
             format!("invalid JSON: {what}; save the whole output, unwrapped"),
@@ -56,8 +64,15 @@ pub fn read(text: &str, line: usize) -> Result<(usize, Found), Error> {
         );
         return Ok((through_line(value.lines().count()), Found::Other(doubt)));
     }
-    if text[value.len()..].lines().next().is_some_and(|rest| rest.contains("\"Plan\"")) {
-        return Err(Error::at(line, "two JSON plans share a line; put each on a line of its own"));
+    if text[value.len()..]
+        .lines()
+        .next()
+        .is_some_and(|rest| rest.contains("\"Plan\""))
+    {
+        return Err(Error::at(
+            line,
+            "two JSON plans share a line; put each on a line of its own",
+        ));
     }
     Ok((through_line(value.lines().count()), Found::Plans(plans)))
 }
@@ -117,7 +132,11 @@ impl<'a> Walk<'a> {
             return Err(Error::too_deep(line));
         }
         let open = if is_node {
-            self.nodes.push(Node { line, depth: self.depth, ..Node::default() });
+            self.nodes.push(Node {
+                line,
+                depth: self.depth,
+                ..Node::default()
+            });
             self.depth += 1;
             Open::Node(self.nodes.len() - 1, HashMap::new())
         } else if key == "Plans" && matches!(self.open.last(), Some(Open::Node(..))) {
@@ -151,11 +170,18 @@ fn token_length(json: &str) -> usize {
         });
         return end.map_or(json.len(), |end| end + 2);
     }
-    json.bytes().position(|byte| b"{}[]:, \t\n".contains(&byte)).unwrap_or(json.len()).max(1)
+    json.bytes()
+        .position(|byte| b"{}[]:, \t\n".contains(&byte))
+        .unwrap_or(json.len())
+        .max(1)
 }
 
 fn fill(node: &mut Node, fields: &HashMap<&str, &str>) -> Result<(), Error> {
-    let string = |key| fields.get(key).and_then(|json| serde_json::from_str::<String>(json).ok());
+    let string = |key| {
+        fields
+            .get(key)
+            .and_then(|json| serde_json::from_str::<String>(json).ok())
+    };
     let number = |key| fields.get(key).and_then(|json| json.parse::<u32>().ok());
 
     let node_type = string("Node Type")
@@ -166,12 +192,17 @@ fn fill(node: &mut Node, fields: &HashMap<&str, &str>) -> Result<(), Error> {
     node.segments = number("Segments");
     node.share = number("Share ID");
     if let Some((kind, _)) = Motion::kind(&node.name) {
-        let motion =
-            Motion::new(node, kind, number("Slice"), [number("Senders"), number("Receivers")])?;
+        let motion = Motion::new(
+            node,
+            kind,
+            number("Slice"),
+            [number("Senders"), number("Receivers")],
+        )?;
         node.name = format!("{} {}:{}", node.name, motion.senders, motion.receivers);
         node.motion = Some(motion);
-    } else if let Some(target) =
-        ["Relation Name", "Function Name", "CTE Name"].into_iter().find_map(string)
+    } else if let Some(target) = ["Relation Name", "Function Name", "CTE Name"]
+        .into_iter()
+        .find_map(string)
     {
         node.name = format!("{} on {target}", node.name);
     }

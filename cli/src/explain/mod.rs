@@ -49,11 +49,17 @@ pub struct Error {
 
 impl Error {
     fn at(line: usize, reason: impl Into<String>) -> Self {
-        Self { line: Some(line), reason: reason.into() }
+        Self {
+            line: Some(line),
+            reason: reason.into(),
+        }
     }
 
     fn too_deep(line: usize) -> Self {
-        Self::at(line, format!("the plan is nested deeper than the limit of {MAX_DEPTH} levels"))
+        Self::at(
+            line,
+            format!("the plan is nested deeper than the limit of {MAX_DEPTH} levels"),
+        )
     }
 }
 

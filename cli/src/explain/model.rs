@@ -20,7 +20,9 @@ pub struct Statement {
 impl Statement {
     /// Where the slice with this number stands in `slices`.
     pub fn position(&self, number: u32) -> Option<usize> {
-        self.slices.binary_search_by_key(&number, |slice| slice.number).ok()
+        self.slices
+            .binary_search_by_key(&number, |slice| slice.number)
+            .ok()
     }
 
     /// How many segments the cluster seems to have: as the widest slice, or else one for each host.
@@ -59,7 +61,11 @@ pub enum Placement {
 
 impl Placement {
     pub(super) fn on_segments(processes: u32) -> Self {
-        if processes > 1 { Self::Segments(processes) } else { Self::Singleton }
+        if processes > 1 {
+            Self::Segments(processes)
+        } else {
+            Self::Singleton
+        }
     }
 
     /// The processes that the slice takes on the segments of a cluster that has `segments` of them.

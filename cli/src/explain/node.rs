@@ -48,7 +48,10 @@ impl Label {
     pub fn parse(text: &str, slice: InitSlice) -> Option<Self> {
         let (word, rest) = text.split_once(' ').unwrap_or((text, ""));
         match word {
-            "InitPlan" => Some(Self::InitPlan { number: leading_number(rest), slice }),
+            "InitPlan" => Some(Self::InitPlan {
+                number: leading_number(rest),
+                slice,
+            }),
             "SubPlan" | "CTE" => Some(Self::Inline),
             _ => None,
         }
@@ -85,7 +88,11 @@ impl Motion {
     ) -> Result<Self, Error> {
         let refuse =
             |lack: &str| Error::at(node.line, format!("{} needs {lack}", excerpt(&node.name)));
-        let [Some(senders @ 1..=MAX_PROCESSES), Some(receivers @ 1..=MAX_PROCESSES)] = sides else {
+        let [
+            Some(senders @ 1..=MAX_PROCESSES),
+            Some(receivers @ 1..=MAX_PROCESSES),
+        ] = sides
+        else {
             return Err(refuse(&format!(
                 "its numbers of senders and receivers, each from 1 to {MAX_PROCESSES}"
             )));
@@ -95,10 +102,18 @@ impl Motion {
                 "a slice number above 0; if the line was cut or wrapped, save the plan again",
             ));
         };
-        Ok(Self { kind, slice, senders, receivers })
+        Ok(Self {
+            kind,
+            slice,
+            senders,
+            receivers,
+        })
     }
 }
 
 pub fn leading_number(text: &str) -> Option<u32> {
-    text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    text.split(|c: char| !c.is_ascii_digit())
+        .next()?
+        .parse()
+        .ok()
 }

@@ -44,7 +44,10 @@ struct Scanner {
 
 pub fn statements(input: &str) -> Result<Vec<Statement>, Error> {
     let mut scanner = Scanner::default();
-    let mut lines = Lines { rest: input, number: 1 };
+    let mut lines = Lines {
+        rest: input,
+        number: 1,
+    };
     let mut header = None;
     let mut first = None;
     let mut next = lines.peek();
@@ -66,13 +69,19 @@ pub fn statements(input: &str) -> Result<Vec<Statement>, Error> {
         first.get_or_insert(row);
     }
     if let Some(line) = header {
-        return Err(Error::at(line, "no plan follows this header; save the whole output"));
+        return Err(Error::at(
+            line,
+            "no plan follows this header; save the whole output",
+        ));
     }
     let whole = scanner.open.as_ref().map_or(Ok(()), Tree::check_not_cut);
     scanner.close().and(whole)?;
     if scanner.statements.is_empty() {
         let empty = || Error::at(1, "the input is empty; give it the output of EXPLAIN");
-        return Err(scanner.doubt.or(first.as_ref().map(not_a_plan)).unwrap_or_else(empty));
+        return Err(scanner
+            .doubt
+            .or(first.as_ref().map(not_a_plan))
+            .unwrap_or_else(empty));
     }
     Ok(scanner.statements)
 }
@@ -113,7 +122,10 @@ impl Scanner {
                 return Err(Error::at(row.line, reason));
             }
         }
-        let in_open_plan = self.open.as_ref().is_some_and(|tree| tree.lists_as_target(row));
+        let in_open_plan = self
+            .open
+            .as_ref()
+            .is_some_and(|tree| tree.lists_as_target(row));
         if !in_open_plan && text::is_root(row, next, after_header) {
             self.close()?;
             self.open = Some(Tree::new(row)?);
@@ -133,7 +145,10 @@ impl Scanner {
             );
             return Err(Error::at(row.line, reason));
         } else if text.starts_with("ERROR:") {
-            let reason = format!("the server gave an error instead of a plan: {}", excerpt(text));
+            let reason = format!(
+                "the server gave an error instead of a plan: {}",
+                excerpt(text)
+            );
             self.doubt.get_or_insert(Error::at(row.line, reason));
         }
         Ok(())
@@ -142,7 +157,9 @@ impl Scanner {
 
 /// `(12 rows)`, in any of psql's languages.
 fn is_footer(text: &str) -> bool {
-    let inside = text.strip_prefix('(').and_then(|text| text.strip_suffix(')')?.split_once(' '));
+    let inside = text
+        .strip_prefix('(')
+        .and_then(|text| text.strip_suffix(')')?.split_once(' '));
     inside.is_some_and(|(count, unit)| {
         count.parse::<u32>().is_ok() && unit.chars().all(char::is_alphabetic)
     })

@@ -54,10 +54,16 @@ pub fn statement(mut nodes: Vec<Node>) -> Result<Statement, Error> {
     let mut tops = Vec::new();
     let mut modified = None;
     for (index, node) in nodes.iter().enumerate() {
-        tops.extend(ancestors.drain(node.depth..).rev().filter_map(|(_, top)| top));
-        let mut place = ancestors
-            .last()
-            .map_or(Place::default(), |&(up, _)| Place { depth: up.depth + 1, ..up });
+        tops.extend(
+            ancestors
+                .drain(node.depth..)
+                .rev()
+                .filter_map(|(_, top)| top),
+        );
+        let mut place = ancestors.last().map_or(Place::default(), |&(up, _)| Place {
+            depth: up.depth + 1,
+            ..up
+        });
         let top = cutter.enter_initplan(index, node, &mut place);
         if let Some(motion) = &node.motion {
             place = cutter.enter_motion(node, motion, place)?;
@@ -92,7 +98,11 @@ fn count_inputs(nodes: &[Node]) -> Result<Vec<usize>, Error> {
         }
         ancestors.push(index);
     }
-    match nodes.iter().zip(&inputs).find(|&(node, &count)| node.motion.is_some() && count != 1) {
+    match nodes
+        .iter()
+        .zip(&inputs)
+        .find(|&(node, &count)| node.motion.is_some() && count != 1)
+    {
         Some((node, count)) => Err(Error::at(
             node.line,
             format!(
@@ -110,15 +120,24 @@ fn reveal_hidden_slices(nodes: &mut [Node]) {
     let mut used = HashSet::from([0]);
     for node in nodes.iter() {
         used.extend(node.motion.as_ref().map(|motion| motion.slice));
-        if let Some(Label::InitPlan { slice: InitSlice::Printed(slice), .. }) = node.label {
+        if let Some(Label::InitPlan {
+            slice: InitSlice::Printed(slice),
+            ..
+        }) = node.label
+        {
             used.insert(slice);
         }
     }
     let mut candidates = 1..=u32::MAX;
     let mut above_motion = HashMap::new();
     for node in nodes {
-        if let (Some(Label::InitPlan { slice: slice @ InitSlice::Hidden, .. }), Some(motion)) =
-            (&mut node.label, &node.motion)
+        if let (
+            Some(Label::InitPlan {
+                slice: slice @ InitSlice::Hidden,
+                ..
+            }),
+            Some(motion),
+        ) = (&mut node.label, &node.motion)
         {
             let free = || {
                 [motion.slice - 1]
@@ -148,18 +167,37 @@ fn printed_placement(root: &Node) -> Result<Option<Placement>, Error> {
 
 impl Cutter {
     fn add_slice(&mut self, number: u32, placement: Placement, top: u32) {
-        self.drafts.insert(number, Draft { placement, top, operators: Vec::new() });
+        self.drafts.insert(
+            number,
+            Draft {
+                placement,
+                top,
+                operators: Vec::new(),
+            },
+        );
     }
 
     /// Moves `place` into the InitPlan that `node` heads, and returns its slice if that begins a round.
     fn enter_initplan(&mut self, index: usize, node: &Node, place: &mut Place) -> Option<u32> {
-        let Some(Label::InitPlan { number, slice }) = node.label else { return None };
-        let slice = if let InitSlice::Printed(slice) = slice { Some(slice) } else { None };
-        let id = number.map(InitPlanId::Number).or(slice.map(InitPlanId::Slice));
+        let Some(Label::InitPlan { number, slice }) = node.label else {
+            return None;
+        };
+        let slice = if let InitSlice::Printed(slice) = slice {
+            Some(slice)
+        } else {
+            None
+        };
+        let id = number
+            .map(InitPlanId::Number)
+            .or(slice.map(InitPlanId::Slice));
         self.initplans.insert(id.unwrap_or(InitPlanId::Node(index)));
 
         let slice = slice.filter(|&slice| slice != place.slice)?;
-        *place = Place { slice, depth: 0, repeated: self.drafts.contains_key(&slice) };
+        *place = Place {
+            slice,
+            depth: 0,
+            repeated: self.drafts.contains_key(&slice),
+        };
         (!place.repeated).then(|| {
             self.add_slice(slice, Placement::Coordinator, slice);
             slice
@@ -167,7 +205,12 @@ impl Cutter {
     }
 
     fn enter_motion(&mut self, node: &Node, motion: &Motion, above: Place) -> Result<Place, Error> {
-        let &Motion { ref kind, slice, senders, receivers } = motion;
+        let &Motion {
+            ref kind,
+            slice,
+            senders,
+            receivers,
+        } = motion;
         let repeated = self.drafts.contains_key(&slice);
         if !repeated {
             // A slice that is printed without segments reads the catalog or a function in the coordinator.
@@ -189,21 +232,35 @@ impl Cutter {
                 },
             );
         } else if slice == above.slice
-            || self.edges.get(&slice).is_none_or(|first| first.kind != *kind)
+            || self
+                .edges
+                .get(&slice)
+                .is_none_or(|first| first.kind != *kind)
         {
             let reason = format!(
                 "slice {slice} already belongs to another Motion or InitPlan; are two plans mixed?"
             );
             return Err(Error::at(node.line, reason));
         }
-        Ok(Place { slice, depth: 0, repeated })
+        Ok(Place {
+            slice,
+            depth: 0,
+            repeated,
+        })
     }
 
     fn add_operator(&mut self, node: &Node, place: Place, inputs: usize) {
-        let Some(draft) = self.drafts.get_mut(&place.slice).filter(|_| !place.repeated) else {
+        let Some(draft) = self
+            .drafts
+            .get_mut(&place.slice)
+            .filter(|_| !place.repeated)
+        else {
             return;
         };
-        draft.operators.push(Operator { name: node.name.clone(), depth: place.depth });
+        draft.operators.push(Operator {
+            name: node.name.clone(),
+            depth: place.depth,
+        });
         if let Some(share) = node.share {
             self.scans.insert((share, place.slice));
             if inputs > 0 {
@@ -214,10 +271,15 @@ impl Cutter {
 
     /// Text does not say where slice 0 runs. What it receives does, or else the table that it modifies.
     fn infer_top_placement(&self, modified: Option<&str>) -> Placement {
-        let widest =
-            self.edges.values().filter(|edge| edge.receiver == 0).max_by_key(|edge| edge.receivers);
+        let widest = self
+            .edges
+            .values()
+            .filter(|edge| edge.receiver == 0)
+            .max_by_key(|edge| edge.receivers);
         let is_catalog = |table: &str| {
-            ["pg_", "information_schema."].iter().any(|start| table.starts_with(start))
+            ["pg_", "information_schema."]
+                .iter()
+                .any(|start| table.starts_with(start))
         };
         match (widest, modified) {
             (Some(edge), _) if edge.receivers > 1 => Placement::Segments(edge.receivers),
@@ -232,17 +294,33 @@ impl Cutter {
 
     fn finish(mut self, top_placement: Placement, tops: &[u32]) -> Statement {
         let rounds: HashMap<u32, usize> = tops.iter().copied().zip(0..).collect();
-        let slices =
-            self.drafts.into_iter().map(|(number, Draft { placement, top, operators })| Slice {
+        let slices = self.drafts.into_iter().map(
+            |(
                 number,
-                placement: if number == 0 { top_placement } else { placement },
+                Draft {
+                    placement,
+                    top,
+                    operators,
+                },
+            )| Slice {
+                number,
+                placement: if number == 0 {
+                    top_placement
+                } else {
+                    placement
+                },
                 round: rounds[&top],
                 operators,
-            });
+            },
+        );
         let shared_scans = self.scans.into_iter().filter_map(|(share, consumer)| {
             // Scans of one share belong together even if the plan leaves out which of them fills it.
             let producer = *self.producers.entry(share).or_insert(consumer);
-            (producer != consumer).then_some(SharedScan { share, producer, consumer })
+            (producer != consumer).then_some(SharedScan {
+                share,
+                producer,
+                consumer,
+            })
         });
         Statement {
             slices: slices.collect(),

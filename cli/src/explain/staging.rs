@@ -31,7 +31,8 @@ impl Statement {
     /// A shared scan between two rounds joins nothing, since rounds already run one after the other.
     pub fn staging(&self) -> Staging {
         let position = |number| {
-            self.position(number).expect("edges and shared scans join slices of their statement")
+            self.position(number)
+                .expect("edges and shared scans join slices of their statement")
         };
         let mut graph = DiGraph::<(), ()>::new();
         self.slices.iter().for_each(|_| _ = graph.add_node(()));
@@ -39,7 +40,13 @@ impl Statement {
 
         // Slices that must run together are linked both ways and a barrier one way. The groups are then the strongly
         // connected components, which also swallow any cycle of barriers.
-        for Edge { sender, receiver, kind, .. } in &self.edges {
+        for Edge {
+            sender,
+            receiver,
+            kind,
+            ..
+        } in &self.edges
+        {
             let (from, to) = (position(*sender), position(*receiver));
             link(from, to);
             if !kind.ends_with("redistribute")
@@ -62,20 +69,33 @@ impl Statement {
         // Components come consumers first.
         for mut members in kosaraju_scc(&graph).into_iter().rev() {
             members.sort();
-            let wave =
-                members.iter().map(|member| earliest_wave[member.index()]).max().unwrap_or(0);
+            let wave = members
+                .iter()
+                .map(|member| earliest_wave[member.index()])
+                .max()
+                .unwrap_or(0);
             for &member in &members {
                 group_of[member.index()] = groups.len();
                 for next in graph.neighbors(member) {
                     earliest_wave[next.index()] = earliest_wave[next.index()].max(wave + 1);
                 }
             }
-            let stages = members.iter().map(|member| self.slices[member.index()].number).collect();
-            groups.push(Group { round: self.slices[members[0].index()].round, wave, stages });
+            let stages = members
+                .iter()
+                .map(|member| self.slices[member.index()].number)
+                .collect();
+            groups.push(Group {
+                round: self.slices[members[0].index()].round,
+                wave,
+                stages,
+            });
         }
         groups.sort();
         let crosses =
             |edge: &Edge| group_of[position(edge.sender)] != group_of[position(edge.receiver)];
-        Staging { materialized: self.edges.iter().map(crosses).collect(), groups }
+        Staging {
+            materialized: self.edges.iter().map(crosses).collect(),
+            groups,
+        }
     }
 }

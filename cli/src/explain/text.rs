@@ -13,7 +13,14 @@ const INNER: &[&str] = &[
     "ProjectSet", "Recursive Union", "Repeat", "RowTrigger", "Sequence", "Sort", "Split", "Split Update",
     "TupleSplit", "Unique", "Update", "Window", "WindowAgg",
 ];
-const MODES: [&str; 6] = ["Vec ", "Parallel ", "Async ", "Finalize ", "Partial ", "Streaming "];
+const MODES: [&str; 6] = [
+    "Vec ",
+    "Parallel ",
+    "Async ",
+    "Finalize ",
+    "Partial ",
+    "Streaming ",
+];
 const ANNOTATIONS: [&str; 5] = ["(slice", "(cost=", "(actual ", "(never executed", "(rows="];
 
 /// A line that is not blank.
@@ -34,8 +41,13 @@ impl Row {
             .map(|row| row.replace("\"\"", "\""));
         let raw = unquoted.as_deref().unwrap_or(raw);
         let margin = raw.chars().take_while(|c| c.is_whitespace());
-        let indent =
-            margin.fold(0, |column, c| if c == '\t' { (column / 8 + 1) * 8 } else { column + 1 });
+        let indent = margin.fold(0, |column, c| {
+            if c == '\t' {
+                (column / 8 + 1) * 8
+            } else {
+                column + 1
+            }
+        });
         let text = raw.split_whitespace().collect::<Vec<_>>().join(" ");
         (!text.is_empty()).then_some(Self { line, indent, text })
     }
@@ -50,7 +62,10 @@ impl Row {
 
     fn label(&self) -> Option<Label> {
         let slice = number_after(split_name(&self.text).1, "(slice");
-        Label::parse(&self.text, slice.map_or(InitSlice::Enclosing, InitSlice::Printed))
+        Label::parse(
+            &self.text,
+            slice.map_or(InitSlice::Enclosing, InitSlice::Printed),
+        )
     }
 }
 
@@ -62,7 +77,9 @@ pub fn is_root(row: &Row, next: Option<&Row>, after_header: bool) -> bool {
         return true;
     }
     if !kind.starts_with(char::is_uppercase)
-        || !kind.chars().all(|c| c.is_ascii_alphabetic() || " -".contains(c))
+        || !kind
+            .chars()
+            .all(|c| c.is_ascii_alphabetic() || " -".contains(c))
     {
         return false;
     }
@@ -74,7 +91,10 @@ pub fn is_root(row: &Row, next: Option<&Row>, after_header: bool) -> bool {
     let known = fewest_inputs(kind) > 0
         || kind.ends_with(" Scan")
         || kind.ends_with(" Scan Backward")
-        || matches!(kind, "Result" | "Append" | "Merge Append" | "Partition Selector");
+        || matches!(
+            kind,
+            "Result" | "Append" | "Merge Append" | "Partition Selector"
+        );
     // One word alone, such as `Result`, could as well be a title.
     let continues = |next: &Row| {
         next.text.contains(": ") && !next.text.contains("(slice")
@@ -86,8 +106,13 @@ pub fn is_root(row: &Row, next: Option<&Row>, after_header: bool) -> bool {
 
 /// An operator's name without its mode and its target: `Seq Scan` of `Parallel Seq Scan on t`.
 fn kind_of(name: &str) -> &str {
-    let name = MODES.iter().fold(name, |name, mode| name.strip_prefix(mode).unwrap_or(name));
-    let end = [" on ", " using ", " for ", " ("].iter().filter_map(|word| name.find(word)).min();
+    let name = MODES
+        .iter()
+        .fold(name, |name, mode| name.strip_prefix(mode).unwrap_or(name));
+    let end = [" on ", " using ", " for ", " ("]
+        .iter()
+        .filter_map(|word| name.find(word))
+        .min();
     &name[..end.unwrap_or(name.len())]
 }
 
@@ -108,7 +133,11 @@ fn split_name(text: &str) -> (&str, &str) {
     let mut quoted = false;
     let end = text.char_indices().find(|&(at, c)| {
         quoted ^= c == '"';
-        c == '(' && !quoted && ANNOTATIONS.iter().any(|opening| text[at..].starts_with(opening))
+        c == '('
+            && !quoted
+            && ANNOTATIONS
+                .iter()
+                .any(|opening| text[at..].starts_with(opening))
     });
     let (name, annotations) = text.split_at(end.map_or(text.len(), |(at, _)| at));
     (name.trim_end(), annotations)
@@ -120,13 +149,25 @@ fn number_after(text: &str, marker: &str) -> Option<u32> {
 
 fn operator(line: usize, depth: usize, text: &str) -> Result<Node, Error> {
     let (name, annotations) = split_name(text);
-    let mut node = Node { line, depth, name: name.to_owned(), ..Node::default() };
+    let mut node = Node {
+        line,
+        depth,
+        name: name.to_owned(),
+        ..Node::default()
+    };
     node.segments = number_after(annotations, "segments:");
     if let Some((kind, sides)) = Motion::kind(name) {
         let sides = [leading_number(sides.trim_start()), number_after(sides, ":")];
-        node.motion = Some(Motion::new(&node, kind, number_after(annotations, "(slice"), sides)?);
+        node.motion = Some(Motion::new(
+            &node,
+            kind,
+            number_after(annotations, "(slice"),
+            sides,
+        )?);
     } else if kind_of(name) == "Shared Scan" {
-        node.share = name.split_once("slice:id").and_then(|(_, ids)| number_after(ids, ":"));
+        node.share = name
+            .split_once("slice:id")
+            .and_then(|(_, ids)| number_after(ids, ":"));
     }
     Ok(node)
 }
@@ -151,7 +192,9 @@ impl Tree {
 
     /// DML on a partitioned table lists each partition in a line that looks like an operator.
     pub fn lists_as_target(&self, row: &Row) -> bool {
-        self.nodes.last().is_some_and(|node| node.modified_table().is_some())
+        self.nodes
+            .last()
+            .is_some_and(|node| node.modified_table().is_some())
             && row.text.contains(" on ")
     }
 
@@ -194,15 +237,19 @@ impl Tree {
             return Err(Error::too_deep(row.line));
         }
         self.indents.push(indent);
-        self.nodes.push(Node { label, ..operator(row.line, depth, text)? });
+        self.nodes.push(Node {
+            label,
+            ..operator(row.line, depth, text)?
+        });
         Ok(())
     }
 
     fn check_no_heading(&self) -> Result<(), Error> {
         match self.heading {
-            Some((_, line, _)) => {
-                Err(Error::at(line, "no operator follows this heading; save the whole plan"))
-            }
+            Some((_, line, _)) => Err(Error::at(
+                line,
+                "no operator follows this heading; save the whole plan",
+            )),
             None => Ok(()),
         }
     }

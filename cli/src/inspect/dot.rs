@@ -7,9 +7,15 @@ use super::report::Report;
 use crate::output::printable;
 
 pub fn write(out: &mut impl Write, reports: &[Report]) -> io::Result<()> {
-    writeln!(out, "digraph plan {{\n  rankdir=BT;\n  labelloc=b;\n  node [shape=box];")?;
+    writeln!(
+        out,
+        "digraph plan {{\n  rankdir=BT;\n  labelloc=b;\n  node [shape=box];"
+    )?;
     for (report, id) in reports.iter().zip(1..) {
-        writeln!(out, "  subgraph cluster_{id} {{\n    label=\"statement {id}\";")?;
+        writeln!(
+            out,
+            "  subgraph cluster_{id} {{\n    label=\"statement {id}\";"
+        )?;
         groups(out, report, id)?;
         edges(out, report, id)?;
         writeln!(out, "  }}")?;
@@ -18,7 +24,11 @@ pub fn write(out: &mut impl Write, reports: &[Report]) -> io::Result<()> {
 }
 
 fn groups(out: &mut impl Write, report: &Report, id: usize) -> io::Result<()> {
-    let stages: HashMap<_, _> = report.stages.iter().map(|stage| (stage.slice, stage)).collect();
+    let stages: HashMap<_, _> = report
+        .stages
+        .iter()
+        .map(|stage| (stage.slice, stage))
+        .collect();
     for (index, group) in report.groups.iter().enumerate() {
         writeln!(out, "    subgraph cluster_{id}_{index} {{")?;
         writeln!(
@@ -28,10 +38,16 @@ fn groups(out: &mut impl Write, report: &Report, id: usize) -> io::Result<()> {
         )?;
         for slice in &group.stages {
             let stage = stages[slice];
-            let operators: String =
-                stage.outline().iter().map(|name| escape(name) + "\\l").collect();
+            let operators: String = stage
+                .outline()
+                .iter()
+                .map(|name| escape(name) + "\\l")
+                .collect();
             let title = format!("slice {slice}: {} ({})", stage.placement, stage.processes);
-            writeln!(out, "      s{id}_{slice} [label=\"{title}\\n{operators}\"];")?;
+            writeln!(
+                out,
+                "      s{id}_{slice} [label=\"{title}\\n{operators}\"];"
+            )?;
         }
         writeln!(out, "    }}")?;
     }
@@ -40,7 +56,11 @@ fn groups(out: &mut impl Write, report: &Report, id: usize) -> io::Result<()> {
 
 fn edges(out: &mut impl Write, report: &Report, id: usize) -> io::Result<()> {
     for (edge, &materialized) in report.edges.iter().zip(&report.materialized) {
-        let (note, style) = if materialized { ("\\nmaterialized", "bold") } else { ("", "solid") };
+        let (note, style) = if materialized {
+            ("\\nmaterialized", "bold")
+        } else {
+            ("", "solid")
+        };
         let label = format!("{} {}:{}{note}", edge.kind, edge.senders, edge.receivers);
         writeln!(
             out,
@@ -50,12 +70,19 @@ fn edges(out: &mut impl Write, report: &Report, id: usize) -> io::Result<()> {
     }
     for scan in report.shared_scans {
         let attributes = format!("label=\"shared scan {}\", style=dashed", scan.share);
-        writeln!(out, "    s{id}_{} -> s{id}_{} [{attributes}];", scan.producer, scan.consumer)?;
+        writeln!(
+            out,
+            "    s{id}_{} -> s{id}_{} [{attributes}];",
+            scan.producer, scan.consumer
+        )?;
     }
     Ok(())
 }
 
 /// Graphviz expands backslash sequences and HTML entities even in a quoted label.
 fn escape(text: &str) -> String {
-    printable(text).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;")
+    printable(text)
+        .replace('\\', "\\\\")
+        .replace('"', "\\\"")
+        .replace('&', "&amp;")
 }

@@ -41,7 +41,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         struct Output<'a> {
             statements: &'a [Report<'a>],
         }
-        return Ok(output::indented_json(&Output { statements: &reports })?);
+        return Ok(output::indented_json(&Output {
+            statements: &reports,
+        })?);
     }
     let mut out = BufWriter::new(io::stdout().lock());
     if args.dot {

@@ -80,13 +80,20 @@ impl Stage<'_> {
         const OPERATORS: usize = 3;
         const CHARS: usize = 48;
         let sends = self.slice != 0
-            && self.operators.first().is_some_and(|top| top.name.contains(" Motion "));
+            && self
+                .operators
+                .first()
+                .is_some_and(|top| top.name.contains(" Motion "));
         let own = &self.operators[usize::from(sends)..];
         let shorten = |operator: &Operator| match operator.name.char_indices().nth(CHARS) {
             Some((end, _)) => format!("{}...", &operator.name[..end]),
             None => operator.name.clone(),
         };
         let more = (own.len() > OPERATORS).then(|| format!("{} more", own.len() - OPERATORS));
-        own.iter().take(OPERATORS).map(shorten).chain(more).collect()
+        own.iter()
+            .take(OPERATORS)
+            .map(shorten)
+            .chain(more)
+            .collect()
     }
 }

@@ -14,7 +14,11 @@ pub fn write(out: &mut impl Write, reports: &[Report]) -> io::Result<()> {
         let slices = count(report.slices as u64, "slice", "slices");
         let initplans = count(report.initplans as u64, "InitPlan", "InitPlans");
         let rounds = count(report.rounds as u64, "round", "rounds");
-        writeln!(out, "Statement {}: {slices}, {initplans}, {rounds}", index + 1)?;
+        writeln!(
+            out,
+            "Statement {}: {slices}, {initplans}, {rounds}",
+            index + 1
+        )?;
         stages(out, report)?;
         edges(out, report)?;
         savings(out, &report.sends)?;
@@ -42,12 +46,19 @@ fn stages(out: &mut impl Write, report: &Report) -> io::Result<()> {
 
 fn edges(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if !report.edges.is_empty() {
-        writeln!(out, "\n  Edge      Motion                 Processes  When staged")?;
+        writeln!(
+            out,
+            "\n  Edge      Motion                 Processes  When staged"
+        )?;
     }
     for (edge, &materialized) in report.edges.iter().zip(&report.materialized) {
         let ends = format!("{} -> {}", edge.sender, edge.receiver);
         let sides = format!("{}:{}", edge.senders, edge.receivers);
-        let mode = if materialized { "materialized" } else { "streaming" };
+        let mode = if materialized {
+            "materialized"
+        } else {
+            "streaming"
+        };
         writeln!(out, "  {ends:<8}  {:<21}  {sides:>9}  {mode}", edge.kind)?;
     }
     if !report.shared_scans.is_empty() {
@@ -65,10 +76,17 @@ fn edges(out: &mut impl Write, report: &Report) -> io::Result<()> {
 
 fn savings(
     out: &mut impl Write,
-    &Sends { hosts, per_process, per_host }: &Sends,
+    &Sends {
+        hosts,
+        per_process,
+        per_host,
+    }: &Sends,
 ) -> io::Result<()> {
     if per_process == 0 {
-        return writeln!(out, "\n  The plan runs in the coordinator and is sent nowhere.");
+        return writeln!(
+            out,
+            "\n  The plan runs in the coordinator and is sent nowhere."
+        );
     }
     writeln!(
         out,

@@ -45,12 +45,19 @@ impl Writer {
     }
 
     fn listen(&self, mut signals: Signals) -> Result<Server> {
-        let options = Store::options().size(self.size).entries(self.entries).slots(self.slots);
+        let options = Store::options()
+            .size(self.size)
+            .entries(self.entries)
+            .slots(self.slots);
         // A plan of the largest size, with room for its envelope.
         let options = options.max_plan(crate::input::MAX_PLAN + (1 << 20));
         let store = options.create(self.dir.join(STORE))?;
-        let service = Service::builder().mailbox_dir(self.dir.join("mailboxes")).build(&store)?;
-        let server = Server::builder().credentials(credentials()?).bind(service, "127.0.0.1:0")?;
+        let service = Service::builder()
+            .mailbox_dir(self.dir.join("mailboxes"))
+            .build(&store)?;
+        let server = Server::builder()
+            .credentials(credentials()?)
+            .bind(service, "127.0.0.1:0")?;
         let (on_close, on_signal) = (server.handle(), server.handle());
         when_input_closes(move || on_close.stop())?;
         threads::spawn(move || signals.forever().for_each(|_| on_signal.stop()))?;
@@ -86,7 +93,10 @@ impl Reader {
 
     fn attach(&self) -> Result<(Inbox, Fetcher)> {
         when_input_closes(|| process::exit(0))?;
-        Ok((Store::open(self.dir.join(STORE))?.inbox(self.id)?, Fetcher::new(credentials()?)))
+        Ok((
+            Store::open(self.dir.join(STORE))?.inbox(self.id)?,
+            Fetcher::new(credentials()?),
+        ))
     }
 }
 

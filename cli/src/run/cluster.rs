@@ -34,8 +34,9 @@ impl Cluster {
         let (token, run) = (random_hex::<32>()?, random_hex::<6>()?);
         let credentials = || Credentials::new().token(token.as_bytes());
         let parent = std::path::absolute(parent)?;
-        let dirs: Vec<_> =
-            (0..hosts).map(|host| parent.join(format!("plancast-run-{run}-{host}"))).collect();
+        let dirs: Vec<_> = (0..hosts)
+            .map(|host| parent.join(format!("plancast-run-{run}-{host}")))
+            .collect();
         let crew = Crew::new(token.clone())?;
         let coordinator = Coordinator::builder().credentials(credentials()?).build()?;
 
@@ -54,7 +55,16 @@ impl Cluster {
             (0..readers).try_for_each(|_| crew.ready().map(drop))?;
         }
         let fetcher = Fetcher::new(credentials()?);
-        Ok(Self { coordinator, hosts, readers, fetcher, timeout, stores, queries: 0, _crew: crew })
+        Ok(Self {
+            coordinator,
+            hosts,
+            readers,
+            fetcher,
+            timeout,
+            stores,
+            queries: 0,
+            _crew: crew,
+        })
     }
 
     /// The key of a round of the plan that is being measured.
@@ -70,7 +80,10 @@ impl Cluster {
         execute: impl FnOnce(&Self, &Plan, &mut Line) -> Result<()>,
     ) -> Result<Line> {
         self.queries += 1;
-        let mut line = Line { bytes, ..Line::default() };
+        let mut line = Line {
+            bytes,
+            ..Line::default()
+        };
         let (before, (freed_before, _)) = (self.coordinator.stats(), self.entries()?);
         let began = Instant::now();
         execute(self, &plan, &mut line)?;

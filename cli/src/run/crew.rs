@@ -41,7 +41,11 @@ struct Members {
 impl Crew {
     pub fn new(token: String) -> Result<Self> {
         let ((stdin, lifeline), (lines, stdout)) = (io::pipe()?, io::pipe()?);
-        let members = Members { lifeline: Some(lifeline), children: Vec::new(), dirs: Vec::new() };
+        let members = Members {
+            lifeline: Some(lifeline),
+            children: Vec::new(),
+            dirs: Vec::new(),
+        };
         let members = Arc::new(Mutex::new(members));
 
         let (mut signals, doomed) = (Signals::new([SIGINT, SIGTERM])?, Arc::clone(&members));
@@ -61,18 +65,33 @@ impl Crew {
                 .map_while(Result::ok)
                 .try_for_each(|l| sender.send(l));
         })?;
-        Ok(Self { members, token, stdin, stdout, reports })
+        Ok(Self {
+            members,
+            token,
+            stdin,
+            stdout,
+            reports,
+        })
     }
 
     /// Starts a hidden subcommand for the host that lives in `dir`.
     pub fn spawn(&self, subcommand: &str, dir: &Path, numbers: &[u64]) -> Result<()> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.arg(subcommand).arg(dir).args(numbers.iter().map(u64::to_string));
+        command
+            .arg(subcommand)
+            .arg(dir)
+            .args(numbers.iter().map(u64::to_string));
         // Unlike arguments, a process's environment is hidden from other users.
-        command.env(child::TOKEN_VARIABLE, &self.token).process_group(0);
-        command.stdin(self.stdin.try_clone()?).stdout(self.stdout.try_clone()?);
+        command
+            .env(child::TOKEN_VARIABLE, &self.token)
+            .process_group(0);
+        command
+            .stdin(self.stdin.try_clone()?)
+            .stdout(self.stdout.try_clone()?);
         let mut members = lock(&self.members);
-        let child = command.spawn().context("cannot start a process; see `ulimit -u`")?;
+        let child = command
+            .spawn()
+            .context("cannot start a process; see `ulimit -u`")?;
         members.children.push(child);
         if !members.dirs.iter().any(|known| known == dir) {
             members.dirs.push(dir.into());
@@ -91,8 +110,14 @@ impl Crew {
             if let Some(status) = gone {
                 bail!("a process ended while the cluster was starting ({status})");
             }
-            gone = lock(&self.members).children.iter_mut().find_map(|c| c.try_wait().ok()?);
-            ensure!(began.elapsed() < START_TIMEOUT, "a process took over a minute to start");
+            gone = lock(&self.members)
+                .children
+                .iter_mut()
+                .find_map(|c| c.try_wait().ok()?);
+            ensure!(
+                began.elapsed() < START_TIMEOUT,
+                "a process took over a minute to start"
+            );
         }
     }
 }

@@ -59,8 +59,15 @@ impl Args {
     pub fn run(&self) -> Result<()> {
         if let Some(path) = &self.explain {
             let statements = input::statements(path)?;
-            let replays: Vec<_> = statements.iter().map(|s| Replay::new(s, self.hosts)).collect();
-            let needed = replays.iter().map(Replay::workers_per_host).max().unwrap_or(0);
+            let replays: Vec<_> = statements
+                .iter()
+                .map(|s| Replay::new(s, self.hosts))
+                .collect();
+            let needed = replays
+                .iter()
+                .map(Replay::workers_per_host)
+                .max()
+                .unwrap_or(0);
             let mut cluster = self.start(needed.max(self.readers.unwrap_or(0).into()))?;
             for (number, replay) in (1..).zip(&replays) {
                 let line = replay
@@ -73,11 +80,15 @@ impl Args {
 
         // A misspelt name should not have to wait for the files before it.
         for path in self.files.iter().filter(|path| path.as_os_str() != "-") {
-            path.metadata().with_context(|| format!("cannot open {}", path.display()))?;
+            path.metadata()
+                .with_context(|| format!("cannot open {}", path.display()))?;
         }
         let mut cluster = self.start(self.readers.unwrap_or(DEFAULT_READERS).into())?;
         if self.files.is_empty() {
-            return self.show("built-in", broadcast(&mut cluster, &task::Slice::built_in())?);
+            return self.show(
+                "built-in",
+                broadcast(&mut cluster, &task::Slice::built_in())?,
+            );
         }
         for path in &self.files {
             let bytes = Input::open(path)?.read(MAX_PLAN, "no store of `run` takes more")?;
@@ -127,12 +138,22 @@ fn broadcast(cluster: &mut Cluster, content: &(impl plancast::Content + ?Sized))
     let sent = task::sha256(payload.bytes());
 
     let line = cluster.measure(plan, bytes, |cluster, plan, line| {
-        let round = cluster.hosts.iter().fold(Round::new(cluster.key(0)), |round, &host| {
-            round.place(stage, host, 0..cluster.readers)
-        });
-        let outcomes = cluster.coordinator.dispatch(plan, round, cluster.timeout)?.wait()?;
+        let round = cluster
+            .hosts
+            .iter()
+            .fold(Round::new(cluster.key(0)), |round, &host| {
+                round.place(stage, host, 0..cluster.readers)
+            });
+        let outcomes = cluster
+            .coordinator
+            .dispatch(plan, round, cluster.timeout)?
+            .wait()?;
         line.add(&outcomes).map(drop)
     })?;
-    ensure!(line.sha256.iter().eq([&sent]), "{sent} was sent, but readers saw {:?}", line.sha256);
+    ensure!(
+        line.sha256.iter().eq([&sent]),
+        "{sent} was sent, but readers saw {:?}",
+        line.sha256
+    );
     Ok(line)
 }

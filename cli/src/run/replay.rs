@@ -25,13 +25,21 @@ impl<'a> Replay<'a> {
         for (id, slice) in (0..).zip(&statement.slices) {
             rounds[slice.round].push((StageId(id), slice.placement.segment_processes(segments)));
         }
-        Self { statement, hosts, rounds }
+        Self {
+            statement,
+            hosts,
+            rounds,
+        }
     }
 
     /// What the fullest host needs in the largest round. Every round uses the same workers.
     pub fn workers_per_host(&self) -> u64 {
         let need = |&(_, processes): &(_, u32)| u64::from(processes.div_ceil(self.hosts));
-        self.rounds.iter().map(|stages| stages.iter().map(need).sum()).max().unwrap_or(0)
+        self.rounds
+            .iter()
+            .map(|stages| stages.iter().map(need).sum())
+            .max()
+            .unwrap_or(0)
     }
 
     pub fn run(&self, cluster: &mut Cluster, number: usize, staged: bool) -> Result<Line> {
@@ -40,7 +48,12 @@ impl<'a> Replay<'a> {
         cluster.measure(plan, bytes, |cluster, plan, line| {
             let (began, deadline) = (Instant::now(), Deadline::from(cluster.timeout));
             let (slices, rounds) = (self.statement.slices.len(), self.rounds.len());
-            let mut shape = Shape { statement: number, slices, rounds, ..Shape::default() };
+            let mut shape = Shape {
+                statement: number,
+                slices,
+                rounds,
+                ..Shape::default()
+            };
             let (mut params, waves) = (0, self.waves(staged));
             for index in 0..rounds {
                 let round = self.round(cluster, index).params(&Params(params));
@@ -65,12 +78,21 @@ impl<'a> Replay<'a> {
                 params = task::sum(reports.iter().map(|report| report.result));
                 shape.add(&reports);
                 let micros = |time: Duration| (offset + time).as_micros() as u64;
-                shape.groups.extend(outcomes.groups.iter().map(|group| Group {
-                    round: index,
-                    wave: group.stages.first().map_or(0, |stage| waves[stage.0 as usize]),
-                    stages: group.stages.iter().map(|&stage| self.number(stage)).collect(),
-                    started_us: micros(group.started),
-                    finished_us: micros(group.finished),
+                shape.groups.extend(outcomes.groups.iter().map(|group| {
+                    Group {
+                        round: index,
+                        wave: group
+                            .stages
+                            .first()
+                            .map_or(0, |stage| waves[stage.0 as usize]),
+                        stages: group
+                            .stages
+                            .iter()
+                            .map(|&stage| self.number(stage))
+                            .collect(),
+                        started_us: micros(group.started),
+                        finished_us: micros(group.finished),
+                    }
                 }));
             }
             shape.groups.sort();
@@ -104,7 +126,10 @@ impl<'a> Replay<'a> {
                 name: operator.name.clone(),
                 depth: operator.depth as u32,
             });
-            plan.stage(&Slice { operators: operators.collect(), ..slice })?;
+            plan.stage(&Slice {
+                operators: operators.collect(),
+                ..slice
+            })?;
         }
         Ok(plan.build()?)
     }
@@ -130,13 +155,20 @@ impl<'a> Replay<'a> {
     fn waves(&self, staged: bool) -> Vec<usize> {
         let mut waves = vec![0; self.statement.slices.len()];
         for group in self.statement.staging().groups.iter().filter(|_| staged) {
-            group.stages.iter().for_each(|&slice| waves[self.stage(slice).0 as usize] = group.wave);
+            group
+                .stages
+                .iter()
+                .for_each(|&slice| waves[self.stage(slice).0 as usize] = group.wave);
         }
         waves
     }
 
     fn stage(&self, slice: u32) -> StageId {
-        StageId(self.statement.position(slice).expect("a statement names its own slices") as u32)
+        StageId(
+            self.statement
+                .position(slice)
+                .expect("a statement names its own slices") as u32,
+        )
     }
 
     fn number(&self, stage: StageId) -> u32 {

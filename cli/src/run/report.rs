@@ -85,10 +85,17 @@ impl Line {
         let elapsed = time(Duration::from_micros(self.elapsed_us));
         let digests = match self.sha256.first() {
             Some(digest) if self.sha256.len() == 1 => format!("all with SHA-256 {digest:.16}..."),
-            _ => count(self.sha256.len() as u64, "distinct stage", "distinct stages"),
+            _ => count(
+                self.sha256.len() as u64,
+                "distinct stage",
+                "distinct stages",
+            ),
         };
         let copies = (self.bytes as u64).saturating_mul(self.readers);
-        let saved = match copies.checked_sub(self.wire_bytes).filter(|&saved| saved > 0) {
+        let saved = match copies
+            .checked_sub(self.wire_bytes)
+            .filter(|&saved| saved > 0)
+        {
             Some(saved) => format!("{} against a copy for each reader", size(saved)),
             None => "nothing, at this size".into(),
         };
@@ -96,8 +103,14 @@ impl Line {
         let freed = count(self.entries_freed, "entry", "entries");
         let lines = [
             String::new(),
-            format!("{title}: {} to {readers} in {elapsed}", size(self.bytes as u64)),
-            format!("  sent    {transfers}, {} on the wire", size(self.wire_bytes)),
+            format!(
+                "{title}: {} to {readers} in {elapsed}",
+                size(self.bytes as u64)
+            ),
+            format!(
+                "  sent    {transfers}, {} on the wire",
+                size(self.wire_bytes)
+            ),
             format!("  viewed  {} in place, {digests}", size(self.viewed_bytes)),
             format!("  saved   {saved}"),
             format!("  freed   {freed}, {} left", self.entries_left),
@@ -125,7 +138,13 @@ impl Shape {
             count(self.mailboxes_written, "mailbox", "mailboxes"),
             self.mailboxes_read
         ))?;
-        let end = self.groups.iter().map(|group| group.finished_us).max().unwrap_or(0) + 1;
+        let end = self
+            .groups
+            .iter()
+            .map(|group| group.finished_us)
+            .max()
+            .unwrap_or(0)
+            + 1;
         let column = |micros: u64| (micros * TIMELINE_COLUMNS / end) as usize;
         let row = |group: &Group| {
             let slices: Vec<_> = group.stages.iter().map(u32::to_string).collect();

@@ -37,8 +37,13 @@ impl Slice {
         let top = ["Gather Motion", "Partial Aggregate", "Append"].map(String::from);
         let scans = (1..=2000).map(|part| (format!("Seq Scan on sales_1_prt_{part}"), 3));
         let operators = top.into_iter().zip(0..).chain(scans);
-        let operators = operators.map(|(name, depth)| Operator { name, depth }).collect();
-        Self { operators, ..Self::default() }
+        let operators = operators
+            .map(|(name, depth)| Operator { name, depth })
+            .collect();
+        Self {
+            operators,
+            ..Self::default()
+        }
     }
 }
 
@@ -81,7 +86,13 @@ pub fn run(task: &Task, fetcher: &Fetcher) -> Result<Report> {
         [] => 0,
         _ => params.get::<Params>()?.0.to_native(),
     };
-    let mut report = execute(stage, params, task.index(), |from| task.inputs(from), fetcher)?;
+    let mut report = execute(
+        stage,
+        params,
+        task.index(),
+        |from| task.inputs(from),
+        fetcher,
+    )?;
     if let Some(to) = slice.output.as_ref() {
         let mut output = task.output(StageId(to.to_native()))?;
         for consumer in 0..output.partition_count() {
@@ -102,7 +113,11 @@ pub fn execute(
     fetcher: &Fetcher,
 ) -> Result<Report> {
     let slice = stage.get::<Slice>()?;
-    let mut report = Report { params, result: params, ..digest(stage) };
+    let mut report = Report {
+        params,
+        result: params,
+        ..digest(stage)
+    };
     for operator in slice.operators.iter() {
         let terms = operator.name.bytes().map(u64::from);
         let term = sum(terms) + u64::from(operator.depth.to_native());
@@ -124,7 +139,11 @@ pub fn execute(
 }
 
 fn digest(stage: Payload<'_>) -> Report {
-    Report { sha256: sha256(stage.bytes()), bytes: stage.bytes().len() as u64, ..Report::default() }
+    Report {
+        sha256: sha256(stage.bytes()),
+        bytes: stage.bytes().len() as u64,
+        ..Report::default()
+    }
 }
 
 /// Rows that say who sent them to whom, so that the consumer can check.

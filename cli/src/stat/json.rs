@@ -10,7 +10,10 @@ use super::{holdings, role_name, state_name};
 
 pub fn describe(path: &Path, stat: &Stat) -> Value {
     let mut held = holdings(stat);
-    let handles = stat.handles.iter().map(|h| handle(h, &held.remove(&h.slot).unwrap_or_default()));
+    let handles = stat
+        .handles
+        .iter()
+        .map(|h| handle(h, &held.remove(&h.slot).unwrap_or_default()));
     let counters = &stat.counters;
     json!({
         "path": path.to_string_lossy(),

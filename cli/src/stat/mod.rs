@@ -75,7 +75,12 @@ impl List {
     pub fn run(&self) -> Result<()> {
         let (mut stores, mut rows) = (Vec::new(), Vec::new());
         for name in Store::list()? {
-            match self.sharing.options().open(&name).and_then(|store| store.stat()) {
+            match self
+                .sharing
+                .options()
+                .open(&name)
+                .and_then(|store| store.stat())
+            {
                 Ok(stat) => {
                     let (entries, handles) = (stat.entries.len(), stat.handles.len());
                     stores.push(json!({
@@ -108,7 +113,10 @@ impl List {
         if self.json {
             return Ok(output::json(&json!({ "stores": stores }))?);
         }
-        let table = output::table(["STORE", "USED", "CAPACITY", "ENTRIES", "HANDLES", ""], rows);
+        let table = output::table(
+            ["STORE", "USED", "CAPACITY", "ENTRIES", "HANDLES", ""],
+            rows,
+        );
         Ok(output::bytes(table.as_bytes())?)
     }
 }

@@ -36,13 +36,31 @@ pub fn describe(path: &Path, stat: &Stat) -> String {
         counters.refused,
     );
     if !stat.entries.is_empty() {
-        let header = ["KEY", "SIZE", "STATE", "HOLDERS", "CLAIMS", "AGE", "EXPIRES IN", "PLAN"];
+        let header = [
+            "KEY",
+            "SIZE",
+            "STATE",
+            "HOLDERS",
+            "CLAIMS",
+            "AGE",
+            "EXPIRES IN",
+            "PLAN",
+        ];
         text = text + "\n" + &table(header, stat.entries.iter().map(entry));
     }
     if !stat.handles.is_empty() {
         let mut held = holdings(stat);
         let row = |h: &HandleStat| handle(h, &held.remove(&h.slot).unwrap_or_default());
-        let header = ["SLOT", "PID", "ROLE", "ATTACHED", "HOLDS", "FOR", "WAITS FOR", "FOR"];
+        let header = [
+            "SLOT",
+            "PID",
+            "ROLE",
+            "ATTACHED",
+            "HOLDS",
+            "FOR",
+            "WAITS FOR",
+            "FOR",
+        ];
         text = text + "\n" + &table(header, stat.handles.iter().map(row));
     }
     text
@@ -54,7 +72,11 @@ fn entry(entry: &EntryStat) -> [String; 8] {
         size(entry.bytes),
         state_name(entry.state).into(),
         entry.holders.len().to_string(),
-        if entry.leased { "lease".into() } else { entry.claims_left.to_string() },
+        if entry.leased {
+            "lease".into()
+        } else {
+            entry.claims_left.to_string()
+        },
         time(entry.age),
         or_dash(entry.expires_in.map(time)),
         or_dash(entry.plan.map(short)),
@@ -69,7 +91,12 @@ fn handle(handle: &HandleStat, holds: &[String]) -> [String; 8] {
         role => role_name(role).into(),
     };
     let more = (holds.len() > LISTED_KEYS).then(|| format!("{} more", holds.len() - LISTED_KEYS));
-    let keys: Vec<_> = holds.iter().take(LISTED_KEYS).map(short).chain(more).collect();
+    let keys: Vec<_> = holds
+        .iter()
+        .take(LISTED_KEYS)
+        .map(short)
+        .chain(more)
+        .collect();
     [
         handle.slot.to_string(),
         handle.pid.to_string(),

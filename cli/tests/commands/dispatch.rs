@@ -23,8 +23,10 @@ fn writer(sandbox: &Sandbox, arguments: &str) -> (Process, String) {
 #[test]
 fn a_dispatched_plan_outlives_the_command_until_its_last_read() {
     let (sandbox, plan) = (Sandbox::new(), noise(2 << 20));
-    let ((_a, a), (_b, b)) =
-        (writer(&sandbox, &format!("./a {TCP}")), writer(&sandbox, "./b --listen ./socket"));
+    let ((_a, a), (_b, b)) = (
+        writer(&sandbox, &format!("./a {TCP}")),
+        writer(&sandbox, "./b --listen ./socket"),
+    );
     sandbox.write("plan", &plan);
     let early = sandbox.spawn("read ./a 7.1.0");
     sandbox.ok(&format!("dispatch 7.1.0 plan --to {a},{b} --readers 2"));
@@ -35,9 +37,17 @@ fn a_dispatched_plan_outlives_the_command_until_its_last_read() {
     sandbox.assert_empty("./a");
     sandbox.assert_empty("./b");
 
-    sandbox.fails(&format!("dispatch 7.1.0 plan --to {a} --readers 1"), 1, "7.1.0");
+    sandbox.fails(
+        &format!("dispatch 7.1.0 plan --to {a} --readers 1"),
+        1,
+        "7.1.0",
+    );
     sandbox.ok("cancel ./a 7.2.0 --reason too-late");
-    sandbox.fails(&format!("dispatch 7.2.0 plan --to {a} --readers 1"), 4, "too-late");
+    sandbox.fails(
+        &format!("dispatch 7.2.0 plan --to {a} --readers 1"),
+        4,
+        "too-late",
+    );
     sandbox.ok(&format!("dispatch 7.3.0 /dev/null --to {a} --readers 1"));
     assert_eq!(sandbox.ok("read ./a 7.3.0"), b"");
     sandbox.assert_empty("./a");
@@ -47,10 +57,20 @@ fn a_dispatched_plan_outlives_the_command_until_its_last_read() {
 fn an_absent_host_fails_the_dispatch_and_a_stopped_one_times_it_out() {
     let sandbox = Sandbox::new();
     let (process, address) = writer(&sandbox, &format!("./s {TCP}"));
-    sandbox.fails(&format!("dispatch 1.1.0 - --to {address},./gone --readers 1"), 1, "./gone");
-    eventually("the other host is left empty", || sandbox.stat("./s")["used_bytes"] == 0);
+    sandbox.fails(
+        &format!("dispatch 1.1.0 - --to {address},./gone --readers 1"),
+        1,
+        "./gone",
+    );
+    eventually("the other host is left empty", || {
+        sandbox.stat("./s")["used_bytes"] == 0
+    });
     process.signal(Signal::SIGSTOP);
-    sandbox.fails(&format!("dispatch 1.2.0 - --to {address} --readers 1 --timeout 200ms"), 3, "");
+    sandbox.fails(
+        &format!("dispatch 1.2.0 - --to {address} --readers 1 --timeout 200ms"),
+        3,
+        "",
+    );
 }
 
 #[test]
@@ -62,9 +82,16 @@ fn racing_first_users_agree_on_one_private_token_even_without_a_home() {
     homeless(format!("dispatch 1.1.0 - --to {addresses} --readers 1")).ok();
 
     let token = sandbox.path(&format!("plancast-{}/token", nix::unistd::geteuid()));
-    assert_eq!(token.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        token.metadata().unwrap().permissions().mode() & 0o777,
+        0o600
+    );
     // With a home, the same user has another token.
-    sandbox.fails(&format!("dispatch 1.2.0 - --to {addresses} --readers 1"), 1, "token");
+    sandbox.fails(
+        &format!("dispatch 1.2.0 - --to {addresses} --readers 1"),
+        1,
+        "token",
+    );
 
     fs::set_permissions(token.parent().unwrap(), fs::Permissions::from_mode(0o777)).unwrap();
     homeless(format!("dispatch 1.3.0 - --to {addresses} --readers 1")).fails(1, "mode 700");
@@ -78,8 +105,9 @@ fn a_token_file_is_read_however_it_was_saved() {
     let (_writer, address) = writer(&sandbox, &format!("./s {TCP} --token-file token"));
     let dispatch = |query: u32, token: &str| {
         sandbox.write("mine", token);
-        sandbox
-            .spawn(&format!("dispatch 1.{query}.0 - --to {address} --readers 1 --token-file mine"))
+        sandbox.spawn(&format!(
+            "dispatch 1.{query}.0 - --to {address} --readers 1 --token-file mine"
+        ))
     };
     dispatch(1, &format!("{TOKEN}!")).fails(1, "token");
     dispatch(2, "\n").fails(1, "token");
@@ -92,12 +120,24 @@ fn a_token_file_is_read_however_it_was_saved() {
 fn beyond_loopback_takes_explicit_credentials_and_tls_or_a_flag() {
     let sandbox = Sandbox::new();
     sandbox.write("token", "correct horse battery staple");
-    sandbox.fails("writer ./s --listen 0.0.0.0:0 --allow-plaintext", 1, "--token-file");
-    sandbox.fails("writer ./s --listen 0.0.0.0:0 --token-file token", 1, "--allow-plaintext");
+    sandbox.fails(
+        "writer ./s --listen 0.0.0.0:0 --allow-plaintext",
+        1,
+        "--token-file",
+    );
+    sandbox.fails(
+        "writer ./s --listen 0.0.0.0:0 --token-file token",
+        1,
+        "--allow-plaintext",
+    );
     // Were the refusal missing, this address would still lead to the test's own socket.
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
-    sandbox.fails(&format!("dispatch 1.1.0 - --to 0.0.0.0:{port} --readers 1"), 1, "--token-file");
+    sandbox.fails(
+        &format!("dispatch 1.1.0 - --to 0.0.0.0:{port} --readers 1"),
+        1,
+        "--token-file",
+    );
     sandbox.fails("writer ./s --listen localhost", 2, "host:port");
     assert_eq!(sandbox.files(), ["token"]);
 }
@@ -114,8 +154,16 @@ fn a_client_certificate_takes_the_place_of_a_token() {
     let (_writer, address) = writer(&sandbox, &format!("./s {TCP} {}", tls("writer", "client")));
     sandbox.write("plan", "a plan");
     let dispatch = format!("dispatch 1.1.0 plan --to {address} --readers 1");
-    sandbox.fails(&format!("{dispatch} {}", tls("stranger", "writer")), 1, &address);
-    sandbox.fails(&format!("{dispatch} {}", tls("client", "stranger")), 1, &address);
+    sandbox.fails(
+        &format!("{dispatch} {}", tls("stranger", "writer")),
+        1,
+        &address,
+    );
+    sandbox.fails(
+        &format!("{dispatch} {}", tls("client", "stranger")),
+        1,
+        &address,
+    );
     sandbox.fails(&dispatch, 1, &address);
     sandbox.ok(&format!("{dispatch} {}", tls("client", "writer")));
     assert_eq!(sandbox.ok("read ./s 1.1.0"), b"a plan");
@@ -129,7 +177,10 @@ fn a_signalled_writer_exits_cleanly_and_leaves_only_its_store() {
         sandbox.ok(&format!("dispatch 1.{query}.0 - --to ./socket --readers 1"));
         process.signal(signal);
         let (status, _, log) = process.finish();
-        assert!(status.success() && log.contains("listening address=./socket"), "{status}: {log}");
+        assert!(
+            status.success() && log.contains("listening address=./socket"),
+            "{status}: {log}"
+        );
         assert_eq!(sandbox.files(), ["s"]);
         sandbox.ok(&format!("read ./s 1.{query}.0"));
     }
@@ -139,9 +190,15 @@ fn a_signalled_writer_exits_cleanly_and_leaves_only_its_store() {
 fn a_writer_warns_only_of_a_size_that_its_store_does_not_have() {
     let sandbox = Sandbox::new();
     // The tables take most of this store.
-    for (size, warns) in [("2MiB", false), ("2MiB", false), ("4MiB", true), ("256KiB", true)] {
-        let mut process =
-            sandbox.spawn(&format!("writer ./s --listen ./socket --entries 3000 --size {size}"));
+    for (size, warns) in [
+        ("2MiB", false),
+        ("2MiB", false),
+        ("4MiB", true),
+        ("256KiB", true),
+    ] {
+        let mut process = sandbox.spawn(&format!(
+            "writer ./s --listen ./socket --entries 3000 --size {size}"
+        ));
         process.line();
         process.signal(Signal::SIGTERM);
         let log = process.finish().2;
@@ -167,16 +224,23 @@ fn drain_with_a_task(sandbox: &Sandbox, flag: &str) -> (Process, Query, plancast
     let (process, _) = writer(sandbox, &format!("./s --listen ./socket {flag}"));
     let mut inbox = Store::open(sandbox.path("s")).unwrap().inbox(0).unwrap();
     let coordinator = Coordinator::builder().build().unwrap();
-    let host = coordinator.host(sandbox.path("socket").to_str().unwrap()).unwrap();
+    let host = coordinator
+        .host(sandbox.path("socket").to_str().unwrap())
+        .unwrap();
     let mut plan = Plan::builder();
     let round = Round::new(coordinator.key(1, 1, 0)).place(plan.stage("scan").unwrap(), host, 0..1);
-    let query = coordinator.dispatch(&plan.build().unwrap(), round, Deadline::NEVER).unwrap();
+    let query = coordinator
+        .dispatch(&plan.build().unwrap(), round, Deadline::NEVER)
+        .unwrap();
     let task = inbox.next(Duration::from_secs(30)).unwrap();
 
     process.signal(Signal::SIGTERM);
     let mut queries = 0..;
     eventually("new work is refused", || {
-        let line = format!("dispatch 2.{}.0 - --to ./socket --readers 1", queries.next().unwrap());
+        let line = format!(
+            "dispatch 2.{}.0 - --to ./socket --readers 1",
+            queries.next().unwrap()
+        );
         !sandbox.spawn(&line).finish().0.success()
     });
     (process, query, task)

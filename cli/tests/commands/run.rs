@@ -33,19 +33,34 @@ fn run(sandbox: &Sandbox, flags: &str, files: &[PathBuf]) -> Vec<Value> {
     let mut command = sandbox.command(&format!("run --json --dir . {flags}"));
     let output = Process::spawn(command.env_clear().args(files)).ok();
     assert_eq!((sandbox.files(), sandbox.processes()), (before, vec![]));
-    String::from_utf8(output).unwrap().lines().map(|line| line.parse().unwrap()).collect()
+    String::from_utf8(output)
+        .unwrap()
+        .lines()
+        .map(|line| line.parse().unwrap())
+        .collect()
 }
 
 #[track_caller]
 fn assert_delivered(hosts: u32, readers: u32, files: &[PathBuf]) {
-    let lines = run(&Sandbox::new(), &format!("--hosts {hosts} --readers {readers}"), files);
+    let lines = run(
+        &Sandbox::new(),
+        &format!("--hosts {hosts} --readers {readers}"),
+        files,
+    );
     assert_eq!(lines.len(), files.len());
     for (line, file) in lines.iter().zip(files) {
         let bytes = fs::read(file).unwrap();
         assert_eq!(line["file"], file.to_str().unwrap());
         assert_eq!(line["bytes"], bytes.len());
-        assert_eq!(line["sha256"], json!([format!("{:x}", Sha256::digest(&bytes))]));
-        let counts = [&line["readers"], &line["plan_transfers"], &line["entries_left"]];
+        assert_eq!(
+            line["sha256"],
+            json!([format!("{:x}", Sha256::digest(&bytes))])
+        );
+        let counts = [
+            &line["readers"],
+            &line["plan_transfers"],
+            &line["entries_left"],
+        ];
         assert_eq!(counts, [hosts * readers, hosts, 0], "{line}");
     }
 }
@@ -61,8 +76,15 @@ fn with_no_arguments_it_sends_a_built_in_plan() {
 #[test]
 fn empty_repeated_oddly_named_and_overflowing_files_arrive_whole() {
     let sandbox = Sandbox::new();
-    let files = [("empty", 0), ("\"a\"\n\x1b", 999), ("the same again", 999), ("large", 13 << 20)];
-    files.iter().for_each(|(name, len)| sandbox.write(name, noise(*len)));
+    let files = [
+        ("empty", 0),
+        ("\"a\"\n\x1b", 999),
+        ("the same again", 999),
+        ("large", 13 << 20),
+    ];
+    files
+        .iter()
+        .for_each(|(name, len)| sandbox.write(name, noise(*len)));
     assert_delivered(2, 2, &files.map(|(name, _)| sandbox.path(name)));
 }
 
@@ -71,14 +93,24 @@ fn the_wire_carries_one_copy_for_each_host() {
     let sandbox = Sandbox::new();
     sandbox.write("plan", noise(1_000_000));
     let line = &run(&sandbox, "--hosts 2 --readers 5 plan", &[])[0];
-    assert!((2_000_000..2_020_000).contains(&line["wire_bytes"].as_u64().unwrap()), "{line}");
+    assert!(
+        (2_000_000..2_020_000).contains(&line["wire_bytes"].as_u64().unwrap()),
+        "{line}"
+    );
     assert_eq!(line["viewed_bytes"], 10_000_000);
 }
 
 #[test]
 fn every_substrait_plan_reaches_48_readers_in_3_transfers() {
-    let Some(root) = data("substrait") else { return };
-    let list = |dir| fs::read_dir(dir).into_iter().flatten().map(|file| file.unwrap().path());
+    let Some(root) = data("substrait") else {
+        return;
+    };
+    let list = |dir| {
+        fs::read_dir(dir)
+            .into_iter()
+            .flatten()
+            .map(|file| file.unwrap().path())
+    };
     let files: Vec<_> = list(root).flat_map(list).collect();
     assert!(!files.is_empty());
     assert_delivered(3, 16, &files);
@@ -111,9 +143,16 @@ fn a_killed_child_fails_the_run_and_leaves_nothing() {
     for victim in ["run-writer", "run-reader"] {
         let sandbox = Sandbox::new();
         let process = idle_cluster(&sandbox);
-        let is_victim =
-            |pid: &_| fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap().contains(victim);
-        kill(sandbox.processes().into_iter().find(is_victim).unwrap(), Signal::SIGKILL).unwrap();
+        let is_victim = |pid: &_| {
+            fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .unwrap()
+                .contains(victim)
+        };
+        kill(
+            sandbox.processes().into_iter().find(is_victim).unwrap(),
+            Signal::SIGKILL,
+        )
+        .unwrap();
         process.fails(1, "127.0.0.1");
         assert!(sandbox.files().is_empty() && sandbox.processes().is_empty());
     }
@@ -130,7 +169,12 @@ fn what_cannot_start_is_refused_with_the_cause() {
 }
 
 fn stages(groups: &Value) -> Vec<&Value> {
-    groups.as_array().unwrap().iter().map(|group| &group["stages"]).collect()
+    groups
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|group| &group["stages"])
+        .collect()
 }
 
 #[test]
@@ -138,11 +182,20 @@ fn a_replay_sends_the_plan_once_for_all_its_rounds() {
     let sandbox = Sandbox::new();
     sandbox.write("plan", PLAN);
     let line = &run(&sandbox, "--explain plan --hosts 2", &[])[0];
-    let counts = ["readers", "plan_transfers", "rounds", "mailboxes_written", "entries_left"];
+    let counts = [
+        "readers",
+        "plan_transfers",
+        "rounds",
+        "mailboxes_written",
+        "entries_left",
+    ];
     assert_eq!(counts.map(|name| &line[name]), [13, 2, 2, 0, 0], "{line}");
     // Slices 1 to 4 on three segments each, then the InitPlan's two.
     assert_eq!(line["operators"], 3 * (3 + 2 + 2 + 2) + 1 + 2);
-    assert_eq!(json!(stages(&line["groups"])), json!([[7, 8], [0, 1, 2, 3, 4]]));
+    assert_eq!(
+        json!(stages(&line["groups"])),
+        json!([[7, 8], [0, 1, 2, 3, 4]])
+    );
 }
 
 #[test]
@@ -150,19 +203,36 @@ fn a_staged_replay_starts_each_group_after_its_producers() {
     let sandbox = Sandbox::new();
     sandbox.write("plan", PLAN);
     let line = &run(&sandbox, "--explain plan --staged", &[])[0];
-    assert_eq!(json!(stages(&line["groups"])), json!([[7, 8], [2], [4], [3], [0, 1]]));
+    assert_eq!(
+        json!(stages(&line["groups"])),
+        json!([[7, 8], [2], [4], [3], [0, 1]])
+    );
     let micros = |group: usize, field| line["groups"][group][field].as_u64().unwrap();
     for (before, after) in [(0, 1), (0, 2), (2, 3), (1, 4), (3, 4)] {
-        assert!(micros(before, "finished_us") <= micros(after, "started_us"), "{line}");
+        assert!(
+            micros(before, "finished_us") <= micros(after, "started_us"),
+            "{line}"
+        );
     }
-    let counts = ["mailboxes_written", "mailboxes_read", "plan_transfers", "entries_left"];
+    let counts = [
+        "mailboxes_written",
+        "mailboxes_read",
+        "plan_transfers",
+        "entries_left",
+    ];
     assert_eq!(counts.map(|name| &line[name]), [27, 27, 3, 0]);
-    assert!(sandbox.text("run --dir . --explain plan --staged").contains("TIMELINE"));
+    assert!(
+        sandbox
+            .text("run --dir . --explain plan --staged")
+            .contains("TIMELINE")
+    );
 }
 
 #[test]
 fn every_greenplum_plan_replays_in_the_groups_that_inspect_shows() {
-    let Some(root) = data("greenplum") else { return };
+    let Some(root) = data("greenplum") else {
+        return;
+    };
     let sandbox = Sandbox::new();
     let files = fs::read_dir(root).unwrap().map(|file| file.unwrap().path());
     for file in files.filter(|file| file.extension().is_some_and(|extension| extension == "txt")) {

@@ -35,9 +35,17 @@ impl Sandbox {
     /// `line` is split at its spaces.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_plancast"));
-        command.args(line.split(' ')).current_dir(&self.0).env_clear();
-        command.env("HOME", self.0.path()).env("TMPDIR", self.0.path());
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .args(line.split(' '))
+            .current_dir(&self.0)
+            .env_clear();
+        command
+            .env("HOME", self.0.path())
+            .env("TMPDIR", self.0.path());
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         command
     }
 
@@ -68,7 +76,10 @@ impl Sandbox {
     #[track_caller]
     pub fn assert_empty(&self, store: &str) {
         let stat = self.stat(store);
-        assert!(stat["entries"] == serde_json::json!([]) && stat["used_bytes"] == 0, "{stat}");
+        assert!(
+            stat["entries"] == serde_json::json!([]) && stat["used_bytes"] == 0,
+            "{stat}"
+        );
         self.ok(&format!("check {store}"));
     }
 
@@ -79,7 +90,11 @@ impl Sandbox {
             let pid = entry.file_name().to_str()?.parse().ok()?;
             (entry.path().join("cwd").read_link().ok()? == here).then(|| Pid::from_raw(pid))
         };
-        fs::read_dir("/proc").unwrap().flatten().filter_map(pid).collect()
+        fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .filter_map(pid)
+            .collect()
     }
 }
 
@@ -98,7 +113,9 @@ impl Process {
     #[track_caller]
     pub fn line(&mut self) -> String {
         let mut line = String::new();
-        BufReader::with_capacity(1, self.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        BufReader::with_capacity(1, self.0.stdout.as_mut().unwrap())
+            .read_line(&mut line)
+            .unwrap();
         assert!(line.ends_with('\n'), "no line, but {:?}", self.finish());
         line.trim_end().into()
     }
@@ -107,8 +124,14 @@ impl Process {
     pub fn finish(&mut self) -> (ExitStatus, Vec<u8>, String) {
         self.0.stdin = None;
         let (mut output, mut messages) = (Vec::new(), String::new());
-        self.0.stdout.iter_mut().for_each(|pipe| _ = pipe.read_to_end(&mut output).unwrap());
-        self.0.stderr.iter_mut().for_each(|pipe| _ = pipe.read_to_string(&mut messages).unwrap());
+        self.0
+            .stdout
+            .iter_mut()
+            .for_each(|pipe| _ = pipe.read_to_end(&mut output).unwrap());
+        self.0
+            .stderr
+            .iter_mut()
+            .for_each(|pipe| _ = pipe.read_to_string(&mut messages).unwrap());
         (self.0.wait().unwrap(), output, messages)
     }
 
@@ -123,7 +146,10 @@ impl Process {
     pub fn fails(mut self, code: i32, message: &str) {
         let (status, _, messages) = self.finish();
         assert_eq!(status.code(), Some(code), "{messages}");
-        assert!(messages.contains(message), "expected {message:?} in {messages:?}");
+        assert!(
+            messages.contains(message),
+            "expected {message:?} in {messages:?}"
+        );
     }
 }
 
@@ -139,7 +165,10 @@ impl Drop for Process {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < Duration::from_secs(30), "never happened: {what}");
+        assert!(
+            began.elapsed() < Duration::from_secs(30),
+            "never happened: {what}"
+        );
         thread::sleep(Duration::from_millis(5));
     }
 }

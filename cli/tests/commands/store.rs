@@ -25,7 +25,10 @@ fn the_last_read_frees_a_plan_of_any_size() {
         assert!(sandbox.ok(&format!("read ./s 7.{query}.0")) == noise(len));
         let entry = &sandbox.stat("./s")["entries"][0];
         assert_eq!(entry["key"], format!("7.{query}.0"));
-        assert_eq!([&entry["bytes"], &entry["holders"], &entry["claims_left"]], [len, 0, 1]);
+        assert_eq!(
+            [&entry["bytes"], &entry["holders"], &entry["claims_left"]],
+            [len, 0, 1]
+        );
         assert!(sandbox.ok(&format!("read ./s 7.{query}.0 --poll")) == noise(len));
         sandbox.assert_empty("./s");
     }
@@ -39,7 +42,13 @@ fn a_plan_can_come_from_a_pipe() {
     let sandbox = with_store();
     for (key, file) in [("1.1.0", "-"), ("1.2.0", "/dev/stdin")] {
         let mut publish = sandbox.spawn(&format!("publish ./s {key} {file} --readers 1"));
-        publish.0.stdin.as_mut().unwrap().write_all(&noise(200_000)).unwrap();
+        publish
+            .0
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(&noise(200_000))
+            .unwrap();
         publish.ok();
         assert!(sandbox.ok(&format!("read ./s {key}")) == noise(200_000));
     }
@@ -49,9 +58,13 @@ fn a_plan_can_come_from_a_pipe() {
 fn stat_shows_who_waits_and_who_holds() {
     let sandbox = with_store();
     let reader = sandbox.spawn("read ./s 7.1.0 --hold");
-    eventually("it waits", || sandbox.stat("./s")["handles"][0]["waits_for"] == "7.1.0");
+    eventually("it waits", || {
+        sandbox.stat("./s")["handles"][0]["waits_for"] == "7.1.0"
+    });
     sandbox.ok("publish ./s 7.1.0 plan --readers 1");
-    eventually("it holds", || sandbox.stat("./s")["entries"][0]["claims_left"] == 0);
+    eventually("it holds", || {
+        sandbox.stat("./s")["entries"][0]["claims_left"] == 0
+    });
 
     let stat = sandbox.stat("./s");
     assert_eq!(stat["entries"][0]["holders"], 1);
@@ -59,7 +72,11 @@ fn stat_shows_who_waits_and_who_holds() {
     assert_eq!(stat["handles"][0]["holds"], json!(["7.1.0"]));
     let text = sandbox.text("stat ./s");
     let pid = reader.0.id().to_string();
-    assert!(text.lines().any(|row| row.contains(&pid) && row.contains("7.1.0")), "{text}");
+    assert!(
+        text.lines()
+            .any(|row| row.contains(&pid) && row.contains("7.1.0")),
+        "{text}"
+    );
 
     sandbox.ok("cancel ./s 7.1.0");
     assert_eq!(reader.ok(), b"a plan");
@@ -71,14 +88,21 @@ fn a_killed_holder_and_an_expired_plan_show_in_the_counters() {
     let sandbox = with_store();
     sandbox.ok("publish ./s 1.1.0 plan --readers 1");
     let holder = sandbox.spawn("read ./s 1.1.0 --hold");
-    eventually("it holds", || sandbox.stat("./s")["entries"][0]["claims_left"] == 0);
+    eventually("it holds", || {
+        sandbox.stat("./s")["entries"][0]["claims_left"] == 0
+    });
     drop(holder);
     sandbox.ok("publish ./s 1.2.0 plan --readers 1 --ttl 200ms");
     eventually("both go", || sandbox.stat("./s")["used_bytes"] == 0);
 
     fs::rename(sandbox.path("s"), sandbox.path("a\"b\\")).unwrap();
     let metrics = sandbox.text("stat ./a\"b\\ --prometheus");
-    for (name, value) in [("published", 2), ("freed", 2), ("expired", 1), ("reclaimed", 1)] {
+    for (name, value) in [
+        ("published", 2),
+        ("freed", 2),
+        ("expired", 1),
+        ("reclaimed", 1),
+    ] {
         let sample = format!("counter\nplancast_{name}_total{{store=\"./a\\\"b\\\\\"}} {value}\n");
         assert!(metrics.contains(&sample), "{metrics}");
     }
@@ -107,12 +131,22 @@ fn each_kind_of_failure_has_its_exit_code() {
 #[test]
 fn a_file_over_the_limit_is_refused_unread() {
     let sandbox = with_store();
-    File::create(sandbox.path("huge")).unwrap().set_len(1 << 40).unwrap();
-    for line in ["publish ./s 1.1.0 huge", "dispatch 1.1.0 huge --to ./socket", "run huge --dir ."]
-    {
+    File::create(sandbox.path("huge"))
+        .unwrap()
+        .set_len(1 << 40)
+        .unwrap();
+    for line in [
+        "publish ./s 1.1.0 huge",
+        "dispatch 1.1.0 huge --to ./socket",
+        "run huge --dir .",
+    ] {
         sandbox.fails(&format!("{line} --readers 1"), 1, "1099511627776 bytes");
     }
-    sandbox.fails("dispatch 1.1.0 /dev/zero --to ./socket --readers 1 --max-plan 1MiB", 1, "1 MiB");
+    sandbox.fails(
+        "dispatch 1.1.0 /dev/zero --to ./socket --readers 1 --max-plan 1MiB",
+        1,
+        "1 MiB",
+    );
     sandbox.assert_empty("./s");
 }
 
@@ -130,7 +164,11 @@ fn a_closed_pipe_ends_the_output_quietly() {
     let sandbox = with_store();
     sandbox.write("plan", noise(500_000));
     sandbox.ok("publish ./s 1.1.0 plan --readers 1");
-    for line in ["read ./s 1.1.0", "stat ./s --watch --interval 1ms", "completions zsh"] {
+    for line in [
+        "read ./s 1.1.0",
+        "stat ./s --watch --interval 1ms",
+        "completions zsh",
+    ] {
         let mut process = sandbox.spawn(line);
         process.0.stdout = None;
         let (status, _, messages) = process.finish();
@@ -159,7 +197,10 @@ fn stat_gives_the_size_that_the_store_was_created_with() {
 
 #[test]
 fn list_shows_named_stores_with_their_names_escaped() {
-    let (sandbox, name) = (Sandbox::new(), format!("list-test-{}\x1b\u{9b}", std::process::id()));
+    let (sandbox, name) = (
+        Sandbox::new(),
+        format!("list-test-{}\x1b\u{9b}", std::process::id()),
+    );
     sandbox.ok(&format!("create {name} --size 1MiB"));
     let (text, json) = (sandbox.text("list"), sandbox.text("list --json"));
     sandbox.ok(&format!("remove {name}"));
@@ -167,18 +208,36 @@ fn list_shows_named_stores_with_their_names_escaped() {
     assert!(text.contains(&name.escape_debug().to_string()), "{text}");
     assert!(!(text + &json).contains(['\x1b', '\u{9b}']));
     let json: Value = serde_json::from_str(&json).unwrap();
-    let listed = json["stores"].as_array().unwrap().iter().find(|store| store["name"] == *name);
+    let listed = json["stores"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|store| store["name"] == *name);
     assert_eq!(listed.unwrap()["used_bytes"], 0);
 }
 
 #[test]
 fn doctor_names_the_remedy_for_too_little_space() {
     let sandbox = Sandbox::new();
-    assert!(sandbox.text("doctor --dir . --size 1MiB").contains("ok    store"));
-    let (status, output, _) = sandbox.spawn("doctor --dir . --size 1000PiB --json").finish();
+    assert!(
+        sandbox
+            .text("doctor --dir . --size 1MiB")
+            .contains("ok    store")
+    );
+    let (status, output, _) = sandbox
+        .spawn("doctor --dir . --size 1000PiB --json")
+        .finish();
     let output: Value = serde_json::from_slice(&output).unwrap();
-    assert_eq!((status.code(), &output["checks"][1]["status"]), (Some(1), &json!("fail")));
-    assert!(output["checks"][1]["remedy"].as_str().unwrap().contains("--shm-size"));
+    assert_eq!(
+        (status.code(), &output["checks"][1]["status"]),
+        (Some(1), &json!("fail"))
+    );
+    assert!(
+        output["checks"][1]["remedy"]
+            .as_str()
+            .unwrap()
+            .contains("--shm-size")
+    );
     assert!(sandbox.files().is_empty());
 }
 

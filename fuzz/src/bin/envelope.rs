@@ -27,14 +27,21 @@ impl Schema for Node {
 }
 
 fn seeds() -> Result<[Vec<u8>; 3]> {
-    let node =
-        |inputs| Node { name: "a long name".into(), options: [(1, Some(true))].into(), inputs };
+    let node = |inputs| Node {
+        name: "a long name".into(),
+        options: [(1, Some(true))].into(),
+        inputs,
+    };
     let mut plan = Plan::builder();
     plan.common(&node(vec![node(vec![]), node(vec![node(vec![])])]))?;
     let (scan, join) = (plan.stage("opaque")?, plan.stage(&node(vec![]))?);
     plan.edge(scan, join, Edge::Materialized);
     let [plan, round] = fuzzing::envelopes(&plan.build()?)?;
-    Ok([plan, round, b"\x01\0\0\0\x03\0\0\0\x07\0\0\0\x03\0\0\0whydata".into()])
+    Ok([
+        plan,
+        round,
+        b"\x01\0\0\0\x03\0\0\0\x07\0\0\0\x03\0\0\0whydata".into(),
+    ])
 }
 
 fn walk(node: &ArchivedNode) {

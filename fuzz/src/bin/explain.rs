@@ -33,7 +33,12 @@ libfuzzer_sys::fuzz_target!(
 fn check(statement: &explain::Statement) {
     assert!(statement.slices.is_sorted_by(|a, b| a.number < b.number));
     assert!(statement.position(0).is_some());
-    assert!(statement.slices.iter().all(|slice| slice.round < statement.rounds));
+    assert!(
+        statement
+            .slices
+            .iter()
+            .all(|slice| slice.round < statement.rounds)
+    );
     for edge in &statement.edges {
         let round = |number| statement.slices[statement.position(number).unwrap()].round;
         assert_eq!(round(edge.sender), round(edge.receiver));

@@ -17,17 +17,25 @@ const USAGE: &str = "expected a number of rounds, then numbers of queries from 1
 
 #[tokio::main]
 async fn main() {
-    let arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
+    let arguments = std::env::args()
+        .skip(1)
+        .filter(|argument| argument != "--bench");
     let mut numbers = arguments.map(|it| it.parse::<NonZeroUsize>().expect(USAGE).get());
     let rounds = numbers.next().unwrap_or(1);
-    let mut queries: Vec<_> = numbers.inspect(|&query| assert!(query <= 22, "{USAGE}")).collect();
+    let mut queries: Vec<_> = numbers
+        .inspect(|&query| assert!(query <= 22, "{USAGE}"))
+        .collect();
     let all_queries = queries.is_empty();
     if all_queries {
         queries.extend(1..=22);
     }
     let (mut clusters, mut clients) = (Vec::new(), Vec::new());
     for plans in CONTENDERS {
-        let cluster = Cluster::start(Layout { plans, ..Layout::default() }).await;
+        let cluster = Cluster::start(Layout {
+            plans,
+            ..Layout::default()
+        })
+        .await;
         let client = cluster.client(PARTITIONS).await;
         // Opens the connections.
         tpch::rows(&client, &tpch::query(6)).await.unwrap();
@@ -62,26 +70,43 @@ async fn main() {
     let after = [clusters[1].stats().await, clusters[2].stats().await];
     let count = |side: usize, name: &str| (after[side][name] - before[side][name]) as f64;
     let megabytes = |side, name| count(side, name) / rounds as f64 / 1e6;
-    assert_eq!(count(1, "inline_tasks"), 0.0, "some plans did not go through the store");
+    assert_eq!(
+        count(1, "inline_tasks"),
+        0.0,
+        "some plans did not go through the store"
+    );
     println!(
         "scale {}, {} files per table, {PARTITIONS} partitions, {rounds} rounds of {:.0} tasks, {}",
         tpch::SCALE,
         tpch::FILES_PER_TABLE,
         count(1, "shared_tasks") / rounds as f64,
-        if cfg!(debug_assertions) { "unoptimized" } else { "optimized" },
+        if cfg!(debug_assertions) {
+            "unoptimized"
+        } else {
+            "optimized"
+        },
     );
 
     // Ballista's own messages are measured as it hands them to the launcher.
-    let stock = [megabytes(1, "stock_plan_bytes"), megabytes(1, "stock_launch_bytes")];
+    let stock = [
+        megabytes(1, "stock_plan_bytes"),
+        megabytes(1, "stock_launch_bytes"),
+    ];
     let sent = |side| {
         ["plan_bytes", "launch_bytes"]
             .map(|it| megabytes(side, it) + megabytes(side, "writer_bytes"))
     };
     println!("\nMB per round, to executors and writers together");
-    println!("{:12}{:>9}{:>9}{:>16}{:>9}", "", "plans", "saving", "whole messages", "saving");
+    println!(
+        "{:12}{:>9}{:>9}{:>16}{:>9}",
+        "", "plans", "saving", "whole messages", "saving"
+    );
     for (name, [plans, all]) in CONTENDERS.iter().zip([stock, sent(0), sent(1)]) {
         let (name, savings) = (format!("{name:?}"), [stock[0] / plans, stock[1] / all]);
-        println!("{name:12}{plans:9.2}{:8.1}x{all:16.2}{:8.1}x", savings[0], savings[1]);
+        println!(
+            "{name:12}{plans:9.2}{:8.1}x{all:16.2}{:8.1}x",
+            savings[0], savings[1]
+        );
     }
     println!("of which to writers: {:.2}", megabytes(1, "writer_bytes"));
 
@@ -109,7 +134,10 @@ async fn main() {
 fn geometric_mean(ratios: &[f64]) -> [f64; 3] {
     let count = ratios.len() as f64;
     let mean = ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / count;
-    let squares = ratios.iter().map(|ratio| (ratio.ln() - mean).powi(2)).sum::<f64>();
+    let squares = ratios
+        .iter()
+        .map(|ratio| (ratio.ln() - mean).powi(2))
+        .sum::<f64>();
     let margin = 1.96 * (squares / (count - 1.0) / count).sqrt();
     [mean - margin, mean, mean + margin].map(f64::exp)
 }

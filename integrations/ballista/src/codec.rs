@@ -36,7 +36,11 @@ impl Codec {
     /// Wraps the codec that the executor would otherwise use. `None` stands for Ballista's own.
     pub fn new(inner: Option<Arc<dyn PhysicalExtensionCodec>>) -> Self {
         let inner = inner.unwrap_or_else(|| Arc::new(BallistaPhysicalExtensionCodec::default()));
-        Self { inner, store: None, reader: Mutex::new(None) }
+        Self {
+            inner,
+            store: None,
+            reader: Mutex::new(None),
+        }
     }
 
     /// Names the store that this host's writer fills. It is opened when a task needs it, so the
@@ -48,7 +52,10 @@ impl Codec {
     }
 
     fn unpack(&self, packed: Packed, context: &TaskContext) -> Result<Vec<u8>> {
-        if packed.options_digest.is_some_and(|it| it != options::digest(context.session_config())) {
+        if packed
+            .options_digest
+            .is_some_and(|it| it != options::digest(context.session_config()))
+        {
             return exec_err!(
                 "this executor's default session options differ from the scheduler's, \
                  so it needs all options with each task"
@@ -100,7 +107,10 @@ fn expand(base: &[u8], frame: &[u8]) -> Result<Vec<u8>> {
 
 impl fmt::Debug for Codec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Codec").field("inner", &self.inner).field("store", &self.store).finish()
+        f.debug_struct("Codec")
+            .field("inner", &self.inner)
+            .field("store", &self.store)
+            .finish()
     }
 }
 
@@ -199,12 +209,20 @@ mod tests {
 
     #[test]
     fn the_users_codec_decodes_its_nodes_in_plain_and_in_packed_plans() {
-        let node = PhysicalExtensionNode { node: b"the user's node".to_vec(), inputs: vec![] };
-        let plain =
-            PhysicalPlanNode { physical_plan_type: Some(PhysicalPlanType::Extension(node)) };
+        let node = PhysicalExtensionNode {
+            node: b"the user's node".to_vec(),
+            inputs: vec![],
+        };
+        let plain = PhysicalPlanNode {
+            physical_plan_type: Some(PhysicalPlanType::Extension(node)),
+        };
         let plain = plain.encode_to_vec();
         let delta = Some(Delta::Inline(delta::encode(&[], &plain).unwrap()));
-        let packed = Packed { delta, ..Packed::default() }.to_plan();
+        let packed = Packed {
+            delta,
+            ..Packed::default()
+        }
+        .to_plan();
 
         let codec = Codec::new(Some(Arc::new(UsersCodec)));
         for plan in [plain, packed] {
@@ -214,7 +232,11 @@ mod tests {
 
     #[test]
     fn an_executor_without_a_store_says_what_it_lacks() {
-        let packed = Packed { base: Some("any".into()), ..Packed::default() }.to_plan();
+        let packed = Packed {
+            base: Some("any".into()),
+            ..Packed::default()
+        }
+        .to_plan();
         let error = decode(&Codec::new(None), &packed).unwrap_err();
         assert!(error.to_string().contains("the store's name"), "{error}");
     }

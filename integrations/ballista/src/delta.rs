@@ -16,7 +16,10 @@ const LONG_BASE_BYTES: usize = 256 << 10;
 
 pub(crate) fn encode(base: &[u8], plan: &[u8]) -> io::Result<Vec<u8>> {
     // The end of the plan must still reach the start of the base.
-    let window_log = (base.len() + plan.len()).next_power_of_two().ilog2().clamp(10, 30);
+    let window_log = (base.len() + plan.len())
+        .next_power_of_two()
+        .ilog2()
+        .clamp(10, 30);
     let mut context = CCtx::create();
     for parameter in [
         CParameter::CompressionLevel(LEVEL),
@@ -60,7 +63,10 @@ mod tests {
 
     fn noise(seed: &str, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
-        blake3::Hasher::new().update(seed.as_bytes()).finalize_xof().fill(&mut bytes);
+        blake3::Hasher::new()
+            .update(seed.as_bytes())
+            .finalize_xof()
+            .fill(&mut bytes);
         bytes
     }
 
@@ -71,7 +77,11 @@ mod tests {
             let mut plan = base.clone();
             plan.splice(length / 2..length / 2 + 10, *b"another partition");
             let delta = encode(&base, &plan).unwrap();
-            assert!(delta.len() < 100 + length / 100, "{} bytes for {length}", delta.len());
+            assert!(
+                delta.len() < 100 + length / 100,
+                "{} bytes for {length}",
+                delta.len()
+            );
             assert!(decode(&base, &delta).unwrap() == plan);
         }
     }
@@ -90,6 +100,11 @@ mod tests {
     fn a_frame_that_claims_more_than_a_plan_can_hold_is_refused() {
         let mut header = vec![0x28, 0xb5, 0x2f, 0xfd, 0xc0, 0x00];
         header.extend((1u64 << 40).to_le_bytes());
-        assert!(decode(&[], &header).unwrap_err().to_string().contains("at most"));
+        assert!(
+            decode(&[], &header)
+                .unwrap_err()
+                .to_string()
+                .contains("at most")
+        );
     }
 }

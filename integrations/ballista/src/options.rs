@@ -10,8 +10,10 @@ use ballista_core::serde::protobuf::KeyValuePair;
 use datafusion::prelude::SessionConfig;
 
 /// Their defaults are the machine's number of cores, so the guess would often be wrong.
-const ALWAYS_SENT: [&str; 2] =
-    ["datafusion.execution.target_partitions", "datafusion.execution.planning_concurrency"];
+const ALWAYS_SENT: [&str; 2] = [
+    "datafusion.execution.target_partitions",
+    "datafusion.execution.planning_concurrency",
+];
 
 pub(crate) struct Cut {
     pub kept: Vec<KeyValuePair>,
@@ -35,7 +37,10 @@ impl Cut {
             .collect();
         let expected = digest(&apply(all));
         // Setting one option can change others, which a later one would have set back.
-        (digest(&apply(&kept)) == expected).then_some(Self { kept, digest: expected })
+        (digest(&apply(&kept)) == expected).then_some(Self {
+            kept,
+            digest: expected,
+        })
     }
 }
 
@@ -54,7 +59,10 @@ pub(crate) fn digest(config: &SessionConfig) -> u64 {
 fn checked(config: &SessionConfig) -> Vec<KeyValuePair> {
     let mut options = config.to_key_value_pairs();
     options.retain(|option| {
-        matches!(option.key.split_once('.'), Some(("datafusion" | "ballista", _)))
+        matches!(
+            option.key.split_once('.'),
+            Some(("datafusion" | "ballista", _))
+        )
     });
     options.sort_unstable_by(|a, b| a.key.cmp(&b.key));
     options
@@ -76,7 +84,9 @@ mod tests {
         let cut = cut(&session);
         assert_eq!(cut.kept.len(), 1 + ALWAYS_SENT.len());
 
-        let executor = defaults().with_target_partitions(999).set_usize(ALWAYS_SENT[1], 999);
+        let executor = defaults()
+            .with_target_partitions(999)
+            .set_usize(ALWAYS_SENT[1], 999);
         let executor = executor.update_from_key_value_pair(&cut.kept);
         assert_eq!(checked(&executor), checked(&session));
         assert_eq!(digest(&executor), cut.digest);
@@ -85,13 +95,18 @@ mod tests {
     #[test]
     fn an_executor_with_another_default_notices() {
         let cut = cut(&defaults());
-        let executor = defaults().with_batch_size(77).update_from_key_value_pair(&cut.kept);
+        let executor = defaults()
+            .with_batch_size(77)
+            .update_from_key_value_pair(&cut.kept);
         assert_ne!(digest(&executor), cut.digest);
     }
 
     #[test]
     fn options_of_an_extension_are_kept() {
-        let own = KeyValuePair { key: "s3.region".into(), value: Some("north".into()) };
+        let own = KeyValuePair {
+            key: "s3.region".into(),
+            value: Some("north".into()),
+        };
         let all = [defaults().to_key_value_pairs(), vec![own.clone()]].concat();
         assert!(Cut::new(&defaults(), &all).unwrap().kept.contains(&own));
     }

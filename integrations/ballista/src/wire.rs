@@ -35,8 +35,14 @@ impl Packed {
     /// Encodes a plan whose only node is this one.
     pub fn to_plan(&self) -> Vec<u8> {
         let node = [MAGIC, &self.encode_to_vec()].concat();
-        let extension = PhysicalPlanType::Extension(PhysicalExtensionNode { node, inputs: vec![] });
-        PhysicalPlanNode { physical_plan_type: Some(extension) }.encode_to_vec()
+        let extension = PhysicalPlanType::Extension(PhysicalExtensionNode {
+            node,
+            inputs: vec![],
+        });
+        PhysicalPlanNode {
+            physical_plan_type: Some(extension),
+        }
+        .encode_to_vec()
     }
 
     /// Decodes an extension node, or gives `None` for another codec's.

@@ -55,7 +55,10 @@ pub struct plancast_bytes {
 impl plancast_bytes {
     /// For C to read, for as long as the function that returns it says.
     pub(crate) fn lend(bytes: &[u8]) -> Self {
-        Self { data: bytes.as_ptr().cast(), size: bytes.len() }
+        Self {
+            data: bytes.as_ptr().cast(),
+            size: bytes.len(),
+        }
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<&[u8]> {
@@ -81,7 +84,8 @@ impl Text {
     }
 
     pub(crate) fn path(&self) -> Option<&Path> {
-        self.bytes().map(|bytes| Path::new(OsStr::from_bytes(bytes)))
+        self.bytes()
+            .map(|bytes| Path::new(OsStr::from_bytes(bytes)))
     }
 
     /// Something that must be exact, such as an address.
@@ -117,7 +121,9 @@ pub(crate) fn give<T>(
 pub(crate) fn check_flags(flags: u32, known: u32) -> Result<()> {
     match flags & !known {
         0 => Ok(()),
-        unknown => Err(invalid(format!("`flags` has bits that do not belong there: {unknown:#x}"))),
+        unknown => Err(invalid(format!(
+            "`flags` has bits that do not belong there: {unknown:#x}"
+        ))),
     }
 }
 
@@ -135,10 +141,14 @@ pub(crate) unsafe fn array<'a, T>(first: *const T, count: usize, name: &str) -> 
         return Ok(&[]);
     }
     if first.is_null() {
-        return Err(invalid(format!("`{name}` is NULL, but its size is {count}")));
+        return Err(invalid(format!(
+            "`{name}` is NULL, but its size is {count}"
+        )));
     }
     if count > isize::MAX as usize / size_of::<T>() {
-        return Err(invalid(format!("the size of `{name}` is {count}; was it negative?")));
+        return Err(invalid(format!(
+            "the size of `{name}` is {count}; was it negative?"
+        )));
     }
     // SAFETY: the caller's promise, and the checks above.
     Ok(unsafe { std::slice::from_raw_parts(first, count) })
@@ -183,7 +193,8 @@ pub(crate) unsafe trait Growable: Copy {
         unsafe {
             let words = struct_size(to)?.min(size_of::<Self>()) / size_of::<usize>();
             let from = (&raw const self).cast::<usize>();
-            from.add(1).copy_to_nonoverlapping(to.cast::<usize>().add(1), words - 1);
+            from.add(1)
+                .copy_to_nonoverlapping(to.cast::<usize>().add(1), words - 1);
         }
         Ok(())
     }
@@ -193,8 +204,13 @@ unsafe fn struct_size<T: Growable>(of: *const T) -> Result<usize> {
     // SAFETY: callers have checked for null, and a `Growable` starts with its size.
     let size = unsafe { of.cast::<usize>().read() };
     if size <= size_of::<usize>() || size > MAX_STRUCT_BYTES || size % size_of::<usize>() != 0 {
-        let name = std::any::type_name::<T>().rsplit(':').next().unwrap_or_default();
-        return Err(invalid(format!("struct_size is {size}; set it to sizeof({name})")));
+        let name = std::any::type_name::<T>()
+            .rsplit(':')
+            .next()
+            .unwrap_or_default();
+        return Err(invalid(format!(
+            "struct_size is {size}; set it to sizeof({name})"
+        )));
     }
     Ok(size)
 }

@@ -51,7 +51,11 @@ impl plancast_tcp_options {
         match (self.tls_cert_file.path(), self.tls_key_file.path()) {
             (Some(cert), Some(key)) => credentials = credentials.identity_files(cert, key)?,
             (None, None) => {}
-            _ => return Err(invalid("set both `tls_cert_file` and `tls_key_file`, or neither")),
+            _ => {
+                return Err(invalid(
+                    "set both `tls_cert_file` and `tls_key_file`, or neither",
+                ));
+            }
         }
         if self.flags & PLANCAST_TCP_ALLOW_PLAINTEXT != 0 {
             credentials = credentials.allow_plaintext();

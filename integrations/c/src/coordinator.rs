@@ -98,7 +98,9 @@ impl AsRawFd for LinkBell {
 }
 
 fn get(coordinator: plancast_coordinator) -> Result<Coordinator> {
-    Ok(table::get::<CoordinatorObject>(coordinator)?.coordinator.clone())
+    Ok(table::get::<CoordinatorObject>(coordinator)?
+        .coordinator
+        .clone())
 }
 
 /// The coordinator's thread inherits a mask that blocks every signal, so that the engine's handlers
@@ -141,7 +143,10 @@ pub unsafe extern "C" fn plancast_coordinator_open(
         }
         give(coordinator, || {
             let coordinator = with_signals_blocked(|| builder.build())?;
-            table::insert(CoordinatorObject { coordinator, bell: OnceLock::new() })
+            table::insert(CoordinatorObject {
+                coordinator,
+                bell: OnceLock::new(),
+            })
         })
     })
 }
@@ -182,7 +187,10 @@ pub extern "C" fn plancast_coordinator_link(
     call(|| {
         give(link, || {
             let link = get(coordinator)?.link(name.exact("name")?)?;
-            table::insert(HostObject { host: link.host(), link: Some(link) })
+            table::insert(HostObject {
+                host: link.host(),
+                link: Some(link),
+            })
         })
     })
 }

@@ -46,7 +46,10 @@ pub extern "C" fn plancast_mark() -> u64 {
 /// Releases the handles that any thread has made since the mark, newest first.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_release_since(mark: u64) {
-    table::remove_since(mark).into_iter().rev().for_each(discard);
+    table::remove_since(mark)
+        .into_iter()
+        .rev()
+        .for_each(discard);
 }
 
 fn discard(object: Object) {
@@ -111,7 +114,9 @@ fn with_bell<R>(handle: u64, act: impl FnOnce(&dyn Bell) -> R) -> Result<R> {
     if let Some(ReaderObject { reader, bell }) = object.downcast_ref() {
         Ok(act(on_demand(bell, || reader.doorbell())?))
     } else if let Some(InboxObject { inbox, bell }) = object.downcast_ref() {
-        Ok(act(on_demand(bell, || table::claim(inbox, "inbox")?.doorbell())?))
+        Ok(act(on_demand(bell, || {
+            table::claim(inbox, "inbox")?.doorbell()
+        })?))
     } else if let Some(ServiceObject(service)) = object.downcast_ref() {
         Ok(act(lock(service).doorbell()))
     } else if let Some(coordinator) = object.downcast_ref::<CoordinatorObject>() {

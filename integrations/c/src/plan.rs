@@ -46,8 +46,12 @@ pub unsafe extern "C" fn plancast_plan_build(
 ) -> plancast_status {
     call(|| {
         // SAFETY: the header's contract.
-        let (stages, edges) =
-            unsafe { (array(stages, stage_count, "stages")?, array(edges, edge_count, "edges")?) };
+        let (stages, edges) = unsafe {
+            (
+                array(stages, stage_count, "stages")?,
+                array(edges, edge_count, "edges")?,
+            )
+        };
         let mut builder = Plan::builder();
         builder.common(common.get("common")?)?;
         for stage in stages {

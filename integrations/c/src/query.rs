@@ -48,7 +48,10 @@ impl Kind for QueryObject {
 
 impl QueryObject {
     pub(crate) fn new(query: Query) -> Self {
-        Self { running: RwLock::new(Some(query)), result: OnceLock::new() }
+        Self {
+            running: RwLock::new(Some(query)),
+            result: OnceLock::new(),
+        }
     }
 
     /// Acts on a running query. For one that has been collected, gives its error or `ended`.
@@ -61,7 +64,11 @@ impl QueryObject {
 
     fn outcomes(&self) -> Result<&Outcomes> {
         let early = || invalid("wait until plancast_query_wait() says that the query is done");
-        self.result.get().ok_or_else(early)?.as_ref().map_err(Error::clone)
+        self.result
+            .get()
+            .ok_or_else(early)?
+            .as_ref()
+            .map_err(Error::clone)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -127,7 +134,13 @@ pub extern "C" fn plancast_query_next_local(
         None => Ok(Some(0)),
     };
     let no_more = || Error::new(ErrorKind::Finished, "the query has no more local stages");
-    call(|| give(task, || table::get::<QueryObject>(query)?.with(None, next)?.ok_or_else(no_more)))
+    call(|| {
+        give(task, || {
+            table::get::<QueryObject>(query)?
+                .with(None, next)?
+                .ok_or_else(no_more)
+        })
+    })
 }
 
 /// One outcome of a query that is done. They are ordered by stage and then index, from position 0.
@@ -142,7 +155,10 @@ pub unsafe extern "C" fn plancast_query_outcome(
         let query = table::get::<QueryObject>(query)?;
         let tasks = &query.outcomes()?.tasks;
         let task = tasks.get(position).ok_or_else(|| {
-            Error::new(ErrorKind::NotFound, format!("the query has {} outcomes", tasks.len()))
+            Error::new(
+                ErrorKind::NotFound,
+                format!("the query has {} outcomes", tasks.len()),
+            )
         })?;
         let found = plancast_outcome {
             struct_size: 0,
@@ -160,7 +176,12 @@ pub unsafe extern "C" fn plancast_query_outcome(
 fn tell(query: plancast_query, act: impl FnOnce(&Query)) -> plancast_status {
     call(|| {
         let query = table::get::<QueryObject>(query)?;
-        query.running.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(act);
+        query
+            .running
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .as_ref()
+            .map(act);
         Ok(())
     })
 }

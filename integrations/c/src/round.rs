@@ -94,7 +94,9 @@ pub unsafe extern "C" fn plancast_round_place(
         let host = table::get::<HostObject>(host)?.host;
         // SAFETY: the header's contract.
         let workers = unsafe { array(workers, worker_count, "workers") }?;
-        change(round, |round| round.place(StageId(stage), host, workers.iter().copied()))
+        change(round, |round| {
+            round.place(StageId(stage), host, workers.iter().copied())
+        })
     })
 }
 
@@ -130,7 +132,9 @@ pub extern "C" fn plancast_round_task_params(
 ) -> plancast_status {
     call(|| {
         let bytes = bytes.get("bytes")?;
-        change(round, |round| round.task_params(StageId(stage), index, bytes))
+        change(round, |round| {
+            round.task_params(StageId(stage), index, bytes)
+        })
     })
 }
 

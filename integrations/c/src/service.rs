@@ -71,7 +71,9 @@ pub unsafe extern "C" fn plancast_service_open(
     call(|| {
         // SAFETY: the header's contract.
         let options = unsafe { Growable::read(options) }?;
-        give(service, || table::insert(ServiceObject(Mutex::new(build(store, &options)?))))
+        give(service, || {
+            table::insert(ServiceObject(Mutex::new(build(store, &options)?)))
+        })
     })
 }
 
@@ -118,7 +120,11 @@ pub unsafe extern "C" fn plancast_server_open(
         give(server, || {
             let server = builder.bind(build(store, &options)?, address)?;
             let (handle, address) = (server.handle(), c_string(server.address()));
-            table::insert(ServerObject { server: Mutex::new(server), handle, address })
+            table::insert(ServerObject {
+                server: Mutex::new(server),
+                handle,
+                address,
+            })
         })
     })
 }
@@ -129,7 +135,11 @@ pub extern "C" fn plancast_server_address(
     server: plancast_server,
     address: Option<&mut MaybeUninit<Text>>,
 ) -> plancast_status {
-    call(|| give(address, || Ok(Text::lend(&table::get::<ServerObject>(server)?.address))))
+    call(|| {
+        give(address, || {
+            Ok(Text::lend(&table::get::<ServerObject>(server)?.address))
+        })
+    })
 }
 
 /// Waits until something happens or the timeout passes, and deals with it. PLANCAST_FINISHED once
@@ -152,7 +162,10 @@ pub extern "C" fn plancast_drain(handle: plancast_handle) -> plancast_status {
     const WANTED: &str = "a service or server";
     call(|| {
         let object = table::find(handle, WANTED)?;
-        match (object.downcast_ref::<ServiceObject>(), object.downcast_ref::<ServerObject>()) {
+        match (
+            object.downcast_ref::<ServiceObject>(),
+            object.downcast_ref::<ServerObject>(),
+        ) {
             (Some(service), _) => lock(&service.0).drain(),
             (_, Some(server)) => server.handle.drain(),
             _ => return Err(table::wrong_kind(WANTED)),

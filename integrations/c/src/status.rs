@@ -113,14 +113,22 @@ pub(crate) fn call(body: impl FnOnce() -> Result<()>) -> plancast_status {
         Ok(Err(error)) => error,
         Err(panic) => {
             let formatted = panic.downcast_ref::<String>().map(String::as_str);
-            let what = formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+            let what = formatted
+                .or(panic.downcast_ref::<&str>().copied())
+                .unwrap_or("a panic");
             Error::new(ErrorKind::Failed, format!("a bug in plancast: {what}"))
         }
     };
     let status = error.kind() as i32;
     let message = c_string(&error.to_string());
     let failure_message = c_string(error.failure().map_or("", |failure| failure.message()));
-    let _ = LAST.try_with(|last| last.replace(Some(LastError { error, message, failure_message })));
+    let _ = LAST.try_with(|last| {
+        last.replace(Some(LastError {
+            error,
+            message,
+            failure_message,
+        }))
+    });
     status
 }
 
@@ -129,7 +137,10 @@ pub(crate) fn call(body: impl FnOnce() -> Result<()>) -> plancast_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_message() -> Text {
     let message = LAST.try_with(|last| last.borrow().as_ref().map(|it| Text::lend(&it.message)));
-    message.ok().flatten().unwrap_or_else(|| Text::lend(<&CStr>::default()))
+    message
+        .ok()
+        .flatten()
+        .unwrap_or_else(|| Text::lend(<&CStr>::default()))
 }
 
 /// If this thread's last failed call was a query's, and a task's failure was the cause, gives what
@@ -148,5 +159,8 @@ pub unsafe extern "C" fn plancast_last_failure(failure: *mut plancast_failure) -
         })
     });
     // SAFETY: the header's contract.
-    found.ok().flatten().is_some_and(|found| unsafe { found.write(failure) }.is_ok())
+    found
+        .ok()
+        .flatten()
+        .is_some_and(|found| unsafe { found.write(failure) }.is_ok())
 }

@@ -112,7 +112,9 @@ fn open(name: Text, given: plancast_store_options) -> plancast::Result<Store> {
         (true, true) => options.create(name),
         (true, false) => options.open_or_create(name),
         (false, false) => options.open(name),
-        (false, true) => Err(invalid("PLANCAST_STORE_EXCLUSIVE needs PLANCAST_STORE_CREATE")),
+        (false, true) => Err(invalid(
+            "PLANCAST_STORE_EXCLUSIVE needs PLANCAST_STORE_CREATE",
+        )),
     }
 }
 

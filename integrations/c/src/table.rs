@@ -53,9 +53,17 @@ fn table() -> Result<&'static Table> {
             let why = format!("cannot map a page with MADV_WIPEONFORK (Linux 4.14): {cause}");
             Error::new(ErrorKind::Unsupported, why)
         })?;
-        let table = Table { page, first: mark(), objects: Mutex::default(), _parent: current };
+        let table = Table {
+            page,
+            first: mark(),
+            objects: Mutex::default(),
+            _parent: current,
+        };
         let new = Box::into_raw(Box::new(table));
-        if TABLE.compare_exchange(current, new, Ordering::Release, Ordering::Relaxed).is_err() {
+        if TABLE
+            .compare_exchange(current, new, Ordering::Release, Ordering::Relaxed)
+            .is_err()
+        {
             // SAFETY: another thread's table won, so this one was never shared.
             drop(unsafe { Box::from_raw(new) });
         }
@@ -96,12 +104,16 @@ pub(crate) fn find(handle: u64, wanted: &str) -> Result<Object> {
             ErrorKind::Forked,
             "this handle was inherited through fork; make a new one in the child",
         ),
-        _ => invalid(format!("expected {wanted}, but the handle has been released")),
+        _ => invalid(format!(
+            "expected {wanted}, but the handle has been released"
+        )),
     })
 }
 
 pub(crate) fn get<T: Kind>(handle: u64) -> Result<Arc<T>> {
-    find(handle, T::NAME)?.downcast().map_err(|_| wrong_kind(T::NAME))
+    find(handle, T::NAME)?
+        .downcast()
+        .map_err(|_| wrong_kind(T::NAME))
 }
 
 pub(crate) fn wrong_kind(wanted: &str) -> Error {
@@ -128,8 +140,9 @@ pub(crate) fn claim<'a, T>(mutex: &'a Mutex<T>, what: &str) -> Result<MutexGuard
     match mutex.try_lock() {
         Ok(guard) => Ok(guard),
         Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
-        Err(TryLockError::WouldBlock) => {
-            Err(Error::new(ErrorKind::Busy, format!("another thread is using this {what}")))
-        }
+        Err(TryLockError::WouldBlock) => Err(Error::new(
+            ErrorKind::Busy,
+            format!("another thread is using this {what}"),
+        )),
     }
 }

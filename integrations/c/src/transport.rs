@@ -34,7 +34,9 @@ impl Drop for PeerObject {
 }
 
 fn as_link<'a>(object: &'a Object, wanted: &str) -> Result<&'a Link> {
-    let link = object.downcast_ref::<HostObject>().and_then(|host| host.link.as_ref());
+    let link = object
+        .downcast_ref::<HostObject>()
+        .and_then(|host| host.link.as_ref());
     link.ok_or_else(|| table::wrong_kind(wanted))
 }
 

@@ -44,8 +44,11 @@ pub const PLANCAST_PART_TASK_PARAMS: i64 = -4;
 
 pub(crate) fn reader_name(name: i64) -> Result<Option<u32>> {
     let name = (name != PLANCAST_ANONYMOUS).then(|| {
-        u32::try_from(name)
-            .map_err(|_| invalid(format!("{name} is not a reader's name or PLANCAST_ANONYMOUS")))
+        u32::try_from(name).map_err(|_| {
+            invalid(format!(
+                "{name} is not a reader's name or PLANCAST_ANONYMOUS"
+            ))
+        })
     });
     name.transpose()
 }
@@ -62,7 +65,10 @@ pub extern "C" fn plancast_reader_open(
             let store = table::get::<Store>(store)?;
             let reader = reader_name(name)?
                 .map_or_else(|| store.reader(), |name| store.named_reader(name))?;
-            table::insert(ReaderObject { reader, bell: OnceLock::new() })
+            table::insert(ReaderObject {
+                reader,
+                bell: OnceLock::new(),
+            })
         })
     })
 }
@@ -117,10 +123,12 @@ pub extern "C" fn plancast_read(
             (PLANCAST_PART_COMMON, _) => view.payload(),
             (PLANCAST_PART_PARAMS, _) => view.round()?.params(),
             (PLANCAST_PART_CONTEXT, _) => view.round()?.context(),
-            (PLANCAST_PART_TASK_PARAMS, _) => {
-                task.ok_or_else(|| table::wrong_kind(TaskObject::NAME))?.task_params()
-            }
-            _ => Err(invalid(format!("{part} is not a stage's number or a PLANCAST_PART_ value"))),
+            (PLANCAST_PART_TASK_PARAMS, _) => task
+                .ok_or_else(|| table::wrong_kind(TaskObject::NAME))?
+                .task_params(),
+            _ => Err(invalid(format!(
+                "{part} is not a stage's number or a PLANCAST_PART_ value"
+            ))),
         };
         Ok(plancast_bytes::lend(payload?.bytes()))
     };
@@ -133,7 +141,11 @@ pub extern "C" fn plancast_count_stages(
     handle: plancast_handle,
     count: Option<&mut MaybeUninit<usize>>,
 ) -> plancast_status {
-    call(|| give(count, || with_view(handle, |view, _| view.plan()?.stage_count())))
+    call(|| {
+        give(count, || {
+            with_view(handle, |view, _| view.plan()?.stage_count())
+        })
+    })
 }
 
 /// How many workers, on all hosts, run `stage` in the round of a view or task.
@@ -143,5 +155,9 @@ pub extern "C" fn plancast_count_workers(
     stage: u32,
     count: Option<&mut MaybeUninit<u32>>,
 ) -> plancast_status {
-    call(|| give(count, || with_view(handle, |view, _| view.round()?.worker_count(StageId(stage)))))
+    call(|| {
+        give(count, || {
+            with_view(handle, |view, _| view.round()?.worker_count(StageId(stage)))
+        })
+    })
 }

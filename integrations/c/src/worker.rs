@@ -144,7 +144,10 @@ pub extern "C" fn plancast_inbox_open(
             if max_outcome != 0 {
                 inbox.set_max_outcome(max_outcome)?;
             }
-            table::insert(InboxObject { inbox: Mutex::new(inbox), bell: OnceLock::new() })
+            table::insert(InboxObject {
+                inbox: Mutex::new(inbox),
+                bell: OnceLock::new(),
+            })
         })
     })
 }
@@ -182,7 +185,12 @@ pub unsafe extern "C" fn plancast_task_assignment(
             Work::Worker(task) => Ok((task.key(), task.stage_id(), task.index())),
             Work::Local(task, key) => Ok((*key, task.stage_id(), 0)),
         })?;
-        let found = plancast_assignment { struct_size: 0, key: key.into(), stage: stage.0, index };
+        let found = plancast_assignment {
+            struct_size: 0,
+            key: key.into(),
+            stage: stage.0,
+            index,
+        };
         // SAFETY: the header's contract.
         unsafe { found.write(assignment) }
     })

@@ -51,7 +51,10 @@ pub(crate) unsafe fn read_keep(keep: *const plancast_keep) -> Result<Keep> {
     let given = unsafe { Growable::read(keep) }?;
     // SAFETY: likewise.
     let names = unsafe { array(given.names, given.name_count, "names") }?;
-    check_flags(given.flags, PLANCAST_KEEP_LEASE | PLANCAST_KEEP_WAIT_FOR_SPACE)?;
+    check_flags(
+        given.flags,
+        PLANCAST_KEEP_LEASE | PLANCAST_KEEP_WAIT_FOR_SPACE,
+    )?;
     let mut keep = match (given.claims, names, given.flags & PLANCAST_KEEP_LEASE) {
         (1.., [], 0) => Keep::claims(given.claims),
         (0, [_, ..], 0) => Keep::named(names.iter().copied()),
@@ -65,7 +68,11 @@ pub(crate) unsafe fn read_keep(keep: *const plancast_keep) -> Result<Keep> {
     if given.ttl_ms != 0 {
         keep = keep.ttl(Duration::from_millis(given.ttl_ms));
     }
-    Ok(if given.flags & PLANCAST_KEEP_WAIT_FOR_SPACE == 0 { keep } else { keep.wait_for_space() })
+    Ok(if given.flags & PLANCAST_KEEP_WAIT_FOR_SPACE == 0 {
+        keep
+    } else {
+        keep.wait_for_space()
+    })
 }
 
 /// Attaches a writer. A writer's timeouts bound the wait for space and for the writers' lock, which
@@ -75,7 +82,11 @@ pub extern "C" fn plancast_writer_open(
     store: plancast_store,
     writer: Option<&mut MaybeUninit<plancast_writer>>,
 ) -> plancast_status {
-    call(|| give(writer, || table::insert(table::get::<Store>(store)?.writer()?)))
+    call(|| {
+        give(writer, || {
+            table::insert(table::get::<Store>(store)?.writer()?)
+        })
+    })
 }
 
 /// Copies `bytes` into the store under `key`, and wakes the readers that wait for it.
@@ -107,7 +118,12 @@ pub unsafe extern "C" fn plancast_writer_publish_plan(
     call(|| {
         let (writer, plan) = (table::get::<Writer>(writer)?, table::get::<Plan>(plan)?);
         // SAFETY: the header's contract.
-        writer.publish(key.into(), &*plan, unsafe { read_keep(keep) }?, deadline(timeout_ms))
+        writer.publish(
+            key.into(),
+            &*plan,
+            unsafe { read_keep(keep) }?,
+            deadline(timeout_ms),
+        )
     })
 }
 

@@ -15,7 +15,9 @@ use crate::wire::last_words;
 fn issue(dir: &Path, name: &str) -> [Option<PathBuf>; 3] {
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    params.distinguished_name.push(rcgen::DnType::CommonName, name);
+    params
+        .distinguished_name
+        .push(rcgen::DnType::CommonName, name);
     let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
     let save = |role: &str, certificate: String, key: String| {
         let path = dir.join(format!("{name}-{role}"));
@@ -25,33 +27,67 @@ fn issue(dir: &Path, name: &str) -> [Option<PathBuf>; 3] {
     };
     let [writer, client] =
         [("writer", "127.0.0.1"), ("client", "client.test")].map(|(role, at)| {
-            let (key, params) = (KeyPair::generate().unwrap(), CertificateParams::new([at.into()]));
+            let (key, params) = (
+                KeyPair::generate().unwrap(),
+                CertificateParams::new([at.into()]),
+            );
             save(
                 role,
                 params.unwrap().signed_by(&key, &authority).unwrap().pem(),
                 key.serialize_pem(),
             )
         });
-    [save("authority", authority.pem(), String::new()), writer, client]
+    [
+        save("authority", authority.pem(), String::new()),
+        writer,
+        client,
+    ]
 }
 
 /// Certificates on both sides, and no token.
 fn mutual_tls(dir: &Path) -> Setup {
     let [trust, writer, client] = issue(dir, "ours");
-    let client = Secrets { token: None, identity: client, trust: trust.clone() };
-    let writers = Secrets { token: None, identity: writer, trust };
-    Setup { writers, coordinator: client.clone(), workers: client, ..Setup::default() }
+    let client = Secrets {
+        token: None,
+        identity: client,
+        trust: trust.clone(),
+    };
+    let writers = Secrets {
+        token: None,
+        identity: writer,
+        trust,
+    };
+    Setup {
+        writers,
+        coordinator: client.clone(),
+        workers: client,
+        ..Setup::default()
+    }
 }
 
 fn knock(site: &Site, secrets: Secrets) -> plancast::Result<plancast::Outcomes> {
-    probe(&coordinator(&Setup { coordinator: secrets, ..Setup::default() }), &site.address)
+    probe(
+        &coordinator(&Setup {
+            coordinator: secrets,
+            ..Setup::default()
+        }),
+        &site.address,
+    )
 }
 
 #[test]
 fn a_wrong_token_is_refused_before_anything_is_read() -> Outcome {
     let cluster = Cluster::new(&[1]);
-    assert_fails(knock(&cluster[0], Secrets::token("a guess")), ErrorKind::Denied, "same token");
-    assert_fails(knock(&cluster[0], Secrets::default()), ErrorKind::InvalidInput, "needs a token");
+    assert_fails(
+        knock(&cluster[0], Secrets::token("a guess")),
+        ErrorKind::Denied,
+        "same token",
+    );
+    assert_fails(
+        knock(&cluster[0], Secrets::default()),
+        ErrorKind::InvalidInput,
+        "needs a token",
+    );
     assert_eq!(cluster[0].vitals().bytes_received, 0);
     knock(&cluster[0], cluster.setup.coordinator.clone())?;
     Ok(())
@@ -61,8 +97,17 @@ fn a_wrong_token_is_refused_before_anything_is_read() -> Outcome {
 fn plans_outcomes_and_mailboxes_cross_tls_with_client_certificates() -> Outcome {
     let files = Scene::empty();
     let cluster = Cluster::with(mutual_tls(files.dir()), &[1, 1]);
-    let large = cluster.start(&padded(&[Return(MIB)], &noise(3 * MIB)), cluster.everywhere());
-    assert!(large.wait()?.tasks.iter().all(|task| task.data == noise(MIB)));
+    let large = cluster.start(
+        &padded(&[Return(MIB)], &noise(3 * MIB)),
+        cluster.everywhere(),
+    );
+    assert!(
+        large
+            .wait()?
+            .tasks
+            .iter()
+            .all(|task| task.data == noise(MIB))
+    );
     let shuffle = chain(&[&[Produce(1, 64)], &[Consume(0)]]);
     assert_eq!(cluster.run(&shuffle, cluster.relay(&[0, 1])), ["", "64"]);
     Ok(())
@@ -75,10 +120,35 @@ fn tls_refuses_whoever_is_not_certified_in_either_direction() -> Outcome {
     let [other_authority, _, other_client] = issue(files.dir(), "theirs");
     let good = || cluster.setup.coordinator.clone();
     let refusals = [
-        (Secrets { identity: other_client, ..good() }, ErrorKind::Denied, "TLS"),
-        (Secrets { trust: other_authority, ..good() }, ErrorKind::Denied, "certificate"),
-        (Secrets { trust: good().trust, ..Secrets::token("x") }, ErrorKind::Denied, "refused"),
-        (Secrets::token("x"), ErrorKind::Protocol, "only one side uses TLS"),
+        (
+            Secrets {
+                identity: other_client,
+                ..good()
+            },
+            ErrorKind::Denied,
+            "TLS",
+        ),
+        (
+            Secrets {
+                trust: other_authority,
+                ..good()
+            },
+            ErrorKind::Denied,
+            "certificate",
+        ),
+        (
+            Secrets {
+                trust: good().trust,
+                ..Secrets::token("x")
+            },
+            ErrorKind::Denied,
+            "refused",
+        ),
+        (
+            Secrets::token("x"),
+            ErrorKind::Protocol,
+            "only one side uses TLS",
+        ),
     ];
     for (secrets, kind, words) in refusals {
         assert_fails(knock(&cluster[0], secrets), kind, words);
@@ -106,18 +176,31 @@ fn a_writer_does_not_listen_on_tcp_without_credentials_or_in_the_open_without_tl
     let scene = Scene::new();
     let bind = |credentials, address| {
         let service = Service::builder().build(&scene.store())?;
-        Server::builder().credentials(credentials).bind(service, address)
+        Server::builder()
+            .credentials(credentials)
+            .bind(service, address)
     };
-    assert_fails(bind(Credentials::new(), "127.0.0.1:0"), ErrorKind::InvalidInput, "needs a token");
+    assert_fails(
+        bind(Credentials::new(), "127.0.0.1:0"),
+        ErrorKind::InvalidInput,
+        "needs a token",
+    );
     let token = Credentials::new().token(b"a token")?;
-    assert_fails(bind(token, "192.0.2.1:0"), ErrorKind::InvalidInput, "beyond loopback");
+    assert_fails(
+        bind(token, "192.0.2.1:0"),
+        ErrorKind::InvalidInput,
+        "beyond loopback",
+    );
     Ok(())
 }
 
 #[test]
 fn a_unix_socket_is_for_its_owner_and_needs_no_token() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[1]);
-    assert_eq!(std::fs::metadata(&cluster[0].address)?.mode() & 0o777, 0o600);
+    assert_eq!(
+        std::fs::metadata(&cluster[0].address)?.mode() & 0o777,
+        0o600
+    );
     knock(&cluster[0], Secrets::default())?;
     Ok(())
 }
@@ -135,6 +218,9 @@ fn silent_strangers_are_dropped_and_cost_next_to_nothing() -> Outcome {
     assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(0, 0)), ["0/1"]);
     assert!(strangers.iter().all(|socket| last_words(socket).is_empty()));
     let vitals = cluster[0].vitals();
-    assert!(vitals.peers == 1 && vitals.peak_heap < STRANGERS * (8 << 10), "{vitals:?}");
+    assert!(
+        vitals.peers == 1 && vitals.peak_heap < STRANGERS * (8 << 10),
+        "{vitals:?}"
+    );
     Ok(())
 }

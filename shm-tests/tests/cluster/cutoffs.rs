@@ -9,7 +9,11 @@ const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 const NOTICED_WITHIN: Duration = Duration::from_secs(9);
 
 fn cabled() -> Cluster {
-    let setup = Setup { network: Network::Cable, peer_timeout: PEER_TIMEOUT, ..Setup::default() };
+    let setup = Setup {
+        network: Network::Cable,
+        peer_timeout: PEER_TIMEOUT,
+        ..Setup::default()
+    };
     Cluster::with(setup, &[1])
 }
 
@@ -25,7 +29,9 @@ fn a_coordinator_that_is_cut_off_loses_its_queries_and_leases() {
         alone(&[Namespace::Net], |_| {
             let (cluster, prepared) = (cabled(), plan(&[Hold]));
             let query =
-                cluster.coordinator.dispatch(&prepared, cluster.on(0, 0), Deadline::NEVER)?;
+                cluster
+                    .coordinator
+                    .dispatch(&prepared, cluster.on(0, 0), Deadline::NEVER)?;
             cluster[0].workers[0].started();
             let cut = cut_off(std::process::id());
             cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "its coordinator was lost");
@@ -50,7 +56,10 @@ fn a_host_that_is_cut_off_with_bytes_in_flight_fails_its_queries_until_it_is_bac
             let connecting = probe(&cluster.coordinator, &cluster[0].address);
             assert_fails(connecting, ErrorKind::Unreachable, &cluster[0].address);
 
-            ip(cluster[0].writer.pid(), "address add 192.0.2.2/24 dev cable");
+            ip(
+                cluster[0].writer.pid(),
+                "address add 192.0.2.2/24 dev cable",
+            );
             ip(std::process::id(), "neighbour flush dev cable");
             probe(&cluster.coordinator, &cluster[0].address)?;
             Ok(())
@@ -67,7 +76,11 @@ fn a_consumer_gives_up_on_a_source_that_is_cut_off() {
     if privileged() {
         alone(&[Namespace::Net], |_| {
             let peer_timeout = 4 * PATIENCE;
-            let setup = Setup { network: Network::Cable, peer_timeout, ..Setup::default() };
+            let setup = Setup {
+                network: Network::Cable,
+                peer_timeout,
+                ..Setup::default()
+            };
             let cluster = Cluster::with(setup, &[1]);
             let round = cluster.on(0, 0).place_in_coordinator(SECOND).staged();
             let query = cluster.start(&chain(&[&[Produce(1, 1)], &[]]), round);
@@ -84,7 +97,11 @@ fn a_consumer_gives_up_on_a_source_that_is_cut_off() {
 
 #[test]
 fn a_threadless_coordinator_may_idle_past_the_peer_timeout_with_outcomes_unread() -> Outcome {
-    let setup = Setup { threadless: true, peer_timeout: PEER_TIMEOUT, ..Setup::default() };
+    let setup = Setup {
+        threadless: true,
+        peer_timeout: PEER_TIMEOUT,
+        ..Setup::default()
+    };
     let cluster = Cluster::with(setup, &[3]);
     probe(&cluster.coordinator, &cluster[0].address)?;
     let query = cluster.start(&plan(&[Return(MIB)]), cluster.everywhere());
@@ -95,7 +112,13 @@ fn a_threadless_coordinator_may_idle_past_the_peer_timeout_with_outcomes_unread(
 
 #[test]
 fn a_threadless_coordinator_may_idle_through_its_handshake_more_than_once() -> Outcome {
-    let cluster = Cluster::with(Setup { threadless: true, ..Setup::default() }, &[1]);
+    let cluster = Cluster::with(
+        Setup {
+            threadless: true,
+            ..Setup::default()
+        },
+        &[1],
+    );
     let writer = &cluster[0].writer;
     let unconnected = sockets(writer);
     // Stopped, so that no call here gets further than the greeting.
@@ -134,5 +157,7 @@ fn a_consumer_that_stalls_in_its_handshake_connects_again() -> Outcome {
 fn resume_until_it_drops_a_handshake(writer: &Process, other_sockets: usize) {
     writer.resume();
     eventually("the writer accepts", || sockets(writer) > other_sockets);
-    eventually("the writer gives up on the handshake", || sockets(writer) == other_sockets);
+    eventually("the writer gives up on the handshake", || {
+        sockets(writer) == other_sockets
+    });
 }

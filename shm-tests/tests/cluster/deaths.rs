@@ -10,7 +10,10 @@ fn a_killed_writer_fails_the_query_by_name_and_every_worker_is_cancelled() {
     let query = cluster.hold();
     cluster[1].writer.kill();
     let error = query.wait().unwrap_err();
-    assert_eq!((error.kind(), error.host()), (ErrorKind::Unreachable, Some(&*cluster[1].address)));
+    assert_eq!(
+        (error.kind(), error.host()),
+        (ErrorKind::Unreachable, Some(&*cluster[1].address))
+    );
     cluster[0].workers[0].stopped_by(ErrorKind::Failed, &cluster[1].address);
     cluster[1].workers[0].stopped_by(ErrorKind::WriterDied, "writer died");
 }
@@ -24,7 +27,9 @@ fn writers_that_are_all_killed_and_restarted_are_reconnected_and_sent_the_plan_a
     cluster.sites.iter().for_each(|site| site.writer.stop());
     cluster.sites.iter().for_each(|site| site.writer.kill());
     assert_fails(query.wait(), ErrorKind::Unreachable, ".sock");
-    cluster.workers().for_each(|worker| worker.stopped_by(ErrorKind::WriterDied, "writer died"));
+    cluster
+        .workers()
+        .for_each(|worker| worker.stopped_by(ErrorKind::WriterDied, "writer died"));
     for site in 0..2 {
         let down = cluster.start(&prepared, cluster.on(site, 0));
         assert_fails(down.wait(), ErrorKind::Unreachable, &cluster[site].address);
@@ -38,7 +43,13 @@ fn writers_that_are_all_killed_and_restarted_are_reconnected_and_sent_the_plan_a
 
 #[test]
 fn a_writer_killed_in_the_middle_of_a_plan_leaves_none_of_it() -> Outcome {
-    let cluster = Cluster::with(Setup { threadless: true, ..Setup::unix() }, &[1]);
+    let cluster = Cluster::with(
+        Setup {
+            threadless: true,
+            ..Setup::unix()
+        },
+        &[1],
+    );
     let query = cluster.start(&padded(&[], &noise(8 * MIB)), cluster.on(0, 0));
     eventually("the plan begins to arrive", || {
         cluster.coordinator.step(Duration::ZERO).unwrap();
@@ -46,7 +57,9 @@ fn a_writer_killed_in_the_middle_of_a_plan_leaves_none_of_it() -> Outcome {
     });
     cluster[0].writer.kill();
     assert_fails(query.wait(), ErrorKind::Unreachable, &cluster[0].address);
-    eventually("the store is empty", || cluster[0].store.stat().unwrap().entries.is_empty());
+    eventually("the store is empty", || {
+        cluster[0].store.stat().unwrap().entries.is_empty()
+    });
     Ok(())
 }
 
@@ -68,7 +81,9 @@ pub fn doomed_coordinator(me: &Child) -> Outcome {
     let coordinator = coordinator(&Setup::default());
     let host = coordinator.host(&address)?;
     coordinator.cancel(coordinator.key(1, 2, 0), "from a former life")?;
-    let round = Round::new(coordinator.key(1, 1, 0)).staged().readers(host, Keep::lease());
+    let round = Round::new(coordinator.key(1, 1, 0))
+        .staged()
+        .readers(host, Keep::lease());
     let round = (0..stages.len() as u32).fold(round, |round, n| round.place(StageId(n), host, [0]));
     let plan = chain(&Vec::from_iter(stages.iter().map(Vec::as_slice)));
     let _query = coordinator.dispatch(&plan, round, Deadline::NEVER)?;
@@ -79,7 +94,10 @@ pub fn doomed_coordinator(me: &Child) -> Outcome {
 #[test]
 fn a_killed_coordinator_loses_its_queries_and_leases_and_its_successor_inherits_nothing() {
     let cluster = Cluster::new(&[1]);
-    let former = cluster.scene.spawn(doomed_coordinator).with(&(&cluster[0].address, [[Hold]]));
+    let former = cluster
+        .scene
+        .spawn(doomed_coordinator)
+        .with(&(&cluster[0].address, [[Hold]]));
     cluster[0].workers[0].started();
     former.kill();
     cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "its coordinator was lost");

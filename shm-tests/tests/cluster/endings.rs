@@ -8,9 +8,13 @@ fn a_cancel_or_a_drop_reaches_every_worker() {
     let query = cluster.hold();
     query.cancel("the user pressed ^C");
     assert_fails(query.wait(), ErrorKind::Cancelled, "pressed ^C");
-    cluster.workers().for_each(|worker| worker.stopped_by(ErrorKind::Cancelled, "pressed ^C"));
+    cluster
+        .workers()
+        .for_each(|worker| worker.stopped_by(ErrorKind::Cancelled, "pressed ^C"));
     drop(cluster.hold());
-    cluster.workers().for_each(|worker| worker.stopped_by(ErrorKind::Cancelled, "was dropped"));
+    cluster
+        .workers()
+        .for_each(|worker| worker.stopped_by(ErrorKind::Cancelled, "was dropped"));
 }
 
 #[test]
@@ -34,7 +38,10 @@ fn readers_that_arrive_after_a_failure_all_see_the_first_cause() -> Outcome {
     cluster[0].workers[0].proceed();
     assert_fails(query.wait(), ErrorKind::Failed, "division by zero");
     cluster.coordinator.cancel(key, "an afterthought")?;
-    cluster.run(&plan(&[]), cluster.round().readers(cluster[1].host, Keep::lease()));
+    cluster.run(
+        &plan(&[]),
+        cluster.round().readers(cluster[1].host, Keep::lease()),
+    );
     for _ in 0..3 {
         let late = cluster[1].store.reader()?.wait(key, PATIENCE);
         assert_fails(late, ErrorKind::Failed, "division by zero");
@@ -46,15 +53,28 @@ fn readers_that_arrive_after_a_failure_all_see_the_first_cause() -> Outcome {
 fn a_finish_collects_running_tasks_and_revokes_the_rest() -> Outcome {
     let cluster = Cluster::new(&[2]);
     cluster[0].workers[1].stop();
-    let round = cluster.round().place(FIRST, cluster[0].host, [0, 1, 7]).queue();
-    let query = cluster.start(&plan(&[Hold]), round.readers(cluster[0].host, Keep::claims(1)));
+    let round = cluster
+        .round()
+        .place(FIRST, cluster[0].host, [0, 1, 7])
+        .queue();
+    let query = cluster.start(
+        &plan(&[Hold]),
+        round.readers(cluster[0].host, Keep::claims(1)),
+    );
     let key = query.key();
     cluster[0].workers[0].started();
     query.finish();
     let outcomes = query.wait()?;
-    assert_eq!(Vec::from_iter(outcomes.tasks.iter().map(|task| task.ran)), [true, false, false]);
+    assert_eq!(
+        Vec::from_iter(outcomes.tasks.iter().map(|task| task.ran)),
+        [true, false, false]
+    );
     assert_eq!(returned(outcomes), ["so far", "", ""]);
-    assert_fails(cluster[0].store.reader()?.wait(key, PATIENCE), ErrorKind::Finished, "finished");
+    assert_fails(
+        cluster[0].store.reader()?.wait(key, PATIENCE),
+        ErrorKind::Finished,
+        "finished",
+    );
     Ok(())
 }
 
@@ -90,7 +110,10 @@ fn a_deadline_can_be_renewed_or_lifted() -> Outcome {
     cluster[0].writer.stop();
     let queries = [(0, PATIENCE.into()), (1, Deadline::NEVER)].map(|(worker, renewed)| {
         let (plan, round) = (plan(&[Hold]), cluster.on(0, worker));
-        let query = cluster.coordinator.dispatch(&plan, round, FIRST_DEADLINE).unwrap();
+        let query = cluster
+            .coordinator
+            .dispatch(&plan, round, FIRST_DEADLINE)
+            .unwrap();
         query.set_deadline(renewed);
         query
     });
@@ -106,7 +129,13 @@ fn a_deadline_can_be_renewed_or_lifted() -> Outcome {
 
 #[test]
 fn a_writer_keeps_the_deadline_when_its_coordinator_does_not() -> Outcome {
-    let cluster = Cluster::with(Setup { threadless: true, ..Setup::default() }, &[1]);
+    let cluster = Cluster::with(
+        Setup {
+            threadless: true,
+            ..Setup::default()
+        },
+        &[1],
+    );
     probe(&cluster.coordinator, &cluster[0].address)?;
     let query = cluster.hold();
     query.set_deadline(BRIEFLY);
@@ -119,13 +148,18 @@ fn a_writer_keeps_the_deadline_when_its_coordinator_does_not() -> Outcome {
 fn one_call_ends_everything_of_a_session_and_nothing_of_another() -> Outcome {
     let cluster = Cluster::new(&[2]);
     let (site, left_behind, plan) = (&cluster[0], cluster.key(), plan(&[Hold]));
-    cluster.run(&plan, Round::new(left_behind).readers(site.host, Keep::claims(1)));
+    cluster.run(
+        &plan,
+        Round::new(left_behind).readers(site.host, Keep::claims(1)),
+    );
     let ours = cluster.start(&plan, cluster.on(0, 0));
     let other_session = Round::new(cluster.coordinator.key(2, 1, 0));
     let theirs = cluster.start(&plan, other_session.place(FIRST, site.host, [1]));
     cluster.workers().for_each(Worker::started);
 
-    cluster.coordinator.end_session(cluster.coordinator.session(1), "logged out")?;
+    cluster
+        .coordinator
+        .end_session(cluster.coordinator.session(1), "logged out")?;
     assert_fails(ours.wait(), ErrorKind::Cancelled, "logged out");
     site.workers[0].stopped_by(ErrorKind::Cancelled, "logged out");
     theirs.finish();
@@ -165,10 +199,17 @@ fn a_draining_writer_refuses_new_queries_and_exits_after_the_open_ones() -> Outc
 fn closing_a_coordinator_waits_until_its_hosts_have_let_go() -> Outcome {
     let cluster = Cluster::new(&[0]);
     let plan = plan(&[]);
-    let query = cluster.start(&plan, cluster.round().readers(cluster[0].host, Keep::lease()));
+    let query = cluster.start(
+        &plan,
+        cluster.round().readers(cluster[0].host, Keep::lease()),
+    );
     query.wait_published(PATIENCE)?;
     cluster[0].writer.stop();
-    assert_fails(cluster.coordinator.close(BRIEFLY), ErrorKind::TimedOut, &cluster[0].address);
+    assert_fails(
+        cluster.coordinator.close(BRIEFLY),
+        ErrorKind::TimedOut,
+        &cluster[0].address,
+    );
     cluster[0].writer.resume();
     cluster.coordinator.close(PATIENCE)?;
     assert_eq!(cluster[0].used_bytes(), 0);

@@ -15,14 +15,24 @@ use crate::wire::{FETCH, enter};
 const PLENTY: u32 = 48;
 
 fn with_and_without_lookahead(setup: Setup) -> impl Iterator<Item = Cluster> {
-    let cluster = move |lookahead| Cluster::with(Setup { lookahead, ..setup.clone() }, &[1, 1]);
+    let cluster = move |lookahead| {
+        Cluster::with(
+            Setup {
+                lookahead,
+                ..setup.clone()
+            },
+            &[1, 1],
+        )
+    };
     [false, true].into_iter().map(cluster)
 }
 
 /// Runs a producer on the first host, until its consumer on `site` pauses.
 fn paused_consumer(cluster: &Cluster, site: usize, consumer: &[Step]) -> Query {
-    let query =
-        cluster.start(&chain(&[&[Produce(1, PLENTY)], consumer]), cluster.relay(&[0, site]));
+    let query = cluster.start(
+        &chain(&[&[Produce(1, PLENTY)], consumer]),
+        cluster.relay(&[0, site]),
+    );
     cluster[site].workers[0].paused();
     query
 }
@@ -32,26 +42,38 @@ fn paused_consumer(cluster: &Cluster, site: usize, consumer: &[Step]) -> Query {
 fn a_remote_stream_takes_a_few_batches_of_memory_at_either_end() -> Outcome {
     let batches = if is_long_run() { 32_768 } else { 256 };
     let disk = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    for cluster in
-        with_and_without_lookahead(Setup { disk: Some(disk.path().into()), ..Setup::default() })
-    {
+    for cluster in with_and_without_lookahead(Setup {
+        disk: Some(disk.path().into()),
+        ..Setup::default()
+    }) {
         let plan = chain(&[&[Produce(1, batches), PeakHeap], &[Consume(0), PeakHeap]]);
-        let query = cluster.coordinator.dispatch(&plan, cluster.relay(&[0, 1]), 10 * PATIENCE)?;
+        let query = cluster
+            .coordinator
+            .dispatch(&plan, cluster.relay(&[0, 1]), 10 * PATIENCE)?;
         let words = returned(query.wait()?).join(" ");
         let numbers = Vec::from_iter(words.split_whitespace().map(|n| n.parse().unwrap()));
         let [producer, count, consumer]: [usize; 3] = numbers.try_into().unwrap();
         assert_eq!(count, batches as usize);
         let peaks = [producer, cluster[0].vitals().peak_heap, consumer];
-        assert!(peaks.iter().all(|peak| *peak < 8 * BATCH_BYTES), "{peaks:?}");
+        assert!(
+            peaks.iter().all(|peak| *peak < 8 * BATCH_BYTES),
+            "{peaks:?}"
+        );
     }
     Ok(())
 }
 
 #[test]
 fn a_consumer_with_wrong_credentials_gets_nothing() {
-    let setup = Setup { workers: Secrets::token("a guess"), ..Setup::default() };
+    let setup = Setup {
+        workers: Secrets::token("a guess"),
+        ..Setup::default()
+    };
     let cluster = Cluster::with(setup, &[1, 1]);
-    let query = cluster.start(&chain(&[&[Produce(1, 1)], &[Consume(0)]]), cluster.relay(&[0, 1]));
+    let query = cluster.start(
+        &chain(&[&[Produce(1, 1)], &[Consume(0)]]),
+        cluster.relay(&[0, 1]),
+    );
     assert_fails(query.wait(), ErrorKind::Denied, "refused these credentials");
 }
 
@@ -59,7 +81,9 @@ fn a_consumer_with_wrong_credentials_gets_nothing() {
 fn request(site: &Site, ticket: u64) -> (u32, std::os::unix::net::UnixStream) {
     let (mut socket, mut reply) = (enter(site, FETCH), [0; 12]);
     let handle = [0, 0, 1, 0, 0, 0, 0].map(u32::to_le_bytes).concat();
-    socket.write_all(&[&ticket.to_le_bytes()[..], &handle].concat()).unwrap();
+    socket
+        .write_all(&[&ticket.to_le_bytes()[..], &handle].concat())
+        .unwrap();
     socket.read_exact(&mut reply).unwrap();
     (u32::from_le_bytes(*reply.first_chunk().unwrap()), socket)
 }
@@ -77,7 +101,10 @@ fn a_ticket_opens_only_its_own_querys_mailboxes_and_only_while_that_runs() {
     let own = tickets(site)[0];
     let _other = cluster.start(&chain(&[&[Hold], &[]]), cluster.relay(&[0, 0]));
     site.workers[0].started();
-    let others = tickets(site).into_iter().find(|ticket| *ticket != own).unwrap();
+    let others = tickets(site)
+        .into_iter()
+        .find(|ticket| *ticket != own)
+        .unwrap();
 
     assert_eq!(request(site, own).0, 0);
     assert_eq!(request(site, others).0, ErrorKind::NotFound as u32);
@@ -95,7 +122,10 @@ fn a_writer_keeps_a_stream_open_until_its_consumer_or_its_query_is_done() -> Out
     let query = cluster.start(&chain(&[&[Produce(1, 1)], &[Hold]]), cluster.relay(&[0, 0]));
     cluster[0].workers[0].started();
     let (_, mut socket) = request(&cluster[0], tickets(&cluster[0])[0]);
-    socket.read_exact(&mut vec![0; cluster[0].files()[0].metadata()?.len() as usize])?;
+    socket.read_exact(&mut vec![
+        0;
+        cluster[0].files()[0].metadata()?.len() as usize
+    ])?;
     socket.set_read_timeout(Some(BRIEFLY))?;
     assert!(socket.read(&mut [0]).is_err(), "the writer hung up");
     drop(query);
@@ -113,14 +143,22 @@ fn files_go_after_every_kind_of_ending() {
         &|query| query.cancel("enough"),
         &|query| query.finish(),
         &|query| query.set_deadline(BRIEFLY),
-        &|_| cluster.coordinator.end_session(cluster.coordinator.session(1), "bye").unwrap(),
+        &|_| {
+            cluster
+                .coordinator
+                .end_session(cluster.coordinator.session(1), "bye")
+                .unwrap()
+        },
         &|_| site.workers[0].kill(),
     ];
     let producing = || {
         site.workers[0].started();
         assert_eq!(site.files().len(), 2);
     };
-    let doomed = cluster.scene.spawn(doomed_coordinator).with(&(&site.address, script));
+    let doomed = cluster
+        .scene
+        .spawn(doomed_coordinator)
+        .with(&(&site.address, script));
     producing();
     doomed.kill();
     for end in endings {
@@ -150,9 +188,20 @@ fn a_producers_killed_writer_fails_the_stream_and_its_successor_sweeps_the_files
 fn a_full_disk_fails_the_query_with_that_cause_and_is_freed() {
     if privileged() {
         alone(&[Namespace::Mount], |me| {
-            mount(Some("tmpfs"), me.dir(), Some("tmpfs"), MsFlags::empty(), Some("size=1m"))?;
-            let cluster =
-                Cluster::with(Setup { disk: Some(me.dir().into()), ..Setup::default() }, &[1]);
+            mount(
+                Some("tmpfs"),
+                me.dir(),
+                Some("tmpfs"),
+                MsFlags::empty(),
+                Some("size=1m"),
+            )?;
+            let cluster = Cluster::with(
+                Setup {
+                    disk: Some(me.dir().into()),
+                    ..Setup::default()
+                },
+                &[1],
+            );
             let plan = |batches| chain(&[&[Produce(1, batches)], &[Consume(0)]]);
             let query = cluster.start(&plan(PLENTY), cluster.relay(&[0, 0]));
             assert_fails(query.wait(), ErrorKind::Full, "the disk is full");
@@ -171,7 +220,11 @@ fn a_spent_quota_fails_the_query_even_if_the_producer_takes_no_notice() {
     };
     assert_eq!(returned(start(Produce(1, 2)).wait().unwrap()), ["", "2"]);
     for producer in [Produce(1, 3), ProduceHeedlessly(1, 3)] {
-        assert_fails(start(producer).wait(), ErrorKind::Full, "over its quota of 131072");
+        assert_fails(
+            start(producer).wait(),
+            ErrorKind::Full,
+            "over its quota of 131072",
+        );
     }
 }
 
@@ -189,7 +242,11 @@ fn a_truncated_or_altered_file_fails_the_query_before_or_while_it_is_read() -> O
         }) {
             for (damage, words) in damages {
                 // A writer that is sending already makes up the length with zeroes.
-                let words = if (site, consumer.len()) == (1, 1) { "checksum" } else { words };
+                let words = if (site, consumer.len()) == (1, 1) {
+                    "checksum"
+                } else {
+                    words
+                };
                 let query = paused_consumer(&cluster, site, consumer);
                 damage(&File::options().write(true).open(&cluster[0].files()[0])?)?;
                 cluster[site].workers[0].proceed();

@@ -35,7 +35,9 @@ fn a_claimed_length_takes_no_memory_until_its_bytes_come() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[0]);
     let mut socket = enter(&cluster[0], DISPATCH);
     socket.write_all(&[hello(1, 1), header(0, 32 << 20), vec![0; 100]].concat())?;
-    eventually("the writer has read it", || cluster[0].vitals().bytes_received != 0);
+    eventually("the writer has read it", || {
+        cluster[0].vitals().bytes_received != 0
+    });
     assert!(cluster[0].vitals().peak_heap < MIB);
     Ok(())
 }
@@ -43,7 +45,10 @@ fn a_claimed_length_takes_no_memory_until_its_bytes_come() -> Outcome {
 #[test]
 fn a_peer_that_keeps_asking_and_never_reads_is_dropped() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[0]);
-    let (mut socket, goodbyes) = (enter(&cluster[0], DISPATCH), control(&[0x42, 0]).repeat(1000));
+    let (mut socket, goodbyes) = (
+        enter(&cluster[0], DISPATCH),
+        control(&[0x42, 0]).repeat(1000),
+    );
     socket.write_all(&hello(1, 1))?;
     assert!((0..300).any(|_| socket.write_all(&goodbyes).is_err()));
     Ok(())
@@ -70,12 +75,21 @@ fn a_stream_that_is_truncated_anywhere_publishes_nothing() -> Outcome {
 #[test]
 fn a_corrupt_plan_fails_alone_on_an_engines_own_transport() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[1]);
-    let (link, mut socket) = (cluster.coordinator.link("by hand")?, enter(&cluster[0], DISPATCH));
+    let (link, mut socket) = (
+        cluster.coordinator.link("by hand")?,
+        enter(&cluster[0], DISPATCH),
+    );
     let [bad, good] = [&b"altered"[..], b"intact"].map(|padding| {
-        cluster.start(&padded(&[Rank], padding), cluster.round().place(FIRST, link.host(), [0]))
+        cluster.start(
+            &padded(&[Rank], padding),
+            cluster.round().place(FIRST, link.host(), [0]),
+        )
     });
     let mut bytes = pending(&link);
-    let at = bytes.windows(7).position(|window| window == b"altered").unwrap();
+    let at = bytes
+        .windows(7)
+        .position(|window| window == b"altered")
+        .unwrap();
     bytes[at] ^= 1;
     socket.write_all(&bytes)?;
     carry(&link, &socket, &good);
@@ -87,14 +101,19 @@ fn a_corrupt_plan_fails_alone_on_an_engines_own_transport() -> Outcome {
 #[test]
 fn a_plan_whose_entry_is_cancelled_on_its_way_in_fails_alone() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[1]);
-    let (link, mut socket) = (cluster.coordinator.link("by hand")?, enter(&cluster[0], DISPATCH));
+    let (link, mut socket) = (
+        cluster.coordinator.link("by hand")?,
+        enter(&cluster[0], DISPATCH),
+    );
     let round = || cluster.round().place(FIRST, link.host(), [0]);
     let doomed = cluster.start(&padded(&[], &noise(150_000)), round());
     let bytes = pending(&link);
     socket.write_all(&bytes[..1000])?;
     eventually("the plan has its room", || cluster[0].vitals().queries == 1);
     let store = &cluster[0].store;
-    store.writer()?.cancel(store.stat()?.entries[0].key, "by the operator", PATIENCE)?;
+    store
+        .writer()?
+        .cancel(store.stat()?.entries[0].key, "by the operator", PATIENCE)?;
     socket.write_all(&bytes[1000..])?;
 
     let good = cluster.start(&plan(&[Rank]), round());
@@ -107,11 +126,16 @@ fn a_plan_whose_entry_is_cancelled_on_its_way_in_fails_alone() -> Outcome {
 #[test]
 fn a_stalled_sender_loses_its_transfer_to_another_with_the_same_plan() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[1]);
-    let (link, mut socket) = (cluster.coordinator.link("by hand")?, enter(&cluster[0], DISPATCH));
+    let (link, mut socket) = (
+        cluster.coordinator.link("by hand")?,
+        enter(&cluster[0], DISPATCH),
+    );
     let plan = padded(&[Rank], &noise(150_000));
     let _stalled = cluster.start(&plan, cluster.round().readers(link.host(), Keep::lease()));
     socket.write_all(&pending(&link)[..1000])?;
-    eventually("its transfer has begun", || cluster[0].vitals().queries == 1);
+    eventually("its transfer has begun", || {
+        cluster[0].vitals().queries == 1
+    });
     assert_eq!(cluster.run(&plan, cluster.on(0, 0)), ["0/1"]);
     Ok(())
 }

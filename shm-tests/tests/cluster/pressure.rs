@@ -11,7 +11,10 @@ fn a_stopped_host_delays_no_other_and_the_deadline_holds() -> Outcome {
     let both = cluster.start(&padded(&[Pause], &noise(4 * MIB)), cluster.everywhere());
     cluster[0].workers[0].paused();
     cluster[0].workers[0].proceed();
-    assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(0, 0).queue()), ["0/1"]);
+    assert_eq!(
+        cluster.run(&plan(&[Rank]), cluster.on(0, 0).queue()),
+        ["0/1"]
+    );
     both.set_deadline(BRIEFLY);
     let error = both.wait().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TimedOut);
@@ -28,7 +31,10 @@ fn a_stopped_host_costs_the_coordinator_bounded_memory() {
         cluster[0].writer.stop();
         let attempt = || {
             let round = cluster.on(0, 0).params(&params).queue();
-            cluster.coordinator.dispatch(&plan, round, PATIENCE).map(drop)
+            cluster
+                .coordinator
+                .dispatch(&plan, round, PATIENCE)
+                .map(drop)
         };
         let growth = heap::growth_during(|| {
             let refusal = (0..400).try_for_each(|_| attempt());
@@ -61,7 +67,13 @@ fn renewals_for_a_stopped_host_do_not_pile_up() {
 #[test]
 fn a_large_round_does_not_make_a_healthy_host_refuse_the_next() -> Outcome {
     // Without a thread, the first round is sure to be unsent when the second comes.
-    let cluster = Cluster::with(Setup { threadless: true, ..Setup::default() }, &[2]);
+    let cluster = Cluster::with(
+        Setup {
+            threadless: true,
+            ..Setup::default()
+        },
+        &[2],
+    );
     let (plan, round) = (plan(&[]), cluster.on(0, 0).params(&noise(8 * MIB)));
     let large = cluster.start(&plan, round);
     cluster.run(&plan, cluster.on(0, 1));
@@ -71,7 +83,13 @@ fn a_large_round_does_not_make_a_healthy_host_refuse_the_next() -> Outcome {
 
 #[test]
 fn a_small_plan_does_not_wait_for_a_huge_one() -> Outcome {
-    let cluster = Cluster::with(Setup { threadless: true, ..Setup::unix() }, &[1]);
+    let cluster = Cluster::with(
+        Setup {
+            threadless: true,
+            ..Setup::unix()
+        },
+        &[1],
+    );
     let round = cluster.round().readers(cluster[0].host, Keep::lease());
     let _huge = cluster.start(&padded(&[], &noise(16 * MIB)), round);
     eventually("the huge plan is on its way", || {
@@ -90,12 +108,22 @@ fn a_small_plan_does_not_wait_for_a_huge_one() -> Outcome {
 
 #[test]
 fn an_oversized_plan_fails_alone_with_its_size_and_the_limit() -> Outcome {
-    let cluster = Cluster::with(Setup { max_plan: 100_000, ..Setup::default() }, &[1]);
+    let cluster = Cluster::with(
+        Setup {
+            max_plan: 100_000,
+            ..Setup::default()
+        },
+        &[1],
+    );
     let good = cluster.hold();
     for len in [150_000, 4 * MIB] {
         let plan = padded(&[], &noise(len));
         let words = format!("{} bytes, over the store's limit of 100000", plan.size());
-        assert_fails(cluster.start(&plan, cluster.on(0, 0)).wait(), ErrorKind::TooLarge, &words);
+        assert_fails(
+            cluster.start(&plan, cluster.on(0, 0)).wait(),
+            ErrorKind::TooLarge,
+            &words,
+        );
     }
     good.finish();
     good.wait()?;
@@ -104,12 +132,22 @@ fn an_oversized_plan_fails_alone_with_its_size_and_the_limit() -> Outcome {
 
 #[test]
 fn a_full_store_fails_or_delays_a_query_and_a_cancel_still_makes_room() -> Outcome {
-    let cluster = Cluster::with(Setup { max_overflow: 0, ..Setup::default() }, &[2]);
+    let cluster = Cluster::with(
+        Setup {
+            max_overflow: 0,
+            ..Setup::default()
+        },
+        &[2],
+    );
     let hog = cluster.start(&padded(&[Hold], &noise(500_000)), cluster.on(0, 0));
     cluster[0].workers[0].started();
     let plan = padded(&[Rank], &noise(500_001));
     let size = plan.size().to_string();
-    assert_fails(cluster.start(&plan, cluster.on(0, 1)).wait(), ErrorKind::Full, &size);
+    assert_fails(
+        cluster.start(&plan, cluster.on(0, 1)).wait(),
+        ErrorKind::Full,
+        &size,
+    );
 
     let [patient, impatient] =
         [(); 2].map(|()| cluster.start(&plan, cluster.on(0, 1).wait_for_space()));

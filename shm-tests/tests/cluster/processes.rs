@@ -12,10 +12,17 @@ use crate::wire::pending;
 /// Plays coordinator, writer and producer on one thread, until the producer has its output.
 fn producing(me: &Child, scenario: impl FnOnce(Service, Output) -> Outcome) -> Outcome {
     let store = small_store().create(me.store_path())?;
-    let mut service = Service::builder().mailbox_dir(me.dir().join("mail")).build(&store)?;
-    let (coordinator, mut inbox) = (Coordinator::builder().threadless().build()?, store.inbox(0)?);
+    let mut service = Service::builder()
+        .mailbox_dir(me.dir().join("mail"))
+        .build(&store)?;
+    let (coordinator, mut inbox) = (
+        Coordinator::builder().threadless().build()?,
+        store.inbox(0)?,
+    );
     let (link, peer) = (coordinator.link("here")?, service.connect());
-    let round = Round::new(coordinator.key(1, 1, 0)).staged().place_in_coordinator(SECOND);
+    let round = Round::new(coordinator.key(1, 1, 0))
+        .staged()
+        .place_in_coordinator(SECOND);
     let round = round.place(FIRST, link.host(), [0]);
     let _query = coordinator.dispatch(&chain(&[&[], &[]]), round, PATIENCE)?;
     service.receive(peer, &pending(&link))?;

@@ -44,12 +44,16 @@ impl Cluster {
     pub fn with(setup: Setup, workers: &[u32]) -> Self {
         let (scene, coordinator) = (Scene::empty(), coordinator(&setup));
         let site = |(number, workers): (usize, &u32)| {
-            let options = small_store().max_plan(setup.max_plan).max_overflow(setup.max_overflow);
+            let options = small_store()
+                .max_plan(setup.max_plan)
+                .max_overflow(setup.max_overflow);
             let store = scene.add_store(&format!("host{number}"), options);
             let (writer, address) = start_writer(&scene, &setup, &store);
             Site {
                 host: coordinator.host(&address).unwrap(),
-                workers: (0..*workers).map(|id| start_worker(&scene, &setup, &store, id)).collect(),
+                workers: (0..*workers)
+                    .map(|id| start_worker(&scene, &setup, &store, id))
+                    .collect(),
                 mailbox_root: setup.mailbox_root(store.path()),
                 address,
                 writer,
@@ -57,12 +61,19 @@ impl Cluster {
             }
         };
         let sites = workers.iter().enumerate().map(site).collect();
-        Self { coordinator, sites, setup, scene, last_query: 0.into() }
+        Self {
+            coordinator,
+            sites,
+            setup,
+            scene,
+            last_query: 0.into(),
+        }
     }
 
     /// A key in session 1 that has not been used.
     pub fn key(&self) -> Key {
-        self.coordinator.key(1, self.last_query.fetch_add(1, Relaxed) + 1, 0)
+        self.coordinator
+            .key(1, self.last_query.fetch_add(1, Relaxed) + 1, 0)
     }
 
     pub fn round(&self) -> Round {
@@ -89,7 +100,9 @@ impl Cluster {
     /// Staged, with each stage on worker 0 of the site at its position.
     pub fn relay(&self, sites: &[usize]) -> Round {
         let place = |round: Round, (n, site)| round.place(StageId(n), self[site].host, [0]);
-        (0..).zip(sites.iter().copied()).fold(self.round().staged(), place)
+        (0..)
+            .zip(sites.iter().copied())
+            .fold(self.round().staged(), place)
     }
 
     #[track_caller]
@@ -148,7 +161,10 @@ impl Drop for Cluster {
                 let stats = self.coordinator.stats();
                 (stats.queries, stats.plans) == (0, 0)
             });
-            self.sites.iter().filter(|site| site.writer.status().is_none()).for_each(Site::empties);
+            self.sites
+                .iter()
+                .filter(|site| site.writer.status().is_none())
+                .for_each(Site::empties);
         }
     }
 }
@@ -167,10 +183,22 @@ impl Site {
     #[track_caller]
     pub fn empties(&self) {
         eventually("the writer's tables are empty", || {
-            matches!(self.vitals(), Vitals { queries: 0, plans: 0, tasks: 0, .. })
+            matches!(
+                self.vitals(),
+                Vitals {
+                    queries: 0,
+                    plans: 0,
+                    tasks: 0,
+                    ..
+                }
+            )
         });
-        eventually("the store is empty", || self.store.stat().unwrap().entries.is_empty());
-        eventually("the mailboxes are gone", || below(&self.mailbox_root, 2).is_empty());
+        eventually("the store is empty", || {
+            self.store.stat().unwrap().entries.is_empty()
+        });
+        eventually("the mailboxes are gone", || {
+            below(&self.mailbox_root, 2).is_empty()
+        });
     }
 
     /// The mailbox files, committed or not.
@@ -189,14 +217,22 @@ fn below(dir: &Path, depth: u32) -> Vec<PathBuf> {
         return vec![dir.into()];
     }
     let entries = dir.read_dir().into_iter().flatten().flatten();
-    entries.flat_map(|entry| below(&entry.path(), depth - 1)).collect()
+    entries
+        .flat_map(|entry| below(&entry.path(), depth - 1))
+        .collect()
 }
 
 pub fn coordinator(setup: &Setup) -> Coordinator {
     let builder = Coordinator::builder()
         .credentials(setup.coordinator.load())
         .peer_timeout(setup.peer_timeout);
-    if setup.threadless { builder.threadless() } else { builder }.build().unwrap()
+    if setup.threadless {
+        builder.threadless()
+    } else {
+        builder
+    }
+    .build()
+    .unwrap()
 }
 
 /// Runs an empty task on worker 0 at `address`.
@@ -207,7 +243,11 @@ pub fn probe(coordinator: &Coordinator, address: &str) -> plancast::Result<Outco
 }
 
 pub fn returned(outcomes: Outcomes) -> Vec<String> {
-    outcomes.tasks.iter().map(|task| String::from_utf8_lossy(&task.data).into()).collect()
+    outcomes
+        .tasks
+        .iter()
+        .map(|task| String::from_utf8_lossy(&task.data).into())
+        .collect()
 }
 
 fn start_writer(scene: &Scene, setup: &Setup, store: &Store) -> (Process, String) {
@@ -218,7 +258,10 @@ fn start_writer(scene: &Scene, setup: &Setup, store: &Store) -> (Process, String
         Network::Unix => store.path().with_extension("sock").display().to_string(),
         Network::Cable => {
             let (near, far) = (std::process::id(), writer.pid());
-            ip(near, &format!("link add name cable type veth peer name cable netns {far}"));
+            ip(
+                near,
+                &format!("link add name cable type veth peer name cable netns {far}"),
+            );
             for (pid, address) in [(near, "192.0.2.1/24"), (far, "192.0.2.2/24")] {
                 ip(pid, &format!("address add {address} dev cable"));
                 ip(pid, "link set cable up");
@@ -240,8 +283,16 @@ fn start_worker(scene: &Scene, setup: &Setup, store: &Store, id: u32) -> Process
 /// Runs `ip` in the network namespace of a process.
 pub fn ip(pid: u32, arguments: &str) {
     let mut command = Command::new("nsenter");
-    command.args(["--net", "--target", &pid.to_string(), "ip"]).args(arguments.split(' '));
-    assert!(command.status().expect("nsenter and ip are needed").success(), "ip {arguments}");
+    command
+        .args(["--net", "--target", &pid.to_string(), "ip"])
+        .args(arguments.split(' '));
+    assert!(
+        command
+            .status()
+            .expect("nsenter and ip are needed")
+            .success(),
+        "ip {arguments}"
+    );
 }
 
 /// Runs a whole scenario in a process of its own: for namespaces, or to count its memory or threads.
@@ -261,7 +312,11 @@ pub fn is_long_run() -> bool {
 
 /// How many sockets a process has open.
 pub fn sockets(process: &Process) -> usize {
-    let files = std::fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap().flatten();
+    let files = std::fs::read_dir(format!("/proc/{}/fd", process.pid()))
+        .unwrap()
+        .flatten();
     let targets = files.filter_map(|file| file.path().read_link().ok());
-    targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+    targets
+        .filter(|target| target.to_string_lossy().starts_with("socket:"))
+        .count()
 }

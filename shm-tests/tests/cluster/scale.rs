@@ -12,7 +12,10 @@ use crate::prelude::*;
 fn many_queries_from_many_threads_and_coordinators_take_no_further_threads() {
     alone(&[], |_| {
         let cluster = Cluster::new(&[1, 1]);
-        let others = [false, true].map(|threadless| Setup { threadless, ..Setup::default() });
+        let others = [false, true].map(|threadless| Setup {
+            threadless,
+            ..Setup::default()
+        });
         let others = others.each_ref().map(coordinator);
         let pids = [std::process::id(), cluster[0].writer.pid()];
         let threads = || pids.map(|pid| heap::status(pid, "Threads"));
@@ -25,7 +28,12 @@ fn many_queries_from_many_threads_and_coordinators_take_no_further_threads() {
             let round = Round::new(coordinator.key(session, query, 0)).queue();
             let round = cluster.sites.iter().fold(round, place);
             let params = format!("{session}.{query}");
-            (coordinator.dispatch(&plan, round.params(&params), PATIENCE).unwrap(), params)
+            (
+                coordinator
+                    .dispatch(&plan, round.params(&params), PATIENCE)
+                    .unwrap(),
+                params,
+            )
         };
         let check = |(query, params): (Query, String)| {
             assert_eq!(returned(query.wait().unwrap()), [&*params; 2]);
@@ -65,15 +73,27 @@ fn tables_and_memory_return_to_their_baseline_after_many_queries() {
             }
             site.empties();
             let pids = [std::process::id(), site.writer.pid(), site.workers[0].pid()];
-            ([heap::live(), site.vitals().heap], pids.map(|pid| heap::status(pid, "RssAnon") << 10))
+            (
+                [heap::live(), site.vitals().heap],
+                pids.map(|pid| heap::status(pid, "RssAnon") << 10),
+            )
         };
         let before = footprint_after(400);
         let after = footprint_after(if is_long_run() { 100_000 } else { 4_000 });
         let is_within = |before: &[usize], after: &[usize], slack| {
-            before.iter().zip(after).all(|(before, after)| *after <= before + slack)
+            before
+                .iter()
+                .zip(after)
+                .all(|(before, after)| *after <= before + slack)
         };
-        assert!(is_within(&before.0, &after.0, 32 << 10), "heap: {before:?} to {after:?}");
-        assert!(is_within(&before.1, &after.1, MIB), "resident: {before:?} to {after:?}");
+        assert!(
+            is_within(&before.0, &after.0, 32 << 10),
+            "heap: {before:?} to {after:?}"
+        );
+        assert!(
+            is_within(&before.1, &after.1, MIB),
+            "resident: {before:?} to {after:?}"
+        );
         Ok(())
     });
 }
@@ -100,7 +120,10 @@ fn serve_many(me: &Child) -> Outcome {
 fn a_plan_for_256_writers_is_hashed_and_compressed_once_and_never_copied() {
     alone(&[], |_| {
         // Their copies of the plan would not fit in a container's /dev/shm.
-        let (scene, dir) = (Scene::empty(), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?);
+        let (scene, dir) = (
+            Scene::empty(),
+            tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?,
+        );
         let spawn = |_| scene.spawn(serve_many).with(dir.path());
         let processes = Vec::from_iter((0..WRITERS / WRITERS_PER_PROCESS).map(spawn));
         let addresses = Vec::from_iter(processes.iter().flat_map(|p| p.recv::<Vec<String>>()));
@@ -114,10 +137,17 @@ fn a_plan_for_256_writers_is_hashed_and_compressed_once_and_never_copied() {
                 let round = addresses[..hosts].iter().fold(round, |round, address| {
                     round.readers(coordinator.host(address).unwrap(), Keep::lease())
                 });
-                coordinator.dispatch(&plan, round, 4 * PATIENCE).unwrap().wait().unwrap();
+                coordinator
+                    .dispatch(&plan, round, 4 * PATIENCE)
+                    .unwrap()
+                    .wait()
+                    .unwrap();
             });
             // The plan itself was there before; its compressed copy is no larger.
-            assert!(growth <= plan.size() + hosts * (256 << 10), "{growth} for {hosts} hosts");
+            assert!(
+                growth <= plan.size() + hosts * (256 << 10),
+                "{growth} for {hosts} hosts"
+            );
             let stats = coordinator.stats();
             assert_eq!(stats.plan_transfers, hosts as u64);
             (stats.plans_hashed, stats.chunks_compressed)

@@ -66,7 +66,10 @@ pub fn graph(stages: &[&[Step]], edges: &[(u32, u32, Edge)]) -> Plan {
 
 /// Each stage feeds the next through mailboxes.
 pub fn chain(stages: &[&[Step]]) -> Plan {
-    graph(stages, &Vec::from_iter((1..stages.len() as u32).map(|n| (n - 1, n, Edge::Materialized))))
+    graph(
+        stages,
+        &Vec::from_iter((1..stages.len() as u32).map(|n| (n - 1, n, Edge::Materialized))),
+    )
 }
 
 fn build(stages: &[&[Step]], edges: &[(u32, u32, Edge)], padding: &[u8]) -> Plan {
@@ -75,7 +78,9 @@ fn build(stages: &[&[Step]], edges: &[(u32, u32, Edge)], padding: &[u8]) -> Plan
     for steps in stages {
         plan.stage(&serde_json::to_string(steps).unwrap()).unwrap();
     }
-    edges.iter().for_each(|&(from, to, kind)| plan.edge(StageId(from), StageId(to), kind));
+    edges
+        .iter()
+        .for_each(|&(from, to, kind)| plan.edge(StageId(from), StageId(to), kind));
     plan.build().unwrap()
 }
 
@@ -89,7 +94,10 @@ pub fn noise(len: usize) -> Vec<u8> {
 }
 
 fn batch(producer: u32, consumer: u32, number: u32) -> Vec<u8> {
-    [producer, consumer, number, 0].map(u32::to_le_bytes).concat().repeat(BATCH_BYTES / 16)
+    [producer, consumer, number, 0]
+        .map(u32::to_le_bytes)
+        .concat()
+        .repeat(BATCH_BYTES / 16)
 }
 
 /// What a test hears from a worker.
@@ -109,7 +117,10 @@ impl Worker for Process {
     #[track_caller]
     fn stopped_by(&self, kind: ErrorKind, words: &str) {
         let error: String = self.recv();
-        assert!(error.starts_with(&format!("{kind:?}:")) && error.contains(words), "{error}");
+        assert!(
+            error.starts_with(&format!("{kind:?}:")) && error.contains(words),
+            "{error}"
+        );
     }
 }
 
@@ -124,8 +135,10 @@ pub fn work(me: &Child) -> Outcome {
     loop {
         let mut task = inbox.next(Deadline::NEVER)?;
         let steps: Vec<Step> = serde_json::from_slice(task.payload()?.bytes())?;
-        let data: plancast::Result<Vec<_>> =
-            steps.iter().map(|step| perform(me, &mut task, &fetcher, *step)).collect();
+        let data: plancast::Result<Vec<_>> = steps
+            .iter()
+            .map(|step| perform(me, &mut task, &fetcher, *step))
+            .collect();
         // An outcome that is refused reaches the coordinator as a failure.
         let _ = match (data, steps.last()) {
             (Ok(_), Some(Step::Abandon)) => continue,
@@ -204,7 +217,9 @@ fn perform(
             let mut halt = matches!(step, Step::ConsumeHaltingly(_)).then_some(me);
             let inputs = task.inputs(StageId(from))?;
             let pause = || halt.take().into_iter().for_each(Child::pause);
-            return Ok(consume(fetcher, &inputs, task.index(), pause)?.to_string().into());
+            return Ok(consume(fetcher, &inputs, task.index(), pause)?
+                .to_string()
+                .into());
         }
     }
     Ok(Vec::new())
@@ -228,7 +243,11 @@ pub fn consume(
             number += 1;
             after_each();
         };
-        assert_eq!(batches.next_batch().is_ok(), ending.is_ok(), "a stream changed its ending");
+        assert_eq!(
+            batches.next_batch().is_ok(),
+            ending.is_ok(),
+            "a stream changed its ending"
+        );
         ending?;
         total += number;
     }

@@ -14,15 +14,32 @@ fn independent_groups_run_side_by_side_and_their_consumer_waits_for_both() -> Ou
     cluster.workers().take(2).for_each(|worker| worker.paused());
     cluster[0].workers[0].proceed();
     eventually("one producer is done", || {
-        matches!(cluster[0].vitals(), Vitals { tasks: 0, queries: 1, .. })
+        matches!(
+            cluster[0].vitals(),
+            Vitals {
+                tasks: 0,
+                queries: 1,
+                ..
+            }
+        )
     });
     eventually("the consumer's host has the plan, and no task", || {
-        matches!(cluster[2].vitals(), Vitals { tasks: 0, queries: 1, plans: 1, .. })
+        matches!(
+            cluster[2].vitals(),
+            Vitals {
+                tasks: 0,
+                queries: 1,
+                plans: 1,
+                ..
+            }
+        )
     });
     cluster[1].workers[0].proceed();
 
     let outcomes = query.wait()?;
-    let [a, b, consumer] = &outcomes.groups[..] else { panic!("{outcomes:?}") };
+    let [a, b, consumer] = &outcomes.groups[..] else {
+        panic!("{outcomes:?}")
+    };
     assert!(a.started.max(b.started) < a.finished.min(b.finished));
     assert!(a.finished.max(b.finished) <= consumer.started);
     assert_eq!(returned(outcomes), ["", "", "22"]);
@@ -49,18 +66,33 @@ fn streaming_and_pipeline_breaker_edges_start_together_and_so_does_all_unless_st
 #[test]
 fn a_cycle_is_refused_before_anything_is_sent() {
     let cluster = Cluster::new(&[0]);
-    let plan = graph(&[&[], &[]], &[(0, 1, Edge::Materialized), (1, 0, Edge::Materialized)]);
-    let refused = cluster.coordinator.dispatch(&plan, cluster.relay(&[0, 0]), PATIENCE);
-    assert_fails(refused, ErrorKind::InvalidInput, "stages 0, 1 wait for each other");
+    let plan = graph(
+        &[&[], &[]],
+        &[(0, 1, Edge::Materialized), (1, 0, Edge::Materialized)],
+    );
+    let refused = cluster
+        .coordinator
+        .dispatch(&plan, cluster.relay(&[0, 0]), PATIENCE);
+    assert_fails(
+        refused,
+        ErrorKind::InvalidInput,
+        "stages 0, 1 wait for each other",
+    );
     assert_eq!(cluster.coordinator.stats().bytes_sent, 0);
 }
 
 #[test]
 fn one_deadline_covers_all_waves() -> Outcome {
     let cluster = Cluster::new(&[1]);
-    let plan = chain(&[&[Sleep(250), Produce(1, 0)], &[Sleep(250), Produce(2, 0)], &[Sleep(250)]]);
+    let plan = chain(&[
+        &[Sleep(250), Produce(1, 0)],
+        &[Sleep(250), Produce(2, 0)],
+        &[Sleep(250)],
+    ]);
     let enough_for_two = Duration::from_millis(700);
-    let query = cluster.coordinator.dispatch(&plan, cluster.relay(&[0, 0, 0]), enough_for_two)?;
+    let query = cluster
+        .coordinator
+        .dispatch(&plan, cluster.relay(&[0, 0, 0]), enough_for_two)?;
     assert_fails(query.wait(), ErrorKind::TimedOut, "deadline");
     Ok(())
 }
@@ -68,13 +100,24 @@ fn one_deadline_covers_all_waves() -> Outcome {
 #[test]
 fn a_failure_or_a_missing_mailbox_stops_everything_downstream() {
     let cluster = Cluster::new(&[1, 1]);
-    for (middle, words) in [(&[Produce(2, 1), Fail][..], "division by zero"), (&[], "is missing")] {
+    for (middle, words) in [
+        (&[Produce(2, 1), Fail][..], "division by zero"),
+        (&[], "is missing"),
+    ] {
         let plan = chain(&[&[Produce(1, 1)], middle, &[Consume(1)]]);
         let query = cluster.start(&plan, cluster.relay(&[0, 0, 1]));
         assert_fails(query.wait(), ErrorKind::Failed, words);
     }
     eventually("the consumer's host has heard all", || {
-        matches!(cluster[1].vitals(), Vitals { peers: 1, queries: 0, plans: 0, .. })
+        matches!(
+            cluster[1].vitals(),
+            Vitals {
+                peers: 1,
+                queries: 0,
+                plans: 0,
+                ..
+            }
+        )
     });
     assert!(
         cluster[1].store.stat().unwrap().counters.published <= 2,
@@ -87,7 +130,11 @@ fn a_coordinator_stage_takes_its_turn_and_reads_remote_mailboxes() -> Outcome {
     let cluster = Cluster::new(&[2, 1]);
     let round = cluster.everywhere().place_in_coordinator(SECOND).staged();
     let query = cluster.start(&chain(&[&[Pause, Produce(1, 3)], &[]]), round);
-    assert_fails(query.next_local(BRIEFLY), ErrorKind::TimedOut, "next local stage");
+    assert_fails(
+        query.next_local(BRIEFLY),
+        ErrorKind::TimedOut,
+        "next local stage",
+    );
     cluster.workers().for_each(|worker| worker.proceed());
 
     let task = query.next_local(PATIENCE)?.unwrap();
@@ -101,13 +148,22 @@ fn a_coordinator_stage_takes_its_turn_and_reads_remote_mailboxes() -> Outcome {
 #[test]
 fn later_waves_of_a_shuffle_send_no_plan() -> Outcome {
     let cluster = Cluster::new(&[2, 2]);
-    let plan = chain(&[&[Produce(1, 2)], &[Pause, Consume(0), Produce(2, 1)], &[Consume(1)]]);
-    let round = cluster.spread(cluster.spread(cluster.everywhere(), SECOND), THIRD).staged();
+    let plan = chain(&[
+        &[Produce(1, 2)],
+        &[Pause, Consume(0), Produce(2, 1)],
+        &[Consume(1)],
+    ]);
+    let round = cluster
+        .spread(cluster.spread(cluster.everywhere(), SECOND), THIRD)
+        .staged();
     let query = cluster.start(&plan, round.context(&noise(100_000)));
     cluster.workers().for_each(|worker| worker.paused());
     let before = cluster.coordinator.stats().bytes_sent;
     cluster.workers().for_each(|worker| worker.proceed());
-    assert_eq!(returned(query.wait()?), [[""; 4], ["8"; 4], ["4"; 4]].concat());
+    assert_eq!(
+        returned(query.wait()?),
+        [[""; 4], ["8"; 4], ["4"; 4]].concat()
+    );
     assert_eq!(cluster.transfers(), 2);
     assert!(cluster.coordinator.stats().bytes_sent - before < 1000);
     Ok(())

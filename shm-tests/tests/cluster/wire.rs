@@ -14,7 +14,9 @@ pub const FETCH: u8 = 2;
 pub fn enter(site: &Site, purpose: u8) -> UnixStream {
     let mut socket = UnixStream::connect(&site.address).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    socket.write_all(&[&b"plancast"[..], &[purpose], &[0; 16 + 32]].concat()).unwrap();
+    socket
+        .write_all(&[&b"plancast"[..], &[purpose], &[0; 16 + 32]].concat())
+        .unwrap();
     socket.read_exact(&mut [0; 25 + 33]).unwrap();
     socket
 }
@@ -36,7 +38,10 @@ pub fn hello(oldest: u8, newest: u8) -> Vec<u8> {
 pub fn last_words(mut socket: impl Read) -> String {
     let mut words = Vec::new();
     let hung_up = socket.read_to_end(&mut words).map_err(|e| e.kind());
-    assert!(matches!(hung_up, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{hung_up:?}");
+    assert!(
+        matches!(hung_up, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)),
+        "{hung_up:?}"
+    );
     String::from_utf8_lossy(&words).into()
 }
 

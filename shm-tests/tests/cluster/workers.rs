@@ -6,8 +6,15 @@ use crate::prelude::*;
 fn each_worker_gets_its_task_once_over_tcp_and_over_a_unix_socket() {
     for setup in [Setup::default(), Setup::unix()] {
         let cluster = Cluster::with(setup, &[2, 1]);
-        let round = cluster.everywhere().params("p").context("c").task_params(FIRST, 1, "w");
-        assert_eq!(cluster.run(&plan(&[Echo, Rank]), round), ["pc0/3", "pcw1/3", "pc2/3"]);
+        let round = cluster
+            .everywhere()
+            .params("p")
+            .context("c")
+            .task_params(FIRST, 1, "w");
+        assert_eq!(
+            cluster.run(&plan(&[Echo, Rank]), round),
+            ["pc0/3", "pcw1/3", "pc2/3"]
+        );
     }
 }
 
@@ -43,10 +50,16 @@ fn queued_tasks_wait_for_their_worker_and_run_in_order() -> Outcome {
 #[test]
 fn an_outcome_may_have_one_mebibyte_and_no_more() -> Outcome {
     let cluster = Cluster::new(&[3]);
-    let outcomes = cluster.start(&plan(&[Return(MIB)]), cluster.everywhere()).wait()?;
+    let outcomes = cluster
+        .start(&plan(&[Return(MIB)]), cluster.everywhere())
+        .wait()?;
     assert!(outcomes.tasks.len() == 3 && outcomes.tasks.iter().all(|task| task.data == noise(MIB)));
     let greedy = cluster.start(&plan(&[Return(MIB + 1)]), cluster.on(0, 0));
-    assert_fails(greedy.wait(), ErrorKind::TooLarge, "1048577 bytes, over the limit of 1048576");
+    assert_fails(
+        greedy.wait(),
+        ErrorKind::TooLarge,
+        "1048577 bytes, over the limit of 1048576",
+    );
     Ok(())
 }
 
@@ -61,7 +74,10 @@ fn a_failure_comes_back_whole_and_stops_the_other_workers() {
     let error = query.wait().unwrap_err();
     let failure = error.failure().unwrap();
     assert_eq!(error.host(), Some(&*cluster[1].address));
-    assert_eq!((failure.code(), failure.message()), (22012, "division by zero"));
+    assert_eq!(
+        (failure.code(), failure.message()),
+        (22012, "division by zero")
+    );
     assert_eq!(failure.data(), b"line 7");
     cluster[0].workers[0].stopped_by(ErrorKind::Failed, "division by zero");
 }
@@ -70,7 +86,11 @@ fn a_failure_comes_back_whole_and_stops_the_other_workers() {
 fn a_worker_that_drops_its_task_is_reported_and_takes_the_next() {
     let cluster = Cluster::new(&[1]);
     let query = cluster.start(&plan(&[Abandon]), cluster.on(0, 0));
-    assert_fails(query.wait(), ErrorKind::Failed, "the worker dropped its task");
+    assert_fails(
+        query.wait(),
+        ErrorKind::Failed,
+        "the worker dropped its task",
+    );
     assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(0, 0)), ["0/1"]);
 }
 
@@ -79,7 +99,11 @@ fn a_worker_that_dies_is_reported_and_its_successor_takes_its_id() {
     let cluster = Cluster::new(&[2]);
     let query = cluster.hold();
     cluster[0].workers[1].kill();
-    assert_fails(query.wait(), ErrorKind::WorkerDied, "on worker 1: the worker died");
+    assert_fails(
+        query.wait(),
+        ErrorKind::WorkerDied,
+        "on worker 1: the worker died",
+    );
     cluster[0].workers[0].stopped_by(ErrorKind::Failed, "the worker died");
     let _successor = cluster.start_worker(0, 1);
     assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(0, 1)), ["0/1"]);
@@ -90,7 +114,14 @@ fn a_worker_that_has_released_its_view_holds_no_entry_and_still_hears_a_cancel()
     let cluster = Cluster::new(&[1]);
     let query = cluster.start(&plan(&[ReleaseView, Hold]), cluster.on(0, 0));
     cluster[0].workers[0].started();
-    assert!(cluster[0].store.stat()?.entries.iter().all(|entry| entry.key.is_digest()));
+    assert!(
+        cluster[0]
+            .store
+            .stat()?
+            .entries
+            .iter()
+            .all(|entry| entry.key.is_digest())
+    );
     query.cancel("enough");
     cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "enough");
     Ok(())
@@ -107,8 +138,13 @@ fn keyed_readers_wait_beside_pooled_workers() -> Outcome {
         Ok(())
     });
     reader.send(&(cluster[0].store.path(), key.to_string()));
-    let round = Round::new(key).readers(cluster[0].host, Keep::claims(1)).params("p");
-    assert_eq!(cluster.run(&plan(&[Echo]), cluster.spread(round, FIRST)), ["p"]);
+    let round = Round::new(key)
+        .readers(cluster[0].host, Keep::claims(1))
+        .params("p");
+    assert_eq!(
+        cluster.run(&plan(&[Echo]), cluster.spread(round, FIRST)),
+        ["p"]
+    );
     reader.join();
     assert_eq!(cluster.transfers(), 1);
     Ok(())

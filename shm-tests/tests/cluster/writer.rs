@@ -19,7 +19,10 @@ pub struct Secrets {
 
 impl Secrets {
     pub fn token(token: &str) -> Self {
-        Self { token: Some(token.into()), ..Self::default() }
+        Self {
+            token: Some(token.into()),
+            ..Self::default()
+        }
     }
 
     pub fn load(&self) -> Credentials {
@@ -81,11 +84,16 @@ impl Default for Setup {
 
 impl Setup {
     pub fn unix() -> Self {
-        Self { network: Network::Unix, ..Self::default() }
+        Self {
+            network: Network::Unix,
+            ..Self::default()
+        }
     }
 
     pub fn mailbox_root(&self, store: &Path) -> PathBuf {
-        self.disk.clone().unwrap_or_else(|| store.with_extension("mail"))
+        self.disk
+            .clone()
+            .unwrap_or_else(|| store.with_extension("mail"))
     }
 }
 

@@ -39,7 +39,11 @@ pub fn holder(scene: &Scene) -> Process {
 #[track_caller]
 pub fn doomed_waiter(scene: &Scene, key: Key) -> Process {
     let process = scene.spawn(|me| {
-        let error = me.store().reader()?.wait(me.recv::<String>().parse()?, PATIENCE).unwrap_err();
+        let error = me
+            .store()
+            .reader()?
+            .wait(me.recv::<String>().parse()?, PATIENCE)
+            .unwrap_err();
         me.send(&format!("{error:?}"));
         Ok(())
     });
@@ -52,7 +56,10 @@ pub fn doomed_waiter(scene: &Scene, key: Key) -> Process {
 #[track_caller]
 pub fn assert_told(waiter: &Process, kind: ErrorKind, words: &str) {
     let error: String = within_a_second(|| waiter.recv());
-    assert!(error.starts_with(&format!("{kind:?}:")) && error.contains(words), "got {error}");
+    assert!(
+        error.starts_with(&format!("{kind:?}:")) && error.contains(words),
+        "got {error}"
+    );
     waiter.join();
 }
 
@@ -62,7 +69,10 @@ pub fn slow_writer(scene: &Scene, len: usize) -> Process {
     let process = scene.spawn(|me| {
         let bytes = content(KEY, me.recv());
         let (first, second) = bytes.split_at(bytes.len() / 2);
-        let mut room = me.store().writer()?.reserve(KEY, bytes.len(), Keep::claims(1), PATIENCE)?;
+        let mut room = me
+            .store()
+            .writer()?
+            .reserve(KEY, bytes.len(), Keep::claims(1), PATIENCE)?;
         room.write_all(first)?;
         me.pause();
         room.write_all(second)?;
@@ -78,7 +88,11 @@ pub fn slow_writer(scene: &Scene, len: usize) -> Process {
 pub fn within_a_second<T>(work: impl FnOnce() -> T) -> T {
     let start = Instant::now();
     let result = work();
-    assert!(start.elapsed() < ONE_SECOND, "it took {:?}", start.elapsed());
+    assert!(
+        start.elapsed() < ONE_SECOND,
+        "it took {:?}",
+        start.elapsed()
+    );
     result
 }
 
@@ -87,9 +101,14 @@ pub fn within_a_second<T>(work: impl FnOnce() -> T) -> T {
 #[track_caller]
 pub fn tolerate<T>(result: plancast::Result<T>) -> Option<T> {
     use ErrorKind::*;
-    let Err(error) = &result else { return result.ok() };
+    let Err(error) = &result else {
+        return result.ok();
+    };
     let ended = [Cancelled, Failed, Finished, Consumed, Expired, WriterDied];
     let refused = [TimedOut, Full, AlreadyExists];
-    assert!(ended.contains(&error.kind()) || refused.contains(&error.kind()), "{error:?}");
+    assert!(
+        ended.contains(&error.kind()) || refused.contains(&error.kind()),
+        "{error:?}"
+    );
     None
 }

@@ -38,7 +38,12 @@ fn a_time_to_live_means_the_same_in_every_time_namespace() -> Outcome {
     const MINUTE: Duration = Duration::from_secs(60);
     let scene = Scene::new();
     let store = scene.store();
-    store.writer()?.publish(KEY, &content(KEY, SMALL), Keep::claims(1).ttl(MINUTE), PATIENCE)?;
+    store.writer()?.publish(
+        KEY,
+        &content(KEY, SMALL),
+        Keep::claims(1).ttl(MINUTE),
+        PATIENCE,
+    )?;
     let a_day_ahead = scene.spawn_in(&[Namespace::Time(86_400)], |me| {
         assert_eq!(me.store().stat()?.counters.expired, 0);
         verify(&me.store().reader()?.wait(KEY, PATIENCE)?);
@@ -48,14 +53,25 @@ fn a_time_to_live_means_the_same_in_every_time_namespace() -> Outcome {
     });
     a_day_ahead.join();
     eventually("the brief entry expires", || scene.keys() == [key(1)]);
-    assert!(store.stat()?.entries[0].expires_in.is_some_and(|left| left <= MINUTE));
+    assert!(
+        store.stat()?.entries[0]
+            .expires_in
+            .is_some_and(|left| left <= MINUTE)
+    );
     store.reader()?.wait(key(1), PATIENCE)?;
     Ok(())
 }
 
 /// Mounts a tmpfs of 3 MiB over the scene's directory, and returns the path for a store in it.
 fn small_tmpfs(me: &Child) -> PathBuf {
-    mount(Some("tmpfs"), me.dir(), Some("tmpfs"), MsFlags::empty(), Some("size=3m")).unwrap();
+    mount(
+        Some("tmpfs"),
+        me.dir(),
+        Some("tmpfs"),
+        MsFlags::empty(),
+        Some("size=3m"),
+    )
+    .unwrap();
     me.store_path()
 }
 
@@ -77,7 +93,11 @@ fn a_tmpfs_that_is_too_small_gives_the_bytes_needed_and_the_remedy() {
     with_own_mounts(|me| {
         let path = small_tmpfs(me);
         for words in ["needs 33554432 bytes", "3145728 free", "--shm-size"] {
-            assert_fails(plancast::Store::options().open_or_create(&path), ErrorKind::Full, words);
+            assert_fails(
+                plancast::Store::options().open_or_create(&path),
+                ErrorKind::Full,
+                words,
+            );
         }
         assert_eq!(std::fs::read_dir(me.dir())?.count(), 0);
         assert_clean(&small_store().size(3 << 20).create(&path)?);
@@ -90,12 +110,24 @@ fn a_store_on_overlayfs_is_refused_since_nobody_would_look_alive() {
     with_own_mounts(|me| {
         small_store().create(small_tmpfs(me))?;
         let [lower, upper, work, merged] = ["l", "u", "w", "m"].map(|name| me.dir().join(name));
-        [&lower, &upper, &work, &merged].into_iter().try_for_each(std::fs::create_dir)?;
+        [&lower, &upper, &work, &merged]
+            .into_iter()
+            .try_for_each(std::fs::create_dir)?;
         std::fs::rename(me.store_path(), upper.join("moved"))?;
         let [lower, upper, work] = [&lower, &upper, &work].map(|dir| dir.display());
         let layers = format!("lowerdir={lower},upperdir={upper},workdir={work}");
-        mount(Some("overlay"), &merged, Some("overlay"), MsFlags::empty(), Some(&*layers))?;
-        assert_fails(small_store().create(merged.join("new")), ErrorKind::Unsupported, "tmpfs");
+        mount(
+            Some("overlay"),
+            &merged,
+            Some("overlay"),
+            MsFlags::empty(),
+            Some(&*layers),
+        )?;
+        assert_fails(
+            small_store().create(merged.join("new")),
+            ErrorKind::Unsupported,
+            "tmpfs",
+        );
         let moved = plancast::Store::open(merged.join("moved"))?;
         assert_fails(moved.reader(), ErrorKind::Unsupported, "overlayfs");
         Ok(())
@@ -135,7 +167,11 @@ fn waiting_for_room_in_a_full_tmpfs_neither_spins_nor_erases_tombstones() {
         assert_fails(room, ErrorKind::Full, "--shm-size");
         let attempts = store.stat()?.counters.freed;
         assert!(attempts < 10, "{attempts} entries were made and withdrawn");
-        assert_fails(store.reader()?.try_view(key(1)), ErrorKind::Cancelled, "remember me");
+        assert_fails(
+            store.reader()?.try_view(key(1)),
+            ErrorKind::Cancelled,
+            "remember me",
+        );
         Ok(())
     });
 }

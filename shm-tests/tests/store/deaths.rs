@@ -58,9 +58,15 @@ fn a_writer_that_waits_for_space_gets_what_a_dead_reader_held() -> Outcome {
     publish(&writer, KEY, len, 1);
     let reader = holder(&scene);
     let reserve = |keep, time| writer.reserve(key(1), len, keep, time).map(drop);
-    assert_fails(reserve(Keep::claims(1).wait_for_space(), BRIEFLY), ErrorKind::Full, "600000");
+    assert_fails(
+        reserve(Keep::claims(1).wait_for_space(), BRIEFLY),
+        ErrorKind::Full,
+        "600000",
+    );
     reader.kill();
-    Ok(within_a_second(|| reserve(Keep::claims(1).wait_for_space(), PATIENCE))?)
+    Ok(within_a_second(|| {
+        reserve(Keep::claims(1).wait_for_space(), PATIENCE)
+    })?)
 }
 
 #[test]
@@ -92,7 +98,9 @@ fn a_writer_stopped_in_mid_copy_and_cancelled_overwrites_nothing_and_learns_of_i
     assert_eq!(scene.keys(), [KEY]);
     // These take every piece of the arena that the allocator thinks is free.
     let take_room = |key| {
-        writer.publish(key, &content(key, 20_000), Keep::claims(1), PATIENCE).ok()?;
+        writer
+            .publish(key, &content(key, 20_000), Keep::claims(1), PATIENCE)
+            .ok()?;
         reader.try_view(key).unwrap()
     };
     let views: Vec<_> = (1..).map(key).map_while(take_room).collect();
@@ -100,7 +108,10 @@ fn a_writer_stopped_in_mid_copy_and_cancelled_overwrites_nothing_and_learns_of_i
     stopped.resume();
     stopped.proceed();
     let refusal = stopped.recv::<Result<(), String>>().unwrap_err();
-    assert!(refusal.starts_with("Cancelled") && refusal.contains("too slow"), "{refusal}");
+    assert!(
+        refusal.starts_with("Cancelled") && refusal.contains("too slow"),
+        "{refusal}"
+    );
     assert!(views.iter().all(|view| verify(view) == 20_000));
     Ok(())
 }
@@ -123,7 +134,11 @@ fn a_slow_writer_is_waited_for() -> Outcome {
 fn a_wait_for_an_absent_writer_says_that_nothing_was_published() -> Outcome {
     let scene = Scene::new();
     let reader = scene.store().reader()?;
-    assert_fails(reader.wait(KEY, BRIEFLY), ErrorKind::TimedOut, "nothing was published");
+    assert_fails(
+        reader.wait(KEY, BRIEFLY),
+        ErrorKind::TimedOut,
+        "nothing was published",
+    );
     assert_fails(
         reader.wait_polling(KEY, BRIEFLY, BRIEFLY),
         ErrorKind::TimedOut,
@@ -159,13 +174,19 @@ fn usage_stays_bounded_when_every_process_is_killed_again_and_again() {
     // Each generation leaves a view, a lease and a reservation, in the arena and in the overflow.
     // Neither those nor the slots and entries have room for a second generation's.
     let generation: Body = |me| {
-        let options = small_store().slots(3).entries(8).max_overflow(4 * HUGE as u64);
+        let options = small_store()
+            .slots(3)
+            .entries(8)
+            .max_overflow(4 * HUGE as u64);
         let store = options.open_or_create(me.store_path())?;
         let (writer, reader, first) = (store.writer()?, store.reader()?, me.recv::<u64>());
         let mut held = Vec::new();
         for (first, len) in [(first, 200_000), (first + 3, HUGE)] {
             let [viewed, leased, reserved] = [first, first + 1, first + 2].map(key);
-            let (claim, lease) = (Keep::claims(1).wait_for_space(), Keep::lease().wait_for_space());
+            let (claim, lease) = (
+                Keep::claims(1).wait_for_space(),
+                Keep::lease().wait_for_space(),
+            );
             writer.publish(viewed, &content(viewed, len), claim.clone(), ONE_SECOND)?;
             writer.publish(leased, &content(leased, len), lease, ONE_SECOND)?;
             let room = writer.reserve(reserved, len, claim, ONE_SECOND)?;
@@ -182,6 +203,9 @@ fn usage_stays_bounded_when_every_process_is_killed_again_and_again() {
         process.kill();
         let store = Store::open(scene.store_path()).unwrap();
         assert!(backed_bytes(&store) <= (1 << 20) + 4 * HUGE as u64);
-        assert!(std::fs::read_dir(scene.dir()).unwrap().count() <= 3, "doorbells pile up");
+        assert!(
+            std::fs::read_dir(scene.dir()).unwrap().count() <= 3,
+            "doorbells pile up"
+        );
     }
 }

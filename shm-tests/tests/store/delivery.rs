@@ -31,7 +31,10 @@ fn a_polling_reader_finds_a_later_publish() -> Outcome {
     let reader = scene.spawn(|me| {
         let reader = me.store().reader()?;
         assert!(reader.try_view(KEY)?.is_none());
-        assert_eq!(verify(&reader.wait_polling(KEY, Duration::from_millis(1), PATIENCE)?), SMALL);
+        assert_eq!(
+            verify(&reader.wait_polling(KEY, Duration::from_millis(1), PATIENCE)?),
+            SMALL
+        );
         Ok(())
     });
     scene.await_waiter(&reader);
@@ -77,7 +80,10 @@ fn the_threads_of_one_handle_hold_several_views_at_once() -> Outcome {
         std::thread::scope(|scope| (0..THREADS).for_each(|_| drop(scope.spawn(read_in_fives))));
         Ok(())
     });
-    let (writer, keep) = (scene.store().writer()?, Keep::claims(THREADS).wait_for_space());
+    let (writer, keep) = (
+        scene.store().writer()?,
+        Keep::claims(THREADS).wait_for_space(),
+    );
     for key in (0..KEYS).map(key) {
         writer.publish(key, &content(key, SMALL), keep.clone(), PATIENCE)?;
     }
@@ -101,7 +107,10 @@ fn many_writers_share_a_store_that_is_always_nearly_full() -> Outcome {
         Ok(())
     };
     let writers: Vec<_> = (0..6).map(|_| scene.spawn(exchange)).collect();
-    writers.iter().zip(0..).for_each(|(writer, number)| writer.send(&number));
+    writers
+        .iter()
+        .zip(0..)
+        .for_each(|(writer, number)| writer.send(&number));
     writers.iter().for_each(Process::join);
     assert_eq!(scene.store().stat()?.counters.published, 6 * EACH);
     Ok(())
@@ -158,7 +167,11 @@ fn a_cancel_wakes_waiters_with_its_reason_and_spares_views() -> Outcome {
     writer.cancel(KEY, "the user pressed Ctrl-C", PATIENCE)?;
     writer.fail(key(1), "division by zero", PATIENCE)?;
     assert_told(&waiter, ErrorKind::Failed, "division by zero");
-    assert_fails(scene.store().reader()?.try_view(KEY), ErrorKind::Cancelled, "Ctrl-C");
+    assert_fails(
+        scene.store().reader()?.try_view(KEY),
+        ErrorKind::Cancelled,
+        "Ctrl-C",
+    );
     holder.finish();
     Ok(())
 }

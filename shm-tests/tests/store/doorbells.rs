@@ -59,14 +59,20 @@ fn no_ring_is_lost_when_publishes_race_with_arming() {
                 continue;
             }
             while reader.try_view(key(query))?.is_none() {
-                assert!(rings_within(&bell, PATIENCE / 2), "the ring for query {query} was lost");
+                assert!(
+                    rings_within(&bell, PATIENCE / 2),
+                    "the ring for query {query} was lost"
+                );
                 bell.clear();
             }
         }
         Ok(())
     };
     let scene = Scene::new();
-    [0, 1].map(|side| scene.spawn(rally).with(&side)).iter().for_each(Process::join);
+    [0, 1]
+        .map(|side| scene.spawn(rally).with(&side))
+        .iter()
+        .for_each(Process::join);
 }
 
 #[test]

@@ -17,13 +17,21 @@ fn status_of(len: usize, body: Body) -> i32 {
     let scene = Scene::new();
     let writer = scene.store().writer().unwrap();
     for (query, keep) in (0..).zip([Keep::claims(3), Keep::named([NAME]), Keep::lease()]) {
-        writer.publish(key(query), &content(key(query), len), keep, PATIENCE).unwrap();
+        writer
+            .publish(key(query), &content(key(query), len), keep, PATIENCE)
+            .unwrap();
     }
     let status = scene.spawn(body).ended();
     if status == 0 {
-        assert_eq!(scene.keys(), [key(2)], "the last releases were among those watched");
+        assert_eq!(
+            scene.keys(),
+            [key(2)],
+            "the last releases were among those watched"
+        );
     }
-    writer.end_session(Session::new(1), "done", PATIENCE).unwrap();
+    writer
+        .end_session(Session::new(1), "done", PATIENCE)
+        .unwrap();
     status
 }
 
@@ -32,7 +40,9 @@ fn take_and_release(reader: &Reader) {
     let views = [
         reader.try_view(key(0)).unwrap().unwrap(),
         reader.wait(key(0), PATIENCE).unwrap(),
-        reader.wait_polling(key(0), Duration::ZERO, PATIENCE).unwrap(),
+        reader
+            .wait_polling(key(0), Duration::ZERO, PATIENCE)
+            .unwrap(),
         reader.wait(key(1), PATIENCE).unwrap(),
         reader.wait(key(2), PATIENCE).unwrap(),
     ];
@@ -56,7 +66,10 @@ fn taking_and_releasing_a_view_makes_no_system_call() {
 
 #[test]
 fn the_same_filter_catches_the_mapping_of_an_overflow_entry() {
-    assert_eq!(status_of(HUGE, without_system_calls), 128 + Signal::SIGSYS as i32);
+    assert_eq!(
+        status_of(HUGE, without_system_calls),
+        128 + Signal::SIGSYS as i32
+    );
 }
 
 #[test]
@@ -64,7 +77,11 @@ fn taking_and_releasing_a_view_allocates_nothing() {
     let status = status_of(SMALL, |me| {
         let reader = me.store().named_reader(NAME)?;
         assert_eq!(allocations_in(|| take_and_release(&reader)), 0);
-        assert_ne!(allocations_in(|| drop(reader.try_view(key(0)))), 0, "an error allocates");
+        assert_ne!(
+            allocations_in(|| drop(reader.try_view(key(0)))),
+            0,
+            "an error allocates"
+        );
         Ok(())
     });
     assert_eq!(status, 0);

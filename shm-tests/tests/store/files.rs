@@ -49,7 +49,11 @@ fn no_cancel_succeeds_in_a_deleted_store() -> Outcome {
     let scene = Scene::new();
     let writer = scene.store().writer()?;
     std::fs::remove_file(scene.store_path())?;
-    assert_fails(writer.cancel(KEY, "unheard", PATIENCE), ErrorKind::Removed, "removed");
+    assert_fails(
+        writer.cancel(KEY, "unheard", PATIENCE),
+        ErrorKind::Removed,
+        "removed",
+    );
     Ok(())
 }
 
@@ -69,7 +73,12 @@ fn writers_that_are_copying_or_waiting_for_space_are_told_of_the_deletion() {
     std::fs::remove_file(scene.store_path()).unwrap();
     within_a_second(|| waiting.join());
     copying.proceed();
-    assert!(copying.recv::<Result<(), String>>().unwrap_err().starts_with("Removed"));
+    assert!(
+        copying
+            .recv::<Result<(), String>>()
+            .unwrap_err()
+            .starts_with("Removed")
+    );
 }
 
 #[test]
@@ -90,7 +99,11 @@ fn what_is_planted_under_the_stores_name_is_refused_and_left_alone() -> Outcome 
         ("open", ErrorKind::Denied, "every user may write"),
     ] {
         assert_fails(small_store().open_or_create(path(name)), kind, words);
-        assert_fails(small_store().create(path(name)), ErrorKind::AlreadyExists, name);
+        assert_fails(
+            small_store().create(path(name)),
+            ErrorKind::AlreadyExists,
+            name,
+        );
         assert_fails(Store::remove(path(name)), kind, words);
         std::fs::remove_file(path(name))?;
     }
@@ -122,10 +135,28 @@ fn another_user_gets_in_only_through_a_group_that_both_sides_name() -> Outcome {
     let stranger = scene.spawn(|me| {
         become_the_stranger()?;
         let (private, shared) = (me.store_path(), me.dir().join("shared"));
-        assert_fails(small_store().open_or_create(&private), ErrorKind::Denied, "run as its owner");
-        assert_fails(Store::remove(&private), ErrorKind::Denied, "permission denied");
-        assert_fails(Store::open(&shared), ErrorKind::Denied, "another user (uid 0)");
-        verify(&Store::options().group(STRANGER).open(&shared)?.reader()?.wait(KEY, PATIENCE)?);
+        assert_fails(
+            small_store().open_or_create(&private),
+            ErrorKind::Denied,
+            "run as its owner",
+        );
+        assert_fails(
+            Store::remove(&private),
+            ErrorKind::Denied,
+            "permission denied",
+        );
+        assert_fails(
+            Store::open(&shared),
+            ErrorKind::Denied,
+            "another user (uid 0)",
+        );
+        verify(
+            &Store::options()
+                .group(STRANGER)
+                .open(&shared)?
+                .reader()?
+                .wait(KEY, PATIENCE)?,
+        );
         Ok(())
     });
     stranger.join();
@@ -149,7 +180,9 @@ fn a_doorbell_that_a_dead_user_left_in_a_sticky_directory_stops_no_other_user() 
     victim.kill();
     let stranger = scene.spawn(|me| {
         become_the_stranger()?;
-        let store = Store::options().group(STRANGER).open(me.dir().join("shared"))?;
+        let store = Store::options()
+            .group(STRANGER)
+            .open(me.dir().join("shared"))?;
         assert!(store.stat()?.handles.is_empty());
         let reader = store.reader()?;
         let doorbell = reader.doorbell()?;
@@ -179,6 +212,10 @@ fn a_writer_that_publishes_without_a_pause_is_told_of_the_deletion() -> Outcome 
     (0..100).try_for_each(cycle)?;
     std::fs::remove_file(scene.store_path())?;
     // A thousand of them outlast the lag that is allowed, and not the interval between sweeps.
-    assert_fails((100..1100).try_for_each(cycle), ErrorKind::Removed, "removed");
+    assert_fails(
+        (100..1100).try_for_each(cycle),
+        ErrorKind::Removed,
+        "removed",
+    );
     Ok(())
 }

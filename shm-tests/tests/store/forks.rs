@@ -35,9 +35,17 @@ fn a_child_can_neither_use_nor_release_what_it_inherits_but_can_attach_afresh() 
         assert_eq!(waitpid(child, None)?, WaitStatus::Exited(child, 0));
 
         let stat = store.stat()?;
-        let holders: Vec<_> = stat.entries.iter().map(|entry| entry.holders.len()).collect();
+        let holders: Vec<_> = stat
+            .entries
+            .iter()
+            .map(|entry| entry.holders.len())
+            .collect();
         assert_eq!((holders, stat.handles.len()), (vec![1, 0, 1], 2));
-        assert_eq!(std::fs::read_dir(me.dir())?.count(), 2, "the doorbell is still there");
+        assert_eq!(
+            std::fs::read_dir(me.dir())?.count(),
+            2,
+            "the doorbell is still there"
+        );
         let (_writer, reader, view, room, _bell) = held.unwrap();
         assert_eq!(verify(&view), HUGE);
         room.commit()?;

@@ -36,7 +36,12 @@ fn a_process_in_new_namespaces_can_be_stopped_and_killed() {
     if !privileged() {
         return;
     }
-    let all = [Namespace::Pid, Namespace::Mount, Namespace::Net, Namespace::Time(60)];
+    let all = [
+        Namespace::Pid,
+        Namespace::Mount,
+        Namespace::Net,
+        Namespace::Time(60),
+    ];
     let init = Scene::empty().spawn_in(&all, |me| {
         me.send(&std::process::id());
         me.pause();

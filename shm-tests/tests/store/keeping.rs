@@ -15,7 +15,11 @@ fn a_leased_entry_serves_any_number_of_readers_until_the_lease_ends() -> Outcome
     (0..5).for_each(|_| scene.spawn(read).join());
     let last = holder(&scene);
     assert!(writer.end_lease(KEY)?);
-    assert_fails(scene.store().reader()?.try_view(KEY), ErrorKind::Consumed, "lease");
+    assert_fails(
+        scene.store().reader()?.try_view(KEY),
+        ErrorKind::Consumed,
+        "lease",
+    );
     assert_eq!(scene.keys(), [KEY]);
     last.finish();
     assert_eq!(scene.keys(), []);
@@ -60,9 +64,13 @@ fn expiry_voids_the_claims_left_but_not_a_view() -> Outcome {
     let (store, waiter) = (scene.store(), scene.spawn(hold));
     scene.await_waiter(&waiter);
     let keep = Keep::claims(2).ttl(ONE_SECOND);
-    store.writer()?.publish(KEY, &content(KEY, HUGE), keep, PATIENCE)?;
+    store
+        .writer()?
+        .publish(KEY, &content(KEY, HUGE), keep, PATIENCE)?;
     waiter.paused();
-    eventually("the entry expires", || store.stat().unwrap().counters.expired == 1);
+    eventually("the entry expires", || {
+        store.stat().unwrap().counters.expired == 1
+    });
     assert_eq!(scene.keys(), [KEY]);
     waiter.finish();
     Ok(())
@@ -86,14 +94,21 @@ fn an_entry_goes_at_once_when_the_claim_of_its_missing_reader_is_revoked() -> Ou
 #[test]
 fn a_restarted_named_reader_is_told_that_its_claim_is_spent_and_takes_no_other() -> Outcome {
     let scene = Scene::new();
-    scene.store().writer()?.publish(KEY, &content(KEY, SMALL), Keep::named([3, 7]), PATIENCE)?;
+    scene
+        .store()
+        .writer()?
+        .publish(KEY, &content(KEY, SMALL), Keep::named([3, 7]), PATIENCE)?;
     let first_life = scene.spawn(hold_as_named).with(&3);
     first_life.paused();
     first_life.kill();
     let second_life = scene.spawn(|me| {
         let again = me.store().named_reader(3)?.wait(KEY, PATIENCE);
         assert_fails(again, ErrorKind::Consumed, "spent");
-        assert_fails(me.store().reader()?.try_view(KEY), ErrorKind::Consumed, "named readers");
+        assert_fails(
+            me.store().reader()?.try_view(KEY),
+            ErrorKind::Consumed,
+            "named readers",
+        );
         Ok(())
     });
     second_life.join();

@@ -29,14 +29,22 @@ fn chain_lengths(store: &Store) -> Vec<usize> {
 
 #[test]
 fn after_long_churn_the_largest_plan_fits_again_and_chains_are_short() -> Outcome {
-    let options = small_store().entries(ENTRIES as u32).slots(SLOTS as u32).max_overflow(0);
+    let options = small_store()
+        .entries(ENTRIES as u32)
+        .slots(SLOTS as u32)
+        .max_overflow(0);
     let scene = Scene::with(options);
     let churn: Body = |me| {
         let (store, first) = (me.store(), me.recv::<u64>());
         let (writer, reader, mut views) = (store.writer()?, store.reader()?, VecDeque::new());
         for query in first..first + 10_000 {
             let noise = query.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-            publish(&writer, key(query), (noise as usize % 16_000) >> (noise % 7), 1);
+            publish(
+                &writer,
+                key(query),
+                (noise as usize % 16_000) >> (noise % 7),
+                1,
+            );
             views.push_back(reader.wait(key(query), PATIENCE)?);
             if views.len() > 12 {
                 verify(&views.remove(noise as usize % 13).unwrap());
@@ -44,13 +52,25 @@ fn after_long_churn_the_largest_plan_fits_again_and_chains_are_short() -> Outcom
         }
         Ok(())
     };
-    [0, 10_000].map(|first| scene.spawn(churn).with(&first)).iter().for_each(Process::join);
+    [0, 10_000]
+        .map(|first| scene.spawn(churn).with(&first))
+        .iter()
+        .for_each(Process::join);
 
     let store = scene.store();
     let lengths = chain_lengths(&store);
-    assert_eq!(lengths.iter().sum::<usize>(), ENTRIES, "each entry is one tombstone");
+    assert_eq!(
+        lengths.iter().sum::<usize>(),
+        ENTRIES,
+        "each entry is one tombstone"
+    );
     assert!(lengths.iter().all(|length| *length < 12), "{lengths:?}");
-    publish(&store.writer()?, key(20_000), store.stat()?.capacity_bytes as usize, 1);
+    publish(
+        &store.writer()?,
+        key(20_000),
+        store.stat()?.capacity_bytes as usize,
+        1,
+    );
     verify(&store.reader()?.wait(key(20_000), PATIENCE)?);
     Ok(())
 }
@@ -61,7 +81,11 @@ fn signals_throughout_a_wait_neither_shorten_nor_lengthen_it() {
     fn assert_lasts<T>(kind: ErrorKind, wait: impl FnOnce() -> plancast::Result<T>) {
         let (start, before) = (Instant::now(), signals());
         assert_fails(wait(), kind, "");
-        assert!((WAIT..WAIT + ONE_SECOND).contains(&start.elapsed()), "{:?}", start.elapsed());
+        assert!(
+            (WAIT..WAIT + ONE_SECOND).contains(&start.elapsed()),
+            "{:?}",
+            start.elapsed()
+        );
         assert!(signals() > before + 1, "the wait was hardly interrupted");
     }
 
@@ -74,7 +98,9 @@ fn signals_throughout_a_wait_neither_shorten_nor_lengthen_it() {
         let reserve = |key| writer.reserve(key, HUGE, Keep::claims(1).wait_for_space(), WAIT);
         let _all_the_room = reserve(key(1))?;
         assert_lasts(ErrorKind::TimedOut, || reader.wait(KEY, WAIT));
-        assert_lasts(ErrorKind::TimedOut, || reader.wait_polling(KEY, WAIT / 5, WAIT));
+        assert_lasts(ErrorKind::TimedOut, || {
+            reader.wait_polling(KEY, WAIT / 5, WAIT)
+        });
         assert_lasts(ErrorKind::TimedOut, || inbox.next(WAIT));
         assert_lasts(ErrorKind::Full, || reserve(key(2)));
         Ok(())
@@ -102,19 +128,28 @@ fn an_archive_nested_200_000_deep_is_an_error_that_names_the_limit() {
     let writer = scene.spawn(|me| {
         let writer = me.store().writer()?;
         // Serializing and dropping recurse too; it is the reader that has an ordinary stack.
-        let deep = std::thread::Builder::new().stack_size(1 << 30).spawn(move || {
-            for (query, depth) in [(0, 200_000), (1, Nested::MAX_DEPTH)] {
-                let value = (0..depth).fold(Nested(None), |inner, _| Nested(Some(inner.into())));
-                writer.publish(key(query), &value, Keep::claims(1), PATIENCE).unwrap();
-            }
-        });
+        let deep = std::thread::Builder::new()
+            .stack_size(1 << 30)
+            .spawn(move || {
+                for (query, depth) in [(0, 200_000), (1, Nested::MAX_DEPTH)] {
+                    let value =
+                        (0..depth).fold(Nested(None), |inner, _| Nested(Some(inner.into())));
+                    writer
+                        .publish(key(query), &value, Keep::claims(1), PATIENCE)
+                        .unwrap();
+                }
+            });
         deep?.join().unwrap();
         Ok(())
     });
     let reader = scene.spawn(|me| {
         let reader = me.store().reader()?;
         let too_deep = reader.wait(key(0), PATIENCE)?;
-        assert_fails(too_deep.get::<Nested>(), ErrorKind::TooLarge, "limit of 512");
+        assert_fails(
+            too_deep.get::<Nested>(),
+            ErrorKind::TooLarge,
+            "limit of 512",
+        );
         assert!(reader.wait(key(1), PATIENCE)?.get::<Nested>()?.0.is_some());
         Ok(())
     });
@@ -128,10 +163,14 @@ fn a_reader_cannot_write_to_any_byte_of_the_arena() {
     let reader = scene.spawn(|me| {
         let store = me.store();
         let (_reader, stat) = (store.reader()?, store.stat()?);
-        let (maps, path) = (std::fs::read_to_string("/proc/self/maps")?, store.path().display());
+        let (maps, path) = (
+            std::fs::read_to_string("/proc/self/maps")?,
+            store.path().display(),
+        );
         let hex = |number| u64::from_str_radix(number, 16).unwrap();
-        let writable =
-            maps.lines().filter(|map| map.ends_with(&path.to_string()) && map.contains(" rw-s "));
+        let writable = maps
+            .lines()
+            .filter(|map| map.ends_with(&path.to_string()) && map.contains(" rw-s "));
         let ends = writable.map(|map| {
             let fields: Vec<_> = map.split([' ', '-']).collect();
             hex(fields[4]) + hex(fields[1]) - hex(fields[0])

@@ -50,11 +50,21 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn random_kills_and_stops_cause_no_wrong_byte_no_hang_and_no_leak() -> Outcome {
-    let (kills, seed) = (setting("PLANCAST_SOAK_KILLS", BATCH), setting("PLANCAST_SOAK_SEED", 1));
-    let scene = Scene::with(small_store().size(STORE_BYTES).slots(32).max_overflow(4 << 20));
+    let (kills, seed) = (
+        setting("PLANCAST_SOAK_KILLS", BATCH),
+        setting("PLANCAST_SOAK_SEED", 1),
+    );
+    let scene = Scene::with(
+        small_store()
+            .size(STORE_BYTES)
+            .slots(32)
+            .max_overflow(4 << 20),
+    );
     let (start, supervisor) = (Instant::now(), scene.spawn(supervise).with(&(kills, seed)));
     let batches = (0..kills.div_ceil(BATCH)).map(|_| supervisor.recv::<[u64; 4]>());
-    let tally = batches.reduce(|_, latest| latest).ok_or("there must be at least one kill")?;
+    let tally = batches
+        .reduce(|_, latest| latest)
+        .ok_or("there must be at least one kill")?;
     supervisor.join();
     let counters = scene.store().stat()?.counters;
     println!(
@@ -67,7 +77,10 @@ fn random_kills_and_stops_cause_no_wrong_byte_no_hang_and_no_leak() -> Outcome {
         tally[OVERFLOW_VIEWS],
         counters.reclaimed,
     );
-    assert!(tally[VIEWS] >= kills / 10, "the readers hardly got anything to verify");
+    assert!(
+        tally[VIEWS] >= kills / 10,
+        "the readers hardly got anything to verify"
+    );
     Ok(())
 }
 
@@ -79,8 +92,13 @@ fn supervise(me: &Child) -> Outcome {
         store.check(PATIENCE)?;
         let is_unclaimed = |entry: &plancast::EntryStat| entry.claims_left == 0;
         let left = store.stat()?.entries;
-        assert!(!left.iter().any(is_unclaimed), "nothing should keep these: {left:#?}");
-        eventually("the rest expire", || store.stat().unwrap().entries.is_empty());
+        assert!(
+            !left.iter().any(is_unclaimed),
+            "nothing should keep these: {left:#?}"
+        );
+        eventually("the rest expire", || {
+            store.stat().unwrap().entries.is_empty()
+        });
         assert_clean(&store);
         me.send(&tally.each_ref().map(|count| count.load(Relaxed)));
     }
@@ -116,10 +134,16 @@ fn run_batch(store: &Store, tally: &Tally, dice: &mut Dice, mut unborn: u64) -> 
 }
 
 fn signal_soon(signal: Signal, dice: &mut Dice) -> nix::Result<()> {
-    let event = SigEvent::new(SigevNotify::SigevSignal { signal, si_value: 0 });
+    let event = SigEvent::new(SigevNotify::SigevSignal {
+        signal,
+        si_value: 0,
+    });
     let delay = Duration::from_nanos(1 + dice.below(400_000));
     let mut timer = std::mem::ManuallyDrop::new(Timer::new(ClockId::CLOCK_MONOTONIC, event)?);
-    timer.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty())
+    timer.set(
+        Expiration::OneShot(delay.into()),
+        TimerSetTimeFlags::empty(),
+    )
 }
 
 /// One worker's life, which only its own timer ends.
@@ -137,10 +161,16 @@ fn live(store: &Store, tally: &Tally, mut dice: Dice) -> Outcome {
         }
         if dice.below(4) < writes {
             writer = writer.or_else(|| tolerate(store.writer()));
-            writer.iter().for_each(|writer| write(writer, tally, &mut dice));
+            writer
+                .iter()
+                .for_each(|writer| write(writer, tally, &mut dice));
         } else {
             reader = reader.or_else(|| tolerate(store.named_reader(dice.below(2) as u32)));
-            views.extend(reader.as_ref().and_then(|reader| read(reader, tally, &mut dice)));
+            views.extend(
+                reader
+                    .as_ref()
+                    .and_then(|reader| read(reader, tally, &mut dice)),
+            );
         }
         while views.len() as u64 > dice.below(4) {
             verify(&views.pop_front().unwrap());
@@ -171,7 +201,9 @@ fn write(writer: &Writer, tally: &Tally, dice: &mut Dice) {
         1 => Keep::named([0, 1]),
         _ => Keep::claims(1 + dice.below(2) as u32),
     };
-    let keep = keep.ttl(Duration::from_millis(dice.below(30))).wait_for_space();
+    let keep = keep
+        .ttl(Duration::from_millis(dice.below(30)))
+        .wait_for_space();
     let old = recent(tally, dice);
     tolerate(match dice.below(24) {
         0 => writer.cancel(old, "soak", DEADLINE),

@@ -9,7 +9,11 @@ use crate::actors::*;
 fn owner(scene: &Scene, whole_store: bool) -> Process {
     let owner = scene.spawn(|me| {
         let writer = me.store().writer()?;
-        if me.recv() { writer.own_store() } else { writer.own_session(Session::new(1)) }?;
+        if me.recv() {
+            writer.own_store()
+        } else {
+            writer.own_session(Session::new(1))
+        }?;
         me.pause();
         Ok(())
     });
@@ -88,7 +92,10 @@ fn an_old_writers_clean_up_cannot_touch_its_successors_entries() -> Outcome {
         for query in 0..3 {
             verify(&reader.wait(key(query), PATIENCE)?);
         }
-        assert!(reader.try_view(key(3))?.is_none(), "the session's owner is alive");
+        assert!(
+            reader.try_view(key(3))?.is_none(),
+            "the session's owner is alive"
+        );
     }
     Ok(())
 }

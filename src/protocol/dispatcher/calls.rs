@@ -31,7 +31,10 @@ impl Dispatcher {
         };
         query.schedule.finish();
         query.locals_left = 0;
-        query.ready_locals.drain(..).for_each(|task| query.schedule.end_task(task));
+        query
+            .ready_locals
+            .drain(..)
+            .for_each(|task| query.schedule.end_task(task));
         for host in query.contacted.clone() {
             self.outbox(host.index).send(Body::Stop(Stop {
                 query: id,
@@ -44,7 +47,9 @@ impl Dispatcher {
     }
 
     pub(crate) fn set_deadline(&mut self, id: QueryId, deadline: Deadline) {
-        let Some(query) = open(&mut self.queries, id) else { return };
+        let Some(query) = open(&mut self.queries, id) else {
+            return;
+        };
         query.deadline = deadline;
         for host in query.contacted.clone() {
             self.hosts[host.index].renewals.insert(id, deadline);
@@ -71,7 +76,9 @@ impl Dispatcher {
     }
 
     fn get(&mut self, id: QueryId) -> Result<&mut Query> {
-        self.queries.get_mut(&id).ok_or_else(|| error!(Cancelled, "the query has ended"))
+        self.queries
+            .get_mut(&id)
+            .ok_or_else(|| error!(Cancelled, "the query has ended"))
     }
 
     /// Whether a task of this query should go on.
@@ -88,11 +95,17 @@ impl Dispatcher {
     pub(crate) fn poll_published(&mut self, id: QueryId) -> Poll<Result<()>> {
         let query = self.get(id)?;
         query.error().map_or(Ok(()), Err)?;
-        if query.unpublished.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
+        if query.unpublished.is_empty() {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
     }
 
     pub(crate) fn is_done(&self, id: QueryId) -> bool {
-        self.queries.get(&id).is_none_or(|query| query.result.is_some())
+        self.queries
+            .get(&id)
+            .is_none_or(|query| query.result.is_some())
     }
 
     /// Gives the result and forgets the query.
@@ -102,7 +115,9 @@ impl Dispatcher {
             let why = "a stage is placed in the coordinator; take its local task and run it before waiting";
             self.abort(id, Error::new(ErrorKind::InvalidInput, why));
         }
-        let Some(result) = self.get(id)?.result.take() else { return Poll::Pending };
+        let Some(result) = self.get(id)?.result.take() else {
+            return Poll::Pending;
+        };
         self.shut(id, How::Release, "");
         self.queries.remove(&id);
         Poll::Ready(result)
@@ -117,14 +132,25 @@ impl Dispatcher {
         let query = self.get(id)?;
         query.error().map_or(Ok(()), Err)?;
         let Some(task) = query.ready_locals.pop_front() else {
-            return if query.locals_left == 0 { Poll::Ready(Ok(None)) } else { Poll::Pending };
+            return if query.locals_left == 0 {
+                Poll::Ready(Ok(None))
+            } else {
+                Poll::Pending
+            };
         };
         query.locals_left -= 1;
         let record = &query.schedule.tasks[task];
         let inputs = Handle::encode_all(&record.inputs);
-        let locations =
-            query.mailboxes.clone().map(|mailboxes| mailboxes.locate(u32::MAX, Default::default()));
-        Poll::Ready(Ok(Some(LocalWork { task, stage: record.outcome.stage, inputs, locations })))
+        let locations = query
+            .mailboxes
+            .clone()
+            .map(|mailboxes| mailboxes.locate(u32::MAX, Default::default()));
+        Poll::Ready(Ok(Some(LocalWork {
+            task,
+            stage: record.outcome.stage,
+            inputs,
+            locations,
+        })))
     }
 
     pub(crate) fn end_local(&mut self, id: QueryId, task: usize, ending: Ending) {

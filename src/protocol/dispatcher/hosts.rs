@@ -74,7 +74,9 @@ impl Index<usize> for Hosts {
 
 impl IndexMut<usize> for Hosts {
     fn index_mut(&mut self, index: usize) -> &mut Connection {
-        self.connections.get_mut(&index).expect("nothing refers to a retired host")
+        self.connections
+            .get_mut(&index)
+            .expect("nothing refers to a retired host")
     }
 }
 
@@ -90,10 +92,17 @@ impl Dispatcher {
     pub(crate) fn add_host(&mut self, name: &str) -> Host {
         let index = self.hosts.added;
         self.hosts.added += 1;
-        self.hosts
-            .connections
-            .insert(index, Connection { name: name.into(), ..Connection::default() });
-        Host { coordinator: self.origin, index }
+        self.hosts.connections.insert(
+            index,
+            Connection {
+                name: name.into(),
+                ..Connection::default()
+            },
+        );
+        Host {
+            coordinator: self.origin,
+            index,
+        }
     }
 
     /// Forgets a host whose bytes nothing can carry any more.
@@ -104,7 +113,10 @@ impl Dispatcher {
 
     pub(super) fn check_host(&self, host: Host) -> Result<()> {
         if host.coordinator != self.origin {
-            return Err(error!(InvalidInput, "the round names a host of another coordinator"));
+            return Err(error!(
+                InvalidInput,
+                "the round names a host of another coordinator"
+            ));
         }
         let known = self.hosts.connections.get(&host.index).ok_or_else(|| {
             error!(
@@ -112,14 +124,17 @@ impl Dispatcher {
                 "the round names a host whose link has been released; keep a link while its host is in use"
             )
         })?;
-        let is_stuck = known.blocked_since.is_some_and(|since| since.elapsed() >= STUCK_AFTER);
+        let is_stuck = known
+            .blocked_since
+            .is_some_and(|since| since.elapsed() >= STUCK_AFTER);
         match known.outbox.len() {
             0..STUCK_BACKLOG_BYTES => Ok(()),
             STUCK_BACKLOG_BYTES..MAX_BACKLOG_BYTES if !is_stuck => Ok(()),
-            backlog => {
-                Err(error!(Busy, "it has not read the last {backlog} bytes; it may be stopped")
-                    .on_host(&known.name))
-            }
+            backlog => Err(error!(
+                Busy,
+                "it has not read the last {backlog} bytes; it may be stopped"
+            )
+            .on_host(&known.name)),
         }
     }
 
@@ -145,7 +160,9 @@ impl Dispatcher {
     /// The hosts that have had something new to send since the last call.
     pub(crate) fn take_stirred(&mut self) -> impl Iterator<Item = Host> + use<> {
         let coordinator = self.origin;
-        std::mem::take(&mut self.stirred).into_iter().map(move |index| Host { coordinator, index })
+        std::mem::take(&mut self.stirred)
+            .into_iter()
+            .map(move |index| Host { coordinator, index })
     }
 
     pub(crate) fn has_output(&self, host: Host) -> bool {
@@ -157,12 +174,21 @@ impl Dispatcher {
 
     /// Makes one write to `host`. Zero means that there is nothing to send, or that `sink` is full.
     pub(crate) fn transmit(&mut self, host: Host, sink: &mut impl Write) -> Result<usize> {
-        let Connection { outbox, blocked_since, renewals, needed, transfers, .. } =
-            &mut self.hosts[host.index];
+        let Connection {
+            outbox,
+            blocked_since,
+            renewals,
+            needed,
+            transfers,
+            ..
+        } = &mut self.hosts[host.index];
         if blocked_since.is_none() {
             for (query, deadline) in std::mem::take(renewals) {
                 let remaining_us = deadline.remaining().map(micros);
-                outbox.send(Body::Renew(Renew { query, remaining_us }));
+                outbox.send(Body::Renew(Renew {
+                    query,
+                    remaining_us,
+                }));
             }
         }
         while outbox.len() < TOP_UP_BYTES
@@ -190,7 +216,10 @@ impl Dispatcher {
         let name = std::mem::take(&mut self.hosts[host.index].name);
         tracing::debug!(host = name, %cause, "connection ended");
         let cause = cause.on_host(&name);
-        self.hosts[host.index] = Connection { name, ..Connection::default() };
+        self.hosts[host.index] = Connection {
+            name,
+            ..Connection::default()
+        };
         self.stirred.remove(&host.index);
         for plan in self.plans.values_mut() {
             plan.hosts.remove(&host.index);
@@ -204,11 +233,14 @@ impl Dispatcher {
     /// The id under which hosts know a plan. Equal plans share one.
     pub(super) fn plan_id(&mut self, plan: &WirePlan) -> u64 {
         let id = self.next_id();
-        let known = self.plans.entry(plan.digest()).or_insert_with(|| KnownPlan {
-            id,
-            copies: 0,
-            hosts: HashSet::new(),
-        });
+        let known = self
+            .plans
+            .entry(plan.digest())
+            .or_insert_with(|| KnownPlan {
+                id,
+                copies: 0,
+                hosts: HashSet::new(),
+            });
         known.copies += usize::from(plan.notify_on_drop(&self.drop_listener));
         known.id
     }
@@ -216,9 +248,15 @@ impl Dispatcher {
     /// Notes that a query needs `plan` on `host`. Returns whether the plan follows unasked.
     pub(super) fn need_plan(&mut self, host: usize, id: u64, plan: &WirePlan) -> bool {
         let connection = &mut self.hosts[host];
-        connection.needed.entry(id).or_insert_with(|| (plan.clone(), 0)).1 += 1;
-        let is_new =
-            self.plans.get_mut(&plan.digest()).is_some_and(|known| known.hosts.insert(host));
+        connection
+            .needed
+            .entry(id)
+            .or_insert_with(|| (plan.clone(), 0))
+            .1 += 1;
+        let is_new = self
+            .plans
+            .get_mut(&plan.digest())
+            .is_some_and(|known| known.hosts.insert(host));
         let follows = is_new && plan.plan.size() <= UNASKED_PLAN_BYTES;
         connection.transfers.extend(follows.then_some((id, 0)));
         follows
@@ -227,7 +265,9 @@ impl Dispatcher {
     /// Undoes [`Self::need_plan`]. A transfer that nobody needs any more stops where it is.
     pub(super) fn release_plan(&mut self, host: usize, id: u64) {
         let connection = &mut self.hosts[host];
-        let Some((_, queries)) = connection.needed.get_mut(&id) else { return };
+        let Some((_, queries)) = connection.needed.get_mut(&id) else {
+            return;
+        };
         *queries -= 1;
         if *queries == 0 {
             connection.needed.remove(&id);
@@ -246,12 +286,16 @@ impl Dispatcher {
     }
 
     pub(super) fn on_plan_dropped(&mut self, digest: Digest) {
-        let Some(known) = self.plans.get_mut(&digest) else { return };
+        let Some(known) = self.plans.get_mut(&digest) else {
+            return;
+        };
         known.copies -= 1;
         if known.copies == 0
             && let Some(KnownPlan { id, hosts, .. }) = self.plans.remove(&digest)
         {
-            hosts.into_iter().for_each(|host| self.outbox(host).send(Body::Forget(id)));
+            hosts
+                .into_iter()
+                .for_each(|host| self.outbox(host).send(Body::Forget(id)));
         }
     }
 }

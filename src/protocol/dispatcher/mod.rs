@@ -76,7 +76,10 @@ impl Dispatcher {
             hosts: Hosts::default(),
             stirred: BTreeSet::new(),
             plans: HashMap::new(),
-            drop_listener: Arc::new(DropListener { sender, waker: on_plan_drop }),
+            drop_listener: Arc::new(DropListener {
+                sender,
+                waker: on_plan_drop,
+            }),
             dropped_plans,
             queries: HashMap::new(),
             timers: BTreeSet::new(),
@@ -88,7 +91,11 @@ impl Dispatcher {
     }
 
     pub(crate) fn stats(&self) -> CoordinatorStats {
-        CoordinatorStats { queries: self.queries.len(), plans: self.plans.len(), ..self.stats }
+        CoordinatorStats {
+            queries: self.queries.len(),
+            plans: self.plans.len(),
+            ..self.stats
+        }
     }
 
     pub(crate) fn take_wakers(&mut self) -> Vec<Waker> {
@@ -117,11 +124,18 @@ impl Dispatcher {
     pub(crate) fn receive(&mut self, host: Host, source: &mut impl Read) -> Result<()> {
         loop {
             let reader = &mut self.hosts[host.index].reader;
-            let Some(header) = reader.header(source)? else { return Ok(()) };
+            let Some(header) = reader.header(source)? else {
+                return Ok(());
+            };
             if header.kind != Kind::Control {
-                return Err(error!(Protocol, "the peer sent a plan; is it a coordinator too?"));
+                return Err(error!(
+                    Protocol,
+                    "the peer sent a plan; is it a coordinator too?"
+                ));
             }
-            let Some(message) = reader.message(source, header.len)? else { return Ok(()) };
+            let Some(message) = reader.message(source, header.len)? else {
+                return Ok(());
+            };
             self.stats.bytes_received += header.frame_len() as u64;
             match message.body {
                 Some(Body::Welcome(version))
@@ -147,15 +161,24 @@ impl Dispatcher {
     pub(crate) fn cancel_key(&mut self, key: Key, reason: &str) -> Result<()> {
         let wire_key = round_key(key)?;
         if self.abort_where(|query| query.key == key, &cancelled(reason)) == 0 {
-            self.broadcast(&Body::CancelKey(Cancel { key: wire_key, reason: brief(reason) }));
+            self.broadcast(&Body::CancelKey(Cancel {
+                key: wire_key,
+                reason: brief(reason),
+            }));
         }
         Ok(())
     }
 
     pub(crate) fn end_session(&mut self, session: crate::Session, reason: &str) -> Result<()> {
         let key = round_key(Key::new(session.number(), 0, 0).with_origin(session.origin()))?;
-        self.abort_where(|query| query.key.session() == Some(session), &cancelled(reason));
-        self.broadcast(&Body::EndSession(Cancel { key, reason: brief(reason) }));
+        self.abort_where(
+            |query| query.key.session() == Some(session),
+            &cancelled(reason),
+        );
+        self.broadcast(&Body::EndSession(Cancel {
+            key,
+            reason: brief(reason),
+        }));
         Ok(())
     }
 
@@ -176,7 +199,10 @@ impl Dispatcher {
 
     /// A host that has not answered [`Self::close`] yet.
     pub(crate) fn unanswered_goodbye(&self) -> Option<&str> {
-        self.hosts.iter().find(|host| host.awaits_goodbye).map(|host| host.name.as_str())
+        self.hosts
+            .iter()
+            .find(|host| host.awaits_goodbye)
+            .map(|host| host.name.as_str())
     }
 
     fn next_id(&mut self) -> u64 {
@@ -186,8 +212,12 @@ impl Dispatcher {
 }
 
 fn round_key(key: Key) -> Result<WireKey> {
-    WireKey::new(key)
-        .ok_or_else(|| error!(InvalidInput, "{key} is a digest; a round needs session.query.round"))
+    WireKey::new(key).ok_or_else(|| {
+        error!(
+            InvalidInput,
+            "{key} is a digest; a round needs session.query.round"
+        )
+    })
 }
 
 fn cancelled(reason: &str) -> Error {

@@ -71,7 +71,10 @@ pub(super) fn open(queries: &mut HashMap<QueryId, Query>, id: QueryId) -> Option
 impl Dispatcher {
     pub(super) fn on_report(&mut self, host: Host, report: Report) {
         let id = report.query;
-        let Some(query) = self.queries.get_mut(&id).filter(|query| query.contacted.contains(&host))
+        let Some(query) = self
+            .queries
+            .get_mut(&id)
+            .filter(|query| query.contacted.contains(&host))
         else {
             return;
         };
@@ -97,7 +100,11 @@ impl Dispatcher {
                 .and_then(|query| query.schedule.awaited(group, host, ending.position));
             let Some(task) = awaited else { continue };
             let malformed = || Ending::Failed(error!(Protocol, "its outcome is malformed").into());
-            self.on_ending(id, task, Ending::decode(&ending.record).unwrap_or_else(malformed));
+            self.on_ending(
+                id,
+                task,
+                Ending::decode(&ending.record).unwrap_or_else(malformed),
+            );
         }
         if let Some(query) = open(&mut self.queries, id).filter(|_| report.is_last) {
             query.schedule.close_part(group, host);
@@ -133,13 +140,15 @@ impl Dispatcher {
         let (is_consequence, outcome) =
             (failure.is_consequence, &query.schedule.tasks[task].outcome);
         let error = match outcome.host.zip(outcome.worker) {
-            None => {
-                Error::of_task(format_args!("stage {} in the coordinator", outcome.stage), failure)
-            }
-            Some((host, worker)) => {
-                Error::of_task(format_args!("stage {} on worker {worker}", outcome.stage), failure)
-                    .on_host(&self.hosts[host.index].name)
-            }
+            None => Error::of_task(
+                format_args!("stage {} in the coordinator", outcome.stage),
+                failure,
+            ),
+            Some((host, worker)) => Error::of_task(
+                format_args!("stage {} on worker {worker}", outcome.stage),
+                failure,
+            )
+            .on_host(&self.hosts[host.index].name),
         };
         if !is_consequence {
             return self.abort(id, error);
@@ -147,7 +156,9 @@ impl Dispatcher {
         // Nothing more may start, and the query can no longer succeed.
         query.schedule.halt();
         query.schedule.end_task(task);
-        query.suspect.get_or_insert((error, Instant::now() + CAUSE_GRACE));
+        query
+            .suspect
+            .get_or_insert((error, Instant::now() + CAUSE_GRACE));
         self.set_timer(id);
     }
 
@@ -161,7 +172,11 @@ impl Dispatcher {
     }
 
     pub(super) fn conclude_if_complete(&mut self, id: QueryId) {
-        let Some(query) = self.queries.get_mut(&id).filter(|query| query.result.is_none()) else {
+        let Some(query) = self
+            .queries
+            .get_mut(&id)
+            .filter(|query| query.result.is_none())
+        else {
             return;
         };
         if !query.schedule.is_complete() || !query.unpublished.is_empty() {
@@ -203,14 +218,19 @@ impl Dispatcher {
 
     /// Returns how many open queries there were to abort.
     pub(super) fn abort_where(&mut self, wanted: impl Fn(&Query) -> bool, error: &Error) -> usize {
-        let open = self.queries.iter().filter(|(_, query)| query.is_open() && wanted(query));
+        let open = self
+            .queries
+            .iter()
+            .filter(|(_, query)| query.is_open() && wanted(query));
         let ids: Vec<_> = open.map(|(id, _)| *id).collect();
         ids.iter().for_each(|id| self.abort(*id, error.clone()));
         ids.len()
     }
 
     pub(super) fn shut(&mut self, id: QueryId, how: How, reason: &str) {
-        let Some(query) = open(&mut self.queries, id) else { return };
+        let Some(query) = open(&mut self.queries, id) else {
+            return;
+        };
         let (_plan, plan_id) = (query.plan.take(), query.plan_id);
         for host in std::mem::take(&mut query.contacted) {
             self.release_plan(host.index, plan_id);
@@ -225,7 +245,9 @@ impl Dispatcher {
     }
 
     pub(super) fn set_timer(&mut self, id: QueryId) {
-        let Some(query) = self.queries.get_mut(&id) else { return };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return;
+        };
         let due = query
             .deadline
             .instant()
@@ -242,21 +264,34 @@ impl Dispatcher {
     }
 
     pub(super) fn on_timer(&mut self, id: QueryId) {
-        let Some(query) = self.queries.get_mut(&id) else { return };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return;
+        };
         let task = query.schedule.outstanding().next();
-        let (what, late) = match (query.delays.first_key_value(), query.unpublished.first(), task) {
+        let (what, late) = match (
+            query.delays.first_key_value(),
+            query.unpublished.first(),
+            task,
+        ) {
             (Some((host, lack)), ..) => (format!("for room: {lack}"), Some(*host)),
             (_, Some(host), _) => ("for the round to be published".into(), Some(*host)),
-            (.., Some(task)) => {
-                (format!("for task {} of stage {}", task.index, task.stage), task.host)
-            }
+            (.., Some(task)) => (
+                format!("for task {} of stage {}", task.index, task.stage),
+                task.host,
+            ),
             _ => ("to be collected".into(), None),
         };
-        let mut error = error!(TimedOut, "the deadline passed while {} waited {what}", query.key);
+        let mut error = error!(
+            TimedOut,
+            "the deadline passed while {} waited {what}", query.key
+        );
         if let Some(host) = late {
             error = error.on_host(&self.hosts[host.index].name);
         }
-        let error = query.suspect.take().map_or(error, |(consequence, _)| consequence);
+        let error = query
+            .suspect
+            .take()
+            .map_or(error, |(consequence, _)| consequence);
         self.abort(id, error);
     }
 }

@@ -64,7 +64,12 @@ impl Dispatcher {
         let span = tracing::info_span!("query", key = %round.key, plan_bytes = plan.plan.size());
         let query = Query {
             key: round.key,
-            common: Message { body: None, common: Some(common) }.encode_to_vec().into(),
+            common: Message {
+                body: None,
+                common: Some(common),
+            }
+            .encode_to_vec()
+            .into(),
             plan: Some(plan),
             plan_id,
             locals_left: schedule.groups.iter().map(|group| group.local.len()).sum(),
@@ -84,7 +89,13 @@ impl Dispatcher {
             span,
         };
         let keyed = round.readers.iter().map(|(host, keep)| {
-            (*host, Start { readers: Some(readers(keep)), ..Start::default() })
+            (
+                *host,
+                Start {
+                    readers: Some(readers(keep)),
+                    ..Start::default()
+                },
+            )
         });
         self.queries.insert(id, query);
         if let Err(error) = self.start_ready(id, keyed.collect()) {
@@ -98,7 +109,9 @@ impl Dispatcher {
 
     /// Gets the plan to the hosts of later groups while the first run, so that no barrier waits for it.
     fn prepare_later_hosts(&mut self, id: QueryId) {
-        let Some(query) = self.queries.get(&id) else { return };
+        let Some(query) = self.queries.get(&id) else {
+            return;
+        };
         let later: Vec<_> = query
             .schedule
             .hosts
@@ -106,7 +119,9 @@ impl Dispatcher {
             .filter(|host| !query.contacted.contains(host))
             .copied()
             .collect();
-        later.into_iter().for_each(|host| self.send_start(id, host, Start::default()));
+        later
+            .into_iter()
+            .for_each(|host| self.send_start(id, host, Start::default()));
     }
 
     /// Sends `starts`, and those of every group that has become ready. After an error nothing has
@@ -116,7 +131,9 @@ impl Dispatcher {
         id: QueryId,
         mut starts: Vec<(Host, Start)>,
     ) -> Result<()> {
-        let Some(query) = self.queries.get_mut(&id) else { return Ok(()) };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return Ok(());
+        };
         for number in query.schedule.start_ready()? {
             tracing::debug!(parent: &query.span, group = number, "starting");
             let group = &query.schedule.groups[number];
@@ -127,7 +144,12 @@ impl Dispatcher {
             for (host, part) in &group.parts {
                 let task = |task: &usize| {
                     let task = &query.schedule.tasks[*task];
-                    let crate::Outcome { stage, index, worker, .. } = task.outcome;
+                    let crate::Outcome {
+                        stage,
+                        index,
+                        worker,
+                        ..
+                    } = task.outcome;
                     message::Task {
                         stage: stage.0,
                         index,
@@ -138,13 +160,21 @@ impl Dispatcher {
                     }
                 };
                 let tasks = part.tasks.iter().map(task).collect();
-                starts
-                    .push((*host, Start { group: Some(number as u32), tasks, ..Start::default() }));
+                starts.push((
+                    *host,
+                    Start {
+                        group: Some(number as u32),
+                        tasks,
+                        ..Start::default()
+                    },
+                ));
             }
         }
         // The margin covers the fields that `send_start` fills in.
-        let size =
-            starts.iter().map(|(_, start)| start.encoded_len() + query.common.len() + 64).max();
+        let size = starts
+            .iter()
+            .map(|(_, start)| start.encoded_len() + query.common.len() + 64)
+            .max();
         if let Some(size) = size.filter(|size| *size > MAX_CONTROL_BYTES) {
             return Err(error!(
                 TooLarge,
@@ -152,15 +182,22 @@ impl Dispatcher {
                  move what is large from parameters or task parameters into the plan"
             ));
         }
-        starts.into_iter().for_each(|(host, start)| self.send_start(id, host, start));
+        starts
+            .into_iter()
+            .for_each(|(host, start)| self.send_start(id, host, start));
         Ok(())
     }
 
     fn send_start(&mut self, id: QueryId, host: Host, mut start: Start) {
-        let Some(query) = self.queries.get_mut(&id) else { return };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return;
+        };
         start.query = id;
-        start.host =
-            query.schedule.hosts.binary_search(&host).map_or(u32::MAX, |position| position as u32);
+        start.host = query
+            .schedule
+            .hosts
+            .binary_search(&host)
+            .map_or(u32::MAX, |position| position as u32);
         start.remaining_us = query.deadline.remaining().map(micros);
         let mut common = Bytes::new();
         if let Some(plan) = query.plan.clone().filter(|_| query.contacted.insert(host)) {
@@ -168,14 +205,22 @@ impl Dispatcher {
             common = query.common.clone();
             start.plan_follows = self.need_plan(host.index, plan_id, &plan);
         }
-        self.outbox(host.index)
-            .send_with(&Message { body: Some(Body::Start(start)), common: None }, common);
+        self.outbox(host.index).send_with(
+            &Message {
+                body: Some(Body::Start(start)),
+                common: None,
+            },
+            common,
+        );
     }
 }
 
 fn schedule(plan: &WirePlan, round: &mut Round) -> Result<Schedule> {
     round.mistake.take().map_or(Ok(()), Err)?;
-    let (view, placed) = (plan.plan.view(), Vec::from_iter(round.placement.keys().copied()));
+    let (view, placed) = (
+        plan.plan.view(),
+        Vec::from_iter(round.placement.keys().copied()),
+    );
     let stages = view.stage_count()?;
     if let Some(stage) = placed.last().filter(|stage| stage.0 as usize >= stages) {
         let noun = if stages == 1 { "stage" } else { "stages" };
@@ -191,10 +236,16 @@ fn schedule(plan: &WirePlan, round: &mut Round) -> Result<Schedule> {
         ));
     }
     if placed.is_empty() && round.readers.is_empty() {
-        return Err(error!(InvalidInput, "the round is empty; place a stage, or give it readers"));
+        return Err(error!(
+            InvalidInput,
+            "the round is empty; place a stage, or give it readers"
+        ));
     }
     let is_stray = |(stage, index): &&(_, u32)| {
-        round.placement.get(stage).is_none_or(|places| places.len() <= *index as usize)
+        round
+            .placement
+            .get(stage)
+            .is_none_or(|places| places.len() <= *index as usize)
     };
     if let Some((stage, index)) = round.task_params.keys().find(is_stray) {
         return Err(error!(
@@ -202,7 +253,10 @@ fn schedule(plan: &WirePlan, round: &mut Round) -> Result<Schedule> {
             "the round has bytes for task {index} of stage {stage}, which is not placed"
         ));
     }
-    round.readers.values().try_for_each(|keep| keep.validate(usize::MAX))?;
+    round
+        .readers
+        .values()
+        .try_for_each(|keep| keep.validate(usize::MAX))?;
     if round.queue {
         refuse_waiting_for_itself(plan, round, &placed)?;
     }
@@ -218,7 +272,11 @@ fn schedule(plan: &WirePlan, round: &mut Round) -> Result<Schedule> {
 fn refuse_waiting_for_itself(plan: &WirePlan, round: &Round, placed: &[StageId]) -> Result<()> {
     let mut edges = plan.plan.view().edges()?;
     edges.retain(|(.., kind)| *kind != Edge::Materialized);
-    for stages in Groups::staged(placed, &edges)?.stages.iter().filter(|stages| stages.len() > 1) {
+    for stages in Groups::staged(placed, &edges)?
+        .stages
+        .iter()
+        .filter(|stages| stages.len() > 1)
+    {
         let mut given = HashMap::new();
         for stage in stages {
             for place @ (_, worker) in round.placement[stage].iter().flatten() {

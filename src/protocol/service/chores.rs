@@ -22,7 +22,8 @@ impl Service {
         while let Some(chore) = self.chores.front() {
             let done = match chore {
                 Chore::Verdict(key, cause, reason) => {
-                    self.writer.condemn(*key, *cause, reason, LOCK_PATIENCE.into())
+                    self.writer
+                        .condemn(*key, *cause, reason, LOCK_PATIENCE.into())
                 }
                 Chore::EndSession(session, reason) => {
                     self.writer.end_session(*session, reason, LOCK_PATIENCE)

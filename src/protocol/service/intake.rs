@@ -40,7 +40,11 @@ enum Place {
 
 impl Place {
     fn of(is_overflow: bool) -> Self {
-        if is_overflow { Self::Overflow } else { Self::Arena }
+        if is_overflow {
+            Self::Overflow
+        } else {
+            Self::Arena
+        }
     }
 }
 
@@ -111,7 +115,9 @@ impl Service {
 
     /// Undoes a query's part of [`Self::use_plan`], after the query has been removed.
     pub(super) fn unuse_plan(&mut self, digest: Digest) {
-        let Some(plan) = self.plans.get_mut(&digest) else { return };
+        let Some(plan) = self.plans.get_mut(&digest) else {
+            return;
+        };
         plan.queries -= 1;
         // A coordinator stops sending a plan when its last query for it ends.
         if let State::Arriving(transfer) = &plan.state
@@ -129,8 +135,10 @@ impl Service {
     }
 
     pub(super) fn forget_plan(&mut self, peer: Peer, id: u64) {
-        let Some(digest) =
-            self.peers.get_mut(&peer).and_then(|connection| connection.plans.remove(&id))
+        let Some(digest) = self
+            .peers
+            .get_mut(&peer)
+            .and_then(|connection| connection.plans.remove(&id))
         else {
             return;
         };
@@ -139,7 +147,11 @@ impl Service {
     }
 
     fn drop_if_unwanted(&mut self, digest: Digest) {
-        if self.plans.get(&digest).is_some_and(|plan| plan.leases + plan.queries == 0) {
+        if self
+            .plans
+            .get(&digest)
+            .is_some_and(|plan| plan.leases + plan.queries == 0)
+        {
             self.evict(digest);
             self.plans.remove(&digest);
         }
@@ -151,7 +163,10 @@ impl Service {
             && let State::Present(entry) = std::mem::replace(&mut plan.state, State::Absent)
         {
             self.idle_plans.remove(plan);
-            self.writer.attachment.segment.close_if_open(entry, Cause::LeaseEnded);
+            self.writer
+                .attachment
+                .segment
+                .close_if_open(entry, Cause::LeaseEnded);
         }
     }
 
@@ -208,7 +223,11 @@ impl Service {
                     .oldest(Place::Arena)
                     .filter(|_| self.writer.attachment.segment.lacks_entries())
             };
-            match self.idle_plans.oldest(Place::of(request.may_overflow)).or_else(for_its_entry) {
+            match self
+                .idle_plans
+                .oldest(Place::of(request.may_overflow))
+                .or_else(for_its_entry)
+            {
                 Some(digest) => {
                     tracing::debug!(bytes = self.plans[&digest].len, "evicting an idle plan");
                     self.evict(digest);
@@ -226,7 +245,10 @@ impl Service {
         header: Header,
         source: &mut impl Read,
     ) -> Result<bool> {
-        let Some(connection) = self.peers.get_mut(&peer).filter(|connection| connection.greeted)
+        let Some(connection) = self
+            .peers
+            .get_mut(&peer)
+            .filter(|connection| connection.greeted)
         else {
             return Err(error!(Protocol, "the peer did not begin with a greeting"));
         };
@@ -241,7 +263,9 @@ impl Service {
             }
         });
         // A transfer that began in the middle of this chunk has not got its first bytes.
-        let identity = wanted.as_ref().map(|(digest, transfer)| (*digest, transfer.serial));
+        let identity = wanted
+            .as_ref()
+            .map(|(digest, transfer)| (*digest, transfer.serial));
         if connection.reader.is_at_body_start() {
             connection.transfer = identity;
         }
@@ -258,7 +282,9 @@ impl Service {
             }
             true
         } else {
-            let Some(body) = connection.reader.body(source, header.len)? else { return Ok(false) };
+            let Some(body) = connection.reader.body(source, header.len)? else {
+                return Ok(false);
+            };
             header.kind == Kind::Lz4Chunk
                 && lz4_flex::block::decompress_into(&body, target).is_ok_and(|got| got == len)
         };
@@ -273,7 +299,9 @@ impl Service {
     }
 
     fn end_transfer(&mut self, peer: Peer, digest: Digest, is_whole: bool) {
-        let Some(plan) = self.plans.get_mut(&digest) else { return };
+        let Some(plan) = self.plans.get_mut(&digest) else {
+            return;
+        };
         let State::Arriving(transfer) = std::mem::replace(&mut plan.state, State::Absent) else {
             return;
         };
@@ -299,7 +327,11 @@ impl Service {
     /// Other coordinators' queries for the same plan go on, and are asked for their own copies.
     fn fail_senders_queries(&mut self, peer: Peer, digest: Digest, error: &Error) {
         let is_its = |id: &&QueryId| {
-            id.0 == peer && self.queries.get(id).is_some_and(|query| query.digest == digest)
+            id.0 == peer
+                && self
+                    .queries
+                    .get(id)
+                    .is_some_and(|query| query.digest == digest)
         };
         let ids: Vec<_> = self.waiting.iter().filter(is_its).copied().collect();
         ids.into_iter().for_each(|id| self.fail(id, error));

@@ -78,7 +78,9 @@ impl ServiceBuilder {
     /// Where this host's mailboxes go. Workers must see it under the same path. Without one,
     /// queries that need mailboxes fail. Services may share it, and each sweeps what dead ones left.
     pub fn mailbox_dir(self, dir: impl Into<PathBuf>) -> Self {
-        Self { mailbox_dir: Some(dir.into()) }
+        Self {
+            mailbox_dir: Some(dir.into()),
+        }
     }
 
     /// Attaches to `store` as its [owner](Writer::own_store).
@@ -220,7 +222,9 @@ impl Service {
     /// Whether bytes are waiting for `peer`. After a [`transmit`](Self::transmit) that returned 0,
     /// it means that the sink would block: transmit again when it is writable.
     pub fn has_output(&self, peer: Peer) -> bool {
-        self.peers.get(&peer).is_some_and(|connection| connection.outbox.len() != 0)
+        self.peers
+            .get(&peer)
+            .is_some_and(|connection| connection.outbox.len() != 0)
     }
 
     /// Does all that can be done now, and returns the longest time until the next call.
@@ -250,7 +254,13 @@ impl Service {
     /// Counters and table sizes.
     pub fn stats(&self) -> ServiceStats {
         let (peers, queries, plans) = (self.peers.len(), self.queries.len(), self.plans.len());
-        ServiceStats { peers, queries, plans, tasks: self.tasks.len(), ..self.stats }
+        ServiceStats {
+            peers,
+            queries,
+            plans,
+            tasks: self.tasks.len(),
+            ..self.stats
+        }
     }
 
     pub(crate) fn step_without_clearing(&mut self) -> Result<Duration> {
@@ -296,7 +306,9 @@ impl Service {
 
     fn read_frame(&mut self, peer: Peer, source: &mut impl Read) -> Result<bool> {
         let connection = self.connection(peer)?;
-        let Some(header) = connection.reader.header(source)? else { return Ok(false) };
+        let Some(header) = connection.reader.header(source)? else {
+            return Ok(false);
+        };
         if connection.outbox.parts() >= MAX_UNREAD_MESSAGES {
             return Err(error!(
                 Protocol,
@@ -325,9 +337,11 @@ impl Service {
             }
             (true, Some(Body::Renew(renew))) => self.on_renew(peer, renew),
             (true, Some(Body::Forget(plan))) => self.forget_plan(peer, plan),
-            (true, Some(Body::CancelKey(cancel))) => {
-                self.chore(Chore::Verdict(cancel.key.get(), Cause::Cancelled, cancel.reason))
-            }
+            (true, Some(Body::CancelKey(cancel))) => self.chore(Chore::Verdict(
+                cancel.key.get(),
+                Cause::Cancelled,
+                cancel.reason,
+            )),
             (true, Some(Body::EndSession(cancel))) => {
                 self.end_session(cancel.key.session(), cancel.reason)
             }
@@ -362,11 +376,20 @@ impl Service {
 
     /// Lets go of everything that `peer` has here.
     fn dismiss(&mut self, peer: Peer, reason: &str) {
-        let queries: Vec<_> =
-            self.queries.keys().filter(|(owner, _)| *owner == peer).copied().collect();
-        queries.into_iter().for_each(|query| self.stop(query, How::Cancel, reason));
-        let plans =
-            self.peers.get(&peer).into_iter().flat_map(|connection| connection.plans.keys());
+        let queries: Vec<_> = self
+            .queries
+            .keys()
+            .filter(|(owner, _)| *owner == peer)
+            .copied()
+            .collect();
+        queries
+            .into_iter()
+            .for_each(|query| self.stop(query, How::Cancel, reason));
+        let plans = self
+            .peers
+            .get(&peer)
+            .into_iter()
+            .flat_map(|connection| connection.plans.keys());
         plans
             .copied()
             .collect::<Vec<_>>()
@@ -376,7 +399,9 @@ impl Service {
 
     fn connection(&mut self, peer: Peer) -> Result<&mut Connection> {
         self.writer.attachment.check_process()?;
-        self.peers.get_mut(&peer).ok_or_else(|| error!(NotFound, "that peer is not connected"))
+        self.peers
+            .get_mut(&peer)
+            .ok_or_else(|| error!(NotFound, "that peer is not connected"))
     }
 
     fn send(&mut self, peer: Peer, body: Body) {
@@ -413,7 +438,9 @@ impl Drop for Service {
     fn drop(&mut self) {
         if !self.writer.attachment.is_inherited() {
             let peers: Vec<_> = self.peers.keys().copied().collect();
-            peers.into_iter().for_each(|peer| self.dismiss(peer, "this host's writer shut down"));
+            peers
+                .into_iter()
+                .for_each(|peer| self.dismiss(peer, "this host's writer shut down"));
         }
     }
 }

@@ -63,7 +63,10 @@ impl Query {
             tasks,
         )?;
         let (key, keep) = match start.group {
-            Some(group) => (self.key.for_group(group), Keep::tasks(start.tasks.len() as u32)),
+            Some(group) => (
+                self.key.for_group(group),
+                Keep::tasks(start.tasks.len() as u32),
+            ),
             None => (self.key, keep(start.readers.clone().unwrap_or_default())),
         };
         Ok(EncodedRound { key, keep, bytes })
@@ -131,8 +134,13 @@ impl Service {
             dir,
         };
         self.keys.insert(key, id);
-        self.tickets
-            .extend(query.common.mailboxes.as_ref().map(|mailboxes| (mailboxes.ticket, id)));
+        self.tickets.extend(
+            query
+                .common
+                .mailboxes
+                .as_ref()
+                .map(|mailboxes| (mailboxes.ticket, id)),
+        );
         self.queries.insert(id, query);
         Ok(())
     }
@@ -146,18 +154,30 @@ impl Service {
         }
         let segment = &self.writer.attachment.segment;
         segment.check_unused(key)?;
-        start.group.map(|group| segment.check_unused(key.for_group(group))).transpose()?;
+        start
+            .group
+            .map(|group| segment.check_unused(key.for_group(group)))
+            .transpose()?;
         if self.keys.contains_key(&key) {
             return Err(error!(
                 AlreadyExists,
                 "duplicate key: {key} is running already; choose a new query or round"
             ));
         }
-        let Some(mailboxes) = &common.mailboxes else { return Ok(None) };
-        let no_dir = || {
-            error!(InvalidInput, "the query needs mailboxes; give the writer a mailbox directory")
+        let Some(mailboxes) = &common.mailboxes else {
+            return Ok(None);
         };
-        self.spool.as_ref().ok_or_else(no_dir)?.query(mailboxes.ticket).map(Some)
+        let no_dir = || {
+            error!(
+                InvalidInput,
+                "the query needs mailboxes; give the writer a mailbox directory"
+            )
+        };
+        self.spool
+            .as_ref()
+            .ok_or_else(no_dir)?
+            .query(mailboxes.ticket)
+            .map(Some)
     }
 
     pub(super) fn advance_waiting(&mut self) {
@@ -171,7 +191,11 @@ impl Service {
     /// Publishes what it can. Returns whether the query has nothing left to wait for.
     fn advance(&mut self, id: QueryId, plan_follows: bool) -> bool {
         let error = loop {
-            if self.queries.get(&id).is_none_or(|query| query.unpublished.is_empty()) {
+            if self
+                .queries
+                .get(&id)
+                .is_none_or(|query| query.unpublished.is_empty())
+            {
                 return true;
             }
             let plan = self.obtain_plan(id, plan_follows);
@@ -185,7 +209,9 @@ impl Service {
                 Err(error) => break error,
             }
         };
-        let Some(query) = self.queries.get_mut(&id) else { return true };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return true;
+        };
         match error.kind() {
             ErrorKind::TimedOut => {}
             // Someone cancelled the plan's entry under us, so it has to come again.
@@ -208,17 +234,30 @@ impl Service {
 
     /// Tells the coordinator when a wait for room begins, and when it is over.
     pub(super) fn report_delay(&mut self, id: QueryId, lack: Option<&Error>) {
-        let Some(query) = self.queries.get_mut(&id) else { return };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return;
+        };
         if std::mem::replace(&mut query.delay_reported, lack.is_some()) != lack.is_some() {
             let delay = Some(lack.map(Error::to_string).unwrap_or_default());
-            self.send(id.0, Body::Report(Report { query: id.1, delay, ..Report::default() }));
+            self.send(
+                id.0,
+                Body::Report(Report {
+                    query: id.1,
+                    delay,
+                    ..Report::default()
+                }),
+            );
         }
     }
 
     /// Publishes the query's oldest unpublished round.
     fn publish(&mut self, id: QueryId, plan: EntryRef) -> Result<()> {
-        let Some(query) = self.queries.get_mut(&id) else { return Ok(()) };
-        let Some(start) = query.unpublished.front() else { return Ok(()) };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return Ok(());
+        };
+        let Some(start) = query.unpublished.front() else {
+            return Ok(());
+        };
         if start.group.is_none() && start.readers.is_none() {
             query.unpublished.pop_front();
             return Ok(());
@@ -232,11 +271,19 @@ impl Service {
                 start.tasks.len()
             ));
         }
-        let round = query.encoded.take().map_or_else(|| query.encode(start), Ok)?;
+        let round = query
+            .encoded
+            .take()
+            .map_or_else(|| query.encode(start), Ok)?;
         let request = Request::new(round.key, round.bytes.len(), Tag::ROUND, &round.keep);
-        let reserved = self.reserve(Request { plan: Some(plan), ..request });
+        let reserved = self.reserve(Request {
+            plan: Some(plan),
+            ..request
+        });
 
-        let Some(query) = self.queries.get_mut(&id) else { return Ok(()) };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return Ok(());
+        };
         let mut reservation = match reserved {
             Ok(reservation) => reservation,
             Err(error) => {
@@ -246,7 +293,9 @@ impl Service {
         };
         reservation.append(&round.bytes)?;
         let entry = reservation.commit_entry(&self.writer.attachment)?;
-        let Some(start) = query.unpublished.pop_front() else { return Ok(()) };
+        let Some(start) = query.unpublished.pop_front() else {
+            return Ok(());
+        };
         tracing::debug!(parent: &query.span, group = start.group, tasks = start.tasks.len(), "published");
         if let Some(group) = start.group {
             // Workers that seem absent may have moved to a new store.
@@ -257,14 +306,27 @@ impl Service {
         // So may keyed readers, and nothing else would show it.
         self.writer.attachment.look_for_removal()?;
         query.keyed = Some((entry, round.keep.is_lease()));
-        self.send(id.0, Body::Report(Report { query: id.1, is_last: true, ..Report::default() }));
+        self.send(
+            id.0,
+            Body::Report(Report {
+                query: id.1,
+                is_last: true,
+                ..Report::default()
+            }),
+        );
         Ok(())
     }
 
     /// The directory of the open query whose ticket this is.
     #[cfg(feature = "net")]
     pub(crate) fn mailbox_dir(&self, ticket: u64) -> Option<&std::path::Path> {
-        Some(self.queries.get(self.tickets.get(&ticket)?)?.dir.as_ref()?.path())
+        Some(
+            self.queries
+                .get(self.tickets.get(&ticket)?)?
+                .dir
+                .as_ref()?
+                .path(),
+        )
     }
 }
 

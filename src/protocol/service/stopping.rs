@@ -16,7 +16,9 @@ use crate::{Error, ErrorKind};
 
 impl Service {
     pub(super) fn fail(&mut self, id: QueryId, error: &Error) {
-        let Some(query) = self.queries.get_mut(&id) else { return };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return;
+        };
         tracing::warn!(parent: &query.span, %error, "failed");
         query.halt();
         self.report_problem(id, error);
@@ -25,12 +27,18 @@ impl Service {
     pub(super) fn report_problem(&mut self, (peer, query): QueryId, error: &Error) {
         self.send(
             peer,
-            Body::Report(Report { query, problem: Some(error.into()), ..Report::default() }),
+            Body::Report(Report {
+                query,
+                problem: Some(error.into()),
+                ..Report::default()
+            }),
         );
     }
 
     pub(super) fn stop(&mut self, id: QueryId, how: How, reason: &str) {
-        let Some(query) = self.queries.get_mut(&id) else { return };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return;
+        };
         tracing::debug!(parent: &query.span, ?how, reason, "stopping");
         let (key, keyed, unpublished) = (query.key, query.keyed, query.halt());
         let cause = match how {
@@ -52,10 +60,17 @@ impl Service {
             return unpublished.iter().for_each(|start| self.skip(id, start));
         }
 
-        let Some(query) = self.queries.remove(&id) else { return };
-        let leased = keyed.filter(|(_, is_leased)| *is_leased).map(|(entry, _)| entry);
+        let Some(query) = self.queries.remove(&id) else {
+            return;
+        };
+        let leased = keyed
+            .filter(|(_, is_leased)| *is_leased)
+            .map(|(entry, _)| entry);
         for entry in query.parts.values().map(Part::entry).chain(leased) {
-            self.writer.attachment.segment.close_if_open(entry, Cause::LeaseEnded);
+            self.writer
+                .attachment
+                .segment
+                .close_if_open(entry, Cause::LeaseEnded);
         }
         self.keys.remove(&key);
         if let Some(mailboxes) = &query.common.mailboxes {
@@ -66,7 +81,10 @@ impl Service {
 
     /// The sender has stopped its own queries, but the session may be another coordinator's.
     pub(super) fn end_session(&mut self, session: crate::Session, reason: String) {
-        let running = self.keys.iter().filter(|(key, _)| key.session() == Some(session));
+        let running = self
+            .keys
+            .iter()
+            .filter(|(key, _)| key.session() == Some(session));
         for id in running.map(|(_, id)| *id).collect::<Vec<_>>() {
             self.fail(id, &error!(Cancelled, "{reason}"));
             self.stop(id, How::Cancel, &reason);
@@ -85,9 +103,10 @@ impl Service {
     pub(super) fn inspect_queries(&mut self) {
         let segment = &self.writer.attachment.segment;
         let trouble = |(id, query): (&QueryId, &Query)| match query.deadline.remaining() {
-            Some(Duration::ZERO) => {
-                Some((*id, error!(TimedOut, "the deadline of {} passed", query.key)))
-            }
+            Some(Duration::ZERO) => Some((
+                *id,
+                error!(TimedOut, "the deadline of {} passed", query.key),
+            )),
             _ if query.halted => None,
             _ => Some((*id, segment.verdict(query.key)?)),
         };

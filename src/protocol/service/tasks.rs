@@ -32,7 +32,13 @@ impl Part {
     fn take_report(&mut self, query: u64, group: u32) -> Report {
         self.unsent_bytes = 0;
         let (endings, is_last) = (std::mem::take(&mut self.unsent), self.outstanding == 0);
-        Report { query, group: Some(group), endings, is_last, ..Report::default() }
+        Report {
+            query,
+            group: Some(group),
+            endings,
+            is_last,
+            ..Report::default()
+        }
     }
 }
 
@@ -68,7 +74,9 @@ impl Service {
         entry: EntryRef,
         tasks: &[message::Task],
     ) -> Result<()> {
-        let Some(query) = self.queries.get_mut(&id) else { return Ok(()) };
+        let Some(query) = self.queries.get_mut(&id) else {
+            return Ok(());
+        };
         let part = Part {
             entry,
             outstanding: tasks.len(),
@@ -77,13 +85,25 @@ impl Service {
             unsent_bytes: 0,
         };
         let part = query.parts.entry(group).insert_entry(part).into_mut();
-        let Tasks { assigned, queued, directory } = &mut self.tasks;
+        let Tasks {
+            assigned,
+            queued,
+            directory,
+        } = &mut self.tasks;
         let (first, mut result) = (assigned.len(), Ok(()));
         for (position, &message::Task { worker, stage, .. }) in (0..).zip(tasks) {
-            let task = Task { query: id, group, entry, position };
+            let task = Task {
+                query: id,
+                group,
+                entry,
+                position,
+            };
             let attempt = match queued.contains_key(&worker) {
                 true => Err(Refusal::Busy),
-                false => self.writer.attachment.assign(directory, worker, entry, position),
+                false => self
+                    .writer
+                    .attachment
+                    .assign(directory, worker, entry, position),
             };
             match attempt {
                 Ok(assignment) => assigned.push((task, assignment)),
@@ -114,11 +134,17 @@ impl Service {
     }
 
     pub(super) fn assign_queued(&mut self) {
-        let Tasks { assigned, queued, directory } = &mut self.tasks;
+        let Tasks {
+            assigned,
+            queued,
+            directory,
+        } = &mut self.tasks;
         queued.retain(|worker, backlog| {
             if let Some((_, &task)) = backlog.first_key_value()
                 && let Ok(assignment) =
-                    self.writer.attachment.assign(directory, *worker, task.entry, task.position)
+                    self.writer
+                        .attachment
+                        .assign(directory, *worker, task.entry, task.position)
             {
                 self.writer.attachment.wake_assigned([&assignment]);
                 assigned.push((task, assignment));
@@ -151,15 +177,21 @@ impl Service {
             (part.outstanding.min(fewest), all + part.outstanding)
         });
         // Otherwise some task has outlived its query.
-        if all == self.tasks.assigned.len() { fewest } else { 1 }
+        if all == self.tasks.assigned.len() {
+            fewest
+        } else {
+            1
+        }
     }
 
     /// Returns whether there were any.
     pub(crate) fn collect_outcomes(&mut self) -> bool {
         let (before, mut next) = (self.tasks.assigned.len(), 0);
         while let Some((task, assignment)) = self.tasks.assigned.get(next) {
-            let Some(collected) =
-                self.writer.attachment.collect(assignment, MAX_RECORD_BYTES as u64)
+            let Some(collected) = self
+                .writer
+                .attachment
+                .collect(assignment, MAX_RECORD_BYTES as u64)
             else {
                 next += 1;
                 continue;
@@ -181,16 +213,27 @@ impl Service {
 
     /// Withdraws a query's tasks that have not started, and tells the others to stop.
     pub(super) fn stop_tasks(&mut self, id: QueryId, gracefully: bool) {
-        let Some(query) = self.queries.get(&id).filter(|query| !query.parts.is_empty()) else {
+        let Some(query) = self
+            .queries
+            .get(&id)
+            .filter(|query| !query.parts.is_empty())
+        else {
             return;
         };
         let (attachment, mut withdrawn) = (&self.writer.attachment, Vec::new());
         let is_withdrawn = |(task, assignment): &mut (Task, _)| {
             task.query == id && attachment.stop_task(assignment, gracefully)
         };
-        withdrawn.extend(self.tasks.assigned.extract_if(.., is_withdrawn).map(|(task, _)| task));
+        withdrawn.extend(
+            self.tasks
+                .assigned
+                .extract_if(.., is_withdrawn)
+                .map(|(task, _)| task),
+        );
         for (worker, turn) in query.parts.values().flat_map(|part| &part.queued) {
-            let Some(backlog) = self.tasks.queued.get_mut(worker) else { continue };
+            let Some(backlog) = self.tasks.queued.get_mut(worker) else {
+                continue;
+            };
             withdrawn.extend(backlog.remove(turn));
             if backlog.is_empty() {
                 self.tasks.queued.remove(worker);
@@ -204,8 +247,10 @@ impl Service {
 
     /// Answers a `Start` that will never be published, because its query is finishing.
     pub(super) fn skip(&mut self, (peer, query): QueryId, start: &Start) {
-        let endings = (0..start.tasks.len() as u32)
-            .map(|position| TaskEnding { position, record: Ending::Skipped.encode() });
+        let endings = (0..start.tasks.len() as u32).map(|position| TaskEnding {
+            position,
+            record: Ending::Skipped.encode(),
+        });
         let report = Report {
             query,
             group: start.group,
@@ -217,16 +262,26 @@ impl Service {
     }
 
     fn record(&mut self, task: Task, record: Vec<u8>) {
-        let Some(parts) = self.queries.get_mut(&task.query).map(|query| &mut query.parts) else {
+        let Some(parts) = self
+            .queries
+            .get_mut(&task.query)
+            .map(|query| &mut query.parts)
+        else {
             return;
         };
-        let Some(part) = parts.get_mut(&task.group).filter(|part| part.entry == task.entry) else {
+        let Some(part) = parts
+            .get_mut(&task.group)
+            .filter(|part| part.entry == task.entry)
+        else {
             return;
         };
         let is_urgent = Ending::is_failure(&record);
         part.outstanding -= 1;
         part.unsent_bytes += record.len();
-        part.unsent.push(TaskEnding { position: task.position, record });
+        part.unsent.push(TaskEnding {
+            position: task.position,
+            record,
+        });
         let is_last = part.outstanding == 0;
         if !(is_last || is_urgent || part.unsent_bytes >= BATCH_BYTES) {
             return;
@@ -234,7 +289,10 @@ impl Service {
         let report = part.take_report(task.query.1, task.group);
         if is_last {
             // A worker that died before it started has left its claim behind.
-            self.writer.attachment.segment.close_if_open(task.entry, Cause::Consumed);
+            self.writer
+                .attachment
+                .segment
+                .close_if_open(task.entry, Cause::Consumed);
             parts.remove(&task.group);
         }
         self.send(task.query.0, Body::Report(report));
@@ -244,9 +302,14 @@ impl Service {
     pub(super) fn report_unsent(&mut self) {
         let mut reports = Vec::new();
         for (&(peer, number), query) in &mut self.queries {
-            let parts = query.parts.iter_mut().filter(|(_, part)| !part.unsent.is_empty());
+            let parts = query
+                .parts
+                .iter_mut()
+                .filter(|(_, part)| !part.unsent.is_empty());
             reports.extend(parts.map(|(group, part)| (peer, part.take_report(number, *group))));
         }
-        reports.into_iter().for_each(|(peer, report)| self.send(peer, Body::Report(report)));
+        reports
+            .into_iter()
+            .for_each(|(peer, report)| self.send(peer, Body::Report(report)));
     }
 }

@@ -36,7 +36,9 @@ impl Attachment {
         if !directory.get(&worker).is_some_and(is_there) {
             directory.clear();
             directory.extend(
-                segment.used_slots().filter_map(|slot| Some((segment.worker_in(slot)?.0, slot))),
+                segment
+                    .used_slots()
+                    .filter_map(|slot| Some((segment.worker_in(slot)?.0, slot))),
             );
         }
         let slot = *directory.get(&worker).ok_or(Refusal::Absent)?;
@@ -57,7 +59,10 @@ impl Attachment {
         crash_point!("inbox.filled");
         // If the worker has left meanwhile, the task is lost as if it had left a moment later.
         segment.change_inbox(slot, |word| {
-            Some(with_phase(word, if word & OPEN == 0 { LOST } else { ASSIGNED }))
+            Some(with_phase(
+                word,
+                if word & OPEN == 0 { LOST } else { ASSIGNED },
+            ))
         });
         crash_point!("inbox.assigned");
         Ok(Assignment { slot })
@@ -65,7 +70,10 @@ impl Attachment {
 
     /// Wakes the workers that have just been given these tasks.
     pub(crate) fn wake_assigned<'a>(&self, assignments: impl IntoIterator<Item = &'a Assignment>) {
-        let mut slots: Vec<_> = assignments.into_iter().map(|assignment| assignment.slot).collect();
+        let mut slots: Vec<_> = assignments
+            .into_iter()
+            .map(|assignment| assignment.slot)
+            .collect();
         slots.sort_unstable();
         self.segment.wake_workers(slots);
     }
@@ -73,7 +81,9 @@ impl Attachment {
     /// Arms the doorbell for the next failure, or for this many more successes. Look afterwards.
     pub(crate) fn await_outcomes(&self, quorum: usize) {
         // Relaxed: ordered by the fence in `arm`.
-        self.segment.slots[self.slot].quorum.store(quorum as u32, Relaxed);
+        self.segment.slots[self.slot]
+            .quorum
+            .store(quorum as u32, Relaxed);
         crash_point!("quorum.set");
         self.arm(None);
     }
@@ -96,7 +106,10 @@ impl Attachment {
     fn read_outcome(&self, slot: usize, max_bytes: u64) -> Result<Vec<u8>> {
         // Relaxed: published by DONE.
         let inbox = &self.segment.inboxes[slot];
-        let (offset, len) = (inbox.outcome_offset.load(Relaxed), inbox.outcome_len.load(Relaxed));
+        let (offset, len) = (
+            inbox.outcome_offset.load(Relaxed),
+            inbox.outcome_len.load(Relaxed),
+        );
         if len <= INLINE_OUTCOME_BYTES as u64 {
             return Ok(load_bytes(inbox.outcome.as_flattened(), len));
         }
@@ -117,11 +130,13 @@ impl Attachment {
     /// Withdraws the task if the worker has not started it, and returns true; that frees the
     /// inbox. Otherwise tells the worker to stop, and the ending is still to be collected.
     pub(crate) fn stop_task(&self, assignment: &Assignment, gracefully: bool) -> bool {
-        let before = self.segment.change_inbox(assignment.slot, |word| match word & PHASE {
-            ASSIGNED => Some(idle(word)),
-            RUNNING => Some(word | if gracefully { FINISH } else { CANCEL }),
-            _ => None,
-        });
+        let before = self
+            .segment
+            .change_inbox(assignment.slot, |word| match word & PHASE {
+                ASSIGNED => Some(idle(word)),
+                RUNNING => Some(word | if gracefully { FINISH } else { CANCEL }),
+                _ => None,
+            });
         crash_point!("inbox.stopped");
         self.segment.wake_worker(assignment.slot);
         before.is_some_and(|word| word & PHASE == ASSIGNED)

@@ -9,7 +9,10 @@ fn one_claim_goes_to_exactly_one_of_two_readers() {
         let (a, b) = (w.reader(None), w.reader(None));
         w.publish(KEY, Keep::claims(1)).unwrap();
         let got = race!(w, { w.read(&a, KEY) }, { w.read(&b, KEY) });
-        assert!(got.contains(&Ok(true)) && got.contains(&Err(Consumed)), "{got:?}");
+        assert!(
+            got.contains(&Ok(true)) && got.contains(&Err(Consumed)),
+            "{got:?}"
+        );
     });
 }
 
@@ -55,9 +58,13 @@ fn a_claim_is_taken_or_revoked_but_not_both() {
     explore(1, 3, |w| {
         let reader = w.reader(Some(1));
         w.publish(KEY, Keep::named([1])).unwrap();
-        let got =
-            race!(w, { w.read(&reader, KEY) }, { Ok(w.writer.revoke(KEY, Some(1)).unwrap()) });
-        assert!(matches!(got, [Ok(true), Ok(false)] | [Err(Consumed), Ok(true)]), "{got:?}");
+        let got = race!(w, { w.read(&reader, KEY) }, {
+            Ok(w.writer.revoke(KEY, Some(1)).unwrap())
+        });
+        assert!(
+            matches!(got, [Ok(true), Ok(false)] | [Err(Consumed), Ok(true)]),
+            "{got:?}"
+        );
     });
 }
 
@@ -76,10 +83,16 @@ fn two_threads_of_one_handle_keep_its_bit_until_both_are_done() {
 fn a_reader_sees_the_whole_of_a_publish_or_nothing() {
     explore(1, 3, |w| {
         let reader = w.reader(None);
-        let [_, got] = race!(w, { w.publish(KEY, Keep::claims(1)) }, { w.read(&reader, KEY) });
+        let [_, got] = race!(w, { w.publish(KEY, Keep::claims(1)) }, {
+            w.read(&reader, KEY)
+        });
         assert_eq!(
             w.read(&w.reader(None), KEY),
-            if got.unwrap() { Err(Consumed) } else { Ok(true) }
+            if got.unwrap() {
+                Err(Consumed)
+            } else {
+                Ok(true)
+            }
         );
     });
 }
@@ -109,12 +122,20 @@ fn the_bytes_of_a_cancelled_view_are_reused_only_after_its_release() {
 #[test]
 fn the_bytes_of_a_cancelled_reservation_are_reused_only_after_its_end() {
     explore(1, 3, |w| {
-        let mut reservation = w.store.writer().unwrap().reserve(KEY, 1, Keep::claims(1), NEVER);
+        let mut reservation = w
+            .store
+            .writer()
+            .unwrap()
+            .reserve(KEY, 1, Keep::claims(1), NEVER);
         let [got, _] = race!(
             w,
             {
                 w.fill(reservation.as_mut().unwrap(), KEY);
-                reservation.unwrap().commit().map(|()| true).map_err(|e| e.kind())
+                reservation
+                    .unwrap()
+                    .commit()
+                    .map(|()| true)
+                    .map_err(|e| e.kind())
             },
             { w.cancel(KEY).and(w.scribble()) }
         );
@@ -173,8 +194,12 @@ fn a_key_is_found_while_its_neighbour_moves_to_another_chain() {
     explore(2, 2, |w| {
         let (reader, home) = (w.reader(None), w.segment().bucket_of(KEY));
         let keys = || (2..).map(|query| Key::new(1, query, 0));
-        let neighbour = keys().find(|key| w.segment().bucket_of(*key) == home).unwrap();
-        let stranger = keys().find(|key| w.segment().bucket_of(*key) != home).unwrap();
+        let neighbour = keys()
+            .find(|key| w.segment().bucket_of(*key) == home)
+            .unwrap();
+        let stranger = keys()
+            .find(|key| w.segment().bucket_of(*key) != home)
+            .unwrap();
         w.publish(KEY, Keep::claims(1)).unwrap();
         w.cancel(neighbour).unwrap();
         let got = race!(w, { w.read(&reader, KEY) }, { w.cancel(stranger) });
@@ -188,7 +213,9 @@ fn a_round_keeps_its_plan_past_the_lease_and_its_last_reader_frees_both() {
         let reader = w.reader(None);
         let plan = w.dispatch(PLAN, Keep::plan(), None).unwrap();
         w.dispatch(KEY, Keep::claims(1), Some(plan)).unwrap();
-        let [got, _] = race!(w, { w.read(&reader, KEY) }, { w.end_lease(PLAN).and(w.scribble()) });
+        let [got, _] = race!(w, { w.read(&reader, KEY) }, {
+            w.end_lease(PLAN).and(w.scribble())
+        });
         assert_eq!(got, Ok(true));
     });
 }
@@ -197,9 +224,11 @@ fn a_round_keeps_its_plan_past_the_lease_and_its_last_reader_frees_both() {
 fn a_round_that_races_the_end_of_the_lease_has_its_plan_or_is_refused() {
     explore(2, 3, |w| {
         let plan = w.dispatch(PLAN, Keep::plan(), None).unwrap();
-        let [got, _] = race!(w, { w.dispatch(KEY, Keep::claims(1), Some(plan)).map(|_| true) }, {
-            w.end_lease(PLAN)
-        });
+        let [got, _] = race!(
+            w,
+            { w.dispatch(KEY, Keep::claims(1), Some(plan)).map(|_| true) },
+            { w.end_lease(PLAN) }
+        );
         assert!(matches!(got, Ok(true) | Err(NotFound)), "{got:?}");
         let _ = w.scribble();
         assert_eq!(w.read(&w.reader(None), KEY), Ok(got.is_ok()));

@@ -19,14 +19,20 @@ impl World {
     }
 
     fn assign(&self, round: EntryRef) -> Option<Assignment> {
-        let task = self.writer.attachment.assign(&mut HashMap::new(), WORKER, round, 0).ok();
+        let task = self
+            .writer
+            .attachment
+            .assign(&mut HashMap::new(), WORKER, round, 0)
+            .ok();
         self.writer.attachment.wake_assigned(&task);
         task
     }
 
     /// Runs the worker's task, if it has one.
     fn run_task(&self, worker: &Arc<Attachment>) -> bool {
-        let Some(started) = worker.start_task() else { return false };
+        let Some(started) = worker.start_task() else {
+            return false;
+        };
         self.verify(&started.unwrap().0);
         worker.report(b"rows", false).unwrap();
         true
@@ -34,13 +40,16 @@ impl World {
 
     /// Whether the task has ended, and if so whether with its outcome.
     fn collect(&self, task: &Assignment) -> Option<bool> {
-        self.writer.attachment.collect(task, 0).map(|ending| match ending {
-            Collected::Outcome(outcome) => {
-                assert_eq!(outcome.unwrap(), b"rows");
-                true
-            }
-            Collected::WorkerGone => false,
-        })
+        self.writer
+            .attachment
+            .collect(task, 0)
+            .map(|ending| match ending {
+                Collected::Outcome(outcome) => {
+                    assert_eq!(outcome.unwrap(), b"rows");
+                    true
+                }
+                Collected::WorkerGone => false,
+            })
     }
 }
 
@@ -81,8 +90,9 @@ fn a_task_is_started_or_withdrawn_but_not_both() {
     explore(1, 3, |w| {
         let (worker, round) = w.worker_and_round();
         let task = w.assign(round).unwrap();
-        let [ran, withdrawn] =
-            race!(w, { w.run_task(&worker) }, { w.writer.attachment.stop_task(&task, false) });
+        let [ran, withdrawn] = race!(w, { w.run_task(&worker) }, {
+            w.writer.attachment.stop_task(&task, false)
+        });
         assert_ne!(ran, withdrawn);
         assert_eq!(w.writer.revoke_claim(round, Some(0)), withdrawn);
     });

@@ -39,7 +39,10 @@ use crate::{Deadline, ErrorKind, Keep, Key, Reader, Reservation, Store, View, Wr
 const NEVER: Deadline = Deadline::NEVER;
 const KEY: Key = Key::new(1, 1, 0);
 const OTHER: Key = Key::new(1, 2, 0);
-const PLAN: Key = Key { words: [9; 4], is_digest: true };
+const PLAN: Key = Key {
+    words: [9; 4],
+    is_digest: true,
+};
 
 /// Whether a step got what it asked for, or the kind of its error.
 type Got = Result<bool, ErrorKind>;
@@ -60,7 +63,11 @@ struct World {
 fn explore(entries: u32, preemptions: usize, scenario: fn(&Rc<World>)) {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("store");
-    let options = Store::options().size(128 << 10).entries(entries).slots(4).max_overflow(0);
+    let options = Store::options()
+        .size(128 << 10)
+        .entries(entries)
+        .slots(4)
+        .max_overflow(0);
     let created = path.clone();
     loom::model(move || drop(options.create(&created).unwrap()));
 
@@ -76,7 +83,11 @@ fn explore(entries: u32, preemptions: usize, scenario: fn(&Rc<World>)) {
         scenario(&world);
         world.assert_empty();
     });
-    println!("{:6} executions: {}", runs.load(Relaxed), std::thread::current().name().unwrap());
+    println!(
+        "{:6} executions: {}",
+        runs.load(Relaxed),
+        std::thread::current().name().unwrap()
+    );
 }
 
 fn join<T, const N: usize>(threads: [loom::thread::JoinHandle<T>; N]) -> [T; N] {
@@ -138,16 +149,26 @@ impl World {
         keep: Keep,
         plan: Option<EntryRef>,
     ) -> Result<EntryRef, ErrorKind> {
-        let request = Request { plan, ..Request::new(key, 1, Tag::OPAQUE, &keep) };
-        let mut reservation = self.writer.try_reserve(&request, NEVER).map_err(|e| e.kind())?;
+        let request = Request {
+            plan,
+            ..Request::new(key, 1, Tag::OPAQUE, &keep)
+        };
+        let mut reservation = self
+            .writer
+            .try_reserve(&request, NEVER)
+            .map_err(|e| e.kind())?;
         self.fill(&mut reservation, key);
-        reservation.commit_entry(&self.writer.attachment).map_err(|e| e.kind())
+        reservation
+            .commit_entry(&self.writer.attachment)
+            .map_err(|e| e.kind())
     }
 
     /// Writes over whatever is free, and lets go of it again.
     fn scribble(&self) -> Got {
-        let mut reservation =
-            self.writer.reserve(OTHER, 1, Keep::lease(), NEVER).map_err(|e| e.kind())?;
+        let mut reservation = self
+            .writer
+            .reserve(OTHER, 1, Keep::lease(), NEVER)
+            .map_err(|e| e.kind())?;
         self.fill(&mut reservation, OTHER);
         Ok(true)
     }
@@ -159,9 +180,16 @@ impl World {
         let held = word.generation() == entry.generation && word.state() != State::Free;
         assert!(held, "an entry was freed under its view");
         let plan = view.plan().ok().map(|plan| (plan.0, PLAN));
-        for (bytes, key) in plan.into_iter().chain([(view.bytes().unwrap(), view.key())]) {
+        for (bytes, key) in plan
+            .into_iter()
+            .chain([(view.bytes().unwrap(), view.key())])
+        {
             self.block(bytes).get();
-            assert_eq!(bytes, [key.words[2] as u8], "a view shows another entry's bytes");
+            assert_eq!(
+                bytes,
+                [key.words[2] as u8],
+                "a view shows another entry's bytes"
+            );
         }
     }
 
@@ -172,7 +200,10 @@ impl World {
     }
 
     fn cancel(&self, key: Key) -> Got {
-        self.writer.cancel(key, "why", NEVER).map(|()| true).map_err(|e| e.kind())
+        self.writer
+            .cancel(key, "why", NEVER)
+            .map(|()| true)
+            .map_err(|e| e.kind())
     }
 
     fn end_lease(&self, key: Key) -> Got {
@@ -183,12 +214,27 @@ impl World {
     fn assert_empty(&self) {
         let segment = self.segment();
         for index in 0..segment.entries.len() {
-            assert_eq!(segment.word(index).state(), State::Free, "an entry was never freed");
-            assert_eq!(segment.holder_slots(index).next(), None, "a holder bit was left set");
+            assert_eq!(
+                segment.word(index).state(),
+                State::Free,
+                "an entry was never freed"
+            );
+            assert_eq!(
+                segment.holder_slots(index).next(),
+                None,
+                "a holder bit was left set"
+            );
         }
         segment.collect_freed();
         let allocator = segment.allocator();
-        assert_eq!(allocator.queue_len.load(Relaxed) as usize, segment.entries.len());
-        assert_eq!(allocator.arena_bytes.load(Relaxed), 0, "bytes were never given back");
+        assert_eq!(
+            allocator.queue_len.load(Relaxed) as usize,
+            segment.entries.len()
+        );
+        assert_eq!(
+            allocator.arena_bytes.load(Relaxed),
+            0,
+            "bytes were never given back"
+        );
     }
 }

@@ -31,7 +31,10 @@ fn two_recoverers_free_a_dead_readers_entry_once() {
         w.kill_a_reader_of(KEY);
         assert_eq!(race!(w, { w.sweep() }, { w.sweep() }), [Ok(true); 2]);
         let totals = w.segment().totals();
-        assert_eq!([&totals.reclaimed, &totals.freed].map(|total| total.load(Relaxed)), [1, 1]);
+        assert_eq!(
+            [&totals.reclaimed, &totals.freed].map(|total| total.load(Relaxed)),
+            [1, 1]
+        );
     });
 }
 
@@ -73,7 +76,10 @@ fn a_dead_writers_bytes_come_back_once_while_the_allocator_is_rebuilt() {
         let reservation = dead.reserve(OTHER, 1, Keep::claims(1), NEVER);
         std::mem::forget(dead.attachment.lock(NEVER));
         kill(Arc::clone(&dead.attachment), (dead, reservation));
-        assert_eq!(race!(w, { w.sweep() }, { w.publish(KEY, Keep::claims(1)) }), [Ok(true); 2]);
+        assert_eq!(
+            race!(w, { w.sweep() }, { w.publish(KEY, Keep::claims(1)) }),
+            [Ok(true); 2]
+        );
         assert_eq!(w.read(&w.reader(None), KEY), Ok(true));
     });
 }
@@ -89,6 +95,9 @@ fn what_an_owner_published_before_it_died_is_never_reported_as_lost() {
             kill(Arc::clone(&owner.attachment), owner);
             w.sweep()
         });
-        assert_eq!(got, w.read(&w.reader(None), KEY).or(Ok(false)).map(|late| !late));
+        assert_eq!(
+            got,
+            w.read(&w.reader(None), KEY).or(Ok(false)).map(|late| !late)
+        );
     });
 }

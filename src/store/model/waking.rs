@@ -15,14 +15,19 @@ impl World {
 }
 
 pub(super) fn has_rung(doorbell: &Doorbell) -> bool {
-    poll(&mut [PollFd::new(&doorbell.as_fd(), PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    poll(
+        &mut [PollFd::new(&doorbell.as_fd(), PollFlags::IN)],
+        Some(&Timespec::default()),
+    ) == Ok(1)
 }
 
 #[test]
 fn a_publish_wakes_its_reader() {
     explore(1, 3, |w| {
         let reader = w.reader(None);
-        let got = race!(w, { w.wait(&reader, KEY) }, { w.publish(KEY, Keep::claims(1)) });
+        let got = race!(w, { w.wait(&reader, KEY) }, {
+            w.publish(KEY, Keep::claims(1))
+        });
         assert_eq!(got, [Ok(true); 2]);
     });
 }
@@ -32,7 +37,9 @@ fn a_cancel_wakes_both_of_two_readers() {
     explore(1, 2, |w| {
         let (a, b) = (w.reader(None), w.reader(None));
         let _reservation = w.writer.reserve(KEY, 1, Keep::claims(2), NEVER).unwrap();
-        let got = race!(w, { w.wait(&a, KEY) }, { w.wait(&b, KEY) }, { w.cancel(KEY) });
+        let got = race!(w, { w.wait(&a, KEY) }, { w.wait(&b, KEY) }, {
+            w.cancel(KEY)
+        });
         assert_eq!(got[..2], [Err(ErrorKind::Cancelled); 2]);
     });
 }
@@ -67,7 +74,9 @@ fn a_reader_that_misses_a_publish_has_its_doorbell_rung() {
     explore(1, 3, |w| {
         let reader = w.reader(None);
         let (doorbell, same) = (reader.doorbell().unwrap(), reader.clone());
-        let [got, _] = race!(w, { w.read(&same, KEY) }, { w.publish(KEY, Keep::claims(1)) });
+        let [got, _] = race!(w, { w.read(&same, KEY) }, {
+            w.publish(KEY, Keep::claims(1))
+        });
         if got == Ok(false) {
             assert!(has_rung(&doorbell));
             assert_eq!(w.read(&reader, KEY), Ok(true));

@@ -46,7 +46,11 @@ impl Jobs {
     async fn sweep(&self, state: &dyn JobState) {
         let ids: Vec<_> = self.0.lock().keys().cloned().collect();
         for id in ids {
-            if state.get_job_status(&id).await.is_ok_and(|it| it.as_ref().is_none_or(is_final)) {
+            if state
+                .get_job_status(&id)
+                .await
+                .is_ok_and(|it| it.as_ref().is_none_or(is_final))
+            {
                 self.end(&id);
             }
         }
@@ -97,12 +101,22 @@ impl Job {
     }
 
     pub fn base(&self, stage: u32) -> Option<Arc<OnceCell<Base>>> {
-        Some(self.0.lock().as_mut()?.bases.entry(stage).or_default().clone())
+        Some(
+            self.0
+                .lock()
+                .as_mut()?
+                .bases
+                .entry(stage)
+                .or_default()
+                .clone(),
+        )
     }
 
     pub fn form(&self, executor: &str) -> Form {
         let job = self.0.lock();
-        job.as_ref().and_then(|job| job.forms.get(executor).copied()).unwrap_or(Form::Lean)
+        job.as_ref()
+            .and_then(|job| job.forms.get(executor).copied())
+            .unwrap_or(Form::Lean)
     }
 
     pub fn set_form(&self, executor: &str, form: Form) {

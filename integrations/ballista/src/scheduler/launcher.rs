@@ -83,11 +83,17 @@ impl Launcher {
     /// Counts of tasks and bytes so far.
     pub fn stats(&self) -> Stats {
         let writer_bytes = self.writers.bytes_sent();
-        Stats { writer_bytes, ..*self.stats.lock() }
+        Stats {
+            writer_bytes,
+            ..*self.stats.lock()
+        }
     }
 
     fn request(&self, multi_tasks: Vec<MultiTaskDefinition>) -> LaunchMultiTaskParams {
-        LaunchMultiTaskParams { multi_tasks, scheduler_endpoint: self.endpoint.clone() }
+        LaunchMultiTaskParams {
+            multi_tasks,
+            scheduler_endpoint: self.endpoint.clone(),
+        }
     }
 }
 
@@ -119,12 +125,20 @@ impl TaskLauncher for Launcher {
             };
             Ok((!launch.run().await?).then_some(id))
         });
-        join_all(launches).await.into_iter().filter_map(Result::transpose).collect()
+        join_all(launches)
+            .await
+            .into_iter()
+            .filter_map(Result::transpose)
+            .collect()
     }
 }
 
 fn plan_bytes(request: &LaunchMultiTaskParams) -> u64 {
-    request.multi_tasks.iter().map(|task| task.plan.len() as u64).sum()
+    request
+        .multi_tasks
+        .iter()
+        .map(|task| task.plan.len() as u64)
+        .sum()
 }
 
 /// One task on its way to one executor.
@@ -208,13 +222,19 @@ impl Launch<'_> {
             && let Some(writer) = self.launcher.writers.serving(self.executor)
             && let Some(base) = self.job.base(self.rest.stage_id)
         {
-            let inline_limit = if self.too_large.is_some() { 0 } else { INLINE_DELTA_BYTES };
+            let inline_limit = if self.too_large.is_some() {
+                0
+            } else {
+                INLINE_DELTA_BYTES
+            };
             match pack::shared(&self.plan, &base, &writer, inline_limit).await {
                 Ok(packed) => return Some(packed),
                 Err(error) => writer.fail(&error),
             }
         }
-        let packed = pack::inline(&self.plan).await.inspect_err(|error| warn!("{error}"));
+        let packed = pack::inline(&self.plan)
+            .await
+            .inspect_err(|error| warn!("{error}"));
         Some((packed.ok()?, None))
     }
 
@@ -224,11 +244,19 @@ impl Launch<'_> {
             .flatten();
         let options_digest = cut.as_ref().map(|cut| cut.digest);
         let plan = match packed {
-            Some(packed) => Packed { options_digest, ..packed }.to_plan(),
+            Some(packed) => Packed {
+                options_digest,
+                ..packed
+            }
+            .to_plan(),
             None => self.plan.to_vec(),
         };
         let props = cut.as_ref().map_or(&self.options, |cut| &cut.kept).clone();
-        MultiTaskDefinition { plan, props, ..self.rest.clone() }
+        MultiTaskDefinition {
+            plan,
+            props,
+            ..self.rest.clone()
+        }
     }
 
     async fn send(&mut self, task: MultiTaskDefinition) -> Result<Answer> {
@@ -245,9 +273,16 @@ impl Launch<'_> {
                 stats.launch_bytes += size as u64;
                 stats.plan_bytes += plan_bytes(&request);
             }
-            let LaunchMultiTaskParams { multi_tasks, scheduler_endpoint } = request;
+            let LaunchMultiTaskParams {
+                multi_tasks,
+                scheduler_endpoint,
+            } = request;
             let id = &self.executor.id;
-            match self.manager.launch_multi_task(id, multi_tasks, scheduler_endpoint).await {
+            match self
+                .manager
+                .launch_multi_task(id, multi_tasks, scheduler_endpoint)
+                .await
+            {
                 Ok(rejected) if rejected.is_empty() => return Ok(Answer::Accepted),
                 Ok(_) => return Ok(Answer::Rejected),
                 // How tonic reports a message past the executor's limit.

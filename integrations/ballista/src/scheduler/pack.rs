@@ -25,7 +25,11 @@ pub(super) struct Base {
 impl Base {
     async fn new(encoded: Encoded) -> Result<Self> {
         let compressed = opaque_plan(&encode(Encoded::default(), encoded.clone()).await?)?;
-        Ok(Self { encoded, compressed, leases: Mutex::default() })
+        Ok(Self {
+            encoded,
+            compressed,
+            leases: Mutex::default(),
+        })
     }
 
     async fn lease(&self, writer: &Writer) -> Result<Arc<Lease>> {
@@ -68,16 +72,31 @@ pub(super) async fn shared(
     }
     writer.published(&base_lease).await?;
     let base = Some(base_lease.key().to_string());
-    Ok((Packed { base, delta, options_digest: None }, delta_lease))
+    Ok((
+        Packed {
+            base,
+            delta,
+            options_digest: None,
+        },
+        delta_lease,
+    ))
 }
 
 /// Packs `plan` so that it needs no store.
 pub(super) async fn inline(plan: &Encoded) -> Result<Packed> {
     let frame = encode(Encoded::default(), plan.clone()).await?;
-    Ok(Packed { delta: Some(Delta::Inline(frame)), ..Packed::default() })
+    Ok(Packed {
+        delta: Some(Delta::Inline(frame)),
+        ..Packed::default()
+    })
 }
 
 async fn encode(base: Encoded, plan: Encoded) -> Result<Vec<u8>> {
-    let failed = |error| Error::new(ErrorKind::Failed, format!("cannot compress a plan: {error}"));
+    let failed = |error| {
+        Error::new(
+            ErrorKind::Failed,
+            format!("cannot compress a plan: {error}"),
+        )
+    };
     blocking(move || delta::encode(&base, &plan).map_err(failed)).await
 }

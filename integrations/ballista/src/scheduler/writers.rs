@@ -31,7 +31,9 @@ pub(super) struct Writers {
 impl Writers {
     pub async fn new(options: LauncherBuilder) -> Result<Self> {
         // The plans are compressed already.
-        let coordinator = Coordinator::builder().no_compression().credentials(options.credentials);
+        let coordinator = Coordinator::builder()
+            .no_compression()
+            .credentials(options.credentials);
         let writers = Self {
             coordinator: coordinator.build()?,
             port: options.writer_port,
@@ -41,7 +43,9 @@ impl Writers {
         };
         // Reports a malformed address or missing credentials now, not at the first task. Nothing
         // connects, and a name that does not resolve yet may do so later.
-        let any_host = writers.port.map(|port| format!("{}:{port}", Ipv4Addr::LOCALHOST));
+        let any_host = writers
+            .port
+            .map(|port| format!("{}:{port}", Ipv4Addr::LOCALHOST));
         for address in writers.configured.values().cloned().chain(any_host) {
             match writers.at(address).host().await {
                 Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
@@ -53,7 +57,11 @@ impl Writers {
 
     /// The executor's writer, unless it has none or that one is out of order.
     pub fn serving(&self, executor: &ExecutorMetadata) -> Option<Arc<Writer>> {
-        let names = [&executor.id, &join(&executor.host, executor.port), &executor.host];
+        let names = [
+            &executor.id,
+            &join(&executor.host, executor.port),
+            &executor.host,
+        ];
         let address = match names.into_iter().find_map(|name| self.configured.get(name)) {
             Some(address) => address.clone(),
             None => join(&executor.host, self.port?),
@@ -75,7 +83,11 @@ impl Writers {
                 health: Mutex::new(Health::Working),
             })
         };
-        self.known.lock().entry(address).or_insert_with_key(new).clone()
+        self.known
+            .lock()
+            .entry(address)
+            .or_insert_with_key(new)
+            .clone()
     }
 }
 
@@ -135,24 +147,33 @@ impl Lease {
 
 impl Writer {
     pub async fn host(&self) -> Result<Host> {
-        self.in_time(self.host.get_or_try_init(|| self.resolve())).await.copied()
+        self.in_time(self.host.get_or_try_init(|| self.resolve()))
+            .await
+            .copied()
     }
 
     /// Starts sending `plan` to this writer's [`host`](Self::host).
     pub fn lease(&self, host: Host, plan: &Plan) -> Result<Lease> {
         static LEASES: AtomicU64 = AtomicU64::new(0);
         // Relaxed: the number only has to be unique.
-        let key = self.coordinator.key(0, LEASES.fetch_add(1, Ordering::Relaxed), 0);
+        let key = self
+            .coordinator
+            .key(0, LEASES.fetch_add(1, Ordering::Relaxed), 0);
         let round = Round::new(key).readers(host, Keep::lease());
         let query = Arc::new(self.coordinator.dispatch(plan, round, Deadline::NEVER)?);
-        Ok(Lease { query, published: OnceCell::new() })
+        Ok(Lease {
+            query,
+            published: OnceCell::new(),
+        })
     }
 
     /// Waits until the host's executors can read the plan.
     pub async fn published(&self, lease: &Lease) -> Result<()> {
         let (query, timeout) = (lease.query.clone(), self.timeout);
         let wait = || blocking(move || query.wait_published(timeout));
-        self.in_time(lease.published.get_or_try_init(wait)).await.copied()
+        self.in_time(lease.published.get_or_try_init(wait))
+            .await
+            .copied()
     }
 
     /// Takes the writer out of use until it passes a probe.
@@ -160,7 +181,10 @@ impl Writer {
         let mut health = self.health.lock();
         if let Health::Working = *health {
             *health = Health::Failed(Instant::now());
-            warn!("plans go inline to the host of plancast writer {}: {error}", self.address);
+            warn!(
+                "plans go inline to the host of plancast writer {}: {error}",
+                self.address
+            );
         }
     }
 
@@ -182,7 +206,8 @@ impl Writer {
     async fn probe(&self) -> Result<()> {
         // A restarted writer may have a new IP address.
         let host = self.in_time(self.resolve()).await?;
-        self.published(&self.lease(host, &opaque_plan(b"probe")?)?).await?;
+        self.published(&self.lease(host, &opaque_plan(b"probe")?)?)
+            .await?;
         info!("plancast writer {} takes plans again", self.address);
         Ok(())
     }
@@ -193,8 +218,13 @@ impl Writer {
     }
 
     async fn in_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        tokio::time::timeout(self.timeout, step).await.unwrap_or_else(|_| {
-            Err(Error::new(ErrorKind::TimedOut, format!("no answer within {:?}", self.timeout)))
-        })
+        tokio::time::timeout(self.timeout, step)
+            .await
+            .unwrap_or_else(|_| {
+                Err(Error::new(
+                    ErrorKind::TimedOut,
+                    format!("no answer within {:?}", self.timeout),
+                ))
+            })
     }
 }

@@ -56,13 +56,17 @@ impl Trial {
             Ok(())
         });
         victim.send(&(self.tour, &self.point, self.signal, self.passes));
-        eventually("the victim halts", || victim.status().is_some() || victim.state() == Some('T'));
+        eventually("the victim halts", || {
+            victim.status().is_some() || victim.state() == Some('T')
+        });
         let is_stopped = victim.status().is_none();
         let struck = is_stopped || victim.ended() == 128 + SIGKILL;
 
         witness.during(is_stopped)?;
         // The victim may have been creating or removing this one.
-        small_store().size(STORE_BYTES).open_or_create(scene.dir().join("second"))?;
+        small_store()
+            .size(STORE_BYTES)
+            .open_or_create(scene.dir().join("second"))?;
         if is_stopped {
             victim.resume();
             victim.join();
@@ -82,7 +86,12 @@ impl Trial {
         // Whose turn it is to sweep depends on the clock, so a victim can miss its point.
         let run = || (0..3).any(|_| self.run().unwrap().is_none());
         std::thread::scope(|scope| {
-            std::thread::Builder::new().name(name).spawn_scoped(scope, run).unwrap().join().ok()
+            std::thread::Builder::new()
+                .name(name)
+                .spawn_scoped(scope, run)
+                .unwrap()
+                .join()
+                .ok()
         })
     }
 }
@@ -90,7 +99,12 @@ impl Trial {
 fn plan_trials() -> Vec<Trial> {
     let mut trials = Vec::new();
     for tour in 0..TOURS.len() {
-        let dry_run = Trial { tour, point: String::new(), signal: 0, passes: 0 };
+        let dry_run = Trial {
+            tour,
+            point: String::new(),
+            signal: 0,
+            passes: 0,
+        };
         let mut counts = BTreeMap::<String, u32>::new();
         for point in dry_run.run().unwrap().unwrap() {
             *counts.entry(point).or_default() += 1;
@@ -98,7 +112,12 @@ fn plan_trials() -> Vec<Trial> {
         for (point, count) in counts {
             let spread = |step| step * (count - 1) / (PASSES_TRIED - 1);
             for passes in (0..PASSES_TRIED).map(spread).collect::<BTreeSet<_>>() {
-                let trial = |signal| Trial { tour, point: point.clone(), signal, passes };
+                let trial = |signal| Trial {
+                    tour,
+                    point: point.clone(),
+                    signal,
+                    passes,
+                };
                 trials.extend([SIGKILL, SIGSTOP].map(trial));
             }
         }
@@ -109,26 +128,54 @@ fn plan_trials() -> Vec<Trial> {
 #[test]
 fn a_kill_or_a_stop_at_any_crash_point_harms_nobody_else() {
     let only = std::env::var("PLANCAST_CRASH_POINT").unwrap_or_default();
-    let names: Vec<_> =
-        source::names().into_iter().filter(|name| name.starts_with(&only)).collect();
-    assert!(!names.is_empty(), "no crash point's name starts with {only:?}");
+    let names: Vec<_> = source::names()
+        .into_iter()
+        .filter(|name| name.starts_with(&only))
+        .collect();
+    assert!(
+        !names.is_empty(),
+        "no crash point's name starts with {only:?}"
+    );
 
-    let trials = Mutex::new(plan_trials().into_iter().filter(|trial| names.contains(&trial.point)));
+    let trials = Mutex::new(
+        plan_trials()
+            .into_iter()
+            .filter(|trial| names.contains(&trial.point)),
+    );
     let next = || trials.lock().unwrap().next();
-    let work = || std::iter::from_fn(next).map(|trial| (trial.strikes(), trial)).collect();
+    let work = || {
+        std::iter::from_fn(next)
+            .map(|trial| (trial.strikes(), trial))
+            .collect()
+    };
     let results: Vec<(Option<bool>, Trial)> = std::thread::scope(|scope| {
         let threads = [(); THREADS].map(|()| scope.spawn(work));
-        threads.into_iter().flat_map(|thread| -> Vec<_> { thread.join().unwrap() }).collect()
+        threads
+            .into_iter()
+            .flat_map(|thread| -> Vec<_> { thread.join().unwrap() })
+            .collect()
     });
 
-    let with = |wanted| results.iter().filter(move |(result, _)| *result == wanted).map(|it| &it.1);
+    let with = |wanted| {
+        results
+            .iter()
+            .filter(move |(result, _)| *result == wanted)
+            .map(|it| &it.1)
+    };
     let failed: Vec<_> = with(None).map(|trial| format!("{trial:?}")).collect();
     assert!(failed.is_empty(), "these trials failed: {failed:#?}");
     for signal in [SIGKILL, SIGSTOP] {
         let struck =
             |name: &String| with(Some(true)).any(|t| t.point == *name && t.signal == signal);
         let missed: Vec<_> = names.iter().filter(|name| !struck(name)).collect();
-        assert!(missed.is_empty(), "signal {signal} never struck at {missed:?}; extend a tour");
+        assert!(
+            missed.is_empty(),
+            "signal {signal} never struck at {missed:?}; extend a tour"
+        );
     }
-    println!("{} crash points, {} kills and stops", names.len(), with(Some(true)).count());
+    println!(
+        "{} crash points, {} kills and stops",
+        names.len(),
+        with(Some(true)).count()
+    );
 }

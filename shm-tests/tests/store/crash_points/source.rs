@@ -19,10 +19,17 @@ const WRITES: [&str; 9] = [
 ];
 
 /// The functions that are themselves among `WRITES`, so that their callers have the crash points.
-const PRIMITIVES: [&str; 4] = ["fn store(", "fn store_bytes(", "fn swap_word(", "fn change_inbox("];
+const PRIMITIVES: [&str; 4] = [
+    "fn store(",
+    "fn store_bytes(",
+    "fn swap_word(",
+    "fn change_inbox(",
+];
 
 fn files_in(dir: &Path) -> Vec<(PathBuf, String)> {
-    let paths = std::fs::read_dir(dir).unwrap().map(|file| file.unwrap().path());
+    let paths = std::fs::read_dir(dir)
+        .unwrap()
+        .map(|file| file.unwrap().path());
     let read = |path: PathBuf| {
         if path.is_dir() {
             return files_in(&path);
@@ -34,7 +41,11 @@ fn files_in(dir: &Path) -> Vec<(PathBuf, String)> {
 }
 
 fn library(module: &str) -> Vec<(PathBuf, String)> {
-    files_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../src").join(module))
+    files_in(
+        &Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("../src")
+            .join(module),
+    )
 }
 
 /// The name of every crash point.
@@ -43,7 +54,10 @@ pub fn names() -> BTreeSet<String> {
     for (_, text) in library("") {
         for rest in text.split(MARK).skip(1) {
             let name = rest.split('"').next().unwrap();
-            assert!(names.insert(name.to_owned()), "two crash points are named {name}");
+            assert!(
+                names.insert(name.to_owned()),
+                "two crash points are named {name}"
+            );
         }
     }
     names
@@ -80,7 +94,14 @@ fn a_crash_point_follows_every_write_to_shared_memory() {
     let mut uncovered = Vec::new();
     for (path, text) in library("store").iter().filter(|(path, _)| shipped(path)) {
         let lines = uncovered_writes(text.split("\n#[cfg(test)]").next().unwrap());
-        uncovered.extend(lines.iter().map(|line| format!("{}:{line}", path.display())));
+        uncovered.extend(
+            lines
+                .iter()
+                .map(|line| format!("{}:{line}", path.display())),
+        );
     }
-    assert!(uncovered.is_empty(), "no crash point follows these writes: {uncovered:#?}");
+    assert!(
+        uncovered.is_empty(),
+        "no crash point follows these writes: {uncovered:#?}"
+    );
 }

@@ -32,7 +32,13 @@ impl Rig {
         let coordinator = Coordinator::builder().threadless().build()?;
         let mut service = Service::builder().build(store)?;
         let (link, peer) = (coordinator.link("host")?, service.connect());
-        Ok(Self { coordinator, link, service, peer, queries: 0 })
+        Ok(Self {
+            coordinator,
+            link,
+            service,
+            peer,
+            queries: 0,
+        })
     }
 
     fn step(&mut self) -> Result<()> {
@@ -58,7 +64,8 @@ impl Rig {
         let round = round.place(StageId(0), self.link.host(), [worker]).queue();
         let mut plan = Plan::builder();
         plan.stage(&content(KEY, len))?;
-        self.coordinator.dispatch(&plan.build()?, round, 2 * PATIENCE)
+        self.coordinator
+            .dispatch(&plan.build()?, round, 2 * PATIENCE)
     }
 
     fn run(&mut self, len: usize, give_up: &dyn Fn() -> bool) -> Result<()> {
@@ -117,7 +124,9 @@ pub fn serve(store: &Store, arm: &dyn Fn()) -> Outcome {
     let has_worker = |handle: &plancast::HandleStat| {
         matches!(handle.role, plancast::Role::Worker { id: PARTNER, .. })
     };
-    eventually("the partner is there", || store.stat().unwrap().handles.iter().any(has_worker));
+    eventually("the partner is there", || {
+        store.stat().unwrap().handles.iter().any(has_worker)
+    });
     let mut inbox = store.inbox(OWN)?;
     arm();
     let mut rig = Rig::new(store)?;

@@ -22,15 +22,51 @@ pub struct Tour {
 }
 
 pub const TOURS: [Tour; 9] = [
-    Tour { name: "create", victim: create, partner: None },
-    Tour { name: "publish", victim: publish, partner: None },
-    Tour { name: "cancel", victim: cancel, partner: None },
-    Tour { name: "read", victim: read, partner: None },
-    Tour { name: "recover", victim: recover, partner: None },
-    Tour { name: "sweep", victim: sweep, partner: None },
-    Tour { name: "work", victim: tasks::work, partner: Some(tasks::keep_serving) },
-    Tour { name: "serve", victim: tasks::serve, partner: Some(tasks::keep_working) },
-    Tour { name: "recover tasks", victim: tasks::recover_tasks, partner: None },
+    Tour {
+        name: "create",
+        victim: create,
+        partner: None,
+    },
+    Tour {
+        name: "publish",
+        victim: publish,
+        partner: None,
+    },
+    Tour {
+        name: "cancel",
+        victim: cancel,
+        partner: None,
+    },
+    Tour {
+        name: "read",
+        victim: read,
+        partner: None,
+    },
+    Tour {
+        name: "recover",
+        victim: recover,
+        partner: None,
+    },
+    Tour {
+        name: "sweep",
+        victim: sweep,
+        partner: None,
+    },
+    Tour {
+        name: "work",
+        victim: tasks::work,
+        partner: Some(tasks::keep_serving),
+    },
+    Tour {
+        name: "serve",
+        victim: tasks::serve,
+        partner: Some(tasks::keep_working),
+    },
+    Tour {
+        name: "recover tasks",
+        victim: tasks::recover_tasks,
+        partner: None,
+    },
 ];
 
 pub const OVERFLOWS: usize = STORE_BYTES as usize + 1;
@@ -57,7 +93,12 @@ fn publish(store: &Store, arm: &dyn Fn()) -> Outcome {
     let digest = Key::from_digest([7; 32]);
     put(&writer, digest, SMALL, Keep::lease());
     writer.end_lease(digest)?;
-    drop(tolerate(writer.reserve(key(2), SMALL, Keep::claims(1), PATIENCE)));
+    drop(tolerate(writer.reserve(
+        key(2),
+        SMALL,
+        Keep::claims(1),
+        PATIENCE,
+    )));
     put(&writer, key(2), SMALL, Keep::lease());
     let all_the_overflow = writer.reserve(key(3), MAX_OVERFLOW as usize, Keep::lease(), PATIENCE);
     drop(tolerate(all_the_overflow));
@@ -81,7 +122,12 @@ fn read(store: &Store, arm: &dyn Fn()) -> Outcome {
     put(&writer, key(1), OVERFLOWS, Keep::claims(1));
     put(&writer, key(2), SMALL, Keep::claims(2));
     put(&writer, key(3), SMALL, Keep::named([0]));
-    put(&writer, key(4), OVERFLOWS, Keep::claims(1).ttl(Duration::ZERO));
+    put(
+        &writer,
+        key(4),
+        OVERFLOWS,
+        Keep::claims(1).ttl(Duration::ZERO),
+    );
     arm();
     let reader = store.named_reader(0)?;
     let _bell = reader.doorbell()?;
@@ -94,7 +140,10 @@ fn read(store: &Store, arm: &dyn Fn()) -> Outcome {
 
 /// Forks a process that kills itself, and waits for it.
 pub fn leave_a_corpse(life: impl FnOnce() -> Outcome) {
-    assert!(matches!(waitpid(fork(life), None), Ok(WaitStatus::Signaled(..))));
+    assert!(matches!(
+        waitpid(fork(life), None),
+        Ok(WaitStatus::Signaled(..))
+    ));
 }
 
 /// Clears up after a process that died with one of everything, the writers' lock included.
@@ -120,6 +169,10 @@ fn recover(store: &Store, arm: &dyn Fn()) -> Outcome {
 fn sweep(store: &Store, arm: &dyn Fn()) -> Outcome {
     let reader = store.reader()?;
     arm();
-    tolerate(reader.wait_polling(key(KEYS), Duration::from_millis(20), Duration::from_millis(300)));
+    tolerate(reader.wait_polling(
+        key(KEYS),
+        Duration::from_millis(20),
+        Duration::from_millis(300),
+    ));
     Ok(())
 }

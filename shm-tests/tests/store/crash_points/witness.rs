@@ -33,7 +33,14 @@ impl Witness {
             Ok(())
         });
         let (writer, reader) = (store.writer()?, store.reader()?);
-        let mut witness = Self { store, writer, reader, waiter, views: Vec::new(), queries: 1.. };
+        let mut witness = Self {
+            store,
+            writer,
+            reader,
+            waiter,
+            views: Vec::new(),
+            queries: 1..,
+        };
         // With the table full of tombstones, each publish of the victim's recycles one.
         witness.churn(PATIENCE)?;
         publish(&witness.writer, UNREAD, SMALL, 1);
@@ -49,7 +56,8 @@ impl Witness {
         let reader = self.store.reader()?;
         for (number, key) in (0..ENTRIES).zip(self.queries.by_ref().map(own)) {
             let len = if number == 0 { OVERFLOWS } else { SMALL };
-            self.writer.publish(key, &content(key, len), Keep::claims(1), patience)?;
+            self.writer
+                .publish(key, &content(key, len), Keep::claims(1), patience)?;
             let view = reader.try_view(key)?.expect("it has just been published");
             assert_eq!(verify(&view), len);
             self.views.extend((number < 2).then_some(view));
@@ -59,11 +67,19 @@ impl Witness {
 
     /// Works while the victim is dead, or stopped.
     pub fn during(&mut self, is_stopped: bool) -> Outcome {
-        assert_eq!(verify(&self.reader.try_view(UNREAD)?.expect("it was published")), SMALL);
+        assert_eq!(
+            verify(&self.reader.try_view(UNREAD)?.expect("it was published")),
+            SMALL
+        );
         for key in (1..KEYS).map(key) {
-            self.views.extend(tolerate(self.reader.try_view(key)).flatten());
+            self.views
+                .extend(tolerate(self.reader.try_view(key)).flatten());
         }
-        let patience = if is_stopped { Duration::from_millis(2) } else { ONE_SECOND };
+        let patience = if is_stopped {
+            Duration::from_millis(2)
+        } else {
+            ONE_SECOND
+        };
         let written = self.store.check(patience).and_then(|()| {
             self.writer.cancel(key(2), "by the witness", patience)?;
             self.churn(patience)?;
@@ -80,18 +96,25 @@ impl Witness {
 
     /// Works once the victim is gone, and takes what it has left for readers.
     pub fn after(mut self) -> Outcome {
-        tolerate(self.writer.publish(KEY, &content(KEY, SMALL), Keep::claims(1), PATIENCE));
+        tolerate(
+            self.writer
+                .publish(KEY, &content(KEY, SMALL), Keep::claims(1), PATIENCE),
+        );
         within_a_second(|| self.waiter.join());
         self.churn(PATIENCE)?;
         let entries = self.store.stat()?.entries;
         for view in self.views.drain(..) {
             verify(&view);
-            let held = entries.iter().any(|it| it.key == view.key() && !it.holders.is_empty());
+            let held = entries
+                .iter()
+                .any(|it| it.key == view.key() && !it.holders.is_empty());
             assert!(held, "the witness has lost its hold on {}", view.key());
         }
         let readers = [self.store.named_reader(0)?, self.store.named_reader(1)?];
         for entry in entries.iter().filter(|entry| entry.claims_left > 0) {
-            let views = readers.iter().filter_map(|reader| tolerate(reader.try_view(entry.key))?);
+            let views = readers
+                .iter()
+                .filter_map(|reader| tolerate(reader.try_view(entry.key))?);
             views.for_each(|view| _ = verify(&view));
         }
         Ok(())

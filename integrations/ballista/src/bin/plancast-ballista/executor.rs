@@ -57,18 +57,25 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result {
     // Ballista names no port when one is taken, and for the Flight port it exits with success.
-    for (flag, port) in
-        [("--bind-port", options.bind_port), ("--bind-grpc-port", options.bind_grpc_port)]
-    {
+    for (flag, port) in [
+        ("--bind-port", options.bind_port),
+        ("--bind-grpc-port", options.bind_grpc_port),
+    ] {
         TcpListener::bind((options.bind_host, port.get())).map_err(|e| {
             format!("cannot listen on port {port}: {e}; choose another with {flag}")
         })?;
     }
     let mut session = default_config_producer();
     for (option, value) in &options.set {
-        session.options_mut().set(option, value).map_err(|e| format!("--set {option}: {e}"))?;
+        session
+            .options_mut()
+            .set(option, value)
+            .map_err(|e| format!("--set {option}: {e}"))?;
     }
-    let codec = options.store.into_iter().fold(Codec::new(None), Codec::store);
+    let codec = options
+        .store
+        .into_iter()
+        .fold(Codec::new(None), Codec::store);
     let defaults = ExecutorProcessConfig::default();
     let config = ExecutorProcessConfig {
         executor_id: options.id.unwrap_or_else(|| defaults.executor_id.clone()),

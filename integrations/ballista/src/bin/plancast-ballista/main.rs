@@ -39,11 +39,18 @@ async fn main() -> ExitCode {
 }
 
 async fn run(command: Command) -> Result {
-    let filter = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
+    let filter = std::env::var("RUST_LOG")
+        .ok()
+        .filter(|filter| !filter.is_empty());
     let filter = filter.as_deref().unwrap_or("warn,plancast_ballista=info");
-    let filter: Targets = filter.parse().map_err(|error| format!("RUST_LOG: {error}"))?;
+    let filter: Targets = filter
+        .parse()
+        .map_err(|error| format!("RUST_LOG: {error}"))?;
     let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
-    tracing_subscriber::registry().with(log).with(filter).try_init()?;
+    tracing_subscriber::registry()
+        .with(log)
+        .with(filter)
+        .try_init()?;
     match command {
         Command::Scheduler(options) => scheduler::run(options).await,
         Command::Executor(options) => executor::run(options).await,
@@ -52,7 +59,10 @@ async fn run(command: Command) -> Result {
 
 /// Parses an argument of the form `NAME=VALUE`.
 fn assignment(text: &str) -> std::result::Result<(String, String), &'static str> {
-    match text.split_once('=').map(|(name, value)| (name.trim(), value.trim())) {
+    match text
+        .split_once('=')
+        .map(|(name, value)| (name.trim(), value.trim()))
+    {
         Some((name, value)) if !name.is_empty() => Ok((name.to_owned(), value.to_owned())),
         _ => Err("expected a name, then '=', then a value"),
     }
@@ -60,7 +70,11 @@ fn assignment(text: &str) -> std::result::Result<(String, String), &'static str>
 
 /// An address as Ballista wants it, which appends `:PORT` as it stands.
 fn url_host(ip: IpAddr) -> String {
-    if ip.is_ipv6() { format!("[{ip}]") } else { ip.to_string() }
+    if ip.is_ipv6() {
+        format!("[{ip}]")
+    } else {
+        ip.to_string()
+    }
 }
 
 /// The name under which others reach a process that listens on `ip`.

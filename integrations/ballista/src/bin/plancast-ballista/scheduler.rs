@@ -63,17 +63,24 @@ pub async fn run(options: Options) -> Result {
     });
     let cluster = BallistaCluster::new_from_config(&config).await?;
     let (scheduler, launcher) = if options.stock {
-        (scheduler_process::create_scheduler(cluster, config).await?, None)
+        (
+            scheduler_process::create_scheduler(cluster, config).await?,
+            None,
+        )
     } else {
         let launcher = launcher(options)?.build(&cluster, &config).await?;
-        (create_scheduler(cluster, config, launcher.clone()).await?, Some(launcher))
+        (
+            create_scheduler(cluster, config, launcher.clone()).await?,
+            Some(launcher),
+        )
     };
 
     let mut report = signal(SignalKind::user_defined1())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut service =
-        std::pin::pin!(scheduler_process::start_grpc_service_with_listener(listener, scheduler));
+    let mut service = std::pin::pin!(scheduler_process::start_grpc_service_with_listener(
+        listener, scheduler
+    ));
     log::info!("the scheduler listens on {address}");
     loop {
         tokio::select! {

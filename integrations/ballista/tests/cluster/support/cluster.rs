@@ -81,7 +81,10 @@ fn free_ports<const N: usize>(ip: Ipv4Addr) -> [u16; N] {
 
 fn ballista(role: &str, ip: Ipv4Addr, port: u16) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_plancast-ballista"));
-    command.env("RUST_LOG", LOG).env("RUST_BACKTRACE", "0").arg(role);
+    command
+        .env("RUST_LOG", LOG)
+        .env("RUST_BACKTRACE", "0")
+        .arg(role);
     command.args([format!("--bind-host={ip}"), format!("--bind-port={port}")]);
     command
 }
@@ -97,7 +100,11 @@ impl Cluster {
         let hosts = [0, 1].map(|host| Host {
             writer: (ips[host], ports[host][4]).into(),
             writer_arguments: layout.writers[host],
-            store: format!("{}-{}", from_script("PLANCAST_TEST_RUN"), ips[host].octets()[3]),
+            store: format!(
+                "{}-{}",
+                from_script("PLANCAST_TEST_RUN"),
+                ips[host].octets()[3]
+            ),
         });
 
         let ip = own_address();
@@ -117,39 +124,66 @@ impl Cluster {
         let scheduler = Process::start("scheduler", command);
         scheduler.says("the scheduler listens").await;
 
-        let executors = layout.executors.iter().enumerate().map(|(number, arguments)| {
-            let (host, name) = (number / 2, format!("executor-{number}"));
-            let mut command = ballista("executor", ips[host], ports[host][number % 2]);
-            command.arg(format!("--bind-grpc-port={}", ports[host][2 + number % 2]));
-            command.args([format!("--scheduler-host={ip}"), format!("--scheduler-port={port}")]);
-            command.args(["--id", &name, "--vcores=2"]).args(*arguments);
-            command.arg("--work-dir").arg(files.path().join(&name));
-            if layout.plans == Plans::Stock {
-                command.arg("--stock");
-            } else if !arguments.iter().any(|it| ["--stock", "--store"].contains(it)) {
-                command.args(["--store", &hosts[host].store]);
-            }
-            Process::start(name, command)
-        });
+        let executors = layout
+            .executors
+            .iter()
+            .enumerate()
+            .map(|(number, arguments)| {
+                let (host, name) = (number / 2, format!("executor-{number}"));
+                let mut command = ballista("executor", ips[host], ports[host][number % 2]);
+                command.arg(format!("--bind-grpc-port={}", ports[host][2 + number % 2]));
+                command.args([
+                    format!("--scheduler-host={ip}"),
+                    format!("--scheduler-port={port}"),
+                ]);
+                command.args(["--id", &name, "--vcores=2"]).args(*arguments);
+                command.arg("--work-dir").arg(files.path().join(&name));
+                if layout.plans == Plans::Stock {
+                    command.arg("--stock");
+                } else if !arguments
+                    .iter()
+                    .any(|it| ["--stock", "--store"].contains(it))
+                {
+                    command.args(["--store", &hosts[host].store]);
+                }
+                Process::start(name, command)
+            });
         let executors = executors.collect();
 
         let url = format!("http://{ip}:{port}");
-        let mut cluster = Self { scheduler, executors, writers: Vec::new(), url, hosts, files };
+        let mut cluster = Self {
+            scheduler,
+            executors,
+            writers: Vec::new(),
+            url,
+            hosts,
+            files,
+        };
         if layout.plans == Plans::Shared {
             cluster.writers = vec![cluster.start_writer(0).await, cluster.start_writer(1).await];
         }
         for executor in &cluster.executors {
             // Ballista does this once the executor is registered.
-            executor.says("Starting built-in arrow flight service").await;
+            executor
+                .says("Starting built-in arrow flight service")
+                .await;
         }
         cluster
     }
 
     pub async fn start_writer(&self, host: usize) -> Process {
-        let Host { writer, writer_arguments, store } = &self.hosts[host];
+        let Host {
+            writer,
+            writer_arguments,
+            store,
+        } = &self.hosts[host];
         let mut command = Command::new(from_script("PLANCAST_COMMAND"));
-        command.args(["writer", store, "--listen", &writer.to_string()]).args(*writer_arguments);
-        command.arg("--token-file").arg(self.files.path().join("token"));
+        command
+            .args(["writer", store, "--listen", &writer.to_string()])
+            .args(*writer_arguments);
+        command
+            .arg("--token-file")
+            .arg(self.files.path().join("token"));
         let process = Process::start(format!("writer-{host}"), command);
         process.says(&writer.to_string()).await;
         process
@@ -157,7 +191,10 @@ impl Cluster {
 
     pub async fn client(&self, partitions: usize) -> SessionContext {
         let config = SessionConfig::new_with_ballista().with_target_partitions(partitions);
-        let state = SessionStateBuilder::new().with_default_features().with_config(config).build();
+        let state = SessionStateBuilder::new()
+            .with_default_features()
+            .with_config(config)
+            .build();
         let state = state.upgrade_for_ballista(self.url.clone()).unwrap();
         tpch::register(SessionContext::new_with_state(state)).await
     }
@@ -169,7 +206,9 @@ impl Cluster {
         self.scheduler.signal(Signal::SIGUSR1);
         let line = FIRST.to_owned() + &self.scheduler.says_after(earlier, FIRST).await;
         let pairs = line.split(' ').map(|pair| pair.split_once('=').unwrap());
-        pairs.map(|(name, count)| (name.to_owned(), count.parse().unwrap())).collect()
+        pairs
+            .map(|(name, count)| (name.to_owned(), count.parse().unwrap()))
+            .collect()
     }
 
     pub fn store(&self, host: usize) -> &str {
@@ -177,11 +216,19 @@ impl Cluster {
     }
 
     pub fn entries(&self, host: usize) -> usize {
-        Store::open(self.store(host)).unwrap().stat().unwrap().entries.len()
+        Store::open(self.store(host))
+            .unwrap()
+            .stat()
+            .unwrap()
+            .entries
+            .len()
     }
 
     pub async fn stores_empty(&self) {
-        eventually("empty stores", async || self.entries(0) + self.entries(1) == 0).await;
+        eventually("empty stores", async || {
+            self.entries(0) + self.entries(1) == 0
+        })
+        .await;
     }
 
     pub fn lost_executors(&self) -> usize {

@@ -37,19 +37,29 @@ impl Process {
     pub fn start(name: impl Into<String>, mut command: Command) -> Self {
         let (output, input) = std::io::pipe().unwrap();
         command.stdout(input.try_clone().unwrap()).stderr(input);
-        let child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("{command:?}: {error}"));
         let (sender, lines) = watch::channel(Vec::new());
         std::thread::spawn(move || {
             for line in BufReader::new(output).lines().map_while(Result::ok) {
                 sender.send_modify(|lines| lines.push(line));
             }
         });
-        Self { name: name.into(), child, lines }
+        Self {
+            name: name.into(),
+            child,
+            lines,
+        }
     }
 
     /// How many lines so far hold `text`.
     pub fn count(&self, text: &str) -> usize {
-        self.lines.borrow().iter().filter(|line| line.contains(text)).count()
+        self.lines
+            .borrow()
+            .iter()
+            .filter(|line| line.contains(text))
+            .count()
     }
 
     /// Waits for the first line that holds `text`, and gives what follows that.
@@ -60,7 +70,10 @@ impl Process {
     /// The same, passing over the first `skipped` such lines.
     pub async fn says_after(&self, skipped: usize, text: &str) -> String {
         let find = |lines: &Vec<String>| {
-            lines.iter().filter_map(|line| Some(line.split_once(text)?.1.to_owned())).nth(skipped)
+            lines
+                .iter()
+                .filter_map(|line| Some(line.split_once(text)?.1.to_owned()))
+                .nth(skipped)
         };
         let what = format!("{} to say {text:?}", self.name);
         let mut lines = self.lines.clone();

@@ -17,8 +17,9 @@ use tpchgen_arrow::*;
 pub const SCALE: f64 = 0.01;
 pub const FILES_PER_TABLE: i32 = 64;
 
-const TABLES: [&str; 8] =
-    ["nation", "region", "part", "supplier", "partsupp", "customer", "orders", "lineitem"];
+const TABLES: [&str; 8] = [
+    "nation", "region", "part", "supplier", "partsupp", "customer", "orders", "lineitem",
+];
 
 /// Values for each query's `:1`, `:2` and so on, such that each has rows at this scale.
 const PARAMETERS: [&str; 22] = [
@@ -48,7 +49,9 @@ const PARAMETERS: [&str; 22] = [
 
 /// The text of query 1 to 22, as one statement.
 pub fn query(number: usize) -> String {
-    let mut sql = tpchgen::q_and_a::queries::query(number as i32).unwrap().to_owned();
+    let mut sql = tpchgen::q_and_a::queries::query(number as i32)
+        .unwrap()
+        .to_owned();
     let values: Vec<_> = PARAMETERS[number - 1].split(',').collect();
     // Backwards, so that `:1` does not take the start of `:10`.
     for (index, value) in values.iter().enumerate().rev() {
@@ -68,7 +71,10 @@ pub async fn rows(context: &SessionContext, sql: &str) -> Result<Vec<Vec<String>
     let mut rows: Vec<Vec<String>> = Vec::new();
     for batch in context.sql(sql).await?.collect().await? {
         for row in 0..batch.num_rows() {
-            let cells = batch.columns().iter().map(|column| array_value_to_string(column, row));
+            let cells = batch
+                .columns()
+                .iter()
+                .map(|column| array_value_to_string(column, row));
             rows.push(cells.collect::<Result<_, _>>()?);
         }
     }
@@ -78,8 +84,13 @@ pub async fn rows(context: &SessionContext, sql: &str) -> Result<Vec<Vec<String>
 
 /// What DataFusion gives in one process.
 pub async fn expected(sql: &str) -> Vec<Vec<String>> {
-    let rows = rows(&register(SessionContext::new()).await, sql).await.unwrap();
-    assert!(rows.iter().flatten().any(|cell| !cell.is_empty()), "nothing to compare: {sql:.2000}");
+    let rows = rows(&register(SessionContext::new()).await, sql)
+        .await
+        .unwrap();
+    assert!(
+        rows.iter().flatten().any(|cell| !cell.is_empty()),
+        "nothing to compare: {sql:.2000}"
+    );
     rows
 }
 
@@ -87,7 +98,10 @@ pub async fn register(context: SessionContext) -> SessionContext {
     static DATA: LazyLock<PathBuf> = LazyLock::new(generate);
     for table in TABLES {
         let files = format!("{}/{table}/", DATA.display());
-        context.register_parquet(table, files, Default::default()).await.unwrap();
+        context
+            .register_parquet(table, files, Default::default())
+            .await
+            .unwrap();
     }
     context
 }
@@ -114,12 +128,48 @@ fn generate() -> PathBuf {
     let parts = FILES_PER_TABLE;
     for part in 1..=parts {
         write_table!("part", part, PartArrow, PartGenerator, SCALE, part, parts);
-        write_table!("supplier", part, SupplierArrow, SupplierGenerator, SCALE, part, parts);
-        write_table!("customer", part, CustomerArrow, CustomerGenerator, SCALE, part, parts);
-        write_table!("orders", part, OrderArrow, OrderGenerator, SCALE, part, parts);
-        write_table!("lineitem", part, LineItemArrow, LineItemGenerator, SCALE, part, parts);
+        write_table!(
+            "supplier",
+            part,
+            SupplierArrow,
+            SupplierGenerator,
+            SCALE,
+            part,
+            parts
+        );
+        write_table!(
+            "customer",
+            part,
+            CustomerArrow,
+            CustomerGenerator,
+            SCALE,
+            part,
+            parts
+        );
+        write_table!(
+            "orders",
+            part,
+            OrderArrow,
+            OrderGenerator,
+            SCALE,
+            part,
+            parts
+        );
+        write_table!(
+            "lineitem",
+            part,
+            LineItemArrow,
+            LineItemGenerator,
+            SCALE,
+            part,
+            parts
+        );
         let rows = PartSuppGenerator::new_with_text_pool(SCALE, part, parts, text);
-        write(&partial.path().join("partsupp"), part, PartSuppArrow::new(rows));
+        write(
+            &partial.path().join("partsupp"),
+            part,
+            PartSuppArrow::new(rows),
+        );
     }
     // Another run may have finished first.
     let renamed = fs::rename(partial.path(), &data);
