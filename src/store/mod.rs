@@ -13,6 +13,8 @@ mod entry;
 #[allow(unsafe_code)]
 mod extent;
 mod geometry;
+#[cfg(feature = "dispatch")]
+mod host_writer;
 pub(crate) mod inbox;
 mod keep;
 mod layout;
@@ -46,4 +48,11 @@ pub use stat::{Counters, EntryStat, EntryState, HandleStat, Role, Stat};
 pub use view::View;
 pub use writer::Writer;
 #[cfg(feature = "dispatch")]
-pub(crate) use {entry::EntryRef, publish::Request, word::Cause};
+#[allow(unused_imports)]
+pub(crate) use {
+    entry::EntryRef,
+    host_writer::HostWriter,
+    inbox::{Assignment, Collected, Refusal},
+    publish::Request,
+    word::Cause,
+};

@@ -42,13 +42,29 @@ impl Attachment {
             );
         }
         let slot = *directory.get(&worker).ok_or(Refusal::Absent)?;
+        self.assign_in_slot(slot, worker, round, position)
+    }
+
+    /// Gives `worker` the task at `position` of a round, if it is still in `slot`.
+    pub(in crate::store) fn assign_in_slot(
+        &self,
+        slot: usize,
+        worker: u32,
+        round: EntryRef,
+        position: u32,
+    ) -> std::result::Result<Assignment, Refusal> {
+        let segment = &*self.segment;
+        let is_there = || segment.worker_in(slot).is_some_and(|(id, _)| id == worker);
         // The sequence in the word makes the swap fail if the slot has changed hands.
-        segment
-            .change_inbox(slot, |word| {
-                (word & PHASE == IDLE && is_there(&slot))
-                    .then(|| word.wrapping_add(SEQUENCE_ONE) | (self.slot as u64) << 8 | FILLING)
-            })
-            .ok_or(Refusal::Busy)?;
+        let before = segment.change_inbox(slot, |word| {
+            (word & PHASE == IDLE && is_there())
+                .then(|| word.wrapping_add(SEQUENCE_ONE) | (self.slot as u64) << 8 | FILLING)
+        });
+        match before {
+            Some(_) => {}
+            None if is_there() => return Err(Refusal::Busy),
+            None => return Err(Refusal::Absent),
+        }
         crash_point!("inbox.filling");
         // Relaxed: published by ASSIGNED.
         let inbox = &segment.inboxes[slot];

@@ -1,0 +1,204 @@
+//! The store as the writer service sees it. The service reaches it in no other way.
+
+use super::doorbell::Doorbell;
+use super::entry::EntryRef;
+use super::inbox::{Assignment, Collected, Refusal};
+use super::publish::Request;
+use super::reservation::Reservation;
+use super::word::{Cause, State};
+use super::writer::Writer;
+use crate::{Deadline, Error, Key, Result, Session, Store};
+
+/// A writer that owns its store, publishes plans and rounds, and hands tasks to inboxes.
+///
+/// It waits for nothing but the writers' lock, and for that only until the deadline given.
+#[allow(dead_code)]
+#[derive(Debug)]
+pub(crate) struct HostWriter {
+    writer: Writer,
+}
+
+#[allow(dead_code)]
+impl HostWriter {
+    /// Attaches as the store's owner.
+    pub(crate) fn attach(store: &Store) -> Result<Self> {
+        let writer = store.writer()?;
+        writer.own_store()?;
+
+        // A predecessor's tasks must be gone from the inboxes before the first query comes.
+        let attachment = &writer.attachment;
+        attachment.segment.sweep(attachment.clock);
+        attachment.segment.check_present()?;
+        Ok(Self { writer })
+    }
+
+    /// The descriptor that rings as [`Self::await_outcomes`] has asked.
+    pub(crate) fn doorbell(&self) -> Result<Doorbell> {
+        Doorbell::new(&self.writer.attachment)
+    }
+
+    /// Fails in a forked child, which must call nothing else.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.writer.attachment.check_process()
+    }
+
+    /// Whether this is a forked child's copy.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.writer.attachment.is_inherited()
+    }
+
+    /// Sweeps for the dead and the expired if that is due. Fails if the service cannot go on.
+    pub(crate) fn maintain(&self) -> Result<()> {
+        self.check_process()?;
+        self.writer.attachment.sweep_if_due();
+        self.writer.attachment.segment.check_present()
+    }
+
+    /// Fails if the store's file has been deleted, even if nobody has noticed that yet.
+    pub(crate) fn look_for_removal(&self) -> Result<()> {
+        self.writer.attachment.look_for_removal()
+    }
+
+    /// Takes an entry and its room, or fails with `Full` at once.
+    pub(crate) fn try_reserve(
+        &self,
+        request: &Request<'_>,
+        deadline: Deadline,
+    ) -> Result<Reservation> {
+        self.writer.try_reserve(request, deadline)
+    }
+
+    /// Publishes a reservation from [`Self::try_reserve`], without looking for a removal.
+    pub(crate) fn commit(&self, reservation: Reservation) -> Result<EntryRef> {
+        reservation.commit_entry(&self.writer.attachment)
+    }
+
+    /// Closes `entry`, unless it has closed already.
+    pub(crate) fn close(&self, entry: EntryRef, cause: Cause) {
+        self.writer.attachment.segment.close_if_open(entry, cause);
+    }
+
+    /// Gives `key` a verdict, before or after its publish.
+    pub(crate) fn record_cancel(
+        &self,
+        key: Key,
+        cause: Cause,
+        reason: &str,
+        deadline: Deadline,
+    ) -> Result<()> {
+        self.writer.condemn(key, cause, reason, deadline)
+    }
+
+    /// Cancels every entry of `session` that this writer published.
+    pub(crate) fn end_session(
+        &self,
+        session: Session,
+        reason: &str,
+        deadline: Deadline,
+    ) -> Result<()> {
+        self.writer.end_session(session, reason, deadline)
+    }
+
+    /// Fails if `key` cannot be published.
+    pub(crate) fn check_unused(&self, key: Key) -> Result<()> {
+        self.writer.attachment.segment.check_unused(key)?;
+        Ok(())
+    }
+
+    /// The cancel or failure that `key` has met, if any.
+    pub(crate) fn verdict(&self, key: Key) -> Option<Error> {
+        self.writer.attachment.segment.verdict(key)
+    }
+
+    /// Whether `entry` is live, and no worker has started its task at `position`.
+    ///
+    /// A worker takes the claim before it sees anything of its task. So after
+    /// [`Collected::WorkerGone`], true means that the task did not run and can be assigned again.
+    pub(crate) fn has_claim(&self, entry: EntryRef, position: u32) -> bool {
+        let segment = &self.writer.attachment.segment;
+        let word = segment.word(entry.index);
+        word.generation() == entry.generation
+            && word.state() == State::Live
+            && segment.has_claim(entry.index, word, Some(position))
+            && segment.is_current(entry.index, word)
+    }
+
+    /// Gives up the claim of a task that will never start.
+    pub(crate) fn revoke_claim(&self, entry: EntryRef, position: u32) {
+        self.writer.revoke_claim(entry, Some(position));
+    }
+
+    /// Whether `len` bytes would fit the arena if it were empty.
+    pub(crate) fn fits_arena(&self, len: u64) -> bool {
+        self.writer.attachment.segment.fits_arena(len)
+    }
+
+    /// Whether the last reservation left, or found, no entry free.
+    pub(crate) fn lacks_entries(&self) -> bool {
+        self.writer.attachment.segment.lacks_entries()
+    }
+
+    /// How many handles the store has room for, which bounds the tasks of one entry.
+    pub(crate) fn slot_count(&self) -> usize {
+        self.writer.attachment.segment.slot_count()
+    }
+
+    /// Counts a publish that was given up for lack of space.
+    pub(crate) fn count_refusal(&self) {
+        self.writer.count_refusal();
+    }
+
+    /// The id and the slot of each open inbox, and whether it has a task.
+    pub(crate) fn workers(&self) -> impl Iterator<Item = (u32, usize, bool)> {
+        let segment = &self.writer.attachment.segment;
+        segment.used_slots().filter_map(|slot| {
+            let (id, is_busy) = segment.worker_in(slot)?;
+            Some((id, slot, is_busy))
+        })
+    }
+
+    /// Gives `worker` the task at `position` of `round`. `slot` is where [`Self::workers`] saw it.
+    pub(crate) fn assign(
+        &self,
+        slot: usize,
+        worker: u32,
+        round: EntryRef,
+        position: u32,
+    ) -> std::result::Result<Assignment, Refusal> {
+        self.writer
+            .attachment
+            .assign_in_slot(slot, worker, round, position)
+    }
+
+    /// Wakes the workers that have just been given these tasks.
+    pub(crate) fn wake_assigned<'a>(&self, assignments: impl IntoIterator<Item = &'a Assignment>) {
+        self.writer.attachment.wake_assigned(assignments);
+    }
+
+    /// Arms the doorbell for the next failure, or for this many more successes. Look afterwards.
+    pub(crate) fn await_outcomes(&self, quorum: usize) {
+        self.writer.attachment.await_outcomes(quorum);
+    }
+
+    /// Rings this writer's own doorbell, if it is armed.
+    pub(crate) fn ring_self(&self) {
+        self.writer.attachment.ring_self();
+    }
+
+    /// Takes the task's ending, if it has one, and frees the inbox.
+    pub(crate) fn collect(&self, assignment: &Assignment, max_bytes: u64) -> Option<Collected> {
+        self.writer.attachment.collect(assignment, max_bytes)
+    }
+
+    /// Withdraws the task if the worker has not started it, and returns true; that frees the
+    /// inbox. Otherwise tells the worker to stop, and the ending is still to be collected.
+    pub(crate) fn stop_task(&self, assignment: &Assignment, gracefully: bool) -> bool {
+        self.writer.attachment.stop_task(assignment, gracefully)
+    }
+
+    /// Returns some of the memory that this writer has freed to the system. True while more is left.
+    pub(crate) fn reclaim_some(&self) -> bool {
+        // An extent is still punched out by the call that frees it.
+        false
+    }
+}
