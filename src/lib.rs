@@ -77,16 +77,19 @@ mod store;
 
 pub mod lookahead;
 
+#[cfg(feature = "net")]
+mod net;
+
 #[cfg(feature = "dispatch")]
 mod mailbox;
+
+#[cfg(feature = "dispatch")]
+mod wire;
 
 mod worker;
 
 #[cfg(feature = "dispatch")]
-mod protocol;
-
-#[cfg(feature = "net")]
-mod net;
+mod host;
 
 #[cfg(feature = "dispatch")]
 mod coordinator;
@@ -95,20 +98,24 @@ mod coordinator;
 pub mod fuzzing;
 
 #[cfg(feature = "dispatch")]
-pub use coordinator::{Coordinator, CoordinatorBuilder, Link, LocalTask, Query};
+pub use coordinator::{
+    Coordinator, CoordinatorBuilder, CoordinatorStats, GroupTiming, Host, Link, LocalTask, Outcome,
+    Outcomes, Query, Round,
+};
 pub use deadline::Deadline;
 pub use error::{Error, ErrorKind, Failure, Result};
 #[cfg(feature = "dispatch")]
+pub use host::{Peer, Service, ServiceBuilder, ServiceStats};
+#[cfg(feature = "net")]
+pub use host::{Server, ServerBuilder, ServerHandle};
+#[cfg(feature = "net")]
+pub use mailbox::Fetcher;
+#[cfg(feature = "dispatch")]
 pub use mailbox::{Batches, Output, Partition};
 #[cfg(feature = "net")]
-pub use net::{Credentials, Fetcher, Server, ServerBuilder, ServerHandle};
+pub use net::Credentials;
 pub use plan::{
     Content, Edge, Key, Payload, Plan, PlanBuilder, PlanView, RoundView, Schema, Session, StageId,
-};
-#[cfg(feature = "dispatch")]
-pub use protocol::{
-    CoordinatorStats, GroupTiming, Host, Outcome, Outcomes, Peer, Round, Service, ServiceBuilder,
-    ServiceStats,
 };
 /// The version of rkyv that [`Schema`] types must be derived with.
 pub use rkyv;

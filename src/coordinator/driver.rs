@@ -10,14 +10,14 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::CoordinatorBuilder;
-#[cfg(feature = "net")]
-use crate::net::{Poller, Sockets};
-use crate::protocol::{Dispatcher, QueryId};
+use super::dispatcher::{Dispatcher, QueryId};
 use crate::sys::fork::ForkGuard;
 use crate::sys::sync::unpoisoned;
 use crate::{Deadline, Error, Result};
 #[cfg(not(feature = "net"))]
 use no_sockets::{Poller, Sockets};
+#[cfg(feature = "net")]
+use {super::sockets::Sockets, crate::net::Poller};
 
 /// The longest wait for events. A new deadline therefore need not interrupt it: a caller that
 /// blocks keeps its own time, and one that awaits is late by no more than this.

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use super::Coordinator;
 use crate::error::error;
-use crate::protocol::Unblocked;
+use crate::wire::frame::Unblocked;
 use crate::{Host, Result};
 
 /// A host that is reached over the engine's own transport.

@@ -1,22 +1,34 @@
 //! The coordinator's handles: the state machine behind a lock, and whatever drives it.
 
+mod dispatcher;
 mod driver;
+mod groups;
 mod link;
+mod outcomes;
 mod query;
+mod round;
+mod schedule;
+#[cfg(test)]
+mod simulation;
+#[cfg(feature = "net")]
+mod sockets;
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 #[cfg(feature = "net")]
 use std::time::Duration;
 
-use crate::error::error;
-use crate::protocol::WirePlan;
-use crate::{CoordinatorStats, Deadline, Key, Plan, Result, Round, Session};
 #[cfg(feature = "net")]
-use crate::{Credentials, Host};
+use crate::Credentials;
+use crate::error::error;
+use crate::wire::wire_plan::WirePlan;
+use crate::{Deadline, Key, Plan, Result, Session};
+pub use dispatcher::CoordinatorStats;
 use driver::Driver;
 pub use link::Link;
+pub use outcomes::{GroupTiming, Outcome, Outcomes};
 pub use query::{LocalTask, Query};
+pub use round::{Host, Round};
 
 /// Configures a [`Coordinator`].
 #[derive(Clone, Debug)]

@@ -3,9 +3,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::Coordinator;
+use super::dispatcher::{Dispatcher, LocalWork, QueryId};
 use crate::error::error;
 use crate::mailbox::{Exchange, not_staged};
-use crate::protocol::{Dispatcher, LocalWork, QueryId};
 use crate::worker::Ending;
 use crate::{Deadline, Error, ErrorKind, Failure, Key, Outcomes, Partition, Result, StageId};
 

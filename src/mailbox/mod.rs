@@ -8,6 +8,8 @@
 //! could read it, and nothing is retried: a sync would slow every barrier to protect no reader.
 
 mod exchange;
+#[cfg(feature = "net")]
+mod fetch;
 mod format;
 mod handle;
 mod input;
@@ -16,16 +18,22 @@ mod reader;
 mod spool;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "net")]
+mod upload;
 mod writer;
 
 use std::{fmt, io};
 
 pub(crate) use exchange::{Exchange, not_staged};
+#[cfg(feature = "net")]
+pub use fetch::Fetcher;
 pub(crate) use handle::{Handle, Locations};
 pub use input::{Batches, Partition};
 pub use output::Output;
 pub(crate) use reader::PartitionReader;
 pub(crate) use spool::{QueryDir, Spool};
+#[cfg(feature = "net")]
+pub(crate) use upload::Upload;
 use writer::{PartitionWriter, Process};
 
 use crate::error::{Error, error};

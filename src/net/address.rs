@@ -13,7 +13,7 @@ const TRIES_PER_CANDIDATE: u32 = 3;
 pub(crate) struct Address {
     pub(crate) text: String,
     /// What it resolved to; never empty.
-    pub(super) candidates: Vec<SockAddr>,
+    pub(crate) candidates: Vec<SockAddr>,
 }
 
 impl Address {
@@ -45,27 +45,27 @@ impl Address {
         })
     }
 
-    pub(super) fn is_unix(&self) -> bool {
+    pub(crate) fn is_unix(&self) -> bool {
         self.candidates[0].is_unix()
     }
 }
 
 /// One try at opening a connection. Nothing is lost by starting again before the handshake is over.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Attempt {
+pub(crate) struct Attempt {
     candidate: usize,
     failures: u32,
 }
 
 impl Attempt {
-    pub(super) fn target(self, address: &Address) -> &SockAddr {
+    pub(crate) fn target(self, address: &Address) -> &SockAddr {
         // The name may have been resolved afresh, to fewer candidates.
         &address.candidates[self.candidate % address.candidates.len()]
     }
 
     /// What to try after `error`. Any kind but `Unreachable` is an answer, which stands. A candidate
     /// that `was_silent` has had a whole timeout, and gets no second one.
-    pub(super) fn next(self, address: &Address, error: &Error, was_silent: bool) -> Option<Self> {
+    pub(crate) fn next(self, address: &Address, error: &Error, was_silent: bool) -> Option<Self> {
         let next = match self.failures + 1 {
             failures if failures < TRIES_PER_CANDIDATE && !was_silent => Self { failures, ..self },
             _ => Self {

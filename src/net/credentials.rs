@@ -21,10 +21,10 @@ const MAX_TOKEN_BYTES: usize = 4096;
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Credentials {
-    pub(super) token: Option<[u8; 32]>,
+    pub(crate) token: Option<[u8; 32]>,
     allow_plaintext: bool,
     #[cfg(feature = "tls")]
-    pub(super) tls: super::tls::Material,
+    pub(crate) tls: super::tls::Material,
 }
 
 impl Credentials {
@@ -88,7 +88,7 @@ impl Credentials {
     }
 
     /// Fails if these could not get a client in at `address`.
-    pub(super) fn check_for_client(&self, address: &Address) -> Result<()> {
+    pub(crate) fn check_for_client(&self, address: &Address) -> Result<()> {
         let (has_identity, has_roots) = self.tls_parts();
         if has_identity && !has_roots && !address.is_unix() {
             return Err(error!(
@@ -104,7 +104,7 @@ impl Credentials {
     }
 
     /// Fails if a server with these should not listen at `address`.
-    pub(super) fn check_for_server(&self, address: &Address) -> Result<()> {
+    pub(crate) fn check_for_server(&self, address: &Address) -> Result<()> {
         let Some(socket) = address.candidates[0].as_socket() else {
             return Ok(());
         };

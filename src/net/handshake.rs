@@ -22,12 +22,12 @@ const REFUSED: u8 = 0;
 const ACCEPTED: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     Dispatch = 1,
     Fetch = 2,
 }
 
-pub(super) struct Handshake {
+pub(crate) struct Handshake {
     own_greeting: Vec<u8>,
     unsent: Vec<u8>,
     received: Vec<u8>,
@@ -37,7 +37,7 @@ pub(super) struct Handshake {
 
 impl Handshake {
     /// With a purpose for a client, and without for a server.
-    pub(super) fn new(purpose: Option<Purpose>) -> Result<Self> {
+    pub(crate) fn new(purpose: Option<Purpose>) -> Result<Self> {
         let nonce = [crate::sys::random()?, crate::sys::random()?].map(u64::to_le_bytes);
         let own_greeting = [
             MAGIC,
@@ -58,12 +58,12 @@ impl Handshake {
         })
     }
 
-    pub(super) fn has_output(&self) -> bool {
+    pub(crate) fn has_output(&self) -> bool {
         !self.unsent.is_empty()
     }
 
     /// Goes as far as the socket allows. True once the writer has let this client in.
-    pub(super) fn drive_client(
+    pub(crate) fn drive_client(
         &mut self,
         stream: &mut Stream,
         credentials: &Credentials,
@@ -97,7 +97,7 @@ impl Handshake {
     }
 
     /// Goes as far as the socket allows. Gives the client's purpose once it has been let in.
-    pub(super) fn drive_server(
+    pub(crate) fn drive_server(
         &mut self,
         stream: &mut Stream,
         credentials: &Credentials,

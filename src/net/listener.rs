@@ -11,16 +11,16 @@ use crate::{Error, Result};
 
 /// A listening socket. A Unix one is for its owner alone, and is removed when this is dropped.
 #[derive(Debug)]
-pub(super) struct Listener {
+pub(crate) struct Listener {
     socket: Socket,
-    pub(super) address: String,
+    pub(crate) address: String,
     /// The socket's file and inode.
     file: Option<(PathBuf, u64)>,
     fork: ForkGuard,
 }
 
 impl Listener {
-    pub(super) fn bind(address: &Address) -> Result<Self> {
+    pub(crate) fn bind(address: &Address) -> Result<Self> {
         let (at, fork) = (&address.candidates[0], ForkGuard::new()?);
         let listen = || {
             let socket = Socket::new(at.domain(), Type::STREAM.nonblocking(), None)?;
@@ -52,11 +52,11 @@ impl Listener {
         listen().map_err(|e| Error::os(format_args!("listen on {}", address.text), e))
     }
 
-    pub(super) fn is_unix(&self) -> bool {
+    pub(crate) fn is_unix(&self) -> bool {
         self.file.is_some()
     }
 
-    pub(super) fn accept(&self) -> std::io::Result<Socket> {
+    pub(crate) fn accept(&self) -> std::io::Result<Socket> {
         Ok(self
             .socket
             .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?

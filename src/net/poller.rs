@@ -42,7 +42,7 @@ impl Poller {
         ))
     }
 
-    pub(super) fn registry(&self) -> &Registry {
+    pub(crate) fn registry(&self) -> &Registry {
         self.poll.registry()
     }
 
@@ -56,7 +56,7 @@ impl Poller {
     }
 
     /// What the last wait found ready.
-    pub(super) fn ready(&self) -> impl Iterator<Item = Token> {
+    pub(crate) fn ready(&self) -> impl Iterator<Item = Token> {
         self.events
             .iter()
             .map(mio::event::Event::token)

@@ -55,9 +55,9 @@ impl Read for Channel {
     }
 }
 
-pub(super) struct Stream {
+pub(crate) struct Stream {
     channel: BufReader<Channel>,
-    pub(super) is_unix: bool,
+    pub(crate) is_unix: bool,
     /// What may still be read in this turn.
     allowance: usize,
     interest: Option<Interest>,
@@ -66,7 +66,7 @@ pub(super) struct Stream {
 impl Stream {
     /// Begins to connect. Until that is done, reads and writes would block.
     #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
-    pub(super) fn connect(
+    pub(crate) fn connect(
         address: &Address,
         to: &SockAddr,
         credentials: &Credentials,
@@ -98,7 +98,7 @@ impl Stream {
     }
 
     #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
-    pub(super) fn accepted(
+    pub(crate) fn accepted(
         socket: Socket,
         is_unix: bool,
         credentials: &Credentials,
@@ -141,18 +141,18 @@ impl Stream {
     }
 
     /// Makes reads say that they would block after a fair share.
-    pub(super) fn begin_turn(&mut self) {
+    pub(crate) fn begin_turn(&mut self) {
         self.allowance = TURN_BYTES;
     }
 
     /// Whether the turn ended with bytes perhaps still unread, for which no new event will come.
-    pub(super) fn turn_was_cut(&self) -> bool {
+    pub(crate) fn turn_was_cut(&self) -> bool {
         self.allowance == 0
     }
 
     /// Registers for events. Writability is asked for only when it is awaited, because a Unix socket
     /// reports it whenever the peer reads.
-    pub(super) fn watch(
+    pub(crate) fn watch(
         &mut self,
         registry: &Registry,
         token: Token,
@@ -173,7 +173,7 @@ impl Stream {
     }
 
     /// Ends the connection, even if a forked child still has the descriptor.
-    pub(super) fn close(self, registry: &Registry) {
+    pub(crate) fn close(self, registry: &Registry) {
         let _ = registry.deregister(&mut SourceFd(&self.as_fd().as_raw_fd()));
         let _ = self
             .channel
@@ -183,19 +183,19 @@ impl Stream {
             .shutdown(std::net::Shutdown::Both);
     }
 
-    pub(super) fn check_answering(&self, timeout: Duration) -> Result<()> {
+    pub(crate) fn check_answering(&self, timeout: Duration) -> Result<()> {
         if !self.is_unix && crate::sys::tcp::is_unanswered(self.as_fd(), timeout) {
             return Err(error!(Unreachable, "it has not answered for {timeout:?}"));
         }
         Ok(())
     }
 
-    pub(super) fn is_connected(&self) -> bool {
+    pub(crate) fn is_connected(&self) -> bool {
         self.channel.get_ref().raw.0.peer_addr().is_ok()
     }
 
     /// Whether TLS has verified a certificate of the peer's.
-    pub(super) fn peer_is_certified(&self) -> bool {
+    pub(crate) fn peer_is_certified(&self) -> bool {
         #[cfg(feature = "tls")]
         return self
             .channel
@@ -208,7 +208,7 @@ impl Stream {
     }
 
     /// Whether written bytes are still in this process.
-    pub(super) fn has_unsent(&self) -> bool {
+    pub(crate) fn has_unsent(&self) -> bool {
         #[cfg(feature = "tls")]
         return self
             .channel
@@ -221,12 +221,12 @@ impl Stream {
     }
 
     /// Sends what it can of those.
-    pub(super) fn push(&mut self) -> Result<()> {
+    pub(crate) fn push(&mut self) -> Result<()> {
         ready(self.flush()).map(drop)
     }
 
     /// Writes `bytes` and removes what was written. True once they are all gone.
-    pub(super) fn send(&mut self, bytes: &mut Vec<u8>) -> Result<bool> {
+    pub(crate) fn send(&mut self, bytes: &mut Vec<u8>) -> Result<bool> {
         while !bytes.is_empty() {
             let Some(written) = ready(self.write(bytes))? else {
                 return Ok(false);
@@ -237,7 +237,7 @@ impl Stream {
     }
 
     /// Reads until `bytes` has `len` of them, and no further. True once it has.
-    pub(super) fn expect(&mut self, bytes: &mut Vec<u8>, len: usize) -> Result<bool> {
+    pub(crate) fn expect(&mut self, bytes: &mut Vec<u8>, len: usize) -> Result<bool> {
         let wanted = len.saturating_sub(bytes.len()) as u64;
         match ready(Read::take(&mut *self, wanted).read_to_end(bytes))? {
             Some(_) if bytes.len() < len => Err(error!(Unreachable, "the connection was closed")),

@@ -17,7 +17,7 @@ use crate::error::error;
 use crate::{Error, Result};
 
 #[derive(Clone, Default)]
-pub(super) struct Material {
+pub(crate) struct Material {
     identity: Option<Arc<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)>>,
     roots: Option<Arc<RootCertStore>>,
     client: OnceLock<Result<Arc<ClientConfig>>>,
@@ -94,12 +94,12 @@ fn unusable(why: impl std::fmt::Display) -> Error {
 }
 
 impl Material {
-    pub(super) fn parts(&self) -> (bool, bool) {
+    pub(crate) fn parts(&self) -> (bool, bool) {
         (self.identity.is_some(), self.roots.is_some())
     }
 
     /// `None` without TLS.
-    pub(super) fn client(&self, address: &Address) -> Result<Option<Session>> {
+    pub(crate) fn client(&self, address: &Address) -> Result<Option<Session>> {
         let Some(roots) = self.roots.as_ref().filter(|_| !address.is_unix()) else {
             return Ok(None);
         };
@@ -130,7 +130,7 @@ impl Material {
     }
 
     /// `None` without TLS.
-    pub(super) fn server(&self) -> Result<Option<Session>> {
+    pub(crate) fn server(&self) -> Result<Option<Session>> {
         let Some((chain, key)) = self.identity.as_deref() else {
             return Ok(None);
         };
@@ -166,25 +166,25 @@ impl Material {
 }
 
 /// One connection's TLS state, over a socket that never blocks.
-pub(super) struct Session(Box<Connection>);
+pub(crate) struct Session(Box<Connection>);
 
 impl Session {
-    pub(super) fn peer_is_certified(&self) -> bool {
+    pub(crate) fn peer_is_certified(&self) -> bool {
         !self.0.is_handshaking() && self.0.peer_certificates().is_some()
     }
 
-    pub(super) fn has_unsent(&self) -> bool {
+    pub(crate) fn has_unsent(&self) -> bool {
         self.0.wants_write()
     }
 
-    pub(super) fn flush(&mut self, socket: &mut impl Write) -> io::Result<()> {
+    pub(crate) fn flush(&mut self, socket: &mut impl Write) -> io::Result<()> {
         while self.0.wants_write() {
             self.0.write_tls(socket)?;
         }
         Ok(())
     }
 
-    pub(super) fn read(
+    pub(crate) fn read(
         &mut self,
         socket: &mut (impl Read + Write),
         buffer: &mut [u8],
@@ -209,7 +209,7 @@ impl Session {
         }
     }
 
-    pub(super) fn write(
+    pub(crate) fn write(
         &mut self,
         socket: &mut impl Write,
         slices: &[io::IoSlice<'_>],

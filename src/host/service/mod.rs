@@ -13,12 +13,12 @@ use std::io::{Read, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::frame::{FrameReader, Kind, Outbox, Unblocked};
-use super::message::{Body, Hello, How, Message, VERSIONS};
-use super::wire_plan::Digest;
 use crate::error::error;
 use crate::mailbox::Spool;
 use crate::store::{Cause, WAIT_SLICE};
+use crate::wire::frame::{FrameReader, Kind, Outbox, Unblocked};
+use crate::wire::message::{Body, Hello, How, Message, VERSIONS};
+use crate::wire::wire_plan::Digest;
 use crate::{Doorbell, Key, Result, Store, Writer};
 use chores::Chore;
 use intake::{IdlePlans, StoredPlan};

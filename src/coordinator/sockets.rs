@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
 
-use super::address::Attempt;
-use super::handshake::{Handshake, Purpose};
-use super::stream::Stream;
-use super::{Address, Credentials, PATROL_INTERVAL, Poller, TURN_BYTES};
+use super::dispatcher::Dispatcher;
+use crate::Host;
 use crate::error::error;
-use crate::protocol::{Dispatcher, Host};
+use crate::net::address::Attempt;
+use crate::net::handshake::{Handshake, Purpose};
+use crate::net::stream::Stream;
+use crate::net::{Address, Credentials, PATROL_INTERVAL, Poller, TURN_BYTES};
 use crate::{Error, ErrorKind, Result};
 
 /// A coordinator that is being driven looks at its sockets ten times in this.

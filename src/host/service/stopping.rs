@@ -10,8 +10,8 @@ use super::queries::{Query, QueryId};
 use super::tasks::Part;
 use super::{Peer, Service};
 use crate::error::error;
-use crate::protocol::message::{Body, How, Renew, Report, deadline_in};
 use crate::store::Cause;
+use crate::wire::message::{Body, How, Renew, Report, deadline_in};
 use crate::{Error, ErrorKind};
 
 impl Service {

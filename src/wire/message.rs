@@ -9,23 +9,23 @@ use crate::mailbox::Locations;
 use crate::{Deadline, Error, ErrorKind, Key};
 
 /// The protocol versions that this build speaks.
-pub(super) const VERSIONS: Hello = Hello {
+pub(crate) const VERSIONS: Hello = Hello {
     oldest: 1,
     newest: 1,
 };
 
 #[derive(Clone, prost::Message)]
-pub(super) struct Message {
+pub(crate) struct Message {
     #[prost(oneof = "Body", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
-    pub(super) body: Option<Body>,
+    pub(crate) body: Option<Body>,
     /// Goes with a query's first `Start` to each host. Protobuf merges concatenated messages, so
     /// this part is encoded once and appended to every host's.
     #[prost(message, optional, tag = "15")]
-    pub(super) common: Option<Common>,
+    pub(crate) common: Option<Common>,
 }
 
 #[derive(Clone, prost::Oneof)]
-pub(super) enum Body {
+pub(crate) enum Body {
     // From the coordinator.
     #[prost(message, tag = "1")]
     Hello(Hello),
@@ -60,66 +60,66 @@ pub(super) enum Body {
 }
 
 #[derive(Clone, Copy, prost::Message)]
-pub(super) struct Hello {
+pub(crate) struct Hello {
     #[prost(uint32, tag = "1")]
-    pub(super) oldest: u32,
+    pub(crate) oldest: u32,
     #[prost(uint32, tag = "2")]
-    pub(super) newest: u32,
+    pub(crate) newest: u32,
 }
 
 /// Publishes a round for keyed readers, or starts one group's tasks. With neither, it only has the
 /// host get the plan, ready for a later group.
 #[derive(Clone, prost::Message)]
-pub(super) struct Start {
+pub(crate) struct Start {
     /// The coordinator's number for the query. It is never reused, so nothing stale can match it.
     #[prost(uint64, tag = "1")]
-    pub(super) query: u64,
+    pub(crate) query: u64,
     /// Absent for keyed readers.
     #[prost(uint32, optional, tag = "2")]
-    pub(super) group: Option<u32>,
+    pub(crate) group: Option<u32>,
     #[prost(message, repeated, tag = "3")]
-    pub(super) tasks: Vec<Task>,
+    pub(crate) tasks: Vec<Task>,
     #[prost(message, optional, tag = "4")]
-    pub(super) readers: Option<Readers>,
+    pub(crate) readers: Option<Readers>,
     /// This host's position among the round's hosts.
     #[prost(uint32, tag = "5")]
-    pub(super) host: u32,
+    pub(crate) host: u32,
     /// The plan's chunks follow unasked.
     #[prost(bool, tag = "6")]
-    pub(super) plan_follows: bool,
+    pub(crate) plan_follows: bool,
     /// Absent for no deadline. Hosts share no clock.
     #[prost(uint64, optional, tag = "7")]
-    pub(super) remaining_us: Option<u64>,
+    pub(crate) remaining_us: Option<u64>,
 }
 
 #[derive(Clone, prost::Message)]
-pub(super) struct Common {
+pub(crate) struct Common {
     #[prost(message, required, tag = "1")]
-    pub(super) key: WireKey,
+    pub(crate) key: WireKey,
     #[prost(uint64, tag = "2")]
-    pub(super) plan: u64,
+    pub(crate) plan: u64,
     /// The plan's BLAKE3 hash.
     #[prost(bytes = "vec", tag = "3")]
-    pub(super) digest: Vec<u8>,
+    pub(crate) digest: Vec<u8>,
     #[prost(uint64, tag = "4")]
-    pub(super) plan_len: u64,
+    pub(crate) plan_len: u64,
     #[prost(message, required, tag = "5")]
-    pub(super) params: Blob,
+    pub(crate) params: Blob,
     #[prost(message, required, tag = "6")]
-    pub(super) context: Blob,
+    pub(crate) context: Blob,
     /// Each placed stage, followed by its number of workers.
     #[prost(uint32, repeated, tag = "7")]
-    pub(super) widths: Vec<u32>,
+    pub(crate) widths: Vec<u32>,
     #[prost(bool, tag = "8")]
-    pub(super) queue: bool,
+    pub(crate) queue: bool,
     #[prost(bool, tag = "9")]
-    pub(super) wait_for_space: bool,
+    pub(crate) wait_for_space: bool,
     #[prost(message, optional, tag = "10")]
-    pub(super) mailboxes: Option<Mailboxes>,
+    pub(crate) mailboxes: Option<Mailboxes>,
 }
 
 #[derive(Clone, Copy, prost::Message)]
-pub(super) struct WireKey {
+pub(crate) struct WireKey {
     #[prost(fixed64, tag = "1")]
     origin: u64,
     #[prost(uint64, tag = "2")]
@@ -132,7 +132,7 @@ pub(super) struct WireKey {
 
 impl WireKey {
     /// `None` for a digest.
-    pub(super) fn new(key: Key) -> Option<Self> {
+    pub(crate) fn new(key: Key) -> Option<Self> {
         key.parts().map(|(origin, session, query, round)| Self {
             origin,
             session,
@@ -141,18 +141,18 @@ impl WireKey {
         })
     }
 
-    pub(super) fn get(self) -> Key {
+    pub(crate) fn get(self) -> Key {
         Key::new(self.session, self.query, self.round).with_origin(self.origin)
     }
 
-    pub(super) fn session(self) -> crate::Session {
+    pub(crate) fn session(self) -> crate::Session {
         crate::Session::new(self.session).with_origin(self.origin)
     }
 }
 
 /// A payload.
 #[derive(Clone, prost::Message)]
-pub(super) struct Blob {
+pub(crate) struct Blob {
     #[prost(bytes = "bytes", tag = "1")]
     bytes: Bytes,
     #[prost(fixed64, tag = "2")]
@@ -160,14 +160,14 @@ pub(super) struct Blob {
 }
 
 impl Blob {
-    pub(super) fn new(payload: crate::Payload<'_>) -> Self {
+    pub(crate) fn new(payload: crate::Payload<'_>) -> Self {
         Self {
             bytes: Bytes::copy_from_slice(payload.bytes),
             tag: payload.tag.0,
         }
     }
 
-    pub(super) fn get(&self) -> crate::Payload<'_> {
+    pub(crate) fn get(&self) -> crate::Payload<'_> {
         crate::Payload {
             bytes: &self.bytes,
             tag: crate::plan::Tag(self.tag),
@@ -176,17 +176,17 @@ impl Blob {
 }
 
 #[derive(Clone, prost::Message)]
-pub(super) struct Mailboxes {
+pub(crate) struct Mailboxes {
     #[prost(fixed64, tag = "1")]
-    pub(super) ticket: u64,
+    pub(crate) ticket: u64,
     #[prost(uint64, tag = "2")]
-    pub(super) quota: u64,
+    pub(crate) quota: u64,
     #[prost(string, repeated, tag = "3")]
-    pub(super) addresses: Vec<String>,
+    pub(crate) addresses: Vec<String>,
 }
 
 impl Mailboxes {
-    pub(super) fn locate(self, host: u32, dir: std::path::PathBuf) -> Locations {
+    pub(crate) fn locate(self, host: u32, dir: std::path::PathBuf) -> Locations {
         Locations {
             ticket: self.ticket,
             quota: self.quota,
@@ -198,36 +198,36 @@ impl Mailboxes {
 }
 
 #[derive(Clone, prost::Message)]
-pub(super) struct Task {
+pub(crate) struct Task {
     #[prost(uint32, tag = "1")]
-    pub(super) stage: u32,
+    pub(crate) stage: u32,
     #[prost(uint32, tag = "2")]
-    pub(super) index: u32,
+    pub(crate) index: u32,
     #[prost(uint32, tag = "3")]
-    pub(super) worker: u32,
+    pub(crate) worker: u32,
     #[prost(message, optional, tag = "4")]
-    pub(super) bytes: Option<Blob>,
+    pub(crate) bytes: Option<Blob>,
     /// Mailbox handles.
     #[prost(bytes = "vec", tag = "5")]
-    pub(super) inputs: Vec<u8>,
+    pub(crate) inputs: Vec<u8>,
 }
 
 /// A `Keep`.
 #[derive(Clone, prost::Message)]
-pub(super) struct Readers {
+pub(crate) struct Readers {
     #[prost(uint32, tag = "1")]
-    pub(super) claims: u32,
+    pub(crate) claims: u32,
     #[prost(uint32, repeated, tag = "2")]
-    pub(super) names: Vec<u32>,
+    pub(crate) names: Vec<u32>,
     #[prost(bool, tag = "3")]
-    pub(super) leased: bool,
+    pub(crate) leased: bool,
     #[prost(uint64, optional, tag = "4")]
-    pub(super) ttl_us: Option<u64>,
+    pub(crate) ttl_us: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
 #[repr(i32)]
-pub(super) enum How {
+pub(crate) enum How {
     Cancel = 0,
     Fail = 1,
     /// Stops the workers but keeps the query, whose outcomes are still reported.
@@ -237,63 +237,63 @@ pub(super) enum How {
 }
 
 #[derive(Clone, prost::Message)]
-pub(super) struct Stop {
+pub(crate) struct Stop {
     #[prost(uint64, tag = "1")]
-    pub(super) query: u64,
+    pub(crate) query: u64,
     #[prost(enumeration = "How", tag = "2")]
-    pub(super) how: i32,
+    pub(crate) how: i32,
     #[prost(string, tag = "3")]
-    pub(super) reason: String,
+    pub(crate) reason: String,
 }
 
 #[derive(Clone, Copy, prost::Message)]
-pub(super) struct Renew {
+pub(crate) struct Renew {
     #[prost(uint64, tag = "1")]
-    pub(super) query: u64,
+    pub(crate) query: u64,
     #[prost(uint64, optional, tag = "2")]
-    pub(super) remaining_us: Option<u64>,
+    pub(crate) remaining_us: Option<u64>,
 }
 
 #[derive(Clone, prost::Message)]
-pub(super) struct Cancel {
+pub(crate) struct Cancel {
     #[prost(message, required, tag = "1")]
-    pub(super) key: WireKey,
+    pub(crate) key: WireKey,
     #[prost(string, tag = "2")]
-    pub(super) reason: String,
+    pub(crate) reason: String,
 }
 
 /// News of one `Start`.
 #[derive(Clone, prost::Message)]
-pub(super) struct Report {
+pub(crate) struct Report {
     #[prost(uint64, tag = "1")]
-    pub(super) query: u64,
+    pub(crate) query: u64,
     #[prost(uint32, optional, tag = "2")]
-    pub(super) group: Option<u32>,
+    pub(crate) group: Option<u32>,
     #[prost(message, repeated, tag = "3")]
-    pub(super) endings: Vec<TaskEnding>,
+    pub(crate) endings: Vec<TaskEnding>,
     /// Nothing more will come for this group; for keyed readers, the round is published.
     #[prost(bool, tag = "4")]
-    pub(super) is_last: bool,
+    pub(crate) is_last: bool,
     /// Fails the query.
     #[prost(message, optional, tag = "5")]
-    pub(super) problem: Option<Problem>,
+    pub(crate) problem: Option<Problem>,
     /// What the query is waiting for, to be quoted if its deadline passes. Empty when that is over.
     #[prost(string, optional, tag = "6")]
-    pub(super) delay: Option<String>,
+    pub(crate) delay: Option<String>,
 }
 
 #[derive(Clone, prost::Message)]
-pub(super) struct TaskEnding {
+pub(crate) struct TaskEnding {
     /// The task's position in its `Start`.
     #[prost(uint32, tag = "1")]
-    pub(super) position: u32,
+    pub(crate) position: u32,
     /// An outcome record, as the worker wrote it.
     #[prost(bytes = "vec", tag = "2")]
-    pub(super) record: Vec<u8>,
+    pub(crate) record: Vec<u8>,
 }
 
 #[derive(Clone, prost::Message)]
-pub(super) struct Problem {
+pub(crate) struct Problem {
     #[prost(uint32, tag = "1")]
     kind: u32,
     #[prost(string, tag = "2")]
@@ -315,10 +315,10 @@ impl From<Problem> for Error {
     }
 }
 
-pub(super) fn micros(duration: Duration) -> u64 {
+pub(crate) fn micros(duration: Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)
 }
 
-pub(super) fn deadline_in(remaining_us: Option<u64>) -> Deadline {
+pub(crate) fn deadline_in(remaining_us: Option<u64>) -> Deadline {
     remaining_us.map_or(Deadline::NEVER, |left| Duration::from_micros(left).into())
 }

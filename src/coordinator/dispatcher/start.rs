@@ -7,14 +7,14 @@ use prost::Message as _;
 
 use super::query::Query;
 use super::{Dispatcher, QueryId, round_key};
+use crate::coordinator::groups::Groups;
+use crate::coordinator::round::{Host, Round};
+use crate::coordinator::schedule::Schedule;
 use crate::error::error;
 use crate::mailbox::Handle;
-use crate::protocol::frame::MAX_CONTROL_BYTES;
-use crate::protocol::groups::Groups;
-use crate::protocol::message::{self, Body, Common, Mailboxes, Message, Start, micros};
-use crate::protocol::round::{Host, Round};
-use crate::protocol::schedule::Schedule;
-use crate::protocol::wire_plan::WirePlan;
+use crate::wire::frame::MAX_CONTROL_BYTES;
+use crate::wire::message::{self, Body, Common, Mailboxes, Message, Start, micros};
+use crate::wire::wire_plan::WirePlan;
 use crate::{Deadline, Edge, Keep, Result, StageId};
 
 impl Dispatcher {

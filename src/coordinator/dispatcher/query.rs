@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::{Dispatcher, QueryId, brief};
+use crate::coordinator::round::Host;
+use crate::coordinator::schedule::Schedule;
 use crate::error::error;
-use crate::protocol::message::{Blob, Body, How, Mailboxes, Report, Stop};
-use crate::protocol::round::Host;
-use crate::protocol::schedule::Schedule;
-use crate::protocol::wire_plan::WirePlan;
+use crate::wire::message::{Blob, Body, How, Mailboxes, Report, Stop};
+use crate::wire::wire_plan::WirePlan;
 use crate::worker::Ending;
 use crate::{Deadline, Error, ErrorKind, Failure, Key, Outcomes, Result, StageId};
 

@@ -10,11 +10,11 @@ use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
 use super::{Dispatcher, QueryId};
+use crate::coordinator::round::Host;
 use crate::error::error;
-use crate::protocol::frame::{CHUNK_BYTES, FrameReader, Outbox};
-use crate::protocol::message::{Body, Renew, VERSIONS, micros};
-use crate::protocol::round::Host;
-use crate::protocol::wire_plan::{Digest, WirePlan};
+use crate::wire::frame::{CHUNK_BYTES, FrameReader, Outbox};
+use crate::wire::message::{Body, Renew, VERSIONS, micros};
+use crate::wire::wire_plan::{Digest, WirePlan};
 use crate::{Deadline, Error, Result};
 
 /// A plan up to this size follows its first `Start` unasked, which saves a round trip. A larger one

@@ -19,13 +19,13 @@ use std::time::Instant;
 use bytes::Buf;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::address::Attempt;
-use super::handshake::{Handshake, Purpose};
-use super::stream::Stream;
-use super::{Address, Credentials, DEFAULT_PEER_TIMEOUT};
 use crate::error::error;
 use crate::lookahead::{Lookahead, Spawner};
 use crate::mailbox::{Handle, PartitionReader};
+use crate::net::address::Attempt;
+use crate::net::handshake::{Handshake, Purpose};
+use crate::net::stream::Stream;
+use crate::net::{Address, Credentials, DEFAULT_PEER_TIMEOUT};
 use crate::sys::sync::unpoisoned;
 use crate::{Batches, Error, ErrorKind, Partition, Result};
 

@@ -5,17 +5,17 @@ use std::io::{self, Read};
 
 use bytes::Buf;
 
-use super::TURN_BYTES;
 use super::fetch::{REPLY_BYTES, REQUEST_BYTES};
-use super::stream::Stream;
 use crate::error::error;
 use crate::mailbox::Handle;
+use crate::net::TURN_BYTES;
+use crate::net::stream::Stream;
 use crate::{Error, Result, Service};
 
 const BUFFER_BYTES: u64 = 128 << 10;
 
 #[derive(Default)]
-pub(super) struct Upload {
+pub(crate) struct Upload {
     request: Vec<u8>,
     /// The query's ticket and what is left of the file, once the request has been granted.
     /// If the file is truncated meanwhile, zeroes make up its length. The consumer then finds it
@@ -28,7 +28,7 @@ pub(super) struct Upload {
 impl Upload {
     /// Goes on for one turn. Returns whether it waits to write, and whether the turn was cut short.
     /// The end of the stream is an error too: `Finished`, or that of the consumer's hanging up.
-    pub(super) fn drive(&mut self, stream: &mut Stream, service: &Service) -> Result<(bool, bool)> {
+    pub(crate) fn drive(&mut self, stream: &mut Stream, service: &Service) -> Result<(bool, bool)> {
         if !self.answered {
             if !stream.expect(&mut self.request, REQUEST_BYTES)? {
                 return Ok((false, false));
@@ -88,7 +88,7 @@ impl Upload {
     }
 
     /// Fails once the stream's query has ended.
-    pub(super) fn check(&self, service: &Service) -> Result<()> {
+    pub(crate) fn check(&self, service: &Service) -> Result<()> {
         match &self.source {
             Some((ticket, _)) if service.mailbox_dir(*ticket).is_none() => Err(ended()),
             _ => Ok(()),

@@ -11,10 +11,10 @@ use super::queries::QueryId;
 use super::{LOCK_PATIENCE, Peer, Service};
 use crate::error::error;
 use crate::plan::Tag;
-use crate::protocol::frame::{CHUNK_BYTES, Header, Kind};
-use crate::protocol::message::{Body, Common};
-use crate::protocol::wire_plan::Digest;
 use crate::store::{Cause, EntryRef, Request};
+use crate::wire::frame::{CHUNK_BYTES, Header, Kind};
+use crate::wire::message::{Body, Common};
+use crate::wire::wire_plan::Digest;
 use crate::{Error, ErrorKind, Keep, Key, Reservation, Result};
 
 /// A sender that is silent for this long loses its transfer to another that needs the same plan.

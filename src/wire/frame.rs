@@ -17,26 +17,26 @@ use crate::{Error, Result};
 const MAGIC: &[u8; 3] = b"PCF";
 const HEADER_BYTES: usize = 20;
 /// Every chunk but a plan's last holds this many of its bytes.
-pub(super) const CHUNK_BYTES: usize = 64 << 10;
-pub(super) const MAX_CONTROL_BYTES: usize = 32 << 20;
+pub(crate) const CHUNK_BYTES: usize = 64 << 10;
+pub(crate) const MAX_CONTROL_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Control = 0,
     Chunk = 1,
     Lz4Chunk = 2,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Header {
-    pub(super) kind: Kind,
-    pub(super) len: usize,
-    pub(super) plan: u64,
-    pub(super) chunk: u32,
+pub(crate) struct Header {
+    pub(crate) kind: Kind,
+    pub(crate) len: usize,
+    pub(crate) plan: u64,
+    pub(crate) chunk: u32,
 }
 
 impl Header {
-    pub(super) fn frame_len(self) -> usize {
+    pub(crate) fn frame_len(self) -> usize {
         HEADER_BYTES + self.len
     }
 
@@ -98,7 +98,7 @@ impl Read for Unblocked<'_> {
 ///
 /// It reads no further than it must, so that a chunk can go from the socket straight to the store.
 #[derive(Debug, Default)]
-pub(super) struct FrameReader {
+pub(crate) struct FrameReader {
     header: [u8; HEADER_BYTES],
     header_read: usize,
     body: Vec<u8>,
@@ -107,7 +107,7 @@ pub(super) struct FrameReader {
 
 impl FrameReader {
     /// The current frame's header, however often it is asked for.
-    pub(super) fn header(&mut self, source: &mut impl Read) -> Result<Option<Header>> {
+    pub(crate) fn header(&mut self, source: &mut impl Read) -> Result<Option<Header>> {
         let whole = fill(source, &mut self.header, &mut self.header_read)?;
         if !MAGIC.starts_with(&self.header[..self.header_read.min(MAGIC.len())]) {
             return Err(error!(
@@ -119,12 +119,12 @@ impl FrameReader {
     }
 
     /// Whether none of the current body has been read.
-    pub(super) fn is_at_body_start(&self) -> bool {
+    pub(crate) fn is_at_body_start(&self) -> bool {
         self.body_read == 0
     }
 
     /// Reads the body into `target`, which has its length. True ends the frame.
-    pub(super) fn body_into(&mut self, source: &mut impl Read, target: &mut [u8]) -> Result<bool> {
+    pub(crate) fn body_into(&mut self, source: &mut impl Read, target: &mut [u8]) -> Result<bool> {
         let whole = fill(source, target, &mut self.body_read)?;
         if whole {
             (self.header_read, self.body_read) = (0, 0);
@@ -133,7 +133,7 @@ impl FrameReader {
     }
 
     /// Reads the body into memory, which grows with what arrives and not with what was announced.
-    pub(super) fn body(&mut self, source: &mut impl Read, len: usize) -> Result<Option<Vec<u8>>> {
+    pub(crate) fn body(&mut self, source: &mut impl Read, len: usize) -> Result<Option<Vec<u8>>> {
         while self.body_read < len {
             self.body.resize(len.min(self.body_read + CHUNK_BYTES), 0);
             if !fill(source, &mut self.body, &mut self.body_read)? {
@@ -144,7 +144,7 @@ impl FrameReader {
         Ok(Some(std::mem::take(&mut self.body)))
     }
 
-    pub(super) fn message(
+    pub(crate) fn message(
         &mut self,
         source: &mut impl Read,
         len: usize,
@@ -176,22 +176,22 @@ fn lost(cause: &io::Error) -> Error {
 
 /// Frames waiting to be written. Large parts are shared with other hosts' queues, not copied.
 #[derive(Debug, Default)]
-pub(super) struct Outbox {
+pub(crate) struct Outbox {
     parts: VecDeque<Bytes>,
     len: usize,
 }
 
 impl Outbox {
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.len
     }
 
     /// How many pieces are waiting. A control message is one, or two with a shared part.
-    pub(super) fn parts(&self) -> usize {
+    pub(crate) fn parts(&self) -> usize {
         self.parts.len()
     }
 
-    pub(super) fn send(&mut self, body: Body) {
+    pub(crate) fn send(&mut self, body: Body) {
         self.send_with(
             &Message {
                 body: Some(body),
@@ -202,7 +202,7 @@ impl Outbox {
     }
 
     /// Sends `message` merged with `encoded`, which is another message's encoding.
-    pub(super) fn send_with(&mut self, message: &Message, encoded: Bytes) {
+    pub(crate) fn send_with(&mut self, message: &Message, encoded: Bytes) {
         let len = message.encoded_len() + encoded.len();
         let mut frame = Header {
             kind: Kind::Control,
@@ -218,7 +218,7 @@ impl Outbox {
         self.push(encoded);
     }
 
-    pub(super) fn send_chunk(&mut self, kind: Kind, plan: u64, chunk: u32, body: Bytes) {
+    pub(crate) fn send_chunk(&mut self, kind: Kind, plan: u64, chunk: u32, body: Bytes) {
         self.push(
             Header {
                 kind,
@@ -240,7 +240,7 @@ impl Outbox {
     }
 
     /// Makes one write. Zero means that there was nothing to send, or that `sink` is full.
-    pub(super) fn write_to(&mut self, sink: &mut impl Write) -> Result<usize> {
+    pub(crate) fn write_to(&mut self, sink: &mut impl Write) -> Result<usize> {
         if self.parts.is_empty() {
             return Ok(0);
         }

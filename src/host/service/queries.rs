@@ -11,9 +11,9 @@ use super::{Peer, Service};
 use crate::error::error;
 use crate::mailbox::QueryDir;
 use crate::plan::{Buffer, Tag, TaskView, encode_round};
-use crate::protocol::message::{Blob, Body, Common, Readers, Report, Start, deadline_in};
-use crate::protocol::wire_plan::Digest;
 use crate::store::{EntryRef, Request};
+use crate::wire::message::{Blob, Body, Common, Readers, Report, Start, deadline_in};
+use crate::wire::wire_plan::Digest;
 use crate::{Deadline, Error, ErrorKind, Keep, Key, Result, StageId};
 
 /// The coordinator's connection, and its number for the query.

@@ -10,7 +10,7 @@ use super::frame::{CHUNK_BYTES, Kind};
 use crate::Plan;
 use crate::sys::sync::unpoisoned;
 
-pub(super) type Digest = [u8; 32];
+pub(crate) type Digest = [u8; 32];
 
 /// Below this, compressing takes longer than it saves on a cluster's network.
 const COMPRESS_FROM_BYTES: usize = 256 << 10;
@@ -18,9 +18,9 @@ const COMPRESS_FROM_BYTES: usize = 256 << 10;
 /// How a coordinator hears that a plan has been dropped. It takes no lock of the coordinator's,
 /// since the last clone can go anywhere, also under that lock.
 #[derive(Debug)]
-pub(super) struct DropListener {
-    pub(super) sender: Sender<Digest>,
-    pub(super) waker: Waker,
+pub(crate) struct DropListener {
+    pub(crate) sender: Sender<Digest>,
+    pub(crate) waker: Waker,
 }
 
 /// Lives inside the plan, and so is dropped with its last clone.
@@ -46,10 +46,10 @@ impl Drop for Derived {
 
 #[derive(Clone)]
 pub(crate) struct WirePlan {
-    pub(super) plan: Plan,
+    pub(crate) plan: Plan,
     derived: Arc<Derived>,
     /// Whether making this value did the hashing.
-    pub(super) hashed_now: bool,
+    pub(crate) hashed_now: bool,
 }
 
 impl AsRef<[u8]> for WirePlan {
@@ -85,16 +85,16 @@ impl WirePlan {
         }
     }
 
-    pub(super) fn digest(&self) -> Digest {
+    pub(crate) fn digest(&self) -> Digest {
         self.derived.digest
     }
 
-    pub(super) fn chunks(&self) -> u32 {
+    pub(crate) fn chunks(&self) -> u32 {
         self.plan.size().div_ceil(CHUNK_BYTES) as u32
     }
 
     /// Asks for word of this plan's drop. False if `listener` has asked before.
-    pub(super) fn notify_on_drop(&self, listener: &Arc<DropListener>) -> bool {
+    pub(crate) fn notify_on_drop(&self, listener: &Arc<DropListener>) -> bool {
         let (mut listeners, listener) = (
             unpoisoned(self.derived.listeners.lock()),
             Arc::downgrade(listener),
@@ -106,7 +106,7 @@ impl WirePlan {
     }
 
     /// One chunk, sharing the plan's memory. `compressions` counts the work that this call does.
-    pub(super) fn chunk(
+    pub(crate) fn chunk(
         &self,
         number: u32,
         compress: bool,

@@ -6,9 +6,9 @@ use super::Service;
 use super::queries::QueryId;
 use crate::Result;
 use crate::error::error;
-use crate::protocol::message::{self, Body, Report, Start, TaskEnding};
 use crate::store::inbox::{Assignment, Collected, Refusal};
 use crate::store::{Cause, EntryRef};
+use crate::wire::message::{self, Body, Report, Start, TaskEnding};
 use crate::worker::{Ending, MAX_RECORD_BYTES};
 
 /// Successes wait for the rest of their group, until the next tick or this many bytes.

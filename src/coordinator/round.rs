@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, HashMap};
 
-use super::message::Blob;
 use crate::plan::Private;
+use crate::wire::message::Blob;
 use crate::{Content, Error, Keep, Key, StageId};
 
 /// One host's writer, as one [`Coordinator`](crate::Coordinator) knows it.

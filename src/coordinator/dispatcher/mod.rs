@@ -13,11 +13,11 @@ use std::sync::mpsc::{Receiver, channel};
 use std::task::Waker;
 use std::time::Instant;
 
-use super::frame::Kind;
-use super::message::{Body, Cancel, VERSIONS, WireKey};
 use super::round::Host;
-use super::wire_plan::{Digest, DropListener};
 use crate::error::error;
+use crate::wire::frame::Kind;
+use crate::wire::message::{Body, Cancel, VERSIONS, WireKey};
+use crate::wire::wire_plan::{Digest, DropListener};
 use crate::{Error, Key, Result};
 pub(crate) use calls::LocalWork;
 use hosts::{Hosts, KnownPlan};

@@ -6,7 +6,7 @@ use super::query::{Query, open};
 use super::{Dispatcher, QueryId, cancelled};
 use crate::error::error;
 use crate::mailbox::{Handle, Locations};
-use crate::protocol::message::{Body, How, Stop};
+use crate::wire::message::{Body, How, Stop};
 use crate::worker::Ending;
 use crate::{Deadline, Error, ErrorKind, Outcomes, Result, StageId};
 

@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 
-use super::handshake::{Handshake, Purpose};
-use super::listener::Listener;
-use super::stream::Stream;
-use super::upload::Upload;
-use super::{Address, Credentials, DEFAULT_PEER_TIMEOUT, PATROL_INTERVAL, Poller};
 use crate::error::error;
+use crate::mailbox::Upload;
+use crate::net::handshake::{Handshake, Purpose};
+use crate::net::listener::Listener;
+use crate::net::stream::Stream;
+use crate::net::{Address, Credentials, DEFAULT_PEER_TIMEOUT, PATROL_INTERVAL, Poller};
 use crate::{Deadline, Error, ErrorKind, Peer, Result, Service};
 
 const LISTENER: Token = Token(0);
