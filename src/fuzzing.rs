@@ -1,7 +1,7 @@
 //! The fuzz targets' way in to decoders that are not public. It exists only with `--cfg fuzzing`.
 
 use crate::mailbox::{Exchange, Handle, PartitionId, PartitionReader};
-use crate::plan::{TaskView, encode_round};
+use crate::plan::{MailboxFormat, SharedSections, TaskView, encode_round};
 use crate::worker::Ending;
 use crate::{Payload, Plan, PlanView, Result, RoundView, StageId};
 
@@ -34,10 +34,19 @@ pub fn envelopes(plan: &Plan) -> Result<[Vec<u8>; 2]> {
     let task = TaskView {
         stage: StageId(0),
         index: 0,
+        attempt: 0,
+        format: MailboxFormat::V1,
+        sources: &[],
         bytes,
         inputs: &[0; Handle::BYTES],
     };
-    let round = encode_round([bytes; 2], [[0, 1]], &[1; 30], [task])?;
+    let shared = SharedSections {
+        params: bytes,
+        context: bytes,
+        widths: &[0, 1],
+        mailboxes: &[1; 30],
+    };
+    let round = encode_round(shared, &[task])?;
     Ok([plan.0.bytes.to_vec(), round.to_vec()])
 }
 

@@ -115,7 +115,8 @@ pub use mailbox::{Batches, Output, Partition};
 #[cfg(feature = "net")]
 pub use net::Credentials;
 pub use plan::{
-    Content, Edge, Key, Payload, Plan, PlanBuilder, PlanView, RoundView, Schema, Session, StageId,
+    Content, Edge, Group, Key, Payload, Plan, PlanBuilder, PlanView, RoundView, Schema, Session,
+    StageId,
 };
 /// The version of rkyv that [`Schema`] types must be derived with.
 pub use rkyv;

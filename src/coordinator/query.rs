@@ -272,10 +272,7 @@ impl LocalTask {
     /// # Errors
     /// `Forked`.
     pub fn succeed(mut self, data: &[u8]) -> Result<()> {
-        self.end(|| Ending::Succeeded {
-            data: data.into(),
-            handles: Vec::new(),
-        })
+        self.end(|| Ending::Succeeded(crate::worker::Success::new(data)))
     }
 
     /// Reports a failure, which fails the query.

@@ -18,6 +18,7 @@ pub struct Failure {
     pub(crate) message: String,
     pub(crate) data: Vec<u8>,
     pub(crate) is_consequence: bool,
+    pub(crate) is_retryable: bool,
 }
 
 impl Failure {
@@ -31,6 +32,7 @@ impl Failure {
             message,
             data: Vec::new(),
             is_consequence: false,
+            is_retryable: false,
         }
     }
 
@@ -49,6 +51,20 @@ impl Failure {
             is_consequence: true,
             ..self
         }
+    }
+
+    /// Marks it as worth another try, such as a read that timed out. It makes a difference only in
+    /// a round that allows several attempts.
+    pub fn retryable(self) -> Self {
+        Self {
+            is_retryable: true,
+            ..self
+        }
+    }
+
+    /// Whether it was marked as [worth another try](Self::retryable).
+    pub fn is_retryable(&self) -> bool {
+        self.is_retryable
     }
 
     /// `Failed`, unless it was made from an [`Error`] of another kind.

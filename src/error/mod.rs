@@ -1,5 +1,7 @@
 mod failure;
 
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::{fmt, io};
 
 pub use failure::Failure;
@@ -112,7 +114,18 @@ struct Inner {
     kind: ErrorKind,
     message: String,
     host: Option<String>,
+    task: Option<TaskName>,
     failure: Option<Failure>,
+    /// Nothing changes it, so a panic cannot leave it half changed.
+    source: Option<Arc<AssertUnwindSafe<io::Error>>>,
+}
+
+/// The task that an error is about.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TaskName {
+    pub(crate) stage: u32,
+    pub(crate) index: u32,
+    pub(crate) worker: Option<u32>,
 }
 
 impl Error {
@@ -122,7 +135,9 @@ impl Error {
             kind,
             message: message.into(),
             host: None,
+            task: None,
             failure: None,
+            source: None,
         }))
     }
 
@@ -134,6 +149,20 @@ impl Error {
     /// The address or name of the host that reported a query's trouble, or was lost.
     pub fn host(&self) -> Option<&str> {
         self.0.host.as_deref()
+    }
+
+    pub(crate) fn task_name(&self) -> Option<TaskName> {
+        self.0.task
+    }
+
+    /// The index, within its [stage](Self::stage), of the task that the error is about.
+    pub fn task(&self) -> Option<u32> {
+        self.0.task.map(|task| task.index)
+    }
+
+    /// The id of that task's worker, if it had one.
+    pub fn worker(&self) -> Option<u32> {
+        self.0.task?.worker
     }
 
     /// The task's failure, if that is the cause.
@@ -155,6 +184,19 @@ impl Error {
         error
     }
 
+    #[cfg(feature = "dispatch")]
+    #[allow(dead_code)]
+    pub(crate) fn about(mut self, task: TaskName) -> Self {
+        self.0.task = Some(task);
+        self
+    }
+
+    /// Keeps the system's own error for [`source`](std::error::Error::source).
+    pub(crate) fn caused_by(mut self, cause: impl Into<io::Error>) -> Self {
+        self.0.source = Some(Arc::new(AssertUnwindSafe(cause.into())));
+        self
+    }
+
     /// Wraps an error of the operating system. `doing` completes "cannot …".
     pub(crate) fn os(doing: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
@@ -169,7 +211,7 @@ impl Error {
             io::ErrorKind::Unsupported => ErrorKind::Unsupported,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("cannot {doing}: {cause}"))
+        Self::new(kind, format!("cannot {doing}: {cause}")).caused_by(cause)
     }
 }
 
@@ -185,7 +227,12 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+/// The source is the [`io::Error`] of a system call that failed in this process.
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.0.source.as_deref()?.0)
+    }
+}
 
 /// The longest start of `text` that has at most `bytes` bytes.
 pub(crate) fn prefix(text: &str, bytes: usize) -> &str {

@@ -15,6 +15,8 @@ mod handle;
 mod input;
 mod output;
 mod reader;
+#[allow(dead_code)]
+pub(crate) mod records;
 mod spool;
 #[cfg(test)]
 mod tests;

@@ -19,6 +19,9 @@ const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 24;
 const ROW_BYTES: usize = 24;
 const ALIGNMENT: usize = 64;
+/// The most that a section takes beside its content. It covers the header too.
+#[cfg(feature = "dispatch")]
+pub(super) const MAX_SECTION_OVERHEAD: usize = ALIGNMENT + ROW_BYTES;
 
 pub(crate) type Buffer = AlignedVec<ALIGNMENT>;
 

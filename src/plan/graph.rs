@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::envelope::{Buffer, Envelope, EnvelopeBuilder, damaged, encode_rows};
+use super::groups::{Group, find_groups};
 use super::payload::sealed::Encode;
 use super::{Content, Payload, Private, Tag};
 use crate::Result;
@@ -21,6 +22,13 @@ pub struct StageId(pub u32);
 impl fmt::Display for StageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+impl crate::Error {
+    /// The stage of the task that failed, or that a query was still waiting for.
+    pub fn stage(&self) -> Option<StageId> {
+        self.task_name().map(|task| StageId(task.stage))
     }
 }
 
@@ -220,6 +228,20 @@ impl<'a> PlanView<'a> {
             ))
         };
         Envelope::open(self.0)?.rows(EDGES)?.map(edge).collect()
+    }
+
+    /// The groups in which a staged round of all the stages would start, in the order of their
+    /// lowest stages.
+    ///
+    /// Stages that stream to each other share a group. So do those that wait for each other
+    /// through materialized edges. A staged round is refused if a materialized edge has both ends
+    /// in one group, so this also shows which edges can be materialized.
+    ///
+    /// # Errors
+    /// As for [`edges`](Self::edges).
+    pub fn groups(self) -> Result<Vec<Group>> {
+        let stages: Vec<_> = (0..self.stage_count()? as u32).map(StageId).collect();
+        Ok(find_groups(&stages, &self.edges()?))
     }
 }
 

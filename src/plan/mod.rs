@@ -2,6 +2,7 @@
 
 mod envelope;
 mod graph;
+mod groups;
 mod key;
 mod payload;
 mod round;
@@ -9,10 +10,14 @@ mod round;
 #[cfg(feature = "dispatch")]
 pub(crate) use envelope::Buffer;
 pub use graph::{Edge, Plan, PlanBuilder, PlanView, StageId};
+pub use groups::Group;
+#[cfg(feature = "dispatch")]
+#[allow(unused_imports)]
+pub(crate) use groups::find_groups;
 pub use key::{Key, Session};
 pub use payload::{Content, Payload, Schema};
 pub(crate) use payload::{Tag, sealed::Private};
 pub use round::RoundView;
-pub(crate) use round::TaskView;
+pub(crate) use round::{MailboxFormat, TaskView};
 #[cfg(feature = "dispatch")]
-pub(crate) use round::encode_round;
+pub(crate) use round::{SharedSections, encode_round};

@@ -1,4 +1,4 @@
-//! A round as one host stores it: what all readers share, then that host's tasks of one group.
+//! A round as one host stores it: what all readers share, then some of that host's tasks.
 
 use std::fmt;
 
@@ -6,46 +6,120 @@ use super::envelope::{Envelope, damaged};
 use super::{Payload, StageId};
 use crate::Result;
 
-// The envelope's sections. From `FIRST_TASK` on, each task has three: its identity, its own
-// bytes, and the handles of its inputs.
+// The envelope's sections. From `FIRST_TASK` on, each task has three: its identity, its own bytes,
+// and its inputs. After the last task come the tables of sources that tasks share.
+//
+// An identity is the stage and the index, as two `u32`. For a worker that understands them, three
+// more follow: the attempt, the mailbox format, and the section of its sources or 0.
 const PARAMS: usize = 0;
 const CONTEXT: usize = 1;
 const WIDTHS: usize = 2;
 #[cfg(feature = "dispatch")]
 const MAILBOXES: usize = 3;
 const FIRST_TASK: usize = 4;
+const SECTIONS_PER_TASK: usize = 3;
+
+/// How a task writes its mailboxes and is told of its inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MailboxFormat {
+    /// A file and a handle for each pair of producer and consumer.
+    V1 = 1,
+    /// A file for each producer, and a record for each partition that is not empty.
+    V2 = 2,
+}
 
 /// One stage of one round, for one worker.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "dispatch"), expect(dead_code))]
 pub(crate) struct TaskView<'a> {
     pub(crate) stage: StageId,
-    /// The worker's position among those that run the stage.
+    /// The task's position among those of its stage.
     pub(crate) index: u32,
+    /// How many times it has been tried before.
+    pub(crate) attempt: u32,
     pub(crate) bytes: Payload<'a>,
-    #[cfg_attr(not(feature = "dispatch"), expect(dead_code))]
+    pub(crate) format: MailboxFormat,
+    /// Handles in format 1, and an encoded `Inputs` in format 2.
     pub(crate) inputs: &'a [u8],
+    /// An encoded `Sources` in format 2. Many tasks can share these bytes.
+    pub(crate) sources: &'a [u8],
 }
 
-/// Serializes a round. `widths` pairs each placed stage with its number of workers.
+/// What goes into a round, but for its tasks.
 #[cfg(feature = "dispatch")]
-pub(crate) fn encode_round<'a>(
-    [params, context]: [Payload<'_>; 2],
-    widths: impl IntoIterator<Item = [u32; 2]>,
-    mailboxes: &[u8],
-    tasks: impl IntoIterator<Item = TaskView<'a>>,
+#[derive(Clone, Copy)]
+pub(crate) struct SharedSections<'a> {
+    pub(crate) params: Payload<'a>,
+    pub(crate) context: Payload<'a>,
+    /// Each stage, followed by its number of tasks, in ascending order of stage.
+    pub(crate) widths: &'a [u32],
+    /// An encoded `Locations`, or nothing.
+    pub(crate) mailboxes: &'a [u8],
+}
+
+#[cfg(feature = "dispatch")]
+#[allow(dead_code)]
+impl SharedSections<'_> {
+    /// At least what these add to a round's length.
+    pub(crate) fn encoded_len_bound(&self) -> usize {
+        let content = self.params.bytes.len()
+            + self.context.bytes.len()
+            + size_of_val(self.widths)
+            + self.mailboxes.len();
+        content + (FIRST_TASK + 1) * super::envelope::MAX_SECTION_OVERHEAD
+    }
+}
+
+#[cfg(feature = "dispatch")]
+#[allow(dead_code)]
+impl TaskView<'_> {
+    /// At least what a task adds to a round's length, beside its own bytes, inputs and sources.
+    pub(crate) const OVERHEAD_BOUND: usize =
+        size_of::<[u32; 5]>() + (SECTIONS_PER_TASK + 1) * super::envelope::MAX_SECTION_OVERHEAD;
+}
+
+/// Serializes a round. Neighbouring tasks whose `sources` are the very same slice share one copy.
+#[cfg(feature = "dispatch")]
+pub(crate) fn encode_round(
+    shared: SharedSections<'_>,
+    tasks: &[TaskView<'_>],
 ) -> Result<super::envelope::Buffer> {
     use super::envelope::{EnvelopeBuilder, encode_rows};
 
     let mut envelope = EnvelopeBuilder::new(FIRST_TASK);
-    envelope.set(PARAMS, &params)?;
-    envelope.set(CONTEXT, &context)?;
-    envelope.set(WIDTHS, &encode_rows(widths))?;
-    envelope.set(MAILBOXES, mailboxes)?;
+    envelope.set(PARAMS, &shared.params)?;
+    envelope.set(CONTEXT, &shared.context)?;
+    envelope.set(WIDTHS, &encode_rows(shared.widths.iter().map(|n| [*n])))?;
+    envelope.set(MAILBOXES, shared.mailboxes)?;
+
+    let first_table = FIRST_TASK + SECTIONS_PER_TASK * tasks.len();
+    let mut tables: Vec<&[u8]> = Vec::new();
     for task in tasks {
-        let identity = u64::from(task.stage.0) | u64::from(task.index) << 32;
-        envelope.push(&identity.to_le_bytes())?;
+        let mut sources_section = 0;
+        if !task.sources.is_empty() {
+            let is_shared = tables
+                .last()
+                .is_some_and(|last| std::ptr::eq(*last, task.sources));
+            if !is_shared {
+                tables.push(task.sources);
+            }
+            sources_section = (first_table + tables.len() - 1) as u32;
+        }
+
+        let identity = [
+            task.stage.0,
+            task.index,
+            task.attempt,
+            task.format as u32,
+            sources_section,
+        ];
+        envelope.push(identity.map(u32::to_le_bytes).as_flattened())?;
         envelope.push(&task.bytes)?;
         envelope.push(task.inputs)?;
+    }
+
+    for table in tables {
+        envelope.push(table)?;
     }
     Ok(envelope.finish())
 }
@@ -73,15 +147,26 @@ impl<'a> RoundView<'a> {
         Envelope::open(self.0)?.section(CONTEXT)
     }
 
-    /// How many workers run `stage` in this round, on all hosts: 0 if it is not placed.
+    /// How many tasks `stage` has in this round, on all hosts: 0 if it is not placed. For the
+    /// consumer of outputs that the round keeps, it is their number of partitions.
     ///
     /// # Errors
     /// `Damaged` if the offset table is; `WrongVersion` for a newer format.
+    pub fn task_count(self, stage: StageId) -> Result<u32> {
+        let widths = Envelope::open(self.0)?.section(WIDTHS)?.bytes;
+        let (numbers, _) = widths.as_chunks::<4>();
+        let (rows, _) = numbers.as_chunks::<2>();
+
+        let found = rows.binary_search_by_key(&stage.0, |[id, _]| u32::from_le_bytes(*id));
+        Ok(found.map_or(0, |row| u32::from_le_bytes(rows[row][1])))
+    }
+
+    /// The same as [`task_count`](Self::task_count).
+    ///
+    /// # Errors
+    /// As for [`task_count`](Self::task_count).
     pub fn worker_count(self, stage: StageId) -> Result<u32> {
-        let mut widths = Envelope::open(self.0)?.rows(WIDTHS)?;
-        Ok(widths
-            .find(|[id, _]| *id == stage.0)
-            .map_or(0, |[_, workers]| workers))
+        self.task_count(stage)
     }
 
     #[cfg(feature = "dispatch")]
@@ -92,17 +177,31 @@ impl<'a> RoundView<'a> {
 
     #[inline]
     pub(crate) fn task(self, position: u32) -> Result<TaskView<'a>> {
-        let (envelope, first) = (Envelope::open(self.0)?, FIRST_TASK + 3 * position as usize);
+        let envelope = Envelope::open(self.0)?;
+        let first = FIRST_TASK + SECTIONS_PER_TASK * position as usize;
+
+        // An older writer gives the first two numbers only.
         let [stage, index] = envelope.rows(first)?.next().ok_or_else(damaged)?;
-        let (bytes, inputs) = (
-            envelope.section(first + 1)?,
-            envelope.section(first + 2)?.bytes,
-        );
+        let [_, _, attempt, format, sources_section] =
+            envelope.rows(first)?.next().unwrap_or_default();
+
+        let format = match format {
+            0 | 1 => MailboxFormat::V1,
+            2 => MailboxFormat::V2,
+            _ => return Err(damaged()),
+        };
+        let sources = match sources_section {
+            0 => &[],
+            section => envelope.section(section as usize)?.bytes,
+        };
         Ok(TaskView {
             stage: StageId(stage),
             index,
-            bytes,
-            inputs,
+            attempt,
+            bytes: envelope.section(first + 1)?,
+            format,
+            inputs: envelope.section(first + 2)?.bytes,
+            sources,
         })
     }
 }

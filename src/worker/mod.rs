@@ -6,5 +6,5 @@ mod task;
 
 pub use inbox::Inbox;
 #[cfg(feature = "dispatch")]
-pub(crate) use outcome::{Ending, MAX_RECORD_BYTES};
+pub(crate) use outcome::{Ending, MAX_RECORD_BYTES, Success};
 pub use task::Task;

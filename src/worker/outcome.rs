@@ -1,32 +1,62 @@
 //! How a task ended, as the record that goes from the worker's inbox to the coordinator.
 //!
 //! ```text
-//! 0  status: u32   4  error kind: u32   8  code: i32   12  length of the middle part: u32
-//! 16 a success's mailbox handles, or a failure's message; then the data, to the end
+//! 0  status: u32   4  kind: u32   8  code: i32   12  length of the middle part: u32
+//! 16 what a success committed, or a failure's message; then the data, to the end
 //! ```
+//!
+//! A failure's kind is its [`ErrorKind`](crate::ErrorKind). A success's is 0 if the middle part is
+//! handles of mailbox format 1, and 2 if it is the `Commits` of format 2. Its code is 0, or 1 if
+//! the last 8 bytes of the data are the tag of their type.
+//!
+//! A failure that is worth retrying has [`RETRY`] set in its kind. Older coordinators would read
+//! that as an unknown kind, which is `Failed`.
 
 use crate::Failure;
+use crate::plan::{MailboxFormat, Tag};
 
 /// The most data that an inbox can be allowed to return.
 pub(super) const MAX_DATA_BYTES: usize = 16 << 20;
-/// Leaves room for a message, or for over a hundred thousand mailbox handles.
+/// Leaves room for a message, or for over a hundred thousand partitions.
 #[cfg(feature = "dispatch")]
 pub(crate) const MAX_RECORD_BYTES: usize = MAX_DATA_BYTES + (4 << 20);
+
+const HEADER_BYTES: usize = 16;
 
 const SUCCEEDED: u32 = 0;
 const FAILED: u32 = 1;
 const CONSEQUENCE: u32 = 2;
 const SKIPPED: u32 = 3;
 
+const RETRY: u32 = 1 << 31;
+
 #[derive(Clone, Debug)]
 pub(crate) enum Ending {
-    Succeeded {
-        data: Vec<u8>,
-        handles: Vec<u8>,
-    },
+    Succeeded(Success),
     Failed(Failure),
     /// The task never ran.
     Skipped,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Success {
+    pub(crate) data: Vec<u8>,
+    pub(crate) tag: Tag,
+    pub(crate) format: MailboxFormat,
+    /// Handles or `Commits`, according to `format`.
+    pub(crate) committed: Vec<u8>,
+}
+
+impl Success {
+    /// Opaque data, and no mailboxes.
+    pub(crate) fn new(data: &[u8]) -> Self {
+        Self {
+            data: data.into(),
+            tag: Tag::OPAQUE,
+            format: MailboxFormat::V1,
+            committed: Vec::new(),
+        }
+    }
 }
 
 #[inline]
@@ -36,63 +66,90 @@ fn header(status: u32, kind: u32, code: i32, middle_len: usize) -> [[u8; 4]; 4] 
 
 impl Ending {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let (status, kind, code, middle, data): (_, _, _, &[u8], &[u8]) = match self {
-            Self::Succeeded { data, handles } => (SUCCEEDED, 0, 0, handles, data),
+        match self {
+            Self::Succeeded(success) => {
+                let kind = match success.format {
+                    MailboxFormat::V1 => 0,
+                    MailboxFormat::V2 => 2,
+                };
+                let is_typed = success.tag != Tag::OPAQUE;
+                let header = header(SUCCEEDED, kind, is_typed.into(), success.committed.len());
+
+                let mut record =
+                    [header.as_flattened(), &success.committed, &success.data].concat();
+                if is_typed {
+                    record.extend(success.tag.0.to_le_bytes());
+                }
+                record
+            }
             Self::Failed(failure) => {
                 let status = if failure.is_consequence {
                     CONSEQUENCE
                 } else {
                     FAILED
                 };
-                (
+                let retry = if failure.is_retryable { RETRY } else { 0 };
+                let message = failure.message.as_bytes();
+                let header = header(
                     status,
-                    failure.kind as u32,
+                    failure.kind as u32 | retry,
                     failure.code,
-                    failure.message.as_bytes(),
-                    &failure.data,
-                )
+                    message.len(),
+                );
+                [header.as_flattened(), message, &failure.data].concat()
             }
-            Self::Skipped => (SKIPPED, 0, 0, &[], &[]),
-        };
-        [
-            header(status, kind, code, middle.len()).as_flattened(),
-            middle,
-            data,
-        ]
-        .concat()
+            Self::Skipped => header(SKIPPED, 0, 0, 0).concat(),
+        }
     }
 
-    /// The record of a success with no handles, if `room` holds it. Most tasks end so, and then
-    /// need no allocation.
+    /// The record of [`Success::new`], if `room` holds it. Most tasks end so, and then need no
+    /// allocation.
     #[inline]
     pub(super) fn encode_success<'a>(data: &[u8], room: &'a mut [u8]) -> Option<&'a [u8]> {
-        let record = room.get_mut(..16 + data.len())?;
-        record[..16].copy_from_slice(header(SUCCEEDED, 0, 0, 0).as_flattened());
-        record[16..].copy_from_slice(data);
+        let record = room.get_mut(..HEADER_BYTES + data.len())?;
+        record[..HEADER_BYTES].copy_from_slice(header(SUCCEEDED, 0, 0, 0).as_flattened());
+        record[HEADER_BYTES..].copy_from_slice(data);
         Some(record)
     }
 
     #[cfg(feature = "dispatch")]
     pub(crate) fn is_failure(record: &[u8]) -> bool {
-        record
-            .first_chunk()
-            .is_none_or(|status| ![SUCCEEDED, SKIPPED].contains(&u32::from_le_bytes(*status)))
+        let status = record.first_chunk().copied().map(u32::from_le_bytes);
+        !matches!(status, Some(SUCCEEDED | SKIPPED))
     }
 
     #[cfg(feature = "dispatch")]
     pub(crate) fn decode(record: &[u8]) -> Option<Self> {
-        let (header, rest) = record.split_first_chunk::<16>()?;
-        let [status, kind, code, len] =
+        let (header, rest) = record.split_first_chunk::<HEADER_BYTES>()?;
+        let [status, kind, code, middle_len] =
             std::array::from_fn(|i| u32::from_le_bytes(header.as_chunks().0[i]));
-        let (middle, data) = rest.split_at_checked(len as usize)?;
+        let (middle, data) = rest.split_at_checked(middle_len as usize)?;
+
         match status {
-            SUCCEEDED => Some(Self::Succeeded {
-                data: data.into(),
-                handles: middle.into(),
-            }),
+            SUCCEEDED => {
+                let format = match kind {
+                    0 => MailboxFormat::V1,
+                    2 => MailboxFormat::V2,
+                    _ => return None,
+                };
+                let (data, tag) = match code {
+                    0 => (data, Tag::OPAQUE),
+                    _ => {
+                        let (data, tag) = data.split_last_chunk()?;
+                        (data, Tag(u64::from_le_bytes(*tag)))
+                    }
+                };
+                Some(Self::Succeeded(Success {
+                    data: data.into(),
+                    tag,
+                    format,
+                    committed: middle.into(),
+                }))
+            }
             FAILED | CONSEQUENCE => Some(Self::Failed(Failure {
-                kind: crate::ErrorKind::from_number(kind),
+                kind: crate::ErrorKind::from_number(kind & !RETRY),
                 is_consequence: status == CONSEQUENCE,
+                is_retryable: kind & RETRY != 0,
                 ..Failure::new(code as i32, String::from_utf8_lossy(middle)).with_data(data)
             })),
             SKIPPED => Some(Self::Skipped),

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use rkyv::Archived;
 
-use super::outcome::Ending;
+use super::outcome::{Ending, Success};
 use crate::error::error;
 #[cfg(feature = "dispatch")]
 use crate::mailbox::{Exchange, Output, Partition};
@@ -218,9 +218,11 @@ impl Task {
             self.let_go();
             return self.attachment.report(record, false);
         }
-        self.end(data.len(), || Ending::Succeeded {
-            data: data.into(),
-            handles,
+        self.end(data.len(), || {
+            Ending::Succeeded(Success {
+                committed: handles,
+                ..Success::new(data)
+            })
         })
     }
 

@@ -118,12 +118,14 @@ impl Dispatcher {
         };
         let finishing = query.schedule.is_finishing();
         let failure = match ending {
-            Ending::Succeeded { data, handles } => {
-                match query.schedule.succeed(task, data, &handles) {
-                    Ok(()) => return,
-                    Err(error) => error.into(),
-                }
-            }
+            Ending::Succeeded(crate::worker::Success {
+                data,
+                committed: handles,
+                ..
+            }) => match query.schedule.succeed(task, data, &handles) {
+                Ok(()) => return,
+                Err(error) => error.into(),
+            },
             Ending::Skipped if finishing => return query.schedule.end_task(task),
             Ending::Skipped => {
                 Failure::new(0, "its round ended before it could start").consequence()

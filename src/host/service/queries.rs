@@ -55,13 +55,17 @@ impl Query {
             index: task.index,
             bytes: task.bytes.as_ref().map(Blob::get).unwrap_or_default(),
             inputs: &task.inputs,
+            attempt: 0,
+            format: crate::plan::MailboxFormat::V1,
+            sources: &[],
         });
-        let bytes = encode_round(
-            [common.params.get(), common.context.get()],
-            common.widths.as_chunks().0.iter().copied(),
-            &locations.unwrap_or_default(),
-            tasks,
-        )?;
+        let shared = crate::plan::SharedSections {
+            params: common.params.get(),
+            context: common.context.get(),
+            widths: &common.widths,
+            mailboxes: &locations.unwrap_or_default(),
+        };
+        let bytes = encode_round(shared, &tasks.collect::<Vec<_>>())?;
         let (key, keep) = match start.group {
             Some(group) => (
                 self.key.for_group(group),
