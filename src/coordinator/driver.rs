@@ -17,7 +17,10 @@ use crate::{Deadline, Error, Result};
 #[cfg(not(feature = "net"))]
 use no_sockets::{Poller, Sockets};
 #[cfg(feature = "net")]
-use {super::sockets::Sockets, crate::net::Poller};
+use {
+    super::sockets::{SocketOptions, Sockets},
+    crate::net::Poller,
+};
 
 /// The longest wait for events. A new deadline therefore need not interrupt it: a caller that
 /// blocks keeps its own time, and one that awaits is late by no more than this.
@@ -77,7 +80,14 @@ impl Driver {
     pub(super) fn start(options: CoordinatorBuilder) -> Result<Arc<Self>> {
         let (poller, interrupt) = Poller::new()?;
         #[cfg(feature = "net")]
-        let sockets = Sockets::new(&poller, options.credentials, options.peer_timeout)?;
+        let sockets = Sockets::new(
+            &poller,
+            SocketOptions {
+                credentials: options.credentials,
+                peer_timeout: options.peer_timeout,
+                has_lookup_threads: !options.threadless,
+            },
+        )?;
         #[cfg(not(feature = "net"))]
         let sockets = Sockets;
         let alarm = Arc::new(Alarm {
@@ -133,7 +143,13 @@ impl Driver {
             if stirred.peek().is_none() {
                 break;
             }
-            stirred.for_each(|host| links_stirred |= !sockets.flush(dispatcher, host));
+            for host in stirred {
+                if sockets.contains(host) {
+                    sockets.flush(dispatcher, host);
+                } else {
+                    links_stirred = true;
+                }
+            }
         }
         let (wakers, is_unfinished) = (dispatcher.take_wakers(), sockets.has_unfinished());
         drop(state);
@@ -170,14 +186,28 @@ impl Driver {
     /// writer's restart.
     pub(super) fn catch_up(&self) -> Result<()> {
         if self.threadless {
-            self.turn(Duration::ZERO.into())
+            self.serve_sockets(Duration::ZERO.into())
         } else {
             Ok(())
         }
     }
 
-    /// Waits for events once and deals with them, unless another caller is doing that.
+    /// One step of a threadless coordinator.
     pub(super) fn turn(&self, deadline: Deadline) -> Result<()> {
+        #[cfg(feature = "net")]
+        if let Some((host, address)) = self.with_state(|state| state.sockets.take_lookup())? {
+            let answer = address.resolve();
+            self.with_state(|state| {
+                state
+                    .sockets
+                    .finish_lookup(&mut state.dispatcher, host, answer)
+            })?;
+        }
+        self.serve_sockets(deadline)
+    }
+
+    /// Waits for events once and deals with them, unless another caller is doing that.
+    fn serve_sockets(&self, deadline: Deadline) -> Result<()> {
         let longest = deadline
             .slice(self.with_state(|state| state.patience())?)
             .unwrap_or_default();
@@ -324,9 +354,11 @@ mod no_sockets {
             false
         }
 
-        pub(super) fn flush(&mut self, _: &mut Dispatcher, _: crate::Host) -> bool {
+        pub(super) fn contains(&self, _: crate::Host) -> bool {
             false
         }
+
+        pub(super) fn flush(&mut self, _: &mut Dispatcher, _: crate::Host) {}
 
         pub(super) fn process(&mut self, _: &mut Dispatcher, _: &Poller) {}
     }

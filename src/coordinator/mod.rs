@@ -148,15 +148,17 @@ impl Coordinator {
 
     /// The writer at `host:port`, or at a socket path if `address` has a slash.
     ///
-    /// It is connected when there is something to send, and again after a loss. A name is resolved
-    /// now; asking for the same address again resolves it afresh, and gives the same host.
+    /// It is connected when there is something to send, and again after a loss. A name is checked
+    /// now, and looked up again for each connection. The same address always gives the same host.
     ///
     /// # Errors
     /// `InvalidInput` for a malformed address, or TCP without credentials; `Unreachable` if the name
     /// does not resolve.
     #[cfg(feature = "net")]
     pub fn host(&self, address: &str) -> Result<Host> {
-        self.0.add_socket(crate::net::Address::resolve(address)?)
+        let parsed = crate::net::Address::parse(address)?;
+        parsed.resolve().map_err(|e| e.on_host(address))?;
+        self.0.add_socket(parsed)
     }
 
     /// A host whose bytes the engine carries itself. Errors call it `name`, and remote mailboxes

@@ -4,346 +4,290 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
+use socket2::SockAddr;
 
 use super::dispatcher::Dispatcher;
-use crate::Host;
-use crate::error::error;
-use crate::net::address::Attempt;
-use crate::net::handshake::{Handshake, Purpose};
-use crate::net::stream::Stream;
-use crate::net::{Address, Credentials, PATROL_INTERVAL, Poller, TURN_BYTES};
-use crate::{Error, ErrorKind, Result};
+use super::round::Host;
+use crate::net::{
+    Address, CHECK_INTERVAL, Credentials, Dialer, Poller, Purpose, Stream, TURN_BYTES,
+};
+use crate::{Error, Result};
 
-/// A coordinator that is being driven looks at its sockets ten times in this.
-const NEGLECT: Duration = Duration::from_secs(1);
-
-struct Endpoint {
-    host: Host,
-    address: Address,
-    connection: Option<Connection>,
+/// How every socket is opened.
+pub(super) struct SocketOptions {
+    pub(super) credentials: Credentials,
+    pub(super) peer_timeout: Duration,
+    /// Without them, names wait for [`Sockets::take_lookup`].
+    pub(super) has_lookup_threads: bool,
 }
 
-struct Connection {
-    stream: Stream,
-    /// `None` once the writer has let us in.
-    handshake: Option<Handshake>,
-    attempt: Attempt,
-    began: Instant,
-}
-
-pub(crate) struct Sockets {
+pub(super) struct Sockets {
     registry: Registry,
-    credentials: Credentials,
-    peer_timeout: Duration,
-    endpoints: HashMap<usize, Endpoint>,
+    options: SocketOptions,
+    /// By the index of their host, which is also their token.
+    sockets: HashMap<usize, HostSocket>,
     by_address: HashMap<String, Host>,
     /// Hosts whose turn ended with more to do.
     unfinished: BTreeSet<usize>,
-    patrolled: Instant,
-    /// When events were last dealt with. Without a thread, that can be long ago.
-    attended: Instant,
+    /// Hosts whose names wait for a caller to look them up.
+    unresolved: BTreeSet<usize>,
+    last_checked: Instant,
+}
+
+struct HostSocket {
+    host: Host,
+    address: Address,
+    state: SocketState,
+}
+
+enum SocketState {
+    Closed,
+    Dialing(Box<Dialer>),
+    Open(Stream),
+}
+
+/// Why a socket is being served.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    /// The poller reported it, so there may be something to read.
+    Event,
+    /// The dispatcher has something new to send.
+    Output,
+}
+
+/// What a socket needs after its turn.
+enum Need {
+    Event,
+    AnotherTurn,
+    Lookup,
 }
 
 impl Sockets {
-    pub(crate) fn new(
-        poller: &Poller,
-        credentials: Credentials,
-        peer_timeout: Duration,
-    ) -> Result<Self> {
+    pub(super) fn new(poller: &Poller, options: SocketOptions) -> Result<Self> {
+        let registry = poller.registry().try_clone();
         Ok(Self {
-            registry: poller
-                .registry()
-                .try_clone()
-                .map_err(|e| Error::os("share an epoll instance", e))?,
-            credentials,
-            peer_timeout,
-            endpoints: HashMap::new(),
+            registry: registry.map_err(|e| Error::os("share an epoll instance", e))?,
+            options,
+            sockets: HashMap::new(),
             by_address: HashMap::new(),
             unfinished: BTreeSet::new(),
-            patrolled: Instant::now(),
-            attended: Instant::now(),
+            unresolved: BTreeSet::new(),
+            last_checked: Instant::now(),
         })
     }
 
-    /// Adds a host, or updates what a known one's address resolves to.
-    pub(crate) fn add(&mut self, dispatcher: &mut Dispatcher, address: Address) -> Result<Host> {
-        self.credentials.check_for_client(&address)?;
-        let host = *self
-            .by_address
-            .entry(address.text.clone())
-            .or_insert_with(|| dispatcher.add_host(&address.text));
-        let connection = self
-            .endpoints
-            .remove(&host.index)
-            .and_then(|endpoint| endpoint.connection);
-        self.endpoints.insert(
-            host.index,
-            Endpoint {
-                host,
-                address,
-                connection,
-            },
-        );
+    /// The host at `address`, which is added if it is new.
+    pub(super) fn add(&mut self, dispatcher: &mut Dispatcher, address: Address) -> Result<Host> {
+        if let Some(host) = self.by_address.get(address.text()) {
+            return Ok(*host);
+        }
+        self.options.credentials.check_for_client(&address)?;
+
+        let host = dispatcher.add_host(address.text());
+        self.by_address.insert(address.text().into(), host);
+        let socket = HostSocket {
+            host,
+            address,
+            state: SocketState::Closed,
+        };
+        self.sockets.insert(host.index, socket);
         Ok(host)
     }
 
-    pub(crate) fn has_unfinished(&self) -> bool {
-        !self.unfinished.is_empty()
+    /// Whether `host` is reached through a socket, and not through a link.
+    pub(super) fn contains(&self, host: Host) -> bool {
+        self.sockets.contains_key(&host.index)
     }
 
-    /// Sends what `host` has waiting. False if it is not a socket's host.
-    pub(crate) fn flush(&mut self, dispatcher: &mut Dispatcher, host: Host) -> bool {
-        self.serve(dispatcher, host.index, false, Attempt::default());
-        self.endpoints.contains_key(&host.index)
+    /// Whether there is work for which no event will come.
+    pub(super) fn has_unfinished(&self) -> bool {
+        !self.unfinished.is_empty() || !self.unresolved.is_empty()
+    }
+
+    /// Sends what `host` has waiting.
+    pub(super) fn flush(&mut self, dispatcher: &mut Dispatcher, host: Host) {
+        self.serve(dispatcher, host.index, Occasion::Output);
     }
 
     /// Acts on what `poller` has found.
-    pub(crate) fn process(&mut self, dispatcher: &mut Dispatcher, poller: &Poller) {
+    pub(super) fn process(&mut self, dispatcher: &mut Dispatcher, poller: &Poller) {
         let mut ready = std::mem::take(&mut self.unfinished);
         ready.extend(poller.ready().map(|token| token.0));
-        ready
-            .into_iter()
-            .for_each(|index| self.serve(dispatcher, index, true, Attempt::default()));
-        self.attended = Instant::now();
-        if self.patrolled.elapsed() >= PATROL_INTERVAL {
-            self.patrol(dispatcher);
+        for index in ready {
+            self.serve(dispatcher, index, Occasion::Event);
+        }
+
+        if self.last_checked.elapsed() >= CHECK_INTERVAL {
+            self.last_checked = Instant::now();
+            self.expire_connections(dispatcher);
+        }
+    }
+
+    /// A name for the caller to look up, with no lock held, and pass to [`Self::finish_lookup`].
+    pub(super) fn take_lookup(&mut self) -> Option<(Host, Address)> {
+        let socket = self.sockets.get(&self.unresolved.pop_first()?)?;
+        Some((socket.host, socket.address.clone()))
+    }
+
+    pub(super) fn finish_lookup(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        host: Host,
+        answer: Result<Vec<SockAddr>>,
+    ) {
+        let socket = self.sockets.get_mut(&host.index);
+        let dialer = match socket.map(|socket| &mut socket.state) {
+            Some(SocketState::Dialing(dialer)) if dialer.needs_lookup() => dialer,
+            _ => return,
+        };
+        match answer {
+            Ok(candidates) => {
+                dialer.set_candidates(candidates);
+                self.flush(dispatcher, host);
+            }
+            Err(cause) => self.disconnect(dispatcher, host.index, cause),
+        }
+    }
+
+    /// Ends every connection, which merely closing would not while a forked child has it too.
+    pub(super) fn close(&mut self) {
+        for socket in self.sockets.values_mut() {
+            socket.close(&self.registry);
         }
     }
 
     /// Ends the connections that have been silent for too long.
-    fn patrol(&mut self, dispatcher: &mut Dispatcher) {
-        self.patrolled = Instant::now();
-        let silent = |(index, endpoint): (&usize, &Endpoint)| {
-            let connection = endpoint.connection.as_ref()?;
-            let error = connection.check(self.peer_timeout).err()?;
-            let next = connection
-                .opening()
-                .and_then(|it| it.next(&endpoint.address, &error, true));
-            Some((*index, error, next))
-        };
-        for (index, error, next) in self.endpoints.iter().filter_map(silent).collect::<Vec<_>>() {
-            self.disconnect(dispatcher, index, next.is_none().then_some(error));
-            if let Some(attempt) = next {
-                self.serve(dispatcher, index, false, attempt);
+    fn expire_connections(&mut self, dispatcher: &mut Dispatcher) {
+        let mut silent = Vec::new();
+        for (&index, socket) in &self.sockets {
+            match &socket.state {
+                SocketState::Closed => {}
+                // A dialer keeps its own time, and only needs a turn.
+                SocketState::Dialing(_) => {
+                    self.unfinished.insert(index);
+                }
+                SocketState::Open(stream) => {
+                    if let Err(cause) = stream.check_answering(self.options.peer_timeout) {
+                        silent.push((index, cause));
+                    }
+                }
             }
+        }
+
+        for (index, cause) in silent {
+            self.disconnect(dispatcher, index, cause);
         }
     }
 
-    /// `attempt` is for a connection that has to be opened.
-    fn serve(
-        &mut self,
-        dispatcher: &mut Dispatcher,
-        index: usize,
-        readable: bool,
-        mut attempt: Attempt,
-    ) {
-        while let Err(error) = self.try_serve(dispatcher, index, readable, attempt) {
-            let Some(Endpoint {
-                address,
-                connection,
-                ..
-            }) = self.endpoints.get(&index)
-            else {
-                return;
-            };
-            // A writer drops a handshake that an idle caller has left half done, and that does not
-            // count as a try.
-            let was_neglected = error.kind() == ErrorKind::Unreachable
-                && self.attended.elapsed() >= NEGLECT
-                && connection
-                    .as_ref()
-                    .is_some_and(|c| c.began.elapsed() >= NEGLECT);
-            let next = match connection
-                .as_ref()
-                .map_or(Some(attempt), Connection::opening)
-            {
-                Some(failed) if !was_neglected => failed.next(address, &error, false),
-                same => same,
-            };
-            self.disconnect(dispatcher, index, next.is_none().then_some(error));
-            let Some(next) = next else { return };
-            attempt = next;
-        }
-    }
-
-    fn try_serve(
-        &mut self,
-        dispatcher: &mut Dispatcher,
-        index: usize,
-        readable: bool,
-        attempt: Attempt,
-    ) -> Result<()> {
-        let Some(Endpoint {
-            host,
-            address,
-            connection,
-        }) = self.endpoints.get_mut(&index)
-        else {
-            return Ok(());
-        };
-        let connection = match connection {
-            Some(connection) => connection,
-            None if !dispatcher.has_output(*host) => return Ok(()),
-            None => {
-                let to = attempt.target(address);
-                let stream = Stream::connect(address, to, &self.credentials, self.peer_timeout)?;
-                let handshake = Some(Handshake::new(Some(Purpose::Dispatch))?);
-                connection.insert(Connection {
-                    stream,
-                    handshake,
-                    attempt,
-                    began: Instant::now(),
-                })
-            }
-        };
-        let stream = &mut connection.stream;
-        stream.begin_turn();
-        if let Some(handshake) = &mut connection.handshake {
-            if !handshake.drive_client(stream, &self.credentials)? {
-                return stream.watch(&self.registry, Token(index), handshake.has_output());
-            }
-            connection.handshake = None;
-        }
-        if readable {
-            dispatcher.receive(*host, stream)?;
-        }
-        stream.push()?;
-        let mut sent = 0;
-        while sent < TURN_BYTES {
-            match dispatcher.transmit(*host, stream) {
-                Ok(0) => break,
-                Ok(written) => sent += written,
-                // The writer may have said why before it closed.
-                Err(error) => return Err(dispatcher.receive(*host, stream).err().unwrap_or(error)),
-            }
-        }
-        if sent >= TURN_BYTES || stream.turn_was_cut() {
-            self.unfinished.insert(index);
-        }
-        stream.watch(&self.registry, Token(index), dispatcher.has_output(*host))
-    }
-
-    /// Ends every connection, which merely closing would not while a forked child has it too.
-    pub(crate) fn close(&mut self) {
-        self.endpoints
-            .values_mut()
-            .for_each(|endpoint| endpoint.disconnect(&self.registry));
-    }
-
-    /// With a cause, the host's queries fail. Without one, they wait for the next attempt.
-    fn disconnect(&mut self, dispatcher: &mut Dispatcher, index: usize, cause: Option<Error>) {
-        let Some(endpoint) = self.endpoints.get_mut(&index) else {
+    fn serve(&mut self, dispatcher: &mut Dispatcher, index: usize, occasion: Occasion) {
+        let Some(socket) = self.sockets.get_mut(&index) else {
             return;
         };
-        endpoint.disconnect(&self.registry);
-        if let Some(cause) = cause {
-            dispatcher.reset(endpoint.host, cause);
+        match socket.take_turn(dispatcher, &self.registry, &self.options, occasion) {
+            Ok(Need::Event) => {}
+            Ok(Need::AnotherTurn) => {
+                self.unfinished.insert(index);
+            }
+            Ok(Need::Lookup) => {
+                self.unresolved.insert(index);
+            }
+            Err(cause) => self.disconnect(dispatcher, index, cause),
+        }
+    }
+
+    /// Closes a host's connection, and fails its queries.
+    fn disconnect(&mut self, dispatcher: &mut Dispatcher, index: usize, cause: Error) {
+        if let Some(socket) = self.sockets.get_mut(&index) {
+            socket.close(&self.registry);
+            dispatcher.reset(socket.host, cause);
         }
     }
 }
 
-impl Endpoint {
-    fn disconnect(&mut self, registry: &Registry) {
-        if let Some(connection) = self.connection.take() {
-            connection.stream.close(registry);
-        }
-    }
-}
-
-impl Connection {
-    /// Its attempt, until the writer has let us in.
-    fn opening(&self) -> Option<Attempt> {
-        self.handshake.as_ref().map(|_| self.attempt)
-    }
-
-    fn check(&self, timeout: Duration) -> Result<()> {
-        if self.handshake.is_none() || self.stream.is_connected() {
-            self.stream.check_answering(timeout)
-        } else if self.began.elapsed() >= timeout {
-            Err(error!(Unreachable, "cannot connect within {timeout:?}"))
-        } else {
-            Ok(())
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::SocketAddr;
-    use std::os::fd::AsFd;
-
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
-    use socket2::{SockAddr, Socket, Type};
-
-    use super::*;
-
-    /// A listener whose queue one connection fills.
-    fn listen(at: &SockAddr) -> Socket {
-        let listener = Socket::new(at.domain(), Type::STREAM, None).unwrap();
-        listener.bind(at).and_then(|()| listener.listen(0)).unwrap();
-        listener
-    }
-
-    fn is_reached(listener: &Socket) -> bool {
-        let patience = Timespec {
-            tv_sec: 30,
-            tv_nsec: 0,
-        };
-        poll(
-            &mut [PollFd::new(&listener.as_fd(), PollFlags::IN)],
-            Some(&patience),
-        ) == Ok(1)
-    }
-
-    fn fill(listener: &Socket) -> Socket {
-        let at = listener.local_addr().unwrap();
-        let client = Socket::new(at.domain(), Type::STREAM, None).unwrap();
-        client.connect(&at).unwrap();
-        assert!(is_reached(listener));
-        client
-    }
-
-    #[test]
-    fn a_name_whose_first_address_is_silent_is_reached_at_its_second() {
-        let listeners = [(); 2].map(|()| listen(&SocketAddr::from(([127, 0, 0, 1], 0)).into()));
-        // With its queue full, it drops what comes, as a filter does.
-        let _filler = fill(&listeners[0]);
-        let candidates = listeners
-            .iter()
-            .map(|it| it.local_addr().unwrap())
-            .collect();
-
-        let (poller, waker) = Poller::new().unwrap();
-        let credentials = Credentials::new()
-            .token(b"a token of the test's own")
-            .unwrap();
-        let mut sockets = Sockets::new(&poller, credentials, Duration::ZERO).unwrap();
-        let dispatcher = &mut Dispatcher::new(1, false, waker);
-        let host = sockets
-            .add(
-                dispatcher,
-                Address {
-                    text: "both:1".into(),
-                    candidates,
+impl HostSocket {
+    fn take_turn(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        registry: &Registry,
+        options: &SocketOptions,
+        occasion: Occasion,
+    ) -> Result<Need> {
+        let token = Token(self.host.index);
+        loop {
+            match &mut self.state {
+                SocketState::Closed if !dispatcher.has_output(self.host) => return Ok(Need::Event),
+                SocketState::Closed => {
+                    let dialer = Dialer::new(
+                        self.address.clone(),
+                        &options.credentials,
+                        Purpose::Dispatch,
+                        options.peer_timeout,
+                    )?;
+                    self.state = SocketState::Dialing(Box::new(dialer));
+                    if self.address.fixed().is_none() && !options.has_lookup_threads {
+                        return Ok(Need::Lookup);
+                    }
+                }
+                // Some caller is looking its name up, or soon will be.
+                SocketState::Dialing(dialer)
+                    if dialer.needs_lookup() && !options.has_lookup_threads =>
+                {
+                    return Ok(Need::Event);
+                }
+                SocketState::Dialing(dialer) => match dialer.advance()? {
+                    Some(stream) => self.state = SocketState::Open(stream),
+                    None => {
+                        dialer.watch(registry, token)?;
+                        return Ok(Need::Event);
+                    }
                 },
-            )
-            .unwrap();
-        dispatcher
-            .end_session(crate::Session::new(1), "something to send")
-            .unwrap();
-        sockets.flush(dispatcher, host);
-        sockets.patrol(dispatcher);
-        assert!(dispatcher.has_output(host) && is_reached(&listeners[1]));
+                SocketState::Open(stream) => {
+                    let need = exchange(dispatcher, self.host, stream, occasion)?;
+                    stream.watch(registry, token, dispatcher.has_output(self.host))?;
+                    return Ok(need);
+                }
+            }
+        }
     }
 
-    #[test]
-    fn a_socket_with_a_full_queue_is_busy_rather_than_unreachable() {
-        let dir = tempfile::tempdir().unwrap();
-        let address = Address::resolve(dir.path().join("socket").to_str().unwrap()).unwrap();
-        let at = &address.candidates[0];
-        let listener = listen(at);
-        let _filler = fill(&listener);
-        let refusal = Stream::connect(&address, at, &Credentials::new(), Duration::ZERO).err();
-        assert_eq!(refusal.map(|error| error.kind()), Some(ErrorKind::Busy));
+    fn close(&mut self, registry: &Registry) {
+        match std::mem::replace(&mut self.state, SocketState::Closed) {
+            SocketState::Closed => {}
+            SocketState::Dialing(dialer) => dialer.close(registry),
+            SocketState::Open(stream) => stream.close(registry),
+        }
+    }
+}
+
+/// Reads and writes one turn's share of an open connection.
+fn exchange(
+    dispatcher: &mut Dispatcher,
+    host: Host,
+    stream: &mut Stream,
+    occasion: Occasion,
+) -> Result<Need> {
+    stream.begin_turn();
+    if occasion == Occasion::Event {
+        dispatcher.receive(host, stream)?;
+    }
+
+    stream.push()?;
+    let mut sent = 0;
+    while sent < TURN_BYTES {
+        match dispatcher.transmit(host, stream) {
+            Ok(0) => break,
+            Ok(written) => sent += written,
+            Err(error) => {
+                // The writer may have said why before it closed.
+                dispatcher.receive(host, stream)?;
+                return Err(error);
+            }
+        }
+    }
+
+    if sent >= TURN_BYTES || stream.turn_was_cut() {
+        Ok(Need::AnotherTurn)
+    } else {
+        Ok(Need::Event)
     }
 }

@@ -15,7 +15,7 @@ use crate::mailbox::Upload;
 use crate::net::handshake::{Handshake, Purpose};
 use crate::net::listener::Listener;
 use crate::net::stream::Stream;
-use crate::net::{Address, Credentials, DEFAULT_PEER_TIMEOUT, PATROL_INTERVAL, Poller};
+use crate::net::{Address, CHECK_INTERVAL, Credentials, DEFAULT_PEER_TIMEOUT, Poller};
 use crate::{Deadline, Error, ErrorKind, Peer, Result, Service};
 
 const LISTENER: Token = Token(0);
@@ -74,11 +74,12 @@ impl ServerBuilder {
     /// loopback with neither TLS nor [`Credentials::allow_plaintext`]; `AlreadyExists` if it is in use;
     /// `Unreachable` if its name does not resolve; `NotFound`, `Denied` or `Io` if it cannot be bound.
     pub fn bind(self, service: Service, address: &str) -> Result<Server> {
-        let address = Address::resolve(address)?;
-        self.credentials.check_for_server(&address)?;
+        let address = Address::parse(address)?;
+        let at = &address.resolve().map_err(|e| e.on_host(address.text()))?[0];
+        self.credentials.check_for_server(&address, at)?;
         #[cfg(feature = "tls")]
         self.credentials.tls.server()?;
-        let (listener, (poller, waker)) = (Listener::bind(&address)?, Poller::new()?);
+        let (listener, (poller, waker)) = (Listener::bind(&address, at)?, Poller::new()?);
         for (fd, token) in [
             (listener.as_raw_fd(), LISTENER),
             (service.doorbell().as_raw_fd(), DOORBELL),
@@ -416,7 +417,7 @@ impl Server {
                 );
             }
         }
-        if self.patrolled.elapsed() >= PATROL_INTERVAL {
+        if self.patrolled.elapsed() >= CHECK_INTERVAL {
             self.patrolled = Instant::now();
             let silent = |(token, connection): (&Token, &Connection)| {
                 Some((

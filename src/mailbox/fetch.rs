@@ -11,32 +11,22 @@
 //! what a closed socket has not sent, and a consumer may pause for as long as it likes.
 
 use std::io::{self, Read};
-use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
 use bytes::Buf;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::error::error;
 use crate::lookahead::{Lookahead, Spawner};
 use crate::mailbox::{Handle, PartitionReader};
-use crate::net::address::Attempt;
-use crate::net::handshake::{Handshake, Purpose};
-use crate::net::stream::Stream;
-use crate::net::{Address, Credentials, DEFAULT_PEER_TIMEOUT};
+use crate::net::{Address, Credentials, DEFAULT_PEER_TIMEOUT, Dialer, Purpose, Stream};
 use crate::sys::sync::unpoisoned;
 use crate::{Batches, Error, ErrorKind, Partition, Result};
 
 pub(super) const REQUEST_BYTES: usize = 8 + Handle::BYTES;
 pub(super) const REPLY_BYTES: usize = 4 + 8;
 const MAX_MESSAGE_BYTES: u64 = 4096;
-/// A cancel also makes the writer hang up, but that writer may be stopped or gone.
-const CANCEL_CHECK: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 10_000_000,
-};
 
 /// Opens partitions wherever they are.
 ///
@@ -88,7 +78,8 @@ impl Fetcher {
         }
     }
 
-    /// Reads remote partitions one batch ahead, on `spawner`. Without one, no thread is involved.
+    /// Reads remote partitions one batch ahead, on `spawner`. Without one, the only thread
+    /// is a short-lived one that looks up a host's name, so that a cancel can end that wait too.
     pub fn spawner(self, spawner: impl Spawner) -> Self {
         Self {
             spawner: Some(Arc::new(Mutex::new(spawner))),
@@ -113,7 +104,7 @@ impl Fetcher {
             .addresses
             .get(host as usize)
             .ok_or_else(|| error!(Damaged, "{id} is on an unknown host"))?;
-        let download = Download::open(partition, &Address::resolve(address)?, &self.credentials)
+        let download = Download::open(partition, Address::parse(address)?, &self.credentials)
             .map_err(|e| {
                 partition
                     .exchange
@@ -168,16 +159,15 @@ struct Download {
 }
 
 impl Download {
-    fn open(partition: &Partition, address: &Address, credentials: &Credentials) -> Result<Self> {
-        credentials.check_for_client(address)?;
-        let mut attempt = Attempt::default();
-        let mut this = loop {
-            match Self::connect(partition, address, attempt, credentials) {
-                Ok(this) => break this,
-                Err((error, was_silent)) => {
-                    attempt = attempt.next(address, &error, was_silent).ok_or(error)?
-                }
-            }
+    fn open(partition: &Partition, address: Address, credentials: &Credentials) -> Result<Self> {
+        let text = address.text().to_owned();
+        let dialer = Dialer::new(address, credentials, Purpose::Fetch, DEFAULT_PEER_TIMEOUT)?;
+        let mut this = Self {
+            stream: dialer.wait(|| partition.exchange.check())?,
+            partition: partition.clone(),
+            address: text,
+            began: Instant::now(),
+            abandoned: Arc::default(),
         };
 
         let mut request = partition.exchange.locations.ticket.to_le_bytes().to_vec();
@@ -195,33 +185,6 @@ impl Download {
             ));
         }
         partition.check_size(len).map(|()| this)
-    }
-
-    /// An error comes with whether it ended a wait, as silence does.
-    fn connect(
-        partition: &Partition,
-        address: &Address,
-        attempt: Attempt,
-        credentials: &Credentials,
-    ) -> Result<Self, (Error, bool)> {
-        let (to, prompt) = (attempt.target(address), |error| (error, false));
-        let mut this = Self {
-            stream: Stream::connect(address, to, credentials, DEFAULT_PEER_TIMEOUT)
-                .map_err(prompt)?,
-            partition: partition.clone(),
-            address: address.text.clone(),
-            began: Instant::now(),
-            abandoned: Arc::default(),
-        };
-        let mut handshake = Handshake::new(Some(Purpose::Fetch)).map_err(prompt)?;
-        while !handshake
-            .drive_client(&mut this.stream, credentials)
-            .map_err(prompt)?
-        {
-            this.pause(handshake.has_output())
-                .map_err(|error| (error, true))?;
-        }
-        Ok(this)
     }
 
     fn expect(&mut self, len: usize) -> Result<Vec<u8>> {
@@ -242,16 +205,7 @@ impl Download {
         if self.began.elapsed() >= DEFAULT_PEER_TIMEOUT {
             self.stream.check_answering(DEFAULT_PEER_TIMEOUT)?;
         }
-        let writable = if has_output || self.stream.has_unsent() {
-            PollFlags::OUT
-        } else {
-            PollFlags::empty()
-        };
-        // After a signal or a failure, the caller simply tries again.
-        let _ = poll(
-            &mut [PollFd::new(&self.stream.as_fd(), PollFlags::IN | writable)],
-            Some(&CANCEL_CHECK),
-        );
+        self.stream.wait_briefly(has_output);
         self.stream.push()
     }
 }

@@ -1,81 +1,111 @@
-use std::net::ToSocketAddrs;
+//! Where a writer listens, as text and as socket addresses.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use socket2::SockAddr;
 
 use crate::error::error;
-use crate::{Error, ErrorKind, Result};
-
-/// A writer drops a handshake that takes too long, as it does if either end stalls.
-const TRIES_PER_CANDIDATE: u32 = 3;
+use crate::{Error, Result};
 
 /// `host:port`, or a socket's path if it has a slash.
 #[derive(Clone, Debug)]
 pub(crate) struct Address {
-    pub(crate) text: String,
-    /// What it resolved to; never empty.
-    pub(crate) candidates: Vec<SockAddr>,
+    text: String,
+    /// Where it leads, if that takes no name server to say.
+    fixed: Option<SockAddr>,
 }
 
 impl Address {
-    /// For a host name this waits for the system's resolver, which has its own time limit.
-    pub(crate) fn resolve(text: &str) -> Result<Self> {
-        let malformed = |e| {
-            error!(
-                InvalidInput,
-                "{text:?} is not an address ({e}); write host:port, or a socket path with a slash"
-            )
-        };
-        let candidates: Vec<_> = if text.contains('/') {
-            vec![SockAddr::unix(text).map_err(malformed)?]
+    /// Checks the form of `text`. No name is looked up.
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        let fixed = if text.contains('/') {
+            Some(SockAddr::unix(text).map_err(|e| malformed(text, e))?)
+        } else if let Ok(numeric) = text.parse::<SocketAddr>() {
+            Some(numeric.into())
         } else {
-            match text.to_socket_addrs() {
-                Ok(found) => found.map(SockAddr::from).collect(),
-                Err(e) if e.kind() == std::io::ErrorKind::InvalidInput => return Err(malformed(e)),
-                Err(e) => {
-                    return Err(error!(Unreachable, "cannot resolve its name: {e}").on_host(text));
-                }
-            }
+            split_port(text)?;
+            None
         };
-        if candidates.is_empty() {
-            return Err(error!(Unreachable, "its name has no address").on_host(text));
-        }
         Ok(Self {
             text: text.into(),
-            candidates,
+            fixed,
         })
     }
 
-    pub(crate) fn is_unix(&self) -> bool {
-        self.candidates[0].is_unix()
-    }
-}
-
-/// One try at opening a connection. Nothing is lost by starting again before the handshake is over.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Attempt {
-    candidate: usize,
-    failures: u32,
-}
-
-impl Attempt {
-    pub(crate) fn target(self, address: &Address) -> &SockAddr {
-        // The name may have been resolved afresh, to fewer candidates.
-        &address.candidates[self.candidate % address.candidates.len()]
-    }
-
-    /// What to try after `error`. Any kind but `Unreachable` is an answer, which stands. A candidate
-    /// that `was_silent` has had a whole timeout, and gets no second one.
-    pub(crate) fn next(self, address: &Address, error: &Error, was_silent: bool) -> Option<Self> {
-        let next = match self.failures + 1 {
-            failures if failures < TRIES_PER_CANDIDATE && !was_silent => Self { failures, ..self },
-            _ => Self {
-                candidate: self.candidate + 1,
-                failures: 0,
+    /// The same address with its name taken to mean `ip`, so that dialing it needs no lookup. TLS
+    /// still checks the certificate against the name. A socket's path stays as it is.
+    #[allow(dead_code)]
+    pub(crate) fn at_ip(self, ip: IpAddr) -> Self {
+        match split_port(&self.text) {
+            Ok((_, port)) if self.fixed.is_none() => Self {
+                fixed: Some(SocketAddr::new(ip, port).into()),
+                ..self
             },
-        };
-        (error.kind() == ErrorKind::Unreachable && next.candidate < address.candidates.len())
-            .then_some(next)
+            _ => self,
+        }
     }
+
+    pub(crate) fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The name or IP address before the port.
+    #[cfg(feature = "tls")]
+    pub(crate) fn host(&self) -> &str {
+        let host = split_port(&self.text).map_or("", |(host, _)| host);
+        host.trim_matches(['[', ']'])
+    }
+
+    /// Where it leads, unless that takes a lookup.
+    pub(crate) fn fixed(&self) -> Option<&SockAddr> {
+        self.fixed.as_ref()
+    }
+
+    pub(crate) fn is_unix(&self) -> bool {
+        self.fixed().is_some_and(SockAddr::is_unix)
+    }
+
+    /// Where it leads now, best first, and never nowhere.
+    ///
+    /// For a name this waits for the system's resolver, which has its own time limit and cannot be
+    /// interrupted. Hold no lock.
+    pub(crate) fn resolve(&self) -> Result<Vec<SockAddr>> {
+        if let Some(fixed) = &self.fixed {
+            return Ok(vec![fixed.clone()]);
+        }
+
+        let found = self.text.to_socket_addrs().map_err(|e| match e.kind() {
+            io::ErrorKind::InvalidInput => malformed(&self.text, e),
+            _ => error!(
+                Unreachable,
+                "cannot resolve its name: {e}; check the name and the name server"
+            )
+            .caused_by(e),
+        })?;
+        let candidates: Vec<_> = found.map(SockAddr::from).collect();
+        if candidates.is_empty() {
+            return Err(error!(Unreachable, "its name has no address"));
+        }
+        Ok(candidates)
+    }
+}
+
+fn split_port(text: &str) -> Result<(&str, u16)> {
+    let Some((host, port)) = text.rsplit_once(':') else {
+        return Err(malformed(text, "it has no port"));
+    };
+    match port.parse() {
+        Ok(port) => Ok((host, port)),
+        Err(_) => Err(malformed(text, "its port is not a number up to 65535")),
+    }
+}
+
+fn malformed(text: &str, why: impl std::fmt::Display) -> Error {
+    error!(
+        InvalidInput,
+        "{text:?} is not an address ({why}); write host:port, or a socket path with a slash"
+    )
 }
 
 #[cfg(test)]
@@ -83,21 +113,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_an_unreachable_candidate_is_tried_again_or_passed_over() {
-        let candidates = ["/a", "/b"]
-            .map(|path| SockAddr::unix(path).unwrap())
-            .into();
-        let address = Address {
-            text: "both".into(),
-            candidates,
-        };
-        let tried = |kind, was_silent| {
-            let next = |last: &Attempt| last.next(&address, &Error::new(kind, ""), was_silent);
-            let attempts = std::iter::successors(Some(Attempt::default()), next);
-            Vec::from_iter(attempts.map(|attempt| attempt.candidate))
-        };
-        assert_eq!(tried(ErrorKind::Unreachable, false), [0, 0, 0, 1, 1, 1]);
-        assert_eq!(tried(ErrorKind::Unreachable, true), [0, 1]);
-        assert_eq!(tried(ErrorKind::Denied, false), [0]);
+    fn a_name_with_a_supplied_ip_is_not_looked_up() {
+        let address = Address::parse("writer.invalid:7070").unwrap();
+        let found = address.at_ip([127, 0, 0, 9].into()).resolve().unwrap();
+        assert_eq!(found, [SocketAddr::from(([127, 0, 0, 9], 7070)).into()]);
     }
 }

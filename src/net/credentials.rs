@@ -1,6 +1,8 @@
 use std::io::Read;
 use std::path::Path;
 
+use socket2::SockAddr;
+
 use super::Address;
 use crate::error::error;
 use crate::{Error, Result};
@@ -104,8 +106,8 @@ impl Credentials {
     }
 
     /// Fails if a server with these should not listen at `address`.
-    pub(crate) fn check_for_server(&self, address: &Address) -> Result<()> {
-        let Some(socket) = address.candidates[0].as_socket() else {
+    pub(crate) fn check_for_server(&self, address: &Address, at: &SockAddr) -> Result<()> {
+        let Some(socket) = at.as_socket() else {
             return Ok(());
         };
         let (has_identity, has_roots) = self.tls_parts();
@@ -122,7 +124,7 @@ impl Credentials {
             return Err(error!(
                 InvalidInput,
                 "{} is beyond loopback, and there is no TLS; give the writer a certificate, or allow plaintext explicitly",
-                address.text
+                address.text()
             ));
         }
         Ok(())
@@ -141,7 +143,7 @@ fn unauthenticated(address: &Address) -> Error {
     error!(
         InvalidInput,
         "{} is a TCP address, which needs a token or client certificates; or use a Unix socket",
-        address.text
+        address.text()
     )
 }
 

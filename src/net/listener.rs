@@ -20,8 +20,8 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    pub(crate) fn bind(address: &Address) -> Result<Self> {
-        let (at, fork) = (&address.candidates[0], ForkGuard::new()?);
+    pub(crate) fn bind(address: &Address, at: &SockAddr) -> Result<Self> {
+        let fork = ForkGuard::new()?;
         let listen = || {
             let socket = Socket::new(at.domain(), Type::STREAM.nonblocking(), None)?;
             if let Some(path) = at.as_pathname() {
@@ -41,7 +41,7 @@ impl Listener {
             let address = socket
                 .local_addr()?
                 .as_socket()
-                .map_or_else(|| address.text.clone(), |bound| bound.to_string());
+                .map_or_else(|| address.text().into(), |bound| bound.to_string());
             std::io::Result::Ok(Self {
                 socket,
                 address,
@@ -49,7 +49,7 @@ impl Listener {
                 fork,
             })
         };
-        listen().map_err(|e| Error::os(format_args!("listen on {}", address.text), e))
+        listen().map_err(|e| Error::os(format_args!("listen on {}", address.text()), e))
     }
 
     pub(crate) fn is_unix(&self) -> bool {

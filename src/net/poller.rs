@@ -1,10 +1,12 @@
 //! The wait for sockets, in a coordinator and in a writer.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use mio::{Events, Poll, Registry, Token};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::{Error, Result};
 
@@ -62,4 +64,14 @@ impl Poller {
             .map(mio::event::Event::token)
             .filter(|token| *token != WAKER)
     }
+}
+
+/// Waits for one descriptor, for so short a time that a blocking caller soon sees a cancel.
+pub(super) fn wait_briefly(fd: BorrowedFd<'_>, events: PollFlags) {
+    const LONGEST: Timespec = Timespec {
+        tv_sec: 0,
+        tv_nsec: 10_000_000,
+    };
+    // After a signal or a failure, the caller simply tries again.
+    let _ = poll(&mut [PollFd::new(&fd, events)], Some(&LONGEST));
 }

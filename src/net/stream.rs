@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use rustix::event::PollFlags;
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
+use super::poller::wait_briefly;
 use super::{Address, Credentials, TURN_BYTES};
 use crate::error::error;
 use crate::{Error, Result};
@@ -75,7 +77,7 @@ impl Stream {
         let socket = match Socket::new(to.domain(), Type::STREAM.nonblocking(), None) {
             // A name's other addresses may be of a family that this kernel has.
             Err(e) if e.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
-                return Err(error!(Unreachable, "cannot reach it: {e}"));
+                return Err(error!(Unreachable, "cannot reach it: {e}").caused_by(e));
             }
             socket => socket.map_err(|e| Error::os("open a socket", e))?,
         };
@@ -84,9 +86,13 @@ impl Stream {
                 return Err(error!(
                     Busy,
                     "its queue of new connections is full; its writer may be stopped or overloaded"
-                ));
+                )
+                .caused_by(e));
             }
-            Err(e) if e.raw_os_error() != Some(libc::EINPROGRESS) => return Err(unreachable(&e)),
+            Err(e) if matches!(e.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::EAGAIN)) => {
+                return Err(no_local_port(to, e));
+            }
+            Err(e) if e.raw_os_error() != Some(libc::EINPROGRESS) => return Err(unreachable(e)),
             _ => {}
         }
         let channel = Channel {
@@ -175,12 +181,22 @@ impl Stream {
     /// Ends the connection, even if a forked child still has the descriptor.
     pub(crate) fn close(self, registry: &Registry) {
         let _ = registry.deregister(&mut SourceFd(&self.as_fd().as_raw_fd()));
-        let _ = self
-            .channel
-            .get_ref()
-            .raw
-            .0
-            .shutdown(std::net::Shutdown::Both);
+        self.shut_down();
+    }
+
+    /// As [`close`](Self::close), for a stream that no poller is known to watch.
+    pub(crate) fn shut_down(self) {
+        let socket = &self.channel.get_ref().raw.0;
+        let _ = socket.shutdown(std::net::Shutdown::Both);
+    }
+
+    /// For a blocking caller: waits until it can read, or write if it `has_output`, or for 10 ms.
+    pub(crate) fn wait_briefly(&self, has_output: bool) {
+        let mut events = PollFlags::IN;
+        if has_output || self.has_unsent() {
+            events |= PollFlags::OUT;
+        }
+        wait_briefly(self.as_fd(), events);
     }
 
     pub(crate) fn check_answering(&self, timeout: Duration) -> Result<()> {
@@ -251,18 +267,34 @@ fn ready<T>(result: io::Result<T>) -> Result<Option<T>> {
     match result {
         Ok(value) => Ok(Some(value)),
         Err(e) if e.kind() == io::ErrorKind::WouldBlock => Ok(None),
-        Err(e) => Err(unreachable(&e)),
+        Err(e) => Err(unreachable(e)),
     }
 }
 
-fn unreachable(cause: &io::Error) -> Error {
-    match cause.kind() {
+fn unreachable(cause: io::Error) -> Error {
+    let error = match cause.kind() {
         io::ErrorKind::PermissionDenied => error!(Denied, "access was denied: {cause}"),
         _ => error!(
             Unreachable,
             "cannot reach it: {cause}; is its writer running?"
         ),
-    }
+    };
+    error.caused_by(cause)
+}
+
+fn no_local_port(to: &SockAddr, cause: io::Error) -> Error {
+    // The kernel gives the same code for both.
+    let or_no_address = if to.is_ipv6() {
+        ", or has no IPv6 address"
+    } else {
+        ""
+    };
+    error!(
+        Unreachable,
+        "cannot connect: this machine has run out of local ports{or_no_address} ({cause}); \
+         open fewer connections, or widen net.ipv4.ip_local_port_range"
+    )
+    .caused_by(cause)
 }
 
 impl Read for Stream {

@@ -116,12 +116,7 @@ impl Material {
                 None => builder.with_no_client_auth(),
             }))
         });
-        let host = address
-            .text
-            .rsplit_once(':')
-            .map_or("", |(host, _)| host)
-            .trim_matches(['[', ']']);
-        let name = ServerName::try_from(host.to_owned()).map_err(unusable)?;
+        let name = ServerName::try_from(address.host().to_owned()).map_err(unusable)?;
         Ok(Some(Session(Box::new(
             ClientConnection::new(config.clone()?, name)
                 .map_err(unusable)?

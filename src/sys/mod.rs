@@ -15,6 +15,9 @@ pub(crate) mod liveness;
 pub(crate) mod map;
 #[allow(unsafe_code)]
 pub(crate) mod records;
+#[cfg(feature = "net")]
+#[allow(unsafe_code)]
+pub(crate) mod signals;
 pub(crate) mod sync;
 #[cfg(feature = "net")]
 #[allow(unsafe_code)]
