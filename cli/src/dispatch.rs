@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use plancast::{Coordinator, Plan, Round};
+use plancast::{Coordinator, Credentials, Plan, Round};
 
-use crate::Usage;
 use crate::credentials::{self, Reach, parse_address};
+use crate::exit::Usage;
 use crate::input::Input;
-use crate::store::{Delivery, Patience};
+use crate::store::{Delivery, Timeout};
 use crate::units::parse_size;
 
 /// How long the writers get to say goodbye.
@@ -24,7 +24,7 @@ pub struct Args {
     #[command(flatten)]
     delivery: Delivery,
     #[command(flatten)]
-    patience: Patience,
+    wait: Timeout,
     /// Refuse a larger FILE; raise it for stores created with a higher limit
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_size)]
     max_plan: u64,
@@ -34,15 +34,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(&self) -> Result<()> {
-        let mut furthest = (Reach::UnixSocket, "");
-        for (index, address) in self.to.iter().enumerate() {
-            ensure!(
-                !self.to[..index].contains(address),
-                Usage(format!("--to names {address} twice"))
-            );
-            furthest = furthest.max((Reach::of(address)?, address));
-        }
-        let credentials = self.credentials.load(furthest.1, furthest.0)?;
+        let credentials = self.load_credentials()?;
         let remedy = "raise --max-plan, here and on the stores";
         let plan = Plan::new(&Input::open(&self.delivery.file)?.read(self.max_plan, remedy)?)?;
 
@@ -54,19 +46,37 @@ impl Args {
         if self.delivery.wait_for_space {
             round = round.wait_for_space();
         }
-        let published = coordinator
-            .dispatch(&plan, round, self.patience.timeout)?
-            .wait();
-        // With the plan's lease ended, the last read frees it. After a failure, closing is what
-        // gets the cancel to the hosts that have published.
+
+        let query = coordinator.dispatch(&plan, round, self.wait.timeout)?;
+        let published = query.wait();
+
+        // With the plan's lease ended, the last read frees it.
         drop(plan);
-        // A writer that misses the goodbye ends the lease when it sees the connection close.
-        _ = coordinator.close(if published.is_ok() {
-            CLOSE_TIMEOUT
-        } else {
-            CANCEL_TIMEOUT
-        });
+
+        // After a failure, closing is what gets the cancel to the hosts that have published. A
+        // writer that misses the goodbye ends the lease when it sees the connection close.
+        let close_timeout = match published {
+            Ok(_) => CLOSE_TIMEOUT,
+            Err(_) => CANCEL_TIMEOUT,
+        };
+        _ = coordinator.close(close_timeout);
+
         published?;
         Ok(())
+    }
+
+    /// The furthest of the writers decides what must be shown.
+    fn load_credentials(&self) -> Result<Credentials> {
+        let mut furthest = (Reach::UnixSocket, "");
+        for (index, address) in self.to.iter().enumerate() {
+            ensure!(
+                !self.to[..index].contains(address),
+                Usage(format!("--to names {address} twice"))
+            );
+            furthest = furthest.max((Reach::of(address)?, address));
+        }
+
+        let (reach, address) = furthest;
+        self.credentials.load(address, reach)
     }
 }

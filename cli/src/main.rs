@@ -3,9 +3,11 @@
 mod credentials;
 mod dispatch;
 mod doctor;
+mod exit;
 mod explain;
 mod input;
 mod inspect;
+mod list;
 mod output;
 mod run;
 mod stat;
@@ -14,26 +16,9 @@ mod threads;
 mod units;
 mod writer;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use plancast::ErrorKind;
-
-const FAILED: u8 = 1;
-const WRONG_USAGE: u8 = 2;
-const TIMED_OUT: u8 = 3;
-const CANCELLED: u8 = 4;
-
-/// A mistake on the command line that clap cannot see. It has the status of those that clap can.
-#[derive(Debug)]
-struct Usage(String);
-
-impl std::fmt::Display for Usage {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 /// Gets a query plan to every worker process of an MPP cluster
 #[derive(Parser)]
@@ -59,7 +44,7 @@ enum Command {
     /// Show a store's entries, who holds them, and who waits
     Stat(stat::Args),
     /// Show the stores on this host
-    List(stat::List),
+    List(list::Args),
     /// Verify a store's invariants
     Check(store::Check),
     /// Remove a store
@@ -93,37 +78,21 @@ fn main() -> ExitCode {
         Command::Remove(args) => args.run(),
         Command::Writer(args) => args.run(),
         Command::Dispatch(args) => args.run(),
-        Command::Inspect(args) => inspect::run(&args),
+        Command::Inspect(args) => args.run(),
         Command::Doctor(args) => args.run(),
         Command::Completions { shell } => completions(shell),
         Command::RunWriter(args) => args.run(),
         Command::RunReader(args) => args.run(),
     };
-    let Err(error) = outcome else {
-        return ExitCode::SUCCESS;
-    };
-    // A reader such as `head` has seen all that it wants.
-    if error
-        .downcast_ref::<io::Error>()
-        .is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe)
-    {
-        return ExitCode::SUCCESS;
+
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => exit::report(&error),
     }
-    _ = writeln!(
-        io::stderr(),
-        "plancast: {}",
-        output::printable(&format!("{error:#}"))
-    );
-    ExitCode::from(match error.downcast_ref().map(plancast::Error::kind) {
-        Some(ErrorKind::TimedOut) => TIMED_OUT,
-        Some(ErrorKind::Cancelled) => CANCELLED,
-        _ if error.is::<Usage>() => WRONG_USAGE,
-        _ => FAILED,
-    })
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
-    // The generators offer hidden subcommands too, and panic if a write fails.
+    // The generators offer hidden subcommands too.
     let all = Cli::command();
     let shown = all
         .get_subcommands()
@@ -131,6 +100,8 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     let mut command = clap::Command::new("plancast")
         .version(env!("CARGO_PKG_VERSION"))
         .subcommands(shown);
+
+    // They also panic if a write fails, so they get a buffer.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "plancast", &mut script);
     Ok(output::bytes(&script)?)

@@ -39,7 +39,8 @@ fn json_text(text: &str) -> io::Result<()> {
     let mut escaped = String::with_capacity(text.len() + 1);
     for c in text.chars() {
         match c {
-            // JSON lets a string hold DEL and the C1 controls as they are, but a terminal acts on them.
+            // JSON lets a string hold DEL and the C1 controls as they are, but a terminal acts on
+            // them.
             '\u{7f}'..='\u{9f}' => escaped += &format!("\\u{:04x}", u32::from(c)),
             _ => escaped.push(c),
         }
@@ -52,22 +53,28 @@ pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let escaped = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
-    let rows: Vec<_> = [header.map(String::from)]
-        .into_iter()
-        .chain(escaped)
-        .collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
-    });
-    let pad = |(cell, width): (&String, usize)| {
-        format!("{cell}{}", " ".repeat(width + 2 - cell.chars().count()))
-    };
-    let line = |row: &[String; N]| row.iter().zip(widths).map(pad).collect::<String>();
-    rows.iter()
-        .map(|row| line(row).trim_end().to_owned() + "\n")
-        .collect()
+    let mut lines = vec![header.map(String::from)];
+    for row in rows {
+        lines.push(row.map(|cell| printable(&cell)));
+    }
+
+    let mut widths = [0; N];
+    for line in &lines {
+        for (width, cell) in widths.iter_mut().zip(line) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
+
+    // The formatter's own padding panics on a width past 65,535.
+    let mut text = String::new();
+    for line in &lines {
+        let mut padded = String::new();
+        for (cell, width) in line.iter().zip(widths) {
+            padded += cell;
+            padded += &" ".repeat(width + 2 - cell.chars().count());
+        }
+        text += padded.trim_end();
+        text += "\n";
+    }
+    text
 }

@@ -38,21 +38,21 @@ pub struct Sharing {
 
 impl Sharing {
     pub fn options(&self) -> StoreOptions {
-        with(Store::options(), self.group, StoreOptions::group)
+        match self.group {
+            Some(group) => Store::options().group(group),
+            None => Store::options(),
+        }
     }
 }
 
 fn parse_group(text: &str) -> Result<u32, &'static str> {
-    let by_name = || Some(nix::unistd::Group::from_name(text).ok()??.gid.as_raw());
-    text.parse()
-        .ok()
-        .or_else(by_name)
-        .ok_or("there is no such group")
-}
-
-/// Leaves the library's default alone unless a flag is given.
-fn with<B, T>(builder: B, flag: Option<T>, set: fn(B, T) -> B) -> B {
-    flag.into_iter().fold(builder, set)
+    if let Ok(number) = text.parse() {
+        return Ok(number);
+    }
+    match nix::unistd::Group::from_name(text) {
+        Ok(Some(group)) => Ok(group.gid.as_raw()),
+        _ => Err("there is no such group"),
+    }
 }
 
 #[derive(clap::Args)]
@@ -80,18 +80,28 @@ pub struct Create {
 }
 
 impl Create {
+    /// The library's defaults, but for the flags that were given.
     pub fn options(&self) -> StoreOptions {
-        let options = self.target.sharing.options();
-        let options = if self.prefault {
-            options.prefault()
-        } else {
-            options
-        };
-        let options = with(options, self.size, StoreOptions::size);
-        let options = with(options, self.entries, StoreOptions::entries);
-        let options = with(options, self.slots, StoreOptions::slots);
-        let options = with(options, self.max_plan, StoreOptions::max_plan);
-        with(options, self.max_overflow, StoreOptions::max_overflow)
+        let mut options = self.target.sharing.options();
+        if let Some(size) = self.size {
+            options = options.size(size);
+        }
+        if let Some(entries) = self.entries {
+            options = options.entries(entries);
+        }
+        if let Some(slots) = self.slots {
+            options = options.slots(slots);
+        }
+        if let Some(max_plan) = self.max_plan {
+            options = options.max_plan(max_plan);
+        }
+        if let Some(max_overflow) = self.max_overflow {
+            options = options.max_overflow(max_overflow);
+        }
+        if self.prefault {
+            options = options.prefault();
+        }
+        options
     }
 
     pub fn run(&self) -> Result<()> {
@@ -120,17 +130,19 @@ pub struct Delivery {
 
 impl Delivery {
     pub fn keep(&self) -> Keep {
-        let keep = with(Keep::claims(self.readers), self.ttl, Keep::ttl);
-        if self.wait_for_space {
-            keep.wait_for_space()
-        } else {
-            keep
+        let mut keep = Keep::claims(self.readers);
+        if let Some(ttl) = self.ttl {
+            keep = keep.ttl(ttl);
         }
+        if self.wait_for_space {
+            keep = keep.wait_for_space();
+        }
+        keep
     }
 }
 
 #[derive(clap::Args)]
-pub struct Patience {
+pub struct Timeout {
     /// Give up after this long, or `never`
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_timeout)]
     pub timeout: Duration,
@@ -143,29 +155,28 @@ pub struct Publish {
     #[command(flatten)]
     delivery: Delivery,
     #[command(flatten)]
-    patience: Patience,
+    wait: Timeout,
 }
 
 impl Publish {
     pub fn run(&self) -> Result<()> {
         let store = self.target.open()?;
         let writer = store.writer()?;
-        let (key, keep, timeout) = (
-            self.delivery.key,
-            self.delivery.keep(),
-            self.patience.timeout,
-        );
         let input = Input::open(&self.delivery.file)?;
-        let Some(len) = input.len else {
-            let bytes = input.read(
-                store.stat()?.max_plan_bytes,
-                "create the store with a higher --max-plan and --max-overflow",
-            )?;
-            return Ok(writer.publish(key, &bytes, keep, timeout)?);
-        };
-        let mut reservation = writer.reserve(key, len as usize, keep, timeout)?;
-        input.copy(len, &mut reservation)?;
-        Ok(reservation.commit()?)
+        let key = self.delivery.key;
+        let keep = self.delivery.keep();
+
+        // A file of known length goes straight into the store, and a pipe through memory.
+        if let Some(len) = input.len {
+            let mut reservation = writer.reserve(key, len as usize, keep, self.wait.timeout)?;
+            input.copy(len, &mut reservation)?;
+            reservation.commit()?;
+        } else {
+            let remedy = "create the store with a higher --max-plan and --max-overflow";
+            let bytes = input.read(store.stat()?.max_plan_bytes, remedy)?;
+            writer.publish(key, &bytes, keep, self.wait.timeout)?;
+        }
+        Ok(())
     }
 }
 
@@ -176,7 +187,7 @@ pub struct Read {
     /// session.query.round, such as 7.1.0
     key: Key,
     #[command(flatten)]
-    patience: Patience,
+    wait: Timeout,
     /// Look every millisecond, rather than sleep until woken
     #[arg(long)]
     poll: bool,
@@ -189,10 +200,11 @@ impl Read {
     pub fn run(&self) -> Result<()> {
         let reader = self.target.open()?.reader()?;
         let view = if self.poll {
-            reader.wait_polling(self.key, POLL_INTERVAL, self.patience.timeout)?
+            reader.wait_polling(self.key, POLL_INTERVAL, self.wait.timeout)?
         } else {
-            reader.wait(self.key, self.patience.timeout)?
+            reader.wait(self.key, self.wait.timeout)?
         };
+
         if self.hold {
             io::copy(&mut io::stdin(), &mut io::sink()).context("cannot read standard input")?;
         }
@@ -210,16 +222,13 @@ pub struct Cancel {
     #[arg(long, value_name = "TEXT", default_value = "no reason given")]
     reason: String,
     #[command(flatten)]
-    patience: Patience,
+    wait: Timeout,
 }
 
 impl Cancel {
     pub fn run(&self) -> Result<()> {
-        Ok(self
-            .target
-            .open()?
-            .writer()?
-            .cancel(self.key, &self.reason, self.patience.timeout)?)
+        let writer = self.target.open()?.writer()?;
+        Ok(writer.cancel(self.key, &self.reason, self.wait.timeout)?)
     }
 }
 
@@ -228,17 +237,16 @@ pub struct Check {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    patience: Patience,
+    wait: Timeout,
 }
 
 impl Check {
     pub fn run(&self) -> Result<()> {
         let store = self.target.open()?;
-        store.check(self.patience.timeout)?;
-        Ok(output::line(&format!(
-            "{} is consistent",
-            store.path().display()
-        ))?)
+        store.check(self.wait.timeout)?;
+
+        output::line(&format!("{} is consistent", store.path().display()))?;
+        Ok(())
     }
 }
 

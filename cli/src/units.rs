@@ -1,15 +1,14 @@
-//! Sizes and times, as people type and read them.
+//! Sizes, times and counts, as people type and read them.
 
 use std::time::Duration;
 
 use bytesize::ByteSize;
 
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
-    let size = text
-        .trim()
-        .parse()
-        .map_err(|_| "write a size such as 4096, 512KiB or 64MiB");
-    size.map(|ByteSize(bytes)| bytes)
+    match text.trim().parse() {
+        Ok(ByteSize(bytes)) => Ok(bytes),
+        Err(_) => Err("write a size such as 4096, 512KiB or 64MiB"),
+    }
 }
 
 pub fn parse_time(text: &str) -> Result<Duration, &'static str> {
@@ -40,6 +39,16 @@ pub fn time(time: Duration) -> String {
     }
 }
 
+/// A number with its noun, such as `1 entry` or `2 entries`.
 pub fn count(number: u64, one: &str, many: &str) -> String {
     format!("{number} {}", if number == 1 { one } else { many })
+}
+
+/// The first `shown` items, and then how many more there are.
+pub fn abridge<T>(items: &[T], shown: usize, describe: impl Fn(&T) -> String) -> Vec<String> {
+    let mut parts: Vec<_> = items.iter().take(shown).map(describe).collect();
+    if items.len() > shown {
+        parts.push(format!("{} more", items.len() - shown));
+    }
+    parts
 }

@@ -1,5 +1,6 @@
 //! What a plan asks of a dispatcher.
 
+use plancast::StageId;
 use serde::Serialize;
 
 /// One statement's plan.
@@ -23,6 +24,22 @@ impl Statement {
         self.slices
             .binary_search_by_key(&number, |slice| slice.number)
             .ok()
+    }
+
+    /// The id in a plan of the slice with this number. It is its position, since ids have no gaps.
+    pub fn stage(&self, number: u32) -> StageId {
+        let position = self.position(number);
+        StageId(position.expect("a statement names its own slices") as u32)
+    }
+
+    /// The inverse of [`stage`](Self::stage).
+    pub fn slice(&self, stage: StageId) -> &Slice {
+        &self.slices[stage.0 as usize]
+    }
+
+    /// The slice numbers of these stages.
+    pub fn numbers(&self, stages: &[StageId]) -> Vec<u32> {
+        stages.iter().map(|&id| self.slice(id).number).collect()
     }
 
     /// How many segments the cluster seems to have: as the widest slice, or else one for each host.
@@ -55,7 +72,8 @@ pub enum Placement {
     Singleton,
     /// This many processes, at least two. A parallel plan has several on each segment.
     Segments(u32),
-    /// One process on each segment, where the plan does not say how many there are: DML that receives no Motion.
+    /// One process on each segment, where the plan does not say how many there are: DML that
+    /// receives no Motion.
     AllSegments,
 }
 
@@ -82,7 +100,8 @@ impl Placement {
 /// A plan node.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Operator {
-    /// Such as `Seq Scan on orders`. This is the file's text: show it through [`printable`](crate::output::printable).
+    /// Such as `Seq Scan on orders`. This is the file's text: show it through
+    /// [`printable`](crate::output::printable).
     pub name: String,
     /// 0 for the top operator of its slice.
     pub depth: usize,
@@ -93,7 +112,8 @@ pub struct Operator {
 pub struct Edge {
     pub sender: u32,
     pub receiver: u32,
-    /// The words before `Motion`, in ASCII snake case: `gather`, `explicit_redistribute`, `broadcast_workers`.
+    /// The words before `Motion`, in ASCII snake case: `gather`, `explicit_redistribute`,
+    /// `broadcast_workers`.
     pub kind: String,
     pub senders: u32,
     pub receivers: u32,

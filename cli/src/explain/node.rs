@@ -1,6 +1,11 @@
 //! What the text and JSON formats have in common: a plan as a list of nodes, parents first.
 
-use super::{Error, MAX_PROCESSES, excerpt};
+use super::error::{Error, excerpt};
+
+/// The deepest nesting of operators.
+pub const MAX_DEPTH: usize = 1000;
+/// The most processes on either side of a Motion.
+pub const MAX_PROCESSES: u32 = 100_000;
 
 #[derive(Default)]
 pub struct Node {
@@ -15,13 +20,18 @@ pub struct Node {
     pub segments: Option<u32>,
     /// The id of a Shared Scan.
     pub share: Option<u32>,
+    /// Set on PostgreSQL's own Gather, whose workers belong to the slice that it is in.
+    pub plans_workers: bool,
 }
 
 impl Node {
     /// The table that the node modifies, which is empty where ORCA leaves it out.
     pub fn modified_table(&self) -> Option<&str> {
         let (verb, target) = self.name.split_once(" on ").unwrap_or((&self.name, ""));
-        matches!(verb, "Insert" | "Update" | "Delete" | "Merge").then_some(target)
+        match verb {
+            "Insert" | "Update" | "Delete" | "Merge" => Some(target),
+            _ => None,
+        }
     }
 }
 
@@ -39,7 +49,8 @@ pub enum InitSlice {
     Printed(u32),
     /// The InitPlan has none of its own.
     Enclosing,
-    /// JSON prints one slice for each node, so a Motion at the top of an InitPlan hides the InitPlan's.
+    /// JSON prints one slice for each node, so a Motion at the top of an InitPlan hides the
+    /// InitPlan's.
     Hidden,
 }
 
@@ -66,42 +77,30 @@ pub struct Motion {
 }
 
 impl Motion {
-    /// The kind of Motion that an operator's name begins with, and the text after it.
-    pub fn kind(name: &str) -> Option<(String, &str)> {
-        let (words, rest) = name.split_once(" Motion")?;
-        // Cloudberry's vectorized executor prefixes the operators that it takes over.
-        let words = words.strip_prefix("Vec ").unwrap_or(words);
-        let capitalized = |word: &str| {
-            word.starts_with(char::is_uppercase) && word.chars().all(|c| c.is_ascii_alphabetic())
-        };
-        words
-            .split(' ')
-            .all(capitalized)
-            .then(|| (words.to_ascii_lowercase().replace(' ', "_"), rest))
-    }
-
+    /// Checks the numbers that were found for the Motion at `node`.
     pub fn new(
         node: &Node,
         kind: String,
         slice: Option<u32>,
-        sides: [Option<u32>; 2],
+        senders: Option<u32>,
+        receivers: Option<u32>,
     ) -> Result<Self, Error> {
-        let refuse =
-            |lack: &str| Error::at(node.line, format!("{} needs {lack}", excerpt(&node.name)));
-        let [
-            Some(senders @ 1..=MAX_PROCESSES),
-            Some(receivers @ 1..=MAX_PROCESSES),
-        ] = sides
+        let needs =
+            |what: &str| Error::at(node.line, format!("{} needs {what}", excerpt(&node.name)));
+
+        let (Some(senders @ 1..=MAX_PROCESSES), Some(receivers @ 1..=MAX_PROCESSES)) =
+            (senders, receivers)
         else {
-            return Err(refuse(&format!(
+            return Err(needs(&format!(
                 "its numbers of senders and receivers, each from 1 to {MAX_PROCESSES}"
             )));
         };
         let Some(slice @ 1..) = slice else {
-            return Err(refuse(
+            return Err(needs(
                 "a slice number above 0; if the line was cut or wrapped, save the plan again",
             ));
         };
+
         Ok(Self {
             kind,
             slice,
@@ -111,9 +110,28 @@ impl Motion {
     }
 }
 
+/// Counts each node's children, subplans aside.
+pub fn count_inputs(nodes: &[Node]) -> Vec<usize> {
+    let mut inputs = vec![0; nodes.len()];
+    let mut ancestors = Vec::new();
+    for (index, node) in nodes.iter().enumerate() {
+        ancestors.truncate(node.depth);
+        if let Some(&parent) = ancestors.last()
+            && node.label.is_none()
+        {
+            inputs[parent] += 1;
+        }
+        ancestors.push(index);
+    }
+    inputs
+}
+
+pub fn too_deep(line: usize) -> Error {
+    let reason = format!("the plan is nested deeper than the limit of {MAX_DEPTH} levels");
+    Error::at(line, reason)
+}
+
 pub fn leading_number(text: &str) -> Option<u32> {
-    text.split(|c: char| !c.is_ascii_digit())
-        .next()?
-        .parse()
-        .ok()
+    let digits = text.split(|c: char| !c.is_ascii_digit()).next()?;
+    digits.parse().ok()
 }

@@ -1,95 +1,122 @@
-//! Finds the plans in a file that may also hold prompts, SQL, notices and the results of other statements.
+//! Finds the plans in a file that may also hold prompts, SQL, notices and other results.
 
+use super::crosscheck::{self, Mentions};
+use super::error::{Error, excerpt};
+use super::model::Statement;
 use super::node::Node;
-use super::text::{self, Row, Tree};
-use super::{Error, Statement, excerpt, frame, json, slices};
+use super::row::{Cursor, Row};
+use super::text::{self, Tree};
+use super::{frame, json, slices};
 
-/// The lines that are not blank, with their numbers.
-#[derive(Clone)]
-struct Lines<'a> {
-    rest: &'a str,
-    /// Of the line that `rest` begins in.
-    number: usize,
-}
+pub fn statements(input: &str) -> Result<Vec<Statement>, Error> {
+    let mentions = Mentions::find(input);
+    mentions.check_unwrapped()?;
 
-impl Lines<'_> {
-    fn advance(&mut self, bytes: usize) {
-        let (passed, rest) = self.rest.split_at(self.rest.len().min(bytes));
-        self.number += passed.matches('\n').count();
-        self.rest = rest;
+    let mut scanner = Scanner::default();
+    scanner.read(input, &mentions)?;
+    if scanner.statements.is_empty() {
+        return Err(scanner.explain_absence(input));
     }
 
-    fn peek(&mut self) -> Option<Row> {
-        loop {
-            let line = self.rest.lines().next()?;
-            if let Some(row) = Row::new(self.number, line) {
-                return Some(row);
-            }
-            self.skip_line();
-        }
-    }
-
-    fn skip_line(&mut self) {
-        self.advance(self.rest.find('\n').map_or(self.rest.len(), |end| end + 1));
-    }
+    mentions.check_slices(&scanner.statements)?;
+    let statements = scanner.statements.into_iter();
+    Ok(statements.map(|(_, statement)| statement).collect())
 }
 
 #[derive(Default)]
 struct Scanner {
-    statements: Vec<Statement>,
+    /// Each with its first line.
+    statements: Vec<(usize, Statement)>,
+    /// The plan in text that the next row may belong to.
     open: Option<Tree>,
+    /// The line of psql's header, until the row after it has been read.
+    header: Option<usize>,
     /// What to say if the file turns out to hold no plan.
-    doubt: Option<Error>,
-}
-
-pub fn statements(input: &str) -> Result<Vec<Statement>, Error> {
-    let mut scanner = Scanner::default();
-    let mut lines = Lines {
-        rest: input,
-        number: 1,
-    };
-    let mut header = None;
-    let mut first = None;
-    let mut next = lines.peek();
-    while let Some(row) = next {
-        if json::begins(lines.rest) {
-            scanner.json(&mut lines)?;
-            header = None;
-            next = lines.peek();
-            continue;
-        }
-        lines.skip_line();
-        next = lines.peek();
-        if row.text == frame::HEADER {
-            scanner.close()?;
-            header = Some(row.line);
-            continue;
-        }
-        scanner.text(&row, next.as_ref(), header.take().is_some())?;
-        first.get_or_insert(row);
-    }
-    if let Some(line) = header {
-        return Err(Error::at(
-            line,
-            "no plan follows this header; save the whole output",
-        ));
-    }
-    let whole = scanner.open.as_ref().map_or(Ok(()), Tree::check_not_cut);
-    scanner.close().and(whole)?;
-    if scanner.statements.is_empty() {
-        let empty = || Error::at(1, "the input is empty; give it the output of EXPLAIN");
-        return Err(scanner
-            .doubt
-            .or(first.as_ref().map(not_a_plan))
-            .unwrap_or_else(empty));
-    }
-    Ok(scanner.statements)
+    likely_cause: Option<Error>,
 }
 
 impl Scanner {
-    fn add(&mut self, nodes: Vec<Node>) -> Result<(), Error> {
-        self.statements.push(slices::statement(nodes)?);
+    fn read(&mut self, input: &str, mentions: &Mentions) -> Result<(), Error> {
+        let mut cursor = Cursor::new(input);
+        let mut next = cursor.next_row();
+        while let Some(row) = next {
+            if json::begins(cursor.rest) {
+                self.read_json(&mut cursor)?;
+                next = cursor.next_row();
+            } else {
+                cursor.skip_line();
+                next = cursor.next_row();
+                let is_in_tree = self.read_row(&row, next.as_ref())?;
+                if !is_in_tree {
+                    mentions.check_skippable(row.line)?;
+                }
+            }
+        }
+
+        if let Some(line) = self.header {
+            let reason = "no plan follows this header; save the whole output";
+            return Err(Error::at(line, reason));
+        }
+        self.close()
+    }
+
+    fn read_json(&mut self, cursor: &mut Cursor) -> Result<(), Error> {
+        let (bytes, found) = json::read(cursor.rest, cursor.line)?;
+        cursor.advance(bytes);
+        self.header = None;
+
+        match found {
+            json::Found::Plans(plans) => {
+                self.close()?;
+                for nodes in plans {
+                    self.add(nodes)?;
+                }
+            }
+            json::Found::Other(cause) => self.note_cause(cause),
+        }
         Ok(())
+    }
+
+    /// Returns whether the row became an operator or a heading.
+    fn read_row(&mut self, row: &Row, next: Option<&Row>) -> Result<bool, Error> {
+        if row.text == frame::HEADER {
+            self.header = Some(row.line);
+            self.close()?;
+            return Ok(false);
+        }
+        let after_header = self.header.take().is_some();
+        check_format(row)?;
+
+        let is_target = matches!(&self.open, Some(tree) if tree.lists_as_target(row));
+        if !is_target && text::is_root(row, next, after_header) {
+            if let Some(tree) = &self.open {
+                tree.check_ends_in_a_leaf()?;
+            }
+            self.close()?;
+            self.open = Some(Tree::new(row)?);
+            return Ok(true);
+        }
+
+        if after_header {
+            return Err(not_a_plan(row));
+        } else if ends_a_plan(&row.text) {
+            self.close()?;
+        } else if let Some(tree) = &mut self.open {
+            return tree.push(row);
+        } else if row.after_arrow().is_some() {
+            let reason = format!(
+                "{} has no operator above it; save the plan from its first line",
+                excerpt(&row.text)
+            );
+            return Err(Error::at(row.line, reason));
+        } else if row.text.starts_with("ERROR:") {
+            let reason = format!(
+                "the server gave an error instead of a plan: {}",
+                excerpt(&row.text)
+            );
+            self.note_cause(Error::at(row.line, reason));
+        }
+        Ok(false)
     }
 
     fn close(&mut self) -> Result<(), Error> {
@@ -99,70 +126,59 @@ impl Scanner {
         }
     }
 
-    fn json(&mut self, lines: &mut Lines) -> Result<(), Error> {
-        let (bytes, found) = json::read(lines.rest, lines.number)?;
-        match found {
-            json::Found::Plans(plans) => {
-                self.close()?;
-                plans.into_iter().try_for_each(|nodes| self.add(nodes))?;
-            }
-            json::Found::Other(doubt) => _ = self.doubt.get_or_insert(doubt),
-        }
-        lines.advance(bytes);
+    fn add(&mut self, nodes: Vec<Node>) -> Result<(), Error> {
+        crosscheck::check_exchanges(&nodes)?;
+        let first_line = nodes[0].line;
+        let statement = slices::statement(nodes)?;
+        self.statements.push((first_line, statement));
         Ok(())
     }
 
-    fn text(&mut self, row: &Row, next: Option<&Row>, after_header: bool) -> Result<(), Error> {
-        let text = row.text.as_str();
-        for (opening, format) in [("- Plan:", "YAML"), ("<explain", "XML")] {
-            if text.starts_with(opening) {
-                let reason = format!(
-                    "EXPLAIN in {format} format is not read; use FORMAT TEXT or FORMAT JSON"
-                );
-                return Err(Error::at(row.line, reason));
-            }
+    fn note_cause(&mut self, cause: Error) {
+        if self.likely_cause.is_none() {
+            self.likely_cause = Some(cause);
         }
-        let in_open_plan = self
-            .open
-            .as_ref()
-            .is_some_and(|tree| tree.lists_as_target(row));
-        if !in_open_plan && text::is_root(row, next, after_header) {
-            self.close()?;
-            self.open = Some(Tree::new(row)?);
-        } else if after_header {
-            return Err(not_a_plan(row));
-        } else if text.starts_with("Optimizer:")
-            || text.starts_with("Optimizer status:")
-            || is_footer(text)
-        {
-            self.close()?;
-        } else if let Some(tree) = &mut self.open {
-            tree.push(row)?;
-        } else if row.after_arrow().is_some() {
-            let reason = format!(
-                "{} has no operator above it; save the plan from its first line",
-                excerpt(text)
-            );
-            return Err(Error::at(row.line, reason));
-        } else if text.starts_with("ERROR:") {
-            let reason = format!(
-                "the server gave an error instead of a plan: {}",
-                excerpt(text)
-            );
-            self.doubt.get_or_insert(Error::at(row.line, reason));
-        }
-        Ok(())
     }
+
+    fn explain_absence(self, input: &str) -> Error {
+        if let Some(cause) = self.likely_cause {
+            return cause;
+        }
+        match Cursor::new(input).next_row() {
+            Some(first) => not_a_plan(&first),
+            None => Error::at(1, "the input is empty; give it the output of EXPLAIN"),
+        }
+    }
+}
+
+/// Refuses a row that belongs to a plan in a form that is not read.
+fn check_format(row: &Row) -> Result<(), Error> {
+    let reason = if row.text.starts_with("- Plan:") {
+        "EXPLAIN in YAML format is not read; use FORMAT TEXT or FORMAT JSON"
+    } else if row.text.starts_with("<explain") {
+        "EXPLAIN in XML format is not read; use FORMAT TEXT or FORMAT JSON"
+    } else if row.text.starts_with("\"Node Type\":") {
+        "this JSON plan has lost its beginning; save the whole output, unwrapped"
+    } else {
+        return Ok(());
+    };
+    Err(Error::at(row.line, reason))
+}
+
+fn ends_a_plan(text: &str) -> bool {
+    text.starts_with("Optimizer:") || text.starts_with("Optimizer status:") || is_footer(text)
 }
 
 /// `(12 rows)`, in any of psql's languages.
 fn is_footer(text: &str) -> bool {
-    let inside = text
-        .strip_prefix('(')
-        .and_then(|text| text.strip_suffix(')')?.split_once(' '));
-    inside.is_some_and(|(count, unit)| {
+    if let Some(rest) = text.strip_prefix('(')
+        && let Some(inside) = rest.strip_suffix(')')
+        && let Some((count, unit)) = inside.split_once(' ')
+    {
         count.parse::<u32>().is_ok() && unit.chars().all(char::is_alphabetic)
-    })
+    } else {
+        false
+    }
 }
 
 fn not_a_plan(row: &Row) -> Error {

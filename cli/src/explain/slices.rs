@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::node::{InitSlice, Label, Motion, Node};
-use super::{
-    Edge, Error, MAX_PROCESSES, Operator, Placement, SharedScan, Slice, Statement, excerpt,
-};
+use super::error::{Error, excerpt};
+use super::model::{Edge, Operator, Placement, SharedScan, Slice, Statement};
+use super::node::{InitSlice, Label, MAX_PROCESSES, Motion, Node, count_inputs};
 
 /// The place of a node in the plan.
 #[derive(Clone, Copy, Default)]
@@ -16,14 +15,22 @@ struct Place {
     repeated: bool,
 }
 
-/// A slice whose placement and round are not yet settled.
+/// A node whose subtree has not ended yet.
+struct Ancestor {
+    place: Place,
+    /// The top slice of the round that it began, if it heads an InitPlan with one.
+    round_top: Option<u32>,
+}
+
+/// A slice whose round is not yet settled.
 struct Draft {
     placement: Placement,
     /// The top slice of its round.
-    top: u32,
+    round_top: u32,
     operators: Vec<Operator>,
 }
 
+/// What tells one InitPlan from another, which depends on how much the plan prints.
 #[derive(PartialEq, Eq, Hash)]
 enum InitPlanId {
     Number(u32),
@@ -33,6 +40,9 @@ enum InitPlanId {
 
 #[derive(Default)]
 struct Cutter {
+    ancestors: Vec<Ancestor>,
+    /// The top slice of each round, in the order in which they run.
+    round_tops: Vec<u32>,
     drafts: BTreeMap<u32, Draft>,
     edges: BTreeMap<u32, Edge>,
     initplans: HashSet<InitPlanId>,
@@ -42,118 +52,89 @@ struct Cutter {
     scans: BTreeSet<(u32, u32)>,
 }
 
+/// `nodes` has at least the root.
 pub fn statement(mut nodes: Vec<Node>) -> Result<Statement, Error> {
-    let inputs = count_inputs(&nodes)?;
+    let inputs = count_inputs(&nodes);
+    check_motion_inputs(&nodes, &inputs)?;
     reveal_hidden_slices(&mut nodes);
 
     let mut cutter = Cutter::default();
     cutter.add_slice(0, Placement::Coordinator, 0);
-    // For each ancestor: its place, and the top slice of the round that it began.
-    let mut ancestors: Vec<(Place, Option<u32>)> = Vec::new();
-    // A round is listed when its subtree ends, which puts the InitPlans inside it first.
-    let mut tops = Vec::new();
-    let mut modified = None;
+    let mut modified_table = None;
     for (index, node) in nodes.iter().enumerate() {
-        tops.extend(
-            ancestors
-                .drain(node.depth..)
-                .rev()
-                .filter_map(|(_, top)| top),
-        );
-        let mut place = ancestors.last().map_or(Place::default(), |&(up, _)| Place {
-            depth: up.depth + 1,
-            ..up
-        });
-        let top = cutter.enter_initplan(index, node, &mut place);
-        if let Some(motion) = &node.motion {
-            place = cutter.enter_motion(node, motion, place)?;
-        }
-        if place.slice == 0 {
-            modified = modified.or(node.modified_table());
-        }
+        let place = cutter.enter(index, node)?;
         cutter.add_operator(node, place, inputs[index]);
-        ancestors.push((place, top));
-    }
-    tops.extend(ancestors.into_iter().rev().filter_map(|(_, top)| top));
-    tops.push(0);
 
-    let printed = nodes
-        .first()
-        .filter(|root| root.motion.is_none())
-        .map(printed_placement)
-        .transpose()?
-        .flatten();
-    let top_placement = printed.unwrap_or_else(|| cutter.infer_top_placement(modified));
-    Ok(cutter.finish(top_placement, &tops))
+        if place.slice == 0 && modified_table.is_none() {
+            modified_table = node.modified_table();
+        }
+    }
+
+    let top_placement = match printed_placement(&nodes[0])? {
+        Some(placement) => placement,
+        None => cutter.infer_top_placement(modified_table),
+    };
+    Ok(cutter.finish(top_placement))
 }
 
-/// Counts each node's children, subplans aside. A Motion has one unless the plan is cut short or has lost its shape.
-fn count_inputs(nodes: &[Node]) -> Result<Vec<usize>, Error> {
-    let mut inputs = vec![0; nodes.len()];
-    let mut ancestors = Vec::new();
-    for (index, node) in nodes.iter().enumerate() {
-        ancestors.truncate(node.depth);
-        if let (Some(&parent), None) = (ancestors.last(), &node.label) {
-            inputs[parent] += 1;
-        }
-        ancestors.push(index);
-    }
-    match nodes
-        .iter()
-        .zip(&inputs)
-        .find(|&(node, &count)| node.motion.is_some() && count != 1)
-    {
-        Some((node, count)) => Err(Error::at(
-            node.line,
-            format!(
+/// A Motion has one input, unless the plan is cut short or has lost its shape.
+fn check_motion_inputs(nodes: &[Node], inputs: &[usize]) -> Result<(), Error> {
+    for (node, &count) in nodes.iter().zip(inputs) {
+        if node.motion.is_some() && count != 1 {
+            let reason = format!(
                 "{} has {count} inputs instead of one; save the whole plan, with its indentation",
                 excerpt(&node.name)
-            ),
-        )),
-        None => Ok(inputs),
+            );
+            return Err(Error::at(node.line, reason));
+        }
     }
+    Ok(())
 }
 
-/// Slices are numbered without gaps, so a hidden one has a number that no other has. Cloudberry gives it the one
-/// before its Motion's; Greenplum 6 numbers InitPlans in order, after all Motions.
+/// Slices are numbered without gaps, so a hidden one has a number that no other has. Cloudberry
+/// gives it the one before its Motion's; Greenplum 6 numbers InitPlans in order, after all Motions.
 fn reveal_hidden_slices(nodes: &mut [Node]) {
     let mut used = HashSet::from([0]);
     for node in nodes.iter() {
-        used.extend(node.motion.as_ref().map(|motion| motion.slice));
-        if let Some(Label::InitPlan {
-            slice: InitSlice::Printed(slice),
-            ..
-        }) = node.label
+        if let Some(motion) = &node.motion {
+            used.insert(motion.slice);
+        }
+        if let Some(Label::InitPlan { slice, .. }) = node.label
+            && let InitSlice::Printed(number) = slice
         {
-            used.insert(slice);
+            used.insert(number);
         }
     }
-    let mut candidates = 1..=u32::MAX;
-    let mut above_motion = HashMap::new();
+
+    // An InitPlan that is printed twice is known by its Motion.
+    let mut by_motion = HashMap::new();
+    let mut lowest_free = 1;
     for node in nodes {
-        if let (
-            Some(Label::InitPlan {
-                slice: slice @ InitSlice::Hidden,
-                ..
-            }),
-            Some(motion),
-        ) = (&mut node.label, &node.motion)
+        if let Some(Label::InitPlan { slice, .. }) = &mut node.label
+            && let InitSlice::Hidden = slice
+            && let Some(motion) = &node.motion
         {
-            let free = || {
-                [motion.slice - 1]
-                    .into_iter()
-                    .chain(&mut candidates)
-                    .find(|&number| used.insert(number))
+            while used.contains(&lowest_free) {
+                lowest_free += 1;
+            }
+            let free = if used.contains(&(motion.slice - 1)) {
+                lowest_free
+            } else {
+                motion.slice - 1
             };
-            *slice = above_motion
-                .entry(motion.slice)
-                .or_insert_with(free)
-                .map_or(InitSlice::Enclosing, InitSlice::Printed);
+
+            let number = *by_motion.entry(motion.slice).or_insert(free);
+            used.insert(number);
+            *slice = InitSlice::Printed(number);
         }
     }
 }
 
+/// Where slice 0 runs, if the plan says so. A size on a Motion is that of the slice below it.
 fn printed_placement(root: &Node) -> Result<Option<Placement>, Error> {
+    if root.motion.is_some() {
+        return Ok(None);
+    }
     match root.segments {
         None => Ok(None),
         Some(0) => Ok(Some(Placement::Coordinator)),
@@ -166,82 +147,104 @@ fn printed_placement(root: &Node) -> Result<Option<Placement>, Error> {
 }
 
 impl Cutter {
-    fn add_slice(&mut self, number: u32, placement: Placement, top: u32) {
-        self.drafts.insert(
-            number,
-            Draft {
-                placement,
-                top,
-                operators: Vec::new(),
-            },
-        );
+    fn add_slice(&mut self, number: u32, placement: Placement, round_top: u32) {
+        let draft = Draft {
+            placement,
+            round_top,
+            operators: Vec::new(),
+        };
+        self.drafts.insert(number, draft);
     }
 
-    /// Moves `place` into the InitPlan that `node` heads, and returns its slice if that begins a round.
+    /// Moves on to the next node, and returns its place.
+    fn enter(&mut self, index: usize, node: &Node) -> Result<Place, Error> {
+        self.leave_subtrees(node.depth);
+        let mut place = match self.ancestors.last() {
+            Some(parent) => Place {
+                depth: parent.place.depth + 1,
+                ..parent.place
+            },
+            None => Place::default(),
+        };
+
+        let round_top = self.enter_initplan(index, node, &mut place);
+        if let Some(motion) = &node.motion {
+            place = self.enter_motion(node, motion, place)?;
+        }
+
+        self.ancestors.push(Ancestor { place, round_top });
+        Ok(place)
+    }
+
+    /// A round is listed when its subtree ends, which puts the InitPlans inside it first.
+    fn leave_subtrees(&mut self, depth: usize) {
+        for ancestor in self.ancestors.drain(depth..).rev() {
+            self.round_tops.extend(ancestor.round_top);
+        }
+    }
+
+    /// Moves `place` into the InitPlan that `node` heads, and returns its slice if that begins a
+    /// round.
     fn enter_initplan(&mut self, index: usize, node: &Node, place: &mut Place) -> Option<u32> {
         let Some(Label::InitPlan { number, slice }) = node.label else {
             return None;
         };
-        let slice = if let InitSlice::Printed(slice) = slice {
-            Some(slice)
-        } else {
-            None
-        };
-        let id = number
-            .map(InitPlanId::Number)
-            .or(slice.map(InitPlanId::Slice));
-        self.initplans.insert(id.unwrap_or(InitPlanId::Node(index)));
+        self.initplans.insert(match (number, slice) {
+            (Some(number), _) => InitPlanId::Number(number),
+            (None, InitSlice::Printed(slice)) => InitPlanId::Slice(slice),
+            (None, _) => InitPlanId::Node(index),
+        });
 
-        let slice = slice.filter(|&slice| slice != place.slice)?;
+        let slice = match slice {
+            InitSlice::Printed(slice) if slice != place.slice => slice,
+            _ => return None,
+        };
         *place = Place {
             slice,
             depth: 0,
             repeated: self.drafts.contains_key(&slice),
         };
-        (!place.repeated).then(|| {
-            self.add_slice(slice, Placement::Coordinator, slice);
-            slice
-        })
+        if place.repeated {
+            return None;
+        }
+
+        self.add_slice(slice, Placement::Coordinator, slice);
+        Some(slice)
     }
 
     fn enter_motion(&mut self, node: &Node, motion: &Motion, above: Place) -> Result<Place, Error> {
-        let &Motion {
-            ref kind,
-            slice,
-            senders,
-            receivers,
-        } = motion;
+        let slice = motion.slice;
         let repeated = self.drafts.contains_key(&slice);
-        if !repeated {
-            // A slice that is printed without segments reads the catalog or a function in the coordinator.
-            let in_coordinator = senders == 1 && node.segments.unwrap_or(0) == 0;
-            let placement = if in_coordinator {
+
+        if repeated {
+            let first = self.edges.get(&slice);
+            if slice == above.slice || first.is_none_or(|first| first.kind != motion.kind) {
+                let reason = format!(
+                    "slice {slice} already belongs to another Motion or InitPlan; \
+                     are two plans mixed?"
+                );
+                return Err(Error::at(node.line, reason));
+            }
+        } else {
+            // A slice that is printed without segments reads the catalog or a function in the
+            // coordinator.
+            let placement = if motion.senders == 1 && node.segments.unwrap_or(0) == 0 {
                 Placement::Coordinator
             } else {
-                Placement::on_segments(senders)
+                Placement::on_segments(motion.senders)
             };
-            self.add_slice(slice, placement, self.drafts[&above.slice].top);
-            self.edges.insert(
-                slice,
-                Edge {
-                    sender: slice,
-                    receiver: above.slice,
-                    kind: kind.clone(),
-                    senders,
-                    receivers,
-                },
-            );
-        } else if slice == above.slice
-            || self
-                .edges
-                .get(&slice)
-                .is_none_or(|first| first.kind != *kind)
-        {
-            let reason = format!(
-                "slice {slice} already belongs to another Motion or InitPlan; are two plans mixed?"
-            );
-            return Err(Error::at(node.line, reason));
+            self.add_slice(slice, placement, self.drafts[&above.slice].round_top);
+
+            let edge = Edge {
+                sender: slice,
+                receiver: above.slice,
+                kind: motion.kind.clone(),
+                senders: motion.senders,
+                receivers: motion.receivers,
+            };
+            self.edges.insert(slice, edge);
         }
+
         Ok(Place {
             slice,
             depth: 0,
@@ -250,17 +253,16 @@ impl Cutter {
     }
 
     fn add_operator(&mut self, node: &Node, place: Place, inputs: usize) {
-        let Some(draft) = self
-            .drafts
-            .get_mut(&place.slice)
-            .filter(|_| !place.repeated)
-        else {
+        if place.repeated {
             return;
-        };
-        draft.operators.push(Operator {
+        }
+
+        self.draft(place.slice).operators.push(Operator {
             name: node.name.clone(),
             depth: place.depth,
         });
+
+        // Of a share's scans, the one with an input fills it.
         if let Some(share) = node.share {
             self.scans.insert((share, place.slice));
             if inputs > 0 {
@@ -269,19 +271,24 @@ impl Cutter {
         }
     }
 
-    /// Text does not say where slice 0 runs. What it receives does, or else the table that it modifies.
-    fn infer_top_placement(&self, modified: Option<&str>) -> Placement {
+    fn draft(&mut self, slice: u32) -> &mut Draft {
+        self.drafts
+            .get_mut(&slice)
+            .expect("a slice is added when it is entered")
+    }
+
+    /// Text does not say where slice 0 runs. What it receives does, or else the table that it
+    /// modifies.
+    fn infer_top_placement(&self, modified_table: Option<&str>) -> Placement {
         let widest = self
             .edges
             .values()
             .filter(|edge| edge.receiver == 0)
             .max_by_key(|edge| edge.receivers);
-        let is_catalog = |table: &str| {
-            ["pg_", "information_schema."]
-                .iter()
-                .any(|start| table.starts_with(start))
-        };
-        match (widest, modified) {
+        let is_catalog =
+            |table: &str| table.starts_with("pg_") || table.starts_with("information_schema.");
+
+        match (widest, modified_table) {
             (Some(edge), _) if edge.receivers > 1 => Placement::Segments(edge.receivers),
             (Some(edge), _) if edge.kind.ends_with("gather") => Placement::Coordinator,
             (_, Some(table)) if is_catalog(table) => Placement::Coordinator,
@@ -292,42 +299,40 @@ impl Cutter {
         }
     }
 
-    fn finish(mut self, top_placement: Placement, tops: &[u32]) -> Statement {
-        let rounds: HashMap<u32, usize> = tops.iter().copied().zip(0..).collect();
-        let slices = self.drafts.into_iter().map(
-            |(
-                number,
-                Draft {
-                    placement,
-                    top,
-                    operators,
-                },
-            )| Slice {
-                number,
-                placement: if number == 0 {
-                    top_placement
-                } else {
-                    placement
-                },
-                round: rounds[&top],
-                operators,
-            },
-        );
-        let shared_scans = self.scans.into_iter().filter_map(|(share, consumer)| {
-            // Scans of one share belong together even if the plan leaves out which of them fills it.
-            let producer = *self.producers.entry(share).or_insert(consumer);
-            (producer != consumer).then_some(SharedScan {
-                share,
-                producer,
-                consumer,
-            })
+    fn finish(mut self, top_placement: Placement) -> Statement {
+        self.draft(0).placement = top_placement;
+
+        // The main plan runs last.
+        self.leave_subtrees(0);
+        self.round_tops.push(0);
+        let rounds: HashMap<u32, usize> = self.round_tops.iter().copied().zip(0..).collect();
+
+        let slices = self.drafts.into_iter().map(|(number, draft)| Slice {
+            number,
+            placement: draft.placement,
+            round: rounds[&draft.round_top],
+            operators: draft.operators,
         });
+
+        let mut shared_scans = Vec::new();
+        for (share, consumer) in self.scans {
+            // Scans of one share belong together even if the plan leaves out which fills it.
+            let producer = *self.producers.entry(share).or_insert(consumer);
+            if producer != consumer {
+                shared_scans.push(SharedScan {
+                    share,
+                    producer,
+                    consumer,
+                });
+            }
+        }
+
         Statement {
             slices: slices.collect(),
             edges: self.edges.into_values().collect(),
-            shared_scans: shared_scans.collect(),
+            shared_scans,
             initplans: self.initplans.len(),
-            rounds: tops.len(),
+            rounds: self.round_tops.len(),
         }
     }
 }

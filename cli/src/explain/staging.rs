@@ -1,11 +1,11 @@
 //! Which Motions become barriers when a plan is run in stages.
 
-use petgraph::algo::kosaraju_scc;
-use petgraph::graph::{DiGraph, NodeIndex};
+use plancast::{Edge, Plan, StageId};
 
-use super::{Edge, Placement, Statement};
+use super::model::{Placement, Statement};
 
-/// A statement's slices in groups, with a materialized edge wherever rows pass from one group to another.
+/// A statement's slices in groups, with a materialized edge wherever rows pass from one group to
+/// another.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Staging {
     /// For each of [`Statement::edges`], whether it is materialized. The others stream.
@@ -25,77 +25,75 @@ pub struct Group {
 }
 
 impl Statement {
-    /// Materializes every redistribute Motion that can be: one whose sender is on the segments, and whose ends are
-    /// not held together by streaming Motions, shared scans or a cycle among groups.
-    ///
-    /// A shared scan between two rounds joins nothing, since rounds already run one after the other.
+    /// Materializes every redistribute Motion that can be: one whose sender is on the segments, and
+    /// whose ends are not held together by streaming Motions, shared scans or a cycle among groups.
     pub fn staging(&self) -> Staging {
-        let position = |number| {
-            self.position(number)
-                .expect("edges and shared scans join slices of their statement")
-        };
-        let mut graph = DiGraph::<(), ()>::new();
-        self.slices.iter().for_each(|_| _ = graph.add_node(()));
-        let mut link = |from, to| _ = graph.add_edge(NodeIndex::new(from), NodeIndex::new(to), ());
-
-        // Slices that must run together are linked both ways and a barrier one way. The groups are then the strongly
-        // connected components, which also swallow any cycle of barriers.
-        for Edge {
-            sender,
-            receiver,
-            kind,
-            ..
-        } in &self.edges
-        {
-            let (from, to) = (position(*sender), position(*receiver));
-            link(from, to);
-            if !kind.ends_with("redistribute")
-                || self.slices[from].placement == Placement::Coordinator
-            {
-                link(to, from);
-            }
-        }
-        for scan in &self.shared_scans {
-            let (from, to) = (position(scan.producer), position(scan.consumer));
-            if self.slices[from].round == self.slices[to].round {
-                link(from, to);
-                link(to, from);
-            }
-        }
+        let wanted = self.edges.iter().map(|edge| {
+            let sender = self.slice(self.stage(edge.sender));
+            edge.kind.ends_with("redistribute") && sender.placement != Placement::Coordinator
+        });
+        let found = self
+            .find_groups(&wanted.collect::<Vec<_>>())
+            .expect("a statement's edges join its own slices");
 
         let mut group_of = vec![0; self.slices.len()];
-        let mut earliest_wave = vec![0; self.slices.len()];
         let mut groups = Vec::new();
-        // Components come consumers first.
-        for mut members in kosaraju_scc(&graph).into_iter().rev() {
-            members.sort();
-            let wave = members
-                .iter()
-                .map(|member| earliest_wave[member.index()])
-                .max()
-                .unwrap_or(0);
-            for &member in &members {
-                group_of[member.index()] = groups.len();
-                for next in graph.neighbors(member) {
-                    earliest_wave[next.index()] = earliest_wave[next.index()].max(wave + 1);
-                }
+        for (number, group) in found.iter().enumerate() {
+            for stage in &group.stages {
+                group_of[stage.0 as usize] = number;
             }
-            let stages = members
-                .iter()
-                .map(|member| self.slices[member.index()].number)
-                .collect();
             groups.push(Group {
-                round: self.slices[members[0].index()].round,
-                wave,
-                stages,
+                round: self.slice(group.stages[0]).round,
+                wave: group.wave,
+                stages: self.numbers(&group.stages),
             });
         }
         groups.sort();
-        let crosses =
-            |edge: &Edge| group_of[position(edge.sender)] != group_of[position(edge.receiver)];
+
+        let group = |slice| group_of[self.stage(slice).0 as usize];
+        let materialized = self
+            .edges
+            .iter()
+            .map(|edge| group(edge.sender) != group(edge.receiver))
+            .collect();
         Staging {
-            materialized: self.edges.iter().map(crosses).collect(),
+            materialized,
             groups,
         }
+    }
+
+    /// The edges of the statement as a plan, given for each Motion whether it is materialized.
+    pub fn plan_edges(&self, materialized: &[bool]) -> Vec<(StageId, StageId, Edge)> {
+        let mut edges = Vec::new();
+        for (motion, &is_materialized) in self.edges.iter().zip(materialized) {
+            let kind = if is_materialized {
+                Edge::Materialized
+            } else {
+                Edge::Streaming
+            };
+            edges.push((self.stage(motion.sender), self.stage(motion.receiver), kind));
+        }
+
+        // A shared scan between two rounds joins nothing, since rounds run one after the other.
+        for scan in &self.shared_scans {
+            let from = self.stage(scan.producer);
+            let to = self.stage(scan.consumer);
+            if self.slice(from).round == self.slice(to).round {
+                edges.push((from, to, Edge::PipelineBreaker));
+            }
+        }
+        edges
+    }
+
+    /// Asks the library, through a plan that has the statement's shape and nothing else.
+    fn find_groups(&self, materialized: &[bool]) -> plancast::Result<Vec<plancast::Group>> {
+        let mut plan = Plan::builder();
+        for _ in &self.slices {
+            plan.stage("")?;
+        }
+        for (from, to, kind) in self.plan_edges(materialized) {
+            plan.edge(from, to, kind);
+        }
+        plan.build()?.view().groups()
     }
 }

@@ -30,26 +30,30 @@ pub struct Args {
     segments: Option<u32>,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<()> {
-    let statements = input::statements(&args.file)?;
-    let reports: Vec<_> = statements
-        .iter()
-        .map(|statement| Report::new(statement, args.hosts, args.segments))
-        .collect();
-    if args.json {
-        #[derive(serde::Serialize)]
-        struct Output<'a> {
-            statements: &'a [Report<'a>],
+#[derive(serde::Serialize)]
+struct Json<'a> {
+    statements: &'a [Report<'a>],
+}
+
+impl Args {
+    pub fn run(&self) -> anyhow::Result<()> {
+        let statements = input::statements(&self.file)?;
+        let reports: Vec<_> = statements
+            .iter()
+            .map(|statement| Report::new(statement, self.hosts, self.segments))
+            .collect();
+
+        if self.json {
+            let statements = &reports;
+            return Ok(output::indented_json(&Json { statements })?);
         }
-        return Ok(output::indented_json(&Output {
-            statements: &reports,
-        })?);
+
+        let mut out = BufWriter::new(io::stdout().lock());
+        if self.dot {
+            dot::write(&mut out, &reports)?;
+        } else {
+            table::write(&mut out, &reports)?;
+        }
+        Ok(out.flush()?)
     }
-    let mut out = BufWriter::new(io::stdout().lock());
-    if args.dot {
-        dot::write(&mut out, &reports)?;
-    } else {
-        table::write(&mut out, &reports)?;
-    }
-    Ok(out.flush()?)
 }

@@ -3,6 +3,11 @@
 use serde::Serialize;
 
 use crate::explain::{Edge, Group, Operator, Placement, SharedScan, Statement};
+use crate::units::abridge;
+
+/// How much of a stage an outline shows.
+const OUTLINE_OPERATORS: usize = 3;
+const OUTLINE_NAME_CHARS: usize = 48;
 
 #[derive(Serialize)]
 pub struct Report<'a> {
@@ -48,6 +53,7 @@ impl<'a> Report<'a> {
             per_process: widths.clone().sum(),
             per_host: widths.max().unwrap_or(0).min(hosts.into()),
         };
+
         let stages = statement.slices.iter().map(|slice| Stage {
             slice: slice.number,
             placement: match slice.placement {
@@ -59,6 +65,7 @@ impl<'a> Report<'a> {
             round: slice.round,
             operators: &slice.operators,
         });
+
         let staging = statement.staging();
         Self {
             slices: statement.slices.len(),
@@ -77,23 +84,17 @@ impl<'a> Report<'a> {
 impl Stage<'_> {
     /// The first operators, below the Motion that the stage's edge already shows. Not yet escaped.
     pub fn outline(&self) -> Vec<String> {
-        const OPERATORS: usize = 3;
-        const CHARS: usize = 48;
-        let sends = self.slice != 0
-            && self
-                .operators
-                .first()
-                .is_some_and(|top| top.name.contains(" Motion "));
-        let own = &self.operators[usize::from(sends)..];
-        let shorten = |operator: &Operator| match operator.name.char_indices().nth(CHARS) {
-            Some((end, _)) => format!("{}...", &operator.name[..end]),
-            None => operator.name.clone(),
+        let own = match self.operators {
+            [top, rest @ ..] if self.slice != 0 && top.name.contains(" Motion ") => rest,
+            all => all,
         };
-        let more = (own.len() > OPERATORS).then(|| format!("{} more", own.len() - OPERATORS));
-        own.iter()
-            .take(OPERATORS)
-            .map(shorten)
-            .chain(more)
-            .collect()
+        abridge(own, OUTLINE_OPERATORS, |operator| shorten(&operator.name))
+    }
+}
+
+fn shorten(name: &str) -> String {
+    match name.char_indices().nth(OUTLINE_NAME_CHARS) {
+        Some((end, _)) => format!("{}...", &name[..end]),
+        None => name.to_owned(),
     }
 }

@@ -7,20 +7,19 @@ use crate::output::printable;
 use crate::units::count;
 
 pub fn write(out: &mut impl Write, reports: &[Report]) -> io::Result<()> {
-    for (index, report) in reports.iter().enumerate() {
-        if index > 0 {
+    for (report, number) in reports.iter().zip(1..) {
+        if number > 1 {
             writeln!(out)?;
         }
+
         let slices = count(report.slices as u64, "slice", "slices");
         let initplans = count(report.initplans as u64, "InitPlan", "InitPlans");
         let rounds = count(report.rounds as u64, "round", "rounds");
-        writeln!(
-            out,
-            "Statement {}: {slices}, {initplans}, {rounds}",
-            index + 1
-        )?;
+        writeln!(out, "Statement {number}: {slices}, {initplans}, {rounds}")?;
+
         stages(out, report)?;
         edges(out, report)?;
+        shared_scans(out, report)?;
         savings(out, &report.sends)?;
     }
     Ok(())
@@ -28,6 +27,7 @@ pub fn write(out: &mut impl Write, reports: &[Report]) -> io::Result<()> {
 
 fn stages(out: &mut impl Write, report: &Report) -> io::Result<()> {
     writeln!(out, "\n  Round  Slice  Placement    Processes  Operators")?;
+
     let mut stages: Vec<_> = report.stages.iter().collect();
     stages.sort_by_key(|stage| stage.round);
     for stage in stages {
@@ -51,6 +51,7 @@ fn edges(out: &mut impl Write, report: &Report) -> io::Result<()> {
             "\n  Edge      Motion                 Processes  When staged"
         )?;
     }
+
     for (edge, &materialized) in report.edges.iter().zip(&report.materialized) {
         let ends = format!("{} -> {}", edge.sender, edge.receiver);
         let sides = format!("{}:{}", edge.senders, edge.receivers);
@@ -61,6 +62,10 @@ fn edges(out: &mut impl Write, report: &Report) -> io::Result<()> {
         };
         writeln!(out, "  {ends:<8}  {:<21}  {sides:>9}  {mode}", edge.kind)?;
     }
+    Ok(())
+}
+
+fn shared_scans(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if !report.shared_scans.is_empty() {
         writeln!(out)?;
     }
@@ -74,26 +79,22 @@ fn edges(out: &mut impl Write, report: &Report) -> io::Result<()> {
     Ok(())
 }
 
-fn savings(
-    out: &mut impl Write,
-    &Sends {
-        hosts,
-        per_process,
-        per_host,
-    }: &Sends,
-) -> io::Result<()> {
-    if per_process == 0 {
+fn savings(out: &mut impl Write, sends: &Sends) -> io::Result<()> {
+    writeln!(out)?;
+    if sends.per_process == 0 {
         return writeln!(
             out,
-            "\n  The plan runs in the coordinator and is sent nowhere."
+            "  The plan runs in the coordinator and is sent nowhere."
         );
     }
+
     writeln!(
         out,
-        "\n  {} on {}: sending per host takes {} of the plan instead of {per_process} ({}% fewer).",
-        count(per_process, "segment process", "segment processes"),
-        count(hosts.into(), "host", "hosts"),
-        count(per_host, "copy", "copies"),
-        (per_process - per_host) * 100 / per_process
+        "  {} on {}: sending per host takes {} of the plan instead of {} ({}% fewer).",
+        count(sends.per_process, "segment process", "segment processes"),
+        count(sends.hosts.into(), "host", "hosts"),
+        count(sends.per_host, "copy", "copies"),
+        sends.per_process,
+        (sends.per_process - sends.per_host) * 100 / sends.per_process
     )
 }

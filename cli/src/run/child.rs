@@ -30,37 +30,52 @@ pub struct Writer {
 
 impl Writer {
     pub fn run(&self) -> Result<()> {
+        // Caught from here on, so that no signal leaves the directory behind.
         let signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
         let created = DirBuilder::new().mode(0o700).create(&self.dir);
-        if let Err(error) = created.with_context(|| format!("cannot create {}", self.dir.display()))
-        {
-            return announce(Err(error));
+        if let Err(error) = created {
+            let context = format!("cannot create {}", self.dir.display());
+            return announce(Err(anyhow::Error::new(error).context(context)));
         }
-        let served = match self.listen(signals) {
-            Ok(server) => announce(Ok(server.address().into())).and_then(|()| Ok(server.run()?)),
-            Err(error) => announce(Err(error)),
-        };
+
+        let served = self.serve(signals);
         remove_host(&self.dir);
         served
     }
 
+    fn serve(&self, signals: Signals) -> Result<()> {
+        let server = match self.listen(signals) {
+            Ok(server) => server,
+            Err(error) => return announce(Err(error)),
+        };
+        announce(Ok(server.address().into()))?;
+        Ok(server.run()?)
+    }
+
     fn listen(&self, mut signals: Signals) -> Result<Server> {
-        let options = Store::options()
+        let store = Store::options()
             .size(self.size)
             .entries(self.entries)
-            .slots(self.slots);
-        // A plan of the largest size, with room for its envelope.
-        let options = options.max_plan(crate::input::MAX_PLAN + (1 << 20));
-        let store = options.create(self.dir.join(STORE))?;
+            .slots(self.slots)
+            // A plan of the largest size, with room for its envelope.
+            .max_plan(crate::input::MAX_PLAN + (1 << 20))
+            .create(self.dir.join(STORE))?;
         let service = Service::builder()
             .mailbox_dir(self.dir.join("mailboxes"))
             .build(&store)?;
         let server = Server::builder()
             .credentials(credentials()?)
             .bind(service, "127.0.0.1:0")?;
-        let (on_close, on_signal) = (server.handle(), server.handle());
-        when_input_closes(move || on_close.stop())?;
-        threads::spawn(move || signals.forever().for_each(|_| on_signal.stop()))?;
+
+        let handle = server.handle();
+        when_input_closes(move || handle.stop())?;
+
+        let handle = server.handle();
+        threads::spawn(move || {
+            for _ in signals.forever() {
+                handle.stop();
+            }
+        })?;
         Ok(server)
     }
 }
@@ -78,11 +93,13 @@ impl Reader {
             Err(error) => return announce(Err(error)),
         };
         announce(Ok(String::new()))?;
+
         loop {
             let task = match inbox.next(Deadline::NEVER) {
                 Err(error) if error.kind() == ErrorKind::Removed => return Ok(()),
                 task => task?,
             };
+
             // If an outcome cannot be stored, the coordinator is told so instead.
             _ = match task::run(&task, &fetcher) {
                 Ok(report) => task.succeed(&report.encode()),
@@ -93,10 +110,8 @@ impl Reader {
 
     fn attach(&self) -> Result<(Inbox, Fetcher)> {
         when_input_closes(|| process::exit(0))?;
-        Ok((
-            Store::open(self.dir.join(STORE))?.inbox(self.id)?,
-            Fetcher::new(credentials()?),
-        ))
+        let inbox = Store::open(self.dir.join(STORE))?.inbox(self.id)?;
+        Ok((inbox, Fetcher::new(credentials()?)))
     }
 }
 

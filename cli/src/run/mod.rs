@@ -1,28 +1,29 @@
 //! `plancast run`: a whole cluster on this machine, for as long as it takes to dispatch some plans.
 //!
-//! This process is the coordinator. [`crew`] starts the writers and workers, which run [`child`],
-//! and [`cluster`] counts what each plan costs. A plan is a file's bytes, or is built by [`replay`].
+//! This process is the coordinator. [`children`] starts the writers and workers, which run
+//! [`child`], and [`cluster`] counts what each plan costs. A plan is a file's bytes, or is built by
+//! [`replay`].
 
 pub mod child;
+mod children;
 mod cluster;
-mod crew;
 mod replay;
 mod report;
 mod task;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
-use plancast::{Plan, Round};
+use plancast::{Content, Plan, Round};
 
 use crate::input::{self, Input, MAX_PLAN};
 use crate::output;
 use crate::units::{count, parse_timeout};
 use cluster::Cluster;
 use replay::Replay;
-use report::Line;
+use report::Measurement;
 
 const DEFAULT_READERS: u32 = 4;
 const MAX_PROCESSES: u64 = 4096;
@@ -57,43 +58,49 @@ pub struct Args {
 
 impl Args {
     pub fn run(&self) -> Result<()> {
-        if let Some(path) = &self.explain {
-            let statements = input::statements(path)?;
-            let replays: Vec<_> = statements
-                .iter()
-                .map(|s| Replay::new(s, self.hosts))
-                .collect();
-            let needed = replays
-                .iter()
-                .map(Replay::workers_per_host)
-                .max()
-                .unwrap_or(0);
-            let mut cluster = self.start(needed.max(self.readers.unwrap_or(0).into()))?;
-            for (number, replay) in (1..).zip(&replays) {
-                let line = replay
-                    .run(&mut cluster, number, self.staged)
-                    .with_context(|| format!("{}, statement {number}", input::name(path)))?;
-                self.show(&path.to_string_lossy(), line)?;
-            }
-            return Ok(());
+        match &self.explain {
+            Some(path) => self.replay(path),
+            None => self.send_files(),
         }
+    }
 
+    fn replay(&self, path: &Path) -> Result<()> {
+        let statements = input::statements(path)?;
+        let replays: Vec<_> = statements
+            .iter()
+            .map(|statement| Replay::new(statement, self.hosts, self.staged))
+            .collect();
+
+        let needed = replays.iter().map(Replay::workers_per_host).max();
+        let asked = self.readers.map(u64::from);
+        let mut cluster = self.start(needed.max(asked).unwrap_or(0))?;
+
+        for (number, replay) in (1..).zip(&replays) {
+            let measurement = replay
+                .run(&mut cluster, number)
+                .with_context(|| format!("{}, statement {number}", input::name(path)))?;
+            self.show(&path.to_string_lossy(), &measurement)?;
+        }
+        Ok(())
+    }
+
+    fn send_files(&self) -> Result<()> {
         // A misspelt name should not have to wait for the files before it.
         for path in self.files.iter().filter(|path| path.as_os_str() != "-") {
             path.metadata()
                 .with_context(|| format!("cannot open {}", path.display()))?;
         }
+
         let mut cluster = self.start(self.readers.unwrap_or(DEFAULT_READERS).into())?;
         if self.files.is_empty() {
-            return self.show(
-                "built-in",
-                broadcast(&mut cluster, &task::Slice::built_in())?,
-            );
+            let measurement = broadcast(&mut cluster, &task::Slice::built_in())?;
+            return self.show("built-in", &measurement);
         }
+
         for path in &self.files {
             let bytes = Input::open(path)?.read(MAX_PLAN, "no store of `run` takes more")?;
-            let line = broadcast(&mut cluster, &bytes).with_context(|| input::name(path))?;
-            self.show(&path.to_string_lossy(), line)?;
+            let measurement = broadcast(&mut cluster, &bytes).with_context(|| input::name(path))?;
+            self.show(&path.to_string_lossy(), &measurement)?;
         }
         Ok(())
     }
@@ -105,6 +112,7 @@ impl Args {
             "that takes {processes} processes, over the limit of {MAX_PROCESSES}; use fewer hosts \
              or readers, or a narrower plan"
         );
+
         let cluster = Cluster::start(&self.dir, self.hosts, readers as u32, self.timeout)?;
         if !self.json {
             output::line(&format!(
@@ -116,44 +124,47 @@ impl Args {
         Ok(cluster)
     }
 
-    fn show(&self, file: &str, line: Line) -> Result<()> {
+    fn show(&self, file: &str, measurement: &Measurement) -> Result<()> {
         if self.json {
-            line.print_json(file)?
+            measurement.print_json(file)?;
         } else {
-            line.print_text(file)?
+            measurement.print_text(file)?;
         }
-        let left = count(line.entries_left as u64, "entry was", "entries were");
-        ensure!(line.entries_left == 0, "{file}: {left} not freed");
+
+        let left = measurement.entries_left as u64;
+        ensure!(
+            left == 0,
+            "{file}: {} not freed",
+            count(left, "entry was", "entries were")
+        );
         Ok(())
     }
 }
 
 /// Gives `content` to every reader of every host, as the one stage of a plan.
-fn broadcast(cluster: &mut Cluster, content: &(impl plancast::Content + ?Sized)) -> Result<Line> {
+fn broadcast(cluster: &mut Cluster, content: &(impl Content + ?Sized)) -> Result<Measurement> {
     let mut builder = Plan::builder();
     let stage = builder.stage(content)?;
     let plan = builder.build()?;
+
     let payload = plan.view().stage(stage)?;
     let bytes = payload.bytes().len();
     let sent = task::sha256(payload.bytes());
 
-    let line = cluster.measure(plan, bytes, |cluster, plan, line| {
-        let round = cluster
-            .hosts
-            .iter()
-            .fold(Round::new(cluster.key(0)), |round, &host| {
-                round.place(stage, host, 0..cluster.readers)
-            });
-        let outcomes = cluster
-            .coordinator
-            .dispatch(plan, round, cluster.timeout)?
-            .wait()?;
-        line.add(&outcomes).map(drop)
+    let measurement = cluster.measure(plan, bytes, |cluster, plan, measurement| {
+        let mut round = Round::new(cluster.key(0));
+        for &host in &cluster.hosts {
+            round = round.place(stage, host, 0..cluster.readers);
+        }
+        let query = cluster.coordinator.dispatch(plan, round, cluster.timeout)?;
+        measurement.add(&query.wait()?)?;
+        Ok(())
     })?;
+
     ensure!(
-        line.sha256.iter().eq([&sent]),
+        measurement.sha256.iter().eq([&sent]),
         "{sent} was sent, but readers saw {:?}",
-        line.sha256
+        measurement.sha256
     );
-    Ok(line)
+    Ok(measurement)
 }

@@ -3,32 +3,53 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use plancast::{Deadline, Edge, Plan, Round, StageId};
+use plancast::{Deadline, Edge, GroupTiming, Outcomes, Plan, Query, Round, StageId};
 
 use super::cluster::Cluster;
-use super::report::{Group, Line, Shape};
+use super::report::{Measurement, Shape, TimedGroup};
 use super::task::{self, Operator, Params, Slice};
 use crate::explain::{Placement, Statement};
 
-/// A stage's id is its slice's position in the statement, since slice numbers may have gaps.
 pub struct Replay<'a> {
     statement: &'a Statement,
     hosts: u32,
+    staged: bool,
     /// For each round, its stages, each with its number of processes on the segments.
     rounds: Vec<Vec<(StageId, u32)>>,
+    /// For each Motion, whether it goes through mailboxes.
+    materialized: Vec<bool>,
+    /// For each stage, the wave of its group.
+    waves: Vec<usize>,
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(statement: &'a Statement, hosts: u32) -> Self {
+    pub fn new(statement: &'a Statement, hosts: u32, staged: bool) -> Self {
         let segments = statement.segments(hosts);
         let mut rounds = vec![Vec::new(); statement.rounds];
-        for (id, slice) in (0..).zip(&statement.slices) {
-            rounds[slice.round].push((StageId(id), slice.placement.segment_processes(segments)));
+        for slice in &statement.slices {
+            let processes = slice.placement.segment_processes(segments);
+            rounds[slice.round].push((statement.stage(slice.number), processes));
         }
+
+        let mut materialized = vec![false; statement.edges.len()];
+        let mut waves = vec![0; statement.slices.len()];
+        if staged {
+            let staging = statement.staging();
+            materialized = staging.materialized;
+            for group in staging.groups {
+                for slice in group.stages {
+                    waves[statement.stage(slice).0 as usize] = group.wave;
+                }
+            }
+        }
+
         Self {
             statement,
             hosts,
+            staged,
             rounds,
+            materialized,
+            waves,
         }
     }
 
@@ -42,94 +63,83 @@ impl<'a> Replay<'a> {
             .unwrap_or(0)
     }
 
-    pub fn run(&self, cluster: &mut Cluster, number: usize, staged: bool) -> Result<Line> {
-        let plan = self.plan(staged)?;
+    /// `number` is the statement's position in its file.
+    pub fn run(&self, cluster: &mut Cluster, number: usize) -> Result<Measurement> {
+        let plan = self.plan()?;
         let bytes = plan.size();
-        cluster.measure(plan, bytes, |cluster, plan, line| {
-            let (began, deadline) = (Instant::now(), Deadline::from(cluster.timeout));
-            let (slices, rounds) = (self.statement.slices.len(), self.rounds.len());
-            let mut shape = Shape {
+        cluster.measure(plan, bytes, |cluster, plan, measurement| {
+            let shape = self.run_rounds(cluster, plan, measurement)?;
+            measurement.shape = Some(Shape {
                 statement: number,
-                slices,
-                rounds,
-                ..Shape::default()
-            };
-            let (mut params, waves) = (0, self.waves(staged));
-            for index in 0..rounds {
-                let round = self.round(cluster, index).params(&Params(params));
-                let round = if staged { round.staged() } else { round };
-                let offset = began.elapsed();
-                let query = cluster.coordinator.dispatch(plan, round, deadline)?;
-                while let Some(local) = query.next_local(deadline)? {
-                    let stage = plan.view().stage(local.stage_id())?;
-                    let inputs = |from| local.inputs(from);
-                    match task::execute(stage, params, 0, inputs, &cluster.fetcher) {
-                        Ok(report) => local.succeed(&report.encode())?,
-                        Err(error) => local.fail(error)?,
-                    }
-                }
-                let outcomes = query.wait()?;
-
-                let reports = line.add(&outcomes)?;
-                ensure!(
-                    reports.iter().all(|report| report.params == params),
-                    "a worker of round {index} saw other parameters than were sent"
-                );
-                params = task::sum(reports.iter().map(|report| report.result));
-                shape.add(&reports);
-                let micros = |time: Duration| (offset + time).as_micros() as u64;
-                shape.groups.extend(outcomes.groups.iter().map(|group| {
-                    Group {
-                        round: index,
-                        wave: group
-                            .stages
-                            .first()
-                            .map_or(0, |stage| waves[stage.0 as usize]),
-                        stages: group
-                            .stages
-                            .iter()
-                            .map(|&stage| self.number(stage))
-                            .collect(),
-                        started_us: micros(group.started),
-                        finished_us: micros(group.finished),
-                    }
-                }));
-            }
-            shape.groups.sort();
-            line.shape = Some(shape);
+                ..shape
+            });
             Ok(())
         })
     }
 
-    fn plan(&self, staged: bool) -> Result<Plan> {
-        let (statement, mut plan) = (self.statement, Plan::builder());
-        let mut slices: Vec<_> = statement.slices.iter().map(|_| Slice::default()).collect();
-        for (edge, materialized) in statement.edges.iter().zip(statement.staging().materialized) {
-            let (from, to) = (self.stage(edge.sender), self.stage(edge.receiver));
-            if staged && materialized {
-                slices[from.0 as usize].output = Some(to.0);
-                slices[to.0 as usize].inputs.push(from.0);
-                plan.edge(from, to, Edge::Materialized);
-            } else {
-                plan.edge(from, to, Edge::Streaming);
+    fn run_rounds(
+        &self,
+        cluster: &Cluster,
+        plan: &Plan,
+        measurement: &mut Measurement,
+    ) -> Result<Shape> {
+        let began = Instant::now();
+        let deadline = Deadline::from(cluster.timeout);
+        let mut shape = Shape {
+            slices: self.statement.slices.len(),
+            rounds: self.rounds.len(),
+            ..Shape::default()
+        };
+
+        // Each round's results make the next one's parameter, as an InitPlan's would.
+        let mut params = 0;
+        for index in 0..self.rounds.len() {
+            let round = self.round(cluster, index).params(&Params(params));
+            let offset = began.elapsed();
+            let query = cluster.coordinator.dispatch(plan, round, deadline)?;
+            let outcomes = complete(cluster, plan, query, params, deadline)?;
+
+            let reports = measurement.add(&outcomes)?;
+            ensure!(
+                reports.iter().all(|report| report.params == params),
+                "a worker of round {index} saw other parameters than were sent"
+            );
+            params = task::sum(reports.iter().map(|report| report.result));
+
+            shape.add(&reports);
+            for group in &outcomes.groups {
+                shape.groups.push(self.timed_group(index, group, offset));
             }
         }
-        for scan in &statement.shared_scans {
-            let (from, to) = (self.stage(scan.producer), self.stage(scan.consumer));
-            let round = |stage: StageId| statement.slices[stage.0 as usize].round;
-            if round(from) == round(to) {
-                plan.edge(from, to, Edge::PipelineBreaker);
-            }
-        }
-        for (slice, source) in slices.into_iter().zip(&statement.slices) {
-            let operators = source.operators.iter().map(|operator| Operator {
+
+        shape.groups.sort();
+        Ok(shape)
+    }
+
+    fn plan(&self) -> Result<Plan> {
+        let mut slices = Vec::new();
+        for slice in &self.statement.slices {
+            let operators = slice.operators.iter().map(|operator| Operator {
                 name: operator.name.clone(),
                 depth: operator.depth as u32,
             });
-            plan.stage(&Slice {
+            slices.push(Slice {
                 operators: operators.collect(),
-                ..slice
-            })?;
+                ..Slice::default()
+            });
+        }
+
+        let mut plan = Plan::builder();
+        for (from, to, kind) in self.statement.plan_edges(&self.materialized) {
+            plan.edge(from, to, kind);
+            if kind == Edge::Materialized {
+                slices[from.0 as usize].output = Some(to.0);
+                slices[to.0 as usize].inputs.push(from.0);
+            }
+        }
+
+        for slice in &slices {
+            plan.stage(slice)?;
         }
         Ok(plan.build()?)
     }
@@ -137,41 +147,54 @@ impl<'a> Replay<'a> {
     /// Spreads each stage's processes evenly, from the first host on.
     fn round(&self, cluster: &Cluster, index: usize) -> Round {
         let mut round = Round::new(cluster.key(index as u32));
-        let mut taken = vec![0; cluster.hosts.len()];
+        if self.staged {
+            round = round.staged();
+        }
+
+        let mut next_worker = vec![0; cluster.hosts.len()];
         for &(stage, processes) in &self.rounds[index] {
-            if self.statement.slices[stage.0 as usize].placement == Placement::Coordinator {
+            if self.statement.slice(stage).placement == Placement::Coordinator {
                 round = round.place_in_coordinator(stage);
             }
-            for ((position, &host), first) in (0..processes).zip(&cluster.hosts).zip(&mut taken) {
-                let end = *first + (processes - position).div_ceil(self.hosts);
-                round = round.place(stage, host, *first..end);
-                *first = end;
+
+            for host in 0..processes.min(self.hosts) {
+                let share = (processes - host).div_ceil(self.hosts);
+                let first = next_worker[host as usize];
+                next_worker[host as usize] += share;
+                round = round.place(stage, cluster.hosts[host as usize], first..first + share);
             }
         }
         round
     }
 
-    /// For each stage, the wave of its group.
-    fn waves(&self, staged: bool) -> Vec<usize> {
-        let mut waves = vec![0; self.statement.slices.len()];
-        for group in self.statement.staging().groups.iter().filter(|_| staged) {
-            group
-                .stages
-                .iter()
-                .for_each(|&slice| waves[self.stage(slice).0 as usize] = group.wave);
+    /// `offset` is the time from the statement's start to the round's.
+    fn timed_group(&self, round: usize, group: &GroupTiming, offset: Duration) -> TimedGroup {
+        let micros = |time: Duration| (offset + time).as_micros() as u64;
+        TimedGroup {
+            round,
+            wave: self.waves[group.stages[0].0 as usize],
+            stages: self.statement.numbers(&group.stages),
+            started_us: micros(group.started),
+            finished_us: micros(group.finished),
         }
-        waves
     }
+}
 
-    fn stage(&self, slice: u32) -> StageId {
-        StageId(
-            self.statement
-                .position(slice)
-                .expect("a statement names its own slices") as u32,
-        )
+/// Runs the query's stages that are placed in the coordinator, and waits for the others.
+fn complete(
+    cluster: &Cluster,
+    plan: &Plan,
+    query: Query,
+    params: u64,
+    deadline: Deadline,
+) -> plancast::Result<Outcomes> {
+    while let Some(local) = query.next_local(deadline)? {
+        let stage = plan.view().stage(local.stage_id())?;
+        let inputs = |from| local.inputs(from);
+        match task::execute(stage, params, 0, inputs, &cluster.fetcher) {
+            Ok(report) => local.succeed(&report.encode())?,
+            Err(error) => local.fail(error)?,
+        }
     }
-
-    fn number(&self, stage: StageId) -> u32 {
-        self.statement.slices[stage.0 as usize].number
-    }
+    query.wait()
 }

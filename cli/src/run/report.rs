@@ -15,7 +15,7 @@ use crate::units::{count, size, time};
 const TIMELINE_COLUMNS: u64 = 40;
 
 #[derive(Default, Serialize)]
-pub struct Line {
+pub struct Measurement {
     pub bytes: usize,
     pub readers: u64,
     pub plan_transfers: u64,
@@ -38,11 +38,11 @@ pub struct Shape {
     pub operators: u64,
     pub mailboxes_written: u64,
     pub mailboxes_read: u64,
-    pub groups: Vec<Group>,
+    pub groups: Vec<TimedGroup>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Group {
+pub struct TimedGroup {
     pub round: usize,
     pub wave: usize,
     pub stages: Vec<u32>,
@@ -50,7 +50,7 @@ pub struct Group {
     pub finished_us: u64,
 }
 
-impl Line {
+impl Measurement {
     /// Counts the tasks that ran on hosts, and returns every task's report.
     pub fn add(&mut self, outcomes: &Outcomes) -> Result<Vec<Report>> {
         let mut reports = Vec::new();
@@ -71,9 +71,12 @@ impl Line {
         struct Named<'a> {
             file: &'a str,
             #[serde(flatten)]
-            line: &'a Line,
+            measurement: &'a Measurement,
         }
-        output::json(&Named { file, line: self })
+        output::json(&Named {
+            file,
+            measurement: self,
+        })
     }
 
     pub fn print_text(&self, file: &str) -> io::Result<()> {
@@ -81,42 +84,43 @@ impl Line {
             Some(shape) => format!("{file}, statement {}", shape.statement),
             None => file.into(),
         };
+        let bytes = size(self.bytes as u64);
         let readers = count(self.readers, "reader", "readers");
         let elapsed = time(Duration::from_micros(self.elapsed_us));
-        let digests = match self.sha256.first() {
-            Some(digest) if self.sha256.len() == 1 => format!("all with SHA-256 {digest:.16}..."),
-            _ => count(
-                self.sha256.len() as u64,
-                "distinct stage",
-                "distinct stages",
-            ),
-        };
-        let copies = (self.bytes as u64).saturating_mul(self.readers);
-        let saved = match copies
-            .checked_sub(self.wire_bytes)
-            .filter(|&saved| saved > 0)
-        {
-            Some(saved) => format!("{} against a copy for each reader", size(saved)),
-            None => "nothing, at this size".into(),
-        };
+        output::line("")?;
+        output::line(&format!("{title}: {bytes} to {readers} in {elapsed}"))?;
+
         let transfers = count(self.plan_transfers, "transfer", "transfers");
+        let wire = size(self.wire_bytes);
+        output::line(&format!("  sent    {transfers}, {wire} on the wire"))?;
+
+        let viewed = size(self.viewed_bytes);
+        output::line(&format!("  viewed  {viewed} in place, {}", self.digests()))?;
+        output::line(&format!("  saved   {}", self.saving()))?;
+
         let freed = count(self.entries_freed, "entry", "entries");
-        let lines = [
-            String::new(),
-            format!(
-                "{title}: {} to {readers} in {elapsed}",
-                size(self.bytes as u64)
-            ),
-            format!(
-                "  sent    {transfers}, {} on the wire",
-                size(self.wire_bytes)
-            ),
-            format!("  viewed  {} in place, {digests}", size(self.viewed_bytes)),
-            format!("  saved   {saved}"),
-            format!("  freed   {freed}, {} left", self.entries_left),
-        ];
-        lines.iter().try_for_each(|line| output::line(line))?;
-        self.shape.as_ref().map_or(Ok(()), Shape::print_text)
+        output::line(&format!("  freed   {freed}, {} left", self.entries_left))?;
+
+        if let Some(shape) = &self.shape {
+            shape.print_text()?;
+        }
+        Ok(())
+    }
+
+    fn digests(&self) -> String {
+        let distinct = self.sha256.len() as u64;
+        match self.sha256.first() {
+            Some(digest) if distinct == 1 => format!("all with SHA-256 {digest:.16}..."),
+            _ => count(distinct, "distinct stage", "distinct stages"),
+        }
+    }
+
+    fn saving(&self) -> String {
+        let copies = (self.bytes as u64).saturating_mul(self.readers);
+        match copies.saturating_sub(self.wire_bytes) {
+            0 => "nothing, at this size".into(),
+            saved => format!("{} against a copy for each reader", size(saved)),
+        }
     }
 }
 
@@ -138,28 +142,31 @@ impl Shape {
             count(self.mailboxes_written, "mailbox", "mailboxes"),
             self.mailboxes_read
         ))?;
-        let end = self
-            .groups
-            .iter()
-            .map(|group| group.finished_us)
-            .max()
-            .unwrap_or(0)
-            + 1;
-        let column = |micros: u64| (micros * TIMELINE_COLUMNS / end) as usize;
-        let row = |group: &Group| {
-            let slices: Vec<_> = group.stages.iter().map(u32::to_string).collect();
-            let (first, last) = (column(group.started_us), column(group.finished_us));
-            [
-                group.round.to_string(),
-                group.wave.to_string(),
-                slices.join(","),
-                time(Duration::from_micros(group.started_us)),
-                time(Duration::from_micros(group.finished_us)),
-                " ".repeat(first) + &"#".repeat(last.saturating_sub(first).max(1)),
-            ]
-        };
+
+        let last_finish = self.groups.iter().map(|group| group.finished_us).max();
+        let end_us = last_finish.unwrap_or(0) + 1;
         let header = ["ROUND", "WAVE", "SLICES", "STARTED", "FINISHED", "TIMELINE"];
+        let rows = self.groups.iter().map(|group| group.row(end_us));
         output::line("")?;
-        output::bytes(output::table(header, self.groups.iter().map(row)).as_bytes())
+        output::bytes(output::table(header, rows).as_bytes())
+    }
+}
+
+impl TimedGroup {
+    /// Its row of a table whose timeline ends at `end_us`.
+    fn row(&self, end_us: u64) -> [String; 6] {
+        let column = |micros: u64| (micros * TIMELINE_COLUMNS / end_us) as usize;
+        let first = column(self.started_us);
+        let length = column(self.finished_us).saturating_sub(first).max(1);
+
+        let slices: Vec<_> = self.stages.iter().map(u32::to_string).collect();
+        [
+            self.round.to_string(),
+            self.wave.to_string(),
+            slices.join(","),
+            time(Duration::from_micros(self.started_us)),
+            time(Duration::from_micros(self.finished_us)),
+            " ".repeat(first) + &"#".repeat(length),
+        ]
     }
 }

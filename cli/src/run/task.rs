@@ -81,18 +81,16 @@ pub fn run(task: &Task, fetcher: &Fetcher) -> Result<Report> {
         Err(error) if error.kind() == ErrorKind::WrongType => return Ok(digest(stage)),
         slice => slice?,
     };
+
+    // Only a replay's rounds have parameters.
     let params = task.params()?;
     let params = match params.bytes() {
         [] => 0,
         _ => params.get::<Params>()?.0.to_native(),
     };
-    let mut report = execute(
-        stage,
-        params,
-        task.index(),
-        |from| task.inputs(from),
-        fetcher,
-    )?;
+    let inputs = |from| task.inputs(from);
+    let mut report = execute(stage, params, task.index(), inputs, fetcher)?;
+
     if let Some(to) = slice.output.as_ref() {
         let mut output = task.output(StageId(to.to_native()))?;
         for consumer in 0..output.partition_count() {
@@ -118,16 +116,20 @@ pub fn execute(
         result: params,
         ..digest(stage)
     };
+
     for operator in slice.operators.iter() {
         let terms = operator.name.bytes().map(u64::from);
         let term = sum(terms) + u64::from(operator.depth.to_native());
         report.result = report.result.wrapping_mul(31).wrapping_add(term);
         report.operators += 1;
     }
+
     for from in slice.inputs.iter().map(|from| StageId(from.to_native())) {
         for partition in inputs(from)? {
-            let (mut batches, producer) = (fetcher.open(&partition)?, partition.producer());
+            let producer = partition.producer();
             let expected = batch(from, producer, index);
+
+            let mut batches = fetcher.open(&partition)?;
             if batches.next_batch()? != Some(&expected) || batches.next_batch()?.is_some() {
                 let message = format!("stage {from} task {producer} sent rows meant for another");
                 return Err(Error::new(ErrorKind::Damaged, message));

@@ -6,15 +6,16 @@ use std::time::Duration;
 use plancast::{EntryStat, HandleStat, Role, Stat};
 use serde_json::{Value, json};
 
-use super::{holdings, role_name, state_name};
+use super::fields::{Holdings, role_name, state_name};
 
 pub fn describe(path: &Path, stat: &Stat) -> Value {
-    let mut held = holdings(stat);
+    let holdings = Holdings::new(stat);
     let handles = stat
         .handles
         .iter()
-        .map(|h| handle(h, &held.remove(&h.slot).unwrap_or_default()));
+        .map(|each| handle(each, holdings.of(each.slot)));
     let counters = &stat.counters;
+
     json!({
         "path": path.to_string_lossy(),
         "size_bytes": stat.size_bytes,

@@ -4,18 +4,41 @@ use std::path::Path;
 
 use plancast::{EntryStat, HandleStat, Role, Stat};
 
-use super::{holdings, role_name, state_name};
-use crate::output::printable;
-use crate::output::table;
-use crate::units::{size, time};
+use super::fields::{Holdings, role_name, state_name};
+use crate::output::{printable, table};
+use crate::units::{abridge, size, time};
 
 /// How much of a key or a list a cell shows. JSON has it all.
 const DIGEST_DIGITS: usize = 12;
 const LISTED_KEYS: usize = 3;
 
+#[rustfmt::skip]
+const ENTRY_HEADER: [&str; 8] =
+    ["KEY", "SIZE", "STATE", "HOLDERS", "CLAIMS", "AGE", "EXPIRES IN", "PLAN"];
+#[rustfmt::skip]
+const HANDLE_HEADER: [&str; 8] =
+    ["SLOT", "PID", "ROLE", "ATTACHED", "HOLDS", "FOR", "WAITS FOR", "FOR"];
+
 pub fn describe(path: &Path, stat: &Stat) -> String {
+    let mut text = summary(path, stat);
+
+    if !stat.entries.is_empty() {
+        text += "\n";
+        text += &table(ENTRY_HEADER, stat.entries.iter().map(entry));
+    }
+
+    if !stat.handles.is_empty() {
+        let holdings = Holdings::new(stat);
+        let row = |each: &HandleStat| handle(each, holdings.of(each.slot));
+        text += "\n";
+        text += &table(HANDLE_HEADER, stat.handles.iter().map(row));
+    }
+    text
+}
+
+fn summary(path: &Path, stat: &Stat) -> String {
     let counters = &stat.counters;
-    let mut text = format!(
+    format!(
         "{}\n\
          Memory   {} of {} in the arena, {} in overflow; high-water mark {}\n\
          Tables   {} of {} entries, {} of {} slots\n\
@@ -34,36 +57,7 @@ pub fn describe(path: &Path, stat: &Stat) -> String {
         counters.expired,
         counters.reclaimed,
         counters.refused,
-    );
-    if !stat.entries.is_empty() {
-        let header = [
-            "KEY",
-            "SIZE",
-            "STATE",
-            "HOLDERS",
-            "CLAIMS",
-            "AGE",
-            "EXPIRES IN",
-            "PLAN",
-        ];
-        text = text + "\n" + &table(header, stat.entries.iter().map(entry));
-    }
-    if !stat.handles.is_empty() {
-        let mut held = holdings(stat);
-        let row = |h: &HandleStat| handle(h, &held.remove(&h.slot).unwrap_or_default());
-        let header = [
-            "SLOT",
-            "PID",
-            "ROLE",
-            "ATTACHED",
-            "HOLDS",
-            "FOR",
-            "WAITS FOR",
-            "FOR",
-        ];
-        text = text + "\n" + &table(header, stat.handles.iter().map(row));
-    }
-    text
+    )
 }
 
 fn entry(entry: &EntryStat) -> [String; 8] {
@@ -90,25 +84,24 @@ fn handle(handle: &HandleStat, holds: &[String]) -> [String; 8] {
         }
         role => role_name(role).into(),
     };
-    let more = (holds.len() > LISTED_KEYS).then(|| format!("{} more", holds.len() - LISTED_KEYS));
-    let keys: Vec<_> = holds
-        .iter()
-        .take(LISTED_KEYS)
-        .map(short)
-        .chain(more)
-        .collect();
+    let keys = match holds {
+        [] => None,
+        _ => Some(abridge(holds, LISTED_KEYS, |key| short(key)).join(", ")),
+    };
+
     [
         handle.slot.to_string(),
         handle.pid.to_string(),
         role,
         time(handle.age),
-        or_dash((!keys.is_empty()).then(|| keys.join(", "))),
+        or_dash(keys),
         or_dash(handle.holding.map(time)),
         or_dash(handle.waits_for.map(short)),
         or_dash(handle.waiting.map(time)),
     ]
 }
 
+/// Abridges a digest. A round's key, which has dots, stays whole.
 fn short(key: impl ToString) -> String {
     let mut key = key.to_string();
     if !key.contains('.') {

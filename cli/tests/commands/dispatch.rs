@@ -22,12 +22,12 @@ fn writer(sandbox: &Sandbox, arguments: &str) -> (Process, String) {
 
 #[test]
 fn a_dispatched_plan_outlives_the_command_until_its_last_read() {
-    let (sandbox, plan) = (Sandbox::new(), noise(2 << 20));
-    let ((_a, a), (_b, b)) = (
-        writer(&sandbox, &format!("./a {TCP}")),
-        writer(&sandbox, "./b --listen ./socket"),
-    );
+    let sandbox = Sandbox::new();
+    let (_a, a) = writer(&sandbox, &format!("./a {TCP}"));
+    let (_b, b) = writer(&sandbox, "./b --listen ./socket");
+    let plan = noise(2 << 20);
     sandbox.write("plan", &plan);
+
     let early = sandbox.spawn("read ./a 7.1.0");
     sandbox.ok(&format!("dispatch 7.1.0 plan --to {a},{b} --readers 2"));
     assert!(early.ok() == plan);
@@ -37,17 +37,20 @@ fn a_dispatched_plan_outlives_the_command_until_its_last_read() {
     sandbox.assert_empty("./a");
     sandbox.assert_empty("./b");
 
+    // A key is used once.
     sandbox.fails(
         &format!("dispatch 7.1.0 plan --to {a} --readers 1"),
         1,
         "7.1.0",
     );
+
     sandbox.ok("cancel ./a 7.2.0 --reason too-late");
     sandbox.fails(
         &format!("dispatch 7.2.0 plan --to {a} --readers 1"),
         4,
         "too-late",
     );
+
     sandbox.ok(&format!("dispatch 7.3.0 /dev/null --to {a} --readers 1"));
     assert_eq!(sandbox.ok("read ./a 7.3.0"), b"");
     sandbox.assert_empty("./a");
@@ -65,6 +68,7 @@ fn an_absent_host_fails_the_dispatch_and_a_stopped_one_times_it_out() {
     eventually("the other host is left empty", || {
         sandbox.stat("./s")["used_bytes"] == 0
     });
+
     process.signal(Signal::SIGSTOP);
     sandbox.fails(
         &format!("dispatch 1.2.0 - --to {address} --readers 1 --timeout 200ms"),
@@ -76,16 +80,17 @@ fn an_absent_host_fails_the_dispatch_and_a_stopped_one_times_it_out() {
 #[test]
 fn racing_first_users_agree_on_one_private_token_even_without_a_home() {
     let sandbox = Sandbox::new();
-    let homeless = |line: String| Process::spawn(sandbox.command(&line).env_remove("HOME"));
-    let mut writers = [0, 1, 2, 3].map(|n| homeless(format!("writer ./{n} {TCP} --size 1MiB")));
+    let without_home = |line: String| Process::spawn(sandbox.command(&line).env_remove("HOME"));
+    let mut writers = [0, 1, 2, 3].map(|n| without_home(format!("writer ./{n} {TCP} --size 1MiB")));
     let addresses = writers.each_mut().map(Process::line).join(",");
-    homeless(format!("dispatch 1.1.0 - --to {addresses} --readers 1")).ok();
+    without_home(format!("dispatch 1.1.0 - --to {addresses} --readers 1")).ok();
 
     let token = sandbox.path(&format!("plancast-{}/token", nix::unistd::geteuid()));
     assert_eq!(
         token.metadata().unwrap().permissions().mode() & 0o777,
         0o600
     );
+
     // With a home, the same user has another token.
     sandbox.fails(
         &format!("dispatch 1.2.0 - --to {addresses} --readers 1"),
@@ -94,7 +99,7 @@ fn racing_first_users_agree_on_one_private_token_even_without_a_home() {
     );
 
     fs::set_permissions(token.parent().unwrap(), fs::Permissions::from_mode(0o777)).unwrap();
-    homeless(format!("dispatch 1.3.0 - --to {addresses} --readers 1")).fails(1, "mode 700");
+    without_home(format!("dispatch 1.3.0 - --to {addresses} --readers 1")).fails(1, "mode 700");
 }
 
 #[test]
@@ -109,9 +114,11 @@ fn a_token_file_is_read_however_it_was_saved() {
             "dispatch 1.{query}.0 - --to {address} --readers 1 --token-file mine"
         ))
     };
+
     dispatch(1, &format!("{TOKEN}!")).fails(1, "token");
     dispatch(2, "\n").fails(1, "token");
     sandbox.assert_empty("./s");
+
     dispatch(3, &format!("{TOKEN}\n")).ok();
     dispatch(4, &format!("\u{feff}{TOKEN}\r\n")).ok();
 }
@@ -130,6 +137,7 @@ fn beyond_loopback_takes_explicit_credentials_and_tls_or_a_flag() {
         1,
         "--allow-plaintext",
     );
+
     // Were the refusal missing, this address would still lead to the test's own socket.
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
@@ -138,6 +146,7 @@ fn beyond_loopback_takes_explicit_credentials_and_tls_or_a_flag() {
         1,
         "--token-file",
     );
+
     sandbox.fails("writer ./s --listen localhost", 2, "host:port");
     assert_eq!(sandbox.files(), ["token"]);
 }
@@ -145,26 +154,29 @@ fn beyond_loopback_takes_explicit_credentials_and_tls_or_a_flag() {
 #[test]
 fn a_client_certificate_takes_the_place_of_a_token() {
     let sandbox = Sandbox::new();
-    for name in ["writer", "client", "stranger"] {
+    for name in ["writer", "client", "unknown"] {
         let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
         sandbox.write(&format!("{name}.crt"), made.cert.pem());
         sandbox.write(&format!("{name}.key"), made.signing_key.serialize_pem());
     }
+
     let tls = |own, peer| format!("--tls-cert {own}.crt --tls-key {own}.key --tls-ca {peer}.crt");
     let (_writer, address) = writer(&sandbox, &format!("./s {TCP} {}", tls("writer", "client")));
     sandbox.write("plan", "a plan");
+
     let dispatch = format!("dispatch 1.1.0 plan --to {address} --readers 1");
     sandbox.fails(
-        &format!("{dispatch} {}", tls("stranger", "writer")),
+        &format!("{dispatch} {}", tls("unknown", "writer")),
         1,
         &address,
     );
     sandbox.fails(
-        &format!("{dispatch} {}", tls("client", "stranger")),
+        &format!("{dispatch} {}", tls("client", "unknown")),
         1,
         &address,
     );
     sandbox.fails(&dispatch, 1, &address);
+
     sandbox.ok(&format!("{dispatch} {}", tls("client", "writer")));
     assert_eq!(sandbox.ok("read ./s 1.1.0"), b"a plan");
 }
@@ -175,6 +187,7 @@ fn a_signalled_writer_exits_cleanly_and_leaves_only_its_store() {
     for (query, signal) in [(1, Signal::SIGTERM), (2, Signal::SIGINT)] {
         let (mut process, _) = writer(&sandbox, "./s --listen ./socket");
         sandbox.ok(&format!("dispatch 1.{query}.0 - --to ./socket --readers 1"));
+
         process.signal(signal);
         let (status, _, log) = process.finish();
         assert!(
@@ -227,6 +240,7 @@ fn drain_with_a_task(sandbox: &Sandbox, flag: &str) -> (Process, Query, plancast
     let host = coordinator
         .host(sandbox.path("socket").to_str().unwrap())
         .unwrap();
+
     let mut plan = Plan::builder();
     let round = Round::new(coordinator.key(1, 1, 0)).place(plan.stage("scan").unwrap(), host, 0..1);
     let query = coordinator
@@ -235,12 +249,10 @@ fn drain_with_a_task(sandbox: &Sandbox, flag: &str) -> (Process, Query, plancast
     let task = inbox.next(Duration::from_secs(30)).unwrap();
 
     process.signal(Signal::SIGTERM);
-    let mut queries = 0..;
+    let mut number = 0;
     eventually("new work is refused", || {
-        let line = format!(
-            "dispatch 2.{}.0 - --to ./socket --readers 1",
-            queries.next().unwrap()
-        );
+        number += 1;
+        let line = format!("dispatch 2.{number}.0 - --to ./socket --readers 1");
         !sandbox.spawn(&line).finish().0.success()
     });
     (process, query, task)
@@ -261,7 +273,10 @@ fn a_second_signal_or_the_drain_timeout_stops_a_busy_writer() {
         let sandbox = Sandbox::new();
         let (process, query, task) =
             drain_with_a_task(&sandbox, &format!("--drain-timeout {timeout}"));
-        signal.inspect(|&signal| process.signal(signal));
+        if let Some(signal) = signal {
+            process.signal(signal);
+        }
+
         process.ok();
         assert!(query.wait().is_err());
         assert!(task.sleep(Duration::from_secs(30)).is_err());

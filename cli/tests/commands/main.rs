@@ -1,6 +1,7 @@
 //! The `plancast` command, run as a user runs it.
 
 mod dispatch;
+mod inspect;
 mod run;
 mod sandbox;
 mod store;

@@ -32,7 +32,9 @@ fn run(sandbox: &Sandbox, flags: &str, files: &[PathBuf]) -> Vec<Value> {
     let before = sandbox.files();
     let mut command = sandbox.command(&format!("run --json --dir . {flags}"));
     let output = Process::spawn(command.env_clear().args(files)).ok();
-    assert_eq!((sandbox.files(), sandbox.processes()), (before, vec![]));
+    assert_eq!(sandbox.files(), before);
+    assert_eq!(sandbox.processes(), []);
+
     String::from_utf8(output)
         .unwrap()
         .lines()
@@ -48,6 +50,7 @@ fn assert_delivered(hosts: u32, readers: u32, files: &[PathBuf]) {
         files,
     );
     assert_eq!(lines.len(), files.len());
+
     for (line, file) in lines.iter().zip(files) {
         let bytes = fs::read(file).unwrap();
         assert_eq!(line["file"], file.to_str().unwrap());
@@ -56,12 +59,9 @@ fn assert_delivered(hosts: u32, readers: u32, files: &[PathBuf]) {
             line["sha256"],
             json!([format!("{:x}", Sha256::digest(&bytes))])
         );
-        let counts = [
-            &line["readers"],
-            &line["plan_transfers"],
-            &line["entries_left"],
-        ];
-        assert_eq!(counts, [hosts * readers, hosts, 0], "{line}");
+        assert_eq!(line["readers"], hosts * readers);
+        assert_eq!(line["plan_transfers"], hosts);
+        assert_eq!(line["entries_left"], 0);
     }
 }
 
@@ -82,9 +82,10 @@ fn empty_repeated_oddly_named_and_overflowing_files_arrive_whole() {
         ("the same again", 999),
         ("large", 13 << 20),
     ];
-    files
-        .iter()
-        .for_each(|(name, len)| sandbox.write(name, noise(*len)));
+    for (name, len) in files {
+        sandbox.write(name, noise(len));
+    }
+
     assert_delivered(2, 2, &files.map(|(name, _)| sandbox.path(name)));
 }
 
@@ -120,7 +121,8 @@ fn every_substrait_plan_reaches_48_readers_in_3_transfers() {
 fn idle_cluster(sandbox: &Sandbox) -> Process {
     let mut process = sandbox.spawn("run - --dir . --hosts 2 --readers 2");
     process.line();
-    assert_eq!((sandbox.processes().len(), sandbox.files().len()), (7, 2));
+    assert_eq!(sandbox.processes().len(), 7);
+    assert_eq!(sandbox.files().len(), 2);
     process
 }
 
@@ -129,9 +131,13 @@ fn a_signal_leaves_no_process_and_no_file() {
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGKILL] {
         let sandbox = Sandbox::new();
         let mut process = idle_cluster(&sandbox);
-        process.signal(signal);
+
+        // Waiting would close its input, which is another way to end it.
         let _input = process.0.stdin.take();
+        process.signal(signal);
         assert_eq!(process.0.wait().unwrap().signal(), Some(signal as i32));
+
+        // It cleans up before it dies, if it gets the chance.
         let is_clean = || sandbox.files().is_empty() && sandbox.processes().is_empty();
         assert!(signal == Signal::SIGKILL || is_clean());
         eventually("the children clean up", is_clean);
@@ -148,11 +154,10 @@ fn a_killed_child_fails_the_run_and_leaves_nothing() {
                 .unwrap()
                 .contains(victim)
         };
-        kill(
-            sandbox.processes().into_iter().find(is_victim).unwrap(),
-            Signal::SIGKILL,
-        )
-        .unwrap();
+
+        let pid = sandbox.processes().into_iter().find(is_victim).unwrap();
+        kill(pid, Signal::SIGKILL).unwrap();
+
         process.fails(1, "127.0.0.1");
         assert!(sandbox.files().is_empty() && sandbox.processes().is_empty());
     }
@@ -182,14 +187,13 @@ fn a_replay_sends_the_plan_once_for_all_its_rounds() {
     let sandbox = Sandbox::new();
     sandbox.write("plan", PLAN);
     let line = &run(&sandbox, "--explain plan --hosts 2", &[])[0];
-    let counts = [
-        "readers",
-        "plan_transfers",
-        "rounds",
-        "mailboxes_written",
-        "entries_left",
-    ];
-    assert_eq!(counts.map(|name| &line[name]), [13, 2, 2, 0, 0], "{line}");
+
+    assert_eq!(line["readers"], 13);
+    assert_eq!(line["plan_transfers"], 2);
+    assert_eq!(line["rounds"], 2);
+    assert_eq!(line["mailboxes_written"], 0);
+    assert_eq!(line["entries_left"], 0);
+
     // Slices 1 to 4 on three segments each, then the InitPlan's two.
     assert_eq!(line["operators"], 3 * (3 + 2 + 2 + 2) + 1 + 2);
     assert_eq!(
@@ -207,6 +211,7 @@ fn a_staged_replay_starts_each_group_after_its_producers() {
         json!(stages(&line["groups"])),
         json!([[7, 8], [2], [4], [3], [0, 1]])
     );
+
     let micros = |group: usize, field| line["groups"][group][field].as_u64().unwrap();
     for (before, after) in [(0, 1), (0, 2), (2, 3), (1, 4), (3, 4)] {
         assert!(
@@ -214,18 +219,14 @@ fn a_staged_replay_starts_each_group_after_its_producers() {
             "{line}"
         );
     }
-    let counts = [
-        "mailboxes_written",
-        "mailboxes_read",
-        "plan_transfers",
-        "entries_left",
-    ];
-    assert_eq!(counts.map(|name| &line[name]), [27, 27, 3, 0]);
-    assert!(
-        sandbox
-            .text("run --dir . --explain plan --staged")
-            .contains("TIMELINE")
-    );
+
+    assert_eq!(line["mailboxes_written"], 27);
+    assert_eq!(line["mailboxes_read"], 27);
+    assert_eq!(line["plan_transfers"], 3);
+    assert_eq!(line["entries_left"], 0);
+
+    let text = sandbox.text("run --dir . --explain plan --staged");
+    assert!(text.contains("TIMELINE"), "{text}");
 }
 
 #[test]
@@ -235,11 +236,14 @@ fn every_greenplum_plan_replays_in_the_groups_that_inspect_shows() {
     };
     let sandbox = Sandbox::new();
     let files = fs::read_dir(root).unwrap().map(|file| file.unwrap().path());
+
     for file in files.filter(|file| file.extension().is_some_and(|extension| extension == "txt")) {
         let shown = Process::spawn(sandbox.command("inspect --json").arg(&file)).ok();
         let shown: Value = serde_json::from_slice(&shown).unwrap();
+
         let lines = run(&sandbox, "--staged --explain", &[file]);
         assert_eq!(lines.len(), shown["statements"].as_array().unwrap().len());
+
         for (line, shown) in lines.iter().zip(shown["statements"].as_array().unwrap()) {
             assert_eq!(stages(&line["groups"]), stages(&shown["groups"]), "{line}");
             assert_eq!(line["readers"], shown["sends"]["per_process"], "{line}");

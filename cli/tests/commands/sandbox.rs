@@ -1,6 +1,6 @@
-//! A directory of one test's own, which is the working, home and temporary directory of its commands.
+//! A directory of one test's own: the working, home and temporary directory of its commands.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -38,11 +38,9 @@ impl Sandbox {
         command
             .args(line.split(' '))
             .current_dir(&self.0)
-            .env_clear();
-        command
+            .env_clear()
             .env("HOME", self.0.path())
-            .env("TMPDIR", self.0.path());
-        command
+            .env("TMPDIR", self.0.path())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
@@ -86,15 +84,16 @@ impl Sandbox {
     /// The processes that work in this directory, zombies aside.
     pub fn processes(&self) -> Vec<Pid> {
         let here = self.0.path().canonicalize().unwrap();
-        let pid = |entry: fs::DirEntry| {
-            let pid = entry.file_name().to_str()?.parse().ok()?;
-            (entry.path().join("cwd").read_link().ok()? == here).then(|| Pid::from_raw(pid))
-        };
-        fs::read_dir("/proc")
-            .unwrap()
-            .flatten()
-            .filter_map(pid)
-            .collect()
+        let mut found = Vec::new();
+        for entry in fs::read_dir("/proc").unwrap().flatten() {
+            if let Ok(pid) = entry.file_name().to_string_lossy().parse()
+                && let Ok(dir) = entry.path().join("cwd").read_link()
+                && dir == here
+            {
+                found.push(Pid::from_raw(pid));
+            }
+        }
+        found
     }
 }
 
@@ -112,6 +111,7 @@ impl Process {
 
     #[track_caller]
     pub fn line(&mut self) -> String {
+        // A larger buffer would swallow the lines after this one.
         let mut line = String::new();
         BufReader::with_capacity(1, self.0.stdout.as_mut().unwrap())
             .read_line(&mut line)
@@ -123,15 +123,16 @@ impl Process {
     /// Closes its input, and returns its status, output and messages.
     pub fn finish(&mut self) -> (ExitStatus, Vec<u8>, String) {
         self.0.stdin = None;
-        let (mut output, mut messages) = (Vec::new(), String::new());
-        self.0
-            .stdout
-            .iter_mut()
-            .for_each(|pipe| _ = pipe.read_to_end(&mut output).unwrap());
-        self.0
-            .stderr
-            .iter_mut()
-            .for_each(|pipe| _ = pipe.read_to_string(&mut messages).unwrap());
+
+        let mut output = Vec::new();
+        if let Some(pipe) = &mut self.0.stdout {
+            pipe.read_to_end(&mut output).unwrap();
+        }
+        let mut messages = String::new();
+        if let Some(pipe) = &mut self.0.stderr {
+            pipe.read_to_string(&mut messages).unwrap();
+        }
+
         (self.0.wait().unwrap(), output, messages)
     }
 
@@ -175,7 +176,8 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 
 /// Bytes that do not compress.
 pub fn noise(len: usize) -> Vec<u8> {
-    let (mut bytes, mut state) = (Vec::with_capacity(len + 8), 0x9e37_79b9_7f4a_7c15_u64);
+    let mut bytes = Vec::with_capacity(len + 8);
+    let mut state = 0x9e37_79b9_7f4a_7c15_u64;
     while bytes.len() < len {
         state ^= state << 13;
         state ^= state >> 7;
@@ -186,10 +188,16 @@ pub fn noise(len: usize) -> Vec<u8> {
     bytes
 }
 
-/// A folder of real plans, if PLANCAST_TEST_DATA says where they are.
+/// A folder of real plans, if PLANCAST_TEST_DATA says where they are. If not, says that the
+/// calling test is skipped.
 pub fn data(folder: &str) -> Option<PathBuf> {
     let Some(root) = std::env::var_os("PLANCAST_TEST_DATA") else {
-        eprintln!("skipped: PLANCAST_TEST_DATA is not set");
+        let thread = thread::current();
+        let test = thread.name().unwrap_or("a test");
+        let notice = format!("\nSKIPPED: {test} needs the real plans in PLANCAST_TEST_DATA\n");
+
+        // The test runner would swallow `eprintln!`.
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
         return None;
     };
     Some(Path::new(&root).join(folder).canonicalize().unwrap())

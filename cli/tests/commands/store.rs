@@ -22,6 +22,7 @@ fn the_last_read_frees_a_plan_of_any_size() {
     for (query, len) in [0, 1, 100_000, 3 << 20].into_iter().enumerate() {
         sandbox.write("plan", noise(len));
         sandbox.ok(&format!("publish ./s 7.{query}.0 plan --readers 2"));
+
         assert!(sandbox.ok(&format!("read ./s 7.{query}.0")) == noise(len));
         let entry = &sandbox.stat("./s")["entries"][0];
         assert_eq!(entry["key"], format!("7.{query}.0"));
@@ -29,9 +30,11 @@ fn the_last_read_frees_a_plan_of_any_size() {
             [&entry["bytes"], &entry["holders"], &entry["claims_left"]],
             [len, 0, 1]
         );
+
         assert!(sandbox.ok(&format!("read ./s 7.{query}.0 --poll")) == noise(len));
         sandbox.assert_empty("./s");
     }
+
     sandbox.fails("read ./s 7.1.0", 1, "7.1.0");
     sandbox.ok("remove ./s");
     assert_eq!(sandbox.files(), ["plan"]);
@@ -42,13 +45,8 @@ fn a_plan_can_come_from_a_pipe() {
     let sandbox = with_store();
     for (key, file) in [("1.1.0", "-"), ("1.2.0", "/dev/stdin")] {
         let mut publish = sandbox.spawn(&format!("publish ./s {key} {file} --readers 1"));
-        publish
-            .0
-            .stdin
-            .as_mut()
-            .unwrap()
-            .write_all(&noise(200_000))
-            .unwrap();
+        let input = publish.0.stdin.as_mut().unwrap();
+        input.write_all(&noise(200_000)).unwrap();
         publish.ok();
         assert!(sandbox.ok(&format!("read ./s {key}")) == noise(200_000));
     }
@@ -70,6 +68,7 @@ fn stat_shows_who_waits_and_who_holds() {
     assert_eq!(stat["entries"][0]["holders"], 1);
     assert_eq!(stat["handles"][0]["pid"], reader.0.id());
     assert_eq!(stat["handles"][0]["holds"], json!(["7.1.0"]));
+
     let text = sandbox.text("stat ./s");
     let pid = reader.0.id().to_string();
     assert!(
@@ -92,9 +91,11 @@ fn a_killed_holder_and_an_expired_plan_show_in_the_counters() {
         sandbox.stat("./s")["entries"][0]["claims_left"] == 0
     });
     drop(holder);
+
     sandbox.ok("publish ./s 1.2.0 plan --readers 1 --ttl 200ms");
     eventually("both go", || sandbox.stat("./s")["used_bytes"] == 0);
 
+    // The store's name becomes a label, which must be escaped.
     fs::rename(sandbox.path("s"), sandbox.path("a\"b\\")).unwrap();
     let metrics = sandbox.text("stat ./a\"b\\ --prometheus");
     for (name, value) in [
@@ -115,11 +116,14 @@ fn each_kind_of_failure_has_its_exit_code() {
     sandbox.fails("publish ./s 1.1.0 none --readers 1", 1, "cannot open none");
     sandbox.fails("create ./s", 1, "exists already");
     sandbox.fails("remove ./plan", 1, "not a plancast store");
+
     sandbox.fails("read ./s 7.1", 2, "session.query.round");
     sandbox.fails("read ./s 1.1.0 --timeout 5", 2, "250ms");
     sandbox.fails("create ./t --size big", 2, "64MiB");
     sandbox.fails("publish ./s 1.1.0 plan --readers 0", 2, "--readers");
+
     sandbox.fails("read ./s 1.1.0 --timeout 10ms", 3, "nothing was published");
+
     sandbox.ok("cancel ./s 1.1.0 --reason \x1b[2J\nbye");
     sandbox.fails("read ./s 1.1.0", 4, r"\u{1b}[2J\nbye");
     sandbox.fails("publish ./s 1.1.0 plan --readers 1", 4, "bye");
@@ -172,7 +176,8 @@ fn a_closed_pipe_ends_the_output_quietly() {
         let mut process = sandbox.spawn(line);
         process.0.stdout = None;
         let (status, _, messages) = process.finish();
-        assert_eq!((status.code(), &*messages), (Some(0), ""));
+        assert_eq!(status.code(), Some(0));
+        assert_eq!(messages, "");
     }
     sandbox.assert_empty("./s");
 }
@@ -184,6 +189,7 @@ fn watch_follows_the_store_until_it_is_removed() {
     assert!(!watch.line().contains("7.1.0"));
     sandbox.ok("publish ./s 7.1.0 plan --readers 1");
     eventually("it shows", || watch.line().contains("7.1.0"));
+
     sandbox.ok("remove ./s");
     watch.fails(1, "removed");
 }
@@ -197,16 +203,16 @@ fn stat_gives_the_size_that_the_store_was_created_with() {
 
 #[test]
 fn list_shows_named_stores_with_their_names_escaped() {
-    let (sandbox, name) = (
-        Sandbox::new(),
-        format!("list-test-{}\x1b\u{9b}", std::process::id()),
-    );
+    let sandbox = Sandbox::new();
+    let name = format!("list-test-{}\x1b\u{9b}", std::process::id());
     sandbox.ok(&format!("create {name} --size 1MiB"));
-    let (text, json) = (sandbox.text("list"), sandbox.text("list --json"));
+    let text = sandbox.text("list");
+    let json = sandbox.text("list --json");
     sandbox.ok(&format!("remove {name}"));
 
     assert!(text.contains(&name.escape_debug().to_string()), "{text}");
     assert!(!(text + &json).contains(['\x1b', '\u{9b}']));
+
     let json: Value = serde_json::from_str(&json).unwrap();
     let listed = json["stores"]
         .as_array()
@@ -224,6 +230,7 @@ fn doctor_names_the_remedy_for_too_little_space() {
             .text("doctor --dir . --size 1MiB")
             .contains("ok    store")
     );
+
     let (status, output, _) = sandbox
         .spawn("doctor --dir . --size 1000PiB --json")
         .finish();

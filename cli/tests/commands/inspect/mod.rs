@@ -1,0 +1,7 @@
+//! `plancast inspect`.
+
+mod formats;
+mod refusals;
+mod shapes;
+mod support;
+mod wrapping;
