@@ -19,7 +19,9 @@ pub fn round(bytes: &[u8]) -> RoundView<'_> {
 pub fn task(round: RoundView<'_>, position: u32) -> Result<Payload<'_>> {
     let task = round.task(position)?;
     Handle::decode_all(task.inputs);
-    Exchange::decode(round.mailboxes()?, || Box::new(|| Ok(())))?;
+    if !round.mailboxes()?.is_empty() {
+        Exchange::decode_locations(round.mailboxes()?)?;
+    }
     Ok(task.bytes)
 }
 

@@ -111,7 +111,7 @@ pub use host::{Server, ServerBuilder, ServerHandle};
 #[cfg(feature = "net")]
 pub use mailbox::Fetcher;
 #[cfg(feature = "dispatch")]
-pub use mailbox::{Batches, Output, Partition};
+pub use mailbox::{Batches, Output, Partition, StageInput};
 #[cfg(feature = "net")]
 pub use net::Credentials;
 pub use plan::{

@@ -223,22 +223,24 @@ pub struct LocalTask {
     /// `None` once it has ended.
     task: Option<usize>,
     stage: StageId,
-    inputs: Vec<u8>,
     exchange: Option<Arc<Exchange>>,
 }
 
 impl LocalTask {
     fn new(coordinator: &Coordinator, query: QueryId, work: LocalWork) -> Self {
         let watched = coordinator.clone();
+        let records = crate::mailbox::InputRecords::V1 {
+            handles: work.inputs,
+        };
+        let watch = Box::new(move || status(&watched, query));
         let exchange = work
             .locations
-            .map(|locations| Exchange::new(locations, Box::new(move || status(&watched, query))));
+            .map(|locations| Exchange::new(locations, work.stage, records, watch));
         Self {
             coordinator: coordinator.clone(),
             query,
             task: Some(work.task),
             stage: work.stage,
-            inputs: work.inputs,
             exchange,
         }
     }
@@ -253,10 +255,7 @@ impl LocalTask {
     /// # Errors
     /// `InvalidInput` unless a materialized edge of a staged round leads here from there.
     pub fn inputs(&self, from: StageId) -> Result<Vec<Partition>> {
-        self.exchange
-            .as_ref()
-            .ok_or_else(not_staged)?
-            .inputs(&self.inputs, from)
+        self.exchange.as_ref().ok_or_else(not_staged)?.inputs(from)
     }
 
     /// Says whether the task should go on.

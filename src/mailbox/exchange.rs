@@ -1,157 +1,133 @@
-//! One task's connection to its query's mailboxes.
+//! One task's connection to its round's mailboxes.
 
-use std::collections::HashSet;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use super::{Handle, Locations, Output, Partition, PartitionId};
+use super::catalog::{Catalog, SourceTable, damaged_list};
+use super::context::{TaskContext, Watch};
+use super::handle::Locations;
+use super::id::OutputId;
+use super::input::{Partition, StageInput};
+use super::ledger::Ledger;
+use super::output::Output;
 use crate::error::error;
-use crate::sys::sync::unpoisoned;
+use crate::plan::MailboxFormat;
 use crate::{Error, Result, StageId};
 
-/// Fails once the task should stop.
-pub(crate) type Watch = Box<dyn Fn() -> Result<()> + Send + Sync>;
-
-pub(crate) struct Exchange {
-    pub(crate) locations: Locations,
-    watch: Watch,
-    /// Relaxed: a count that orders nothing.
-    written: AtomicU64,
-    /// `None` once the task has ended.
-    produced: Mutex<Option<Produced>>,
+/// How a task was told of its inputs. It writes its outputs in the same format.
+#[derive(Debug)]
+pub(crate) enum InputRecords {
+    V1 {
+        handles: Vec<u8>,
+    },
+    V2 {
+        /// An encoded `Inputs`.
+        inputs: Vec<u8>,
+        sources: Arc<SourceTable>,
+    },
 }
 
-#[derive(Default)]
-struct Produced {
-    started: HashSet<StageId>,
-    handles: Vec<u8>,
+#[derive(Debug)]
+pub(crate) struct Exchange {
+    context: Arc<TaskContext>,
+    stage: StageId,
+    records: InputRecords,
+    /// Kept, so that asking again costs nothing, and loses nothing that has been read ahead.
+    inputs: Mutex<HashMap<StageId, StageInput>>,
+    ledger: Arc<Ledger>,
 }
 
 impl Exchange {
-    pub(crate) fn new(locations: Locations, watch: Watch) -> Arc<Self> {
+    /// For a task of `stage`.
+    pub(crate) fn new(
+        locations: Locations,
+        stage: StageId,
+        records: InputRecords,
+        watch: Watch,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            locations,
-            watch,
-            written: 0.into(),
-            produced: Mutex::new(Some(Produced::default())),
+            ledger: Arc::new(Ledger::new(locations.quota)),
+            context: Arc::new(TaskContext::new(locations, watch)),
+            stage,
+            records,
+            inputs: Mutex::default(),
         })
     }
 
-    /// `None` for a round without mailboxes.
-    pub(crate) fn decode(bytes: &[u8], watch: impl FnOnce() -> Watch) -> Result<Option<Arc<Self>>> {
-        if bytes.is_empty() {
-            return Ok(None);
+    /// For a task of `stage` in the coordinator, with its encoded `Inputs` and `Sources`.
+    #[allow(dead_code)]
+    pub(crate) fn for_consumer(
+        locations: Locations,
+        stage: StageId,
+        inputs: Vec<u8>,
+        sources: Vec<u8>,
+        watch: Watch,
+    ) -> Arc<Self> {
+        let sources = Arc::new(SourceTable::new(sources));
+        let records = InputRecords::V2 { inputs, sources };
+        Self::new(locations, stage, records, watch)
+    }
+
+    /// Reads what [`Locations::encode`] wrote.
+    pub(crate) fn decode_locations(bytes: &[u8]) -> Result<Locations> {
+        Locations::decode(bytes).ok_or_else(damaged_list)
+    }
+
+    pub(crate) fn format(&self) -> MailboxFormat {
+        match self.records {
+            InputRecords::V1 { .. } => MailboxFormat::V1,
+            InputRecords::V2 { .. } => MailboxFormat::V2,
         }
-        Ok(Some(Self::new(
-            Locations::decode(bytes).ok_or_else(damaged)?,
-            watch(),
-        )))
     }
 
-    /// Fails once the task has ended or should stop.
-    pub(crate) fn check(&self) -> Result<()> {
-        // The watch comes first: in a forked child it fails, and the lock may be held for ever.
-        (self.watch)()?;
-        self.with_produced(|_| ())
-    }
-
-    fn with_produced<T>(&self, change: impl FnOnce(&mut Produced) -> T) -> Result<T> {
-        let changed = unpoisoned(self.produced.lock()).as_mut().map(change);
-        changed.ok_or_else(|| {
-            error!(
-                InvalidInput,
-                "the task has ended; use its mailboxes before that"
-            )
-        })
-    }
-
-    pub(crate) fn output(
-        self: &Arc<Self>,
-        from: StageId,
-        producer: u32,
-        to: StageId,
-        partitions: u32,
-    ) -> Result<Output> {
-        if !self.with_produced(|produced| produced.started.insert(to))? {
-            return Err(error!(
-                InvalidInput,
-                "this task has started its output to stage {to} already"
-            ));
-        }
-        let id = |partition| PartitionId {
-            from: from.0,
+    /// Starts the output of the task with the index `producer` to the stage `to`.
+    pub(crate) fn output(&self, producer: u32, to: StageId, partitions: u32) -> Result<Output> {
+        let id = OutputId {
+            from: self.stage.0,
             producer,
             to: to.0,
-            partition,
         };
-        Output::create(self, (0..partitions).map(id))
+        Output::create(&self.context, &self.ledger, self.format(), id, partitions)
     }
 
-    pub(super) fn charge(&self, bytes: usize) -> Result<()> {
-        let (total, quota) = (
-            self.written.fetch_add(bytes as u64, Relaxed) + bytes as u64,
-            self.locations.quota,
-        );
-        if total > quota {
-            return Err(error!(
-                Full,
-                "the task's mailboxes would reach {total} bytes, over its quota of {quota}; raise \
-                 the round's mailbox quota"
-            ));
+    /// All that the task reads from the stage `from`.
+    pub(crate) fn input(&self, from: StageId) -> Result<StageInput> {
+        // No caller waits here, as in a forked child the lock may be held for ever.
+        let Ok(mut inputs) = self.inputs.try_lock() else {
+            return self.decode_input(from);
+        };
+        if let Some(input) = inputs.get(&from) {
+            return Ok(input.clone());
         }
-        Ok(())
+
+        let input = self.decode_input(from)?;
+        inputs.insert(from, input.clone());
+        Ok(input)
     }
 
-    pub(super) fn committed(&self, id: PartitionId, len: u64) -> Result<()> {
-        self.with_produced(|produced| {
-            Handle {
-                id,
-                host: self.locations.host,
-                len,
+    fn decode_input(&self, from: StageId) -> Result<StageInput> {
+        let catalog = match &self.records {
+            InputRecords::V1 { handles } => {
+                Catalog::from_handles(handles, self.context.locations.ticket, from.0)?
             }
-            .encode(&mut produced.handles)
-        })
+            InputRecords::V2 { inputs, sources } => {
+                Catalog::from_records(inputs, sources, self.stage.0, from.0)?
+            }
+        };
+        Ok(StageInput::new(&self.context, catalog))
     }
 
-    /// Ends the task's use of mailboxes, and returns the handles of those that it committed.
+    /// Every partition of [`Self::input`], empty or not.
+    pub(crate) fn inputs(&self, from: StageId) -> Result<Vec<Partition>> {
+        self.input(from)?.all_partitions()
+    }
+
+    /// Ends the task's use of mailboxes. Returns what it has committed: handles in format 1, and an
+    /// encoded `Commits` in format 2.
     pub(crate) fn end(&self) -> Vec<u8> {
-        unpoisoned(self.produced.lock())
-            .take()
-            .unwrap_or_default()
-            .handles
+        self.context.end();
+        self.ledger.close()
     }
-
-    pub(crate) fn inputs(
-        self: &Arc<Self>,
-        handles: &[u8],
-        from: StageId,
-    ) -> Result<Vec<Partition>> {
-        let handles = Handle::decode_all(handles).ok_or_else(damaged)?.into_iter();
-        let partitions: Vec<_> = handles
-            .filter(|handle| handle.id.from == from.0)
-            .map(|handle| Partition {
-                handle,
-                exchange: Arc::clone(self),
-            })
-            .collect();
-        if partitions.is_empty() {
-            return Err(error!(
-                InvalidInput,
-                "no materialized edge leads from stage {from} to this task's"
-            ));
-        }
-        Ok(partitions)
-    }
-}
-
-impl std::fmt::Debug for Exchange {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Exchange").finish_non_exhaustive()
-    }
-}
-
-fn damaged() -> Error {
-    error!(Damaged, "the round's list of mailboxes is damaged")
 }
 
 pub(crate) fn not_staged() -> Error {

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use super::PartitionId;
+use super::id::PartitionId;
 
 /// A committed mailbox. It travels as five `u32` and a `u64`, little-endian, in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

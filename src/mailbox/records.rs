@@ -8,10 +8,10 @@
 
 use std::ops::Range;
 
-use super::{Handle, PartitionId};
-
-/// The partition number of the batches that every consumer reads, before those of its own.
-pub(crate) const BROADCAST: u32 = u32::MAX;
+use super::handle::Handle;
+#[allow(unused_imports)]
+pub(crate) use super::id::BROADCAST;
+use super::id::PartitionId;
 
 /// What a stream of format 1 takes beside its batches, and what it takes for each.
 const V1_STREAM_OVERHEAD: u64 = 64;
@@ -30,6 +30,16 @@ pub(crate) struct Piece {
 }
 
 impl Piece {
+    /// The length of a stream of format 1 that holds no batch.
+    pub(crate) const EMPTY_V1_LEN: u64 = V1_STREAM_OVERHEAD;
+
+    /// The length of its batches and their frames.
+    pub(crate) fn stored_len(&self) -> u64 {
+        self.batches
+            .saturating_mul(V1_BATCH_OVERHEAD)
+            .saturating_add(self.bytes)
+    }
+
     /// What a file of format 1 holds, or `None` if that is nothing. A handle does not tell batches
     /// from their frames, so it all counts as bytes.
     pub(crate) fn from_handle(handle: &Handle) -> Option<Self> {

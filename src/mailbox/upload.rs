@@ -1,13 +1,12 @@
-//! The writer's end of a remote mailbox. [`fetch`](super::fetch) describes the exchange.
+//! The writer's end of a remote mailbox. [`protocol`](super::protocol) describes the exchange.
 
 use std::fs::File;
 use std::io::{self, Read};
 
-use bytes::Buf;
-
-use super::fetch::{REPLY_BYTES, REQUEST_BYTES};
+use super::protocol::{
+    OPENING_BYTES, REPLY_HEADER_BYTES, ReplyHeader, decode_stream_request, encode_refusal,
+};
 use crate::error::error;
-use crate::mailbox::Handle;
 use crate::net::TURN_BYTES;
 use crate::net::stream::Stream;
 use crate::{Error, Result, Service};
@@ -30,30 +29,20 @@ impl Upload {
     /// The end of the stream is an error too: `Finished`, or that of the consumer's hanging up.
     pub(crate) fn drive(&mut self, stream: &mut Stream, service: &Service) -> Result<(bool, bool)> {
         if !self.answered {
-            if !stream.expect(&mut self.request, REQUEST_BYTES)? {
+            if !stream.expect(&mut self.request, OPENING_BYTES)? {
                 return Ok((false, false));
             }
             self.answered = true;
-            let (kind, len, message) = match self.open(service) {
-                Ok(len) => (0, len, String::new()),
-                Err(error) => (
-                    error.kind() as u32,
-                    error.to_string().len() as u64,
-                    error.to_string(),
-                ),
-            };
-            self.unsent = [
-                &kind.to_le_bytes()[..],
-                &len.to_le_bytes(),
-                message.as_bytes(),
-            ]
-            .concat();
+            match self.open(service) {
+                Ok(len) => ReplyHeader { error: None, len }.encode(&mut self.unsent),
+                Err(error) => encode_refusal(&error, &mut self.unsent),
+            }
         }
         for _ in 0..TURN_BYTES as u64 / BUFFER_BYTES {
             if let Some((_, file)) = self
                 .source
                 .as_mut()
-                .filter(|_| self.unsent.len() <= REPLY_BYTES)
+                .filter(|_| self.unsent.len() <= REPLY_HEADER_BYTES)
             {
                 self.unsent.reserve(file.limit().min(BUFFER_BYTES) as usize);
                 file.take(BUFFER_BYTES)
@@ -76,10 +65,9 @@ impl Upload {
     }
 
     fn open(&mut self, service: &Service) -> Result<u64> {
-        let mut request = &self.request[..];
-        let ticket = request.get_u64_le();
-        let id = Handle::decode_all(request).and_then(|handles| Some(handles.first()?.id));
-        let (dir, id) = service.mailbox_dir(ticket).zip(id).ok_or_else(ended)?;
+        let (ticket, handle) = decode_stream_request(&self.request).ok_or_else(ended)?;
+        let dir = service.mailbox_dir(ticket).ok_or_else(ended)?;
+        let id = handle.id;
         let (len, file) = File::open(dir.join(id.file_name()))
             .and_then(|file| Ok((file.metadata()?.len(), file)))
             .map_err(|e| Error::os(format_args!("open {id}"), e))?;

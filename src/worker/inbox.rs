@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::outcome::{Ending, MAX_DATA_BYTES};
-use super::task::Task;
+use super::task::{Task, TaskSettings, report_ending};
 use crate::error::error;
 use crate::store::{Attachment, WAIT_SLICE};
 use crate::{Deadline, Doorbell, ErrorKind, Result, Store};
@@ -37,7 +37,7 @@ use crate::{Deadline, Doorbell, ErrorKind, Result, Store};
 #[derive(Debug)]
 pub struct Inbox {
     attachment: Arc<Attachment>,
-    max_outcome: usize,
+    settings: TaskSettings,
 }
 
 impl Store {
@@ -49,7 +49,7 @@ impl Store {
     pub fn inbox(&self, worker: u32) -> Result<Inbox> {
         Ok(Inbox {
             attachment: Attachment::open_inbox(&self.0, worker)?,
-            max_outcome: 1 << 20,
+            settings: TaskSettings::default(),
         })
     }
 }
@@ -66,7 +66,7 @@ impl Inbox {
                 "an outcome can be allowed {MAX_DATA_BYTES} bytes at most, not {bytes}"
             ));
         }
-        self.max_outcome = bytes;
+        self.settings.max_outcome = bytes;
         Ok(())
     }
 
@@ -78,6 +78,8 @@ impl Inbox {
         if let Some(task) = self.take()? {
             return Ok(Some(task));
         }
+
+        // A task that arrives before the doorbell is armed rings nothing, so look again after.
         self.attachment.sweep_if_due();
         if self.attachment.arm(None) {
             self.take()
@@ -96,6 +98,7 @@ impl Inbox {
             if let Some(task) = self.take()? {
                 return Ok(task);
             }
+
             let attachment = &self.attachment;
             attachment.sweep_if_due();
             let slice = deadline
@@ -117,7 +120,7 @@ impl Inbox {
     }
 
     #[inline(always)]
-    fn take(&self) -> Result<Option<Task>> {
+    fn take(&mut self) -> Result<Option<Task>> {
         let attachment = &self.attachment;
         attachment.check_process()?;
         attachment.segment.check_present()?;
@@ -127,11 +130,12 @@ impl Inbox {
                 "this worker has a task already; end or drop it first"
             ));
         }
+
         let Some(started) = attachment.start_task() else {
             return Ok(None);
         };
         let task = started
-            .and_then(|(view, position)| Task::new(attachment, view, position, self.max_outcome));
+            .and_then(|(view, position)| Task::new(attachment, view, position, &mut self.settings));
         match task {
             Ok(task) => {
                 // A stop that came before the doorbell was armed has rung nothing.
@@ -146,27 +150,8 @@ impl Inbox {
                     ErrorKind::Cancelled => Ending::Skipped,
                     _ => Ending::Failed(error.into()),
                 };
-                attachment.report_briefly(&ending).map(|()| None)
+                report_ending(attachment, &ending).map(|()| None)
             }
         }
-    }
-}
-
-impl Attachment {
-    /// Reports `ending`. If there is no memory for it, reports that instead, in a record small
-    /// enough to need none.
-    pub(super) fn report_briefly(&self, ending: &Ending) -> Result<()> {
-        self.report(
-            &ending.encode(),
-            matches!(ending, Ending::Failed(_) | Ending::Skipped),
-        )
-        .inspect_err(|error| {
-            let mut record = Ending::Failed(error.clone().into()).encode();
-            if record.len() > crate::store::INLINE_OUTCOME_BYTES {
-                record = Ending::Failed(crate::Failure::new(0, "the outcome could not be stored"))
-                    .encode();
-            }
-            let _ = self.report(&record, true);
-        })
     }
 }

@@ -1,6 +1,8 @@
 //! Pooled workers: each waits on an inbox in the store, runs a task, and leaves an outcome.
 
 mod inbox;
+#[cfg(feature = "dispatch")]
+mod mailboxes;
 mod outcome;
 mod task;
 

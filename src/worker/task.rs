@@ -2,14 +2,34 @@ use std::sync::Arc;
 
 use rkyv::Archived;
 
+#[cfg(feature = "dispatch")]
+use super::mailboxes::{Mailboxes, RoundCache};
 use super::outcome::{Ending, Success};
 use crate::error::error;
 #[cfg(feature = "dispatch")]
-use crate::mailbox::{Exchange, Output, Partition};
-use crate::plan::TaskView;
+use crate::mailbox::{Output, Partition, StageInput, not_staged};
+use crate::plan::{MailboxFormat, Private, Tag, TaskView};
 use crate::store::inbox::Halt;
 use crate::store::{Attachment, INLINE_OUTCOME_BYTES, WAIT_SLICE};
-use crate::{Deadline, Failure, Key, Payload, Result, Schema, StageId, View};
+use crate::{Content, Deadline, Failure, Key, Payload, Result, Schema, StageId, View};
+
+/// What an inbox keeps for its tasks.
+#[derive(Debug)]
+pub(super) struct TaskSettings {
+    pub(super) max_outcome: usize,
+    #[cfg(feature = "dispatch")]
+    cache: RoundCache,
+}
+
+impl Default for TaskSettings {
+    fn default() -> Self {
+        Self {
+            max_outcome: 1 << 20,
+            #[cfg(feature = "dispatch")]
+            cache: RoundCache::default(),
+        }
+    }
+}
 
 /// One stage of one round, given to one worker. Dropping it unfinished reports a failure.
 ///
@@ -46,10 +66,12 @@ pub struct Task {
     position: u32,
     stage: StageId,
     index: u32,
+    attempt: u32,
+    format: MailboxFormat,
     max_outcome: usize,
     reported: bool,
     #[cfg(feature = "dispatch")]
-    exchange: Option<Arc<Exchange>>,
+    mailboxes: Option<Mailboxes>,
 }
 
 impl Task {
@@ -58,29 +80,34 @@ impl Task {
         attachment: &Arc<Attachment>,
         view: View,
         position: u32,
-        max_outcome: usize,
+        settings: &mut TaskSettings,
     ) -> Result<Self> {
-        let (key, round) = (view.key(), view.round()?);
-        let TaskView { stage, index, .. } = round.task(position)?;
+        let key = view.key();
+        let round = view.round()?;
+        let task: TaskView<'_> = round.task(position)?;
+
+        #[cfg(feature = "dispatch")]
+        let mailboxes = match round.mailboxes()? {
+            [] => None,
+            locations => {
+                let watch = watch(attachment, key);
+                Some(settings.cache.open(locations, &task, watch)?)
+            }
+        };
+
         Ok(Self {
-            #[cfg(feature = "dispatch")]
-            exchange: Exchange::decode(round.mailboxes()?, || {
-                // Weak, so that a mailbox that outlives its task does not keep the inbox open.
-                let attachment = Arc::downgrade(attachment);
-                Box::new(move || {
-                    attachment
-                        .upgrade()
-                        .map_or(Ok(()), |attachment| check(&attachment, key))
-                })
-            })?,
             attachment: Arc::clone(attachment),
-            view: Some(view),
             key,
             position,
-            stage,
-            index,
-            max_outcome,
+            stage: task.stage,
+            index: task.index,
+            attempt: task.attempt,
+            format: task.format,
+            view: Some(view),
+            max_outcome: settings.max_outcome,
             reported: false,
+            #[cfg(feature = "dispatch")]
+            mailboxes,
         })
     }
 
@@ -94,9 +121,22 @@ impl Task {
         self.stage
     }
 
-    /// This worker's position among all that run the stage, from 0, in the order of placement.
+    /// This task's position among those of its stage, from 0, in the order of placement.
     pub fn index(&self) -> u32 {
         self.index
+    }
+
+    /// How many tasks run the stage, on all hosts.
+    ///
+    /// # Errors
+    /// As for [`view`](Self::view); `Damaged` or `WrongVersion` for an offset table that cannot be read.
+    pub fn task_count(&self) -> Result<u32> {
+        self.view()?.round()?.task_count(self.stage)
+    }
+
+    /// How many times this task has been tried before: 0, unless its round allows several attempts.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
     }
 
     /// The stage to run, as a checked `T`. No other stage is touched.
@@ -171,6 +211,8 @@ impl Task {
     /// `Cancelled` or `Failed` with the first cause; `WriterDied`; `Removed`.
     pub fn check(&self) -> Result<()> {
         check(&self.attachment, self.key)?;
+
+        // A stop that comes before the doorbell is armed rings nothing, so look again after.
         if self.attachment.arm(None) {
             check(&self.attachment, self.key)
         } else {
@@ -199,28 +241,47 @@ impl Task {
     /// `TooLarge` past the [inbox's limit](crate::Inbox::set_max_outcome), or `Full` if there is no
     /// memory for the data. The task is then reported as failed, with that cause.
     #[inline]
-    pub fn succeed(mut self, data: &[u8]) -> Result<()> {
-        // In a forked child, the exchange's lock may belong to a thread that is gone.
+    pub fn succeed(self, data: &[u8]) -> Result<()> {
+        self.succeed_tagged(data, Tag::OPAQUE)
+    }
+
+    /// Reports success with a value whose type the coordinator can check, as a worker does that of
+    /// [parameters](Self::params). An older coordinator or writer gets its bytes without the type.
+    ///
+    /// # Errors
+    /// As for [`succeed`](Self::succeed); `InvalidInput` if the value cannot be serialized.
+    pub fn succeed_with(self, value: &(impl Content + ?Sized)) -> Result<()> {
+        let encoded = value.lend_payload(Private, |payload| (payload.bytes.to_vec(), payload.tag));
+        match encoded {
+            // An older coordinator would take the tag for a part of the data.
+            Ok((data, _)) if self.format == MailboxFormat::V1 => self.succeed(&data),
+            Ok((data, tag)) => self.succeed_tagged(&data, tag),
+            Err(error) => self.fail(error.clone()).and(Err(error)),
+        }
+    }
+
+    #[inline]
+    fn succeed_tagged(mut self, data: &[u8], tag: Tag) -> Result<()> {
+        // In a forked child, the mailboxes' lock may belong to a thread that is gone.
         self.attachment.check_process()?;
-        #[cfg(feature = "dispatch")]
-        let handles = self
-            .exchange
-            .as_ref()
-            .map(|exchange| exchange.end())
-            .unwrap_or_default();
-        #[cfg(not(feature = "dispatch"))]
-        let handles = Vec::<u8>::new();
+        let committed = self.end_mailboxes();
+
+        let is_plain = committed.is_empty() && tag == Tag::OPAQUE;
         let mut room = [0; INLINE_OUTCOME_BYTES];
-        if handles.is_empty()
+        if is_plain
             && data.len() <= self.max_outcome
             && let Some(record) = Ending::encode_success(data, &mut room)
         {
-            self.let_go();
+            self.release();
             return self.attachment.report(record, false);
         }
+
+        let format = self.format;
         self.end(data.len(), || {
             Ending::Succeeded(Success {
-                committed: handles,
+                tag,
+                format,
+                committed,
                 ..Success::new(data)
             })
         })
@@ -239,66 +300,130 @@ impl Task {
 
     /// Comes before the report, so that the entry is gone by the time that the coordinator hears.
     #[inline]
-    fn let_go(&mut self) {
+    fn release(&mut self) {
         self.reported = true;
         self.view = None;
+        self.end_mailboxes();
+    }
+
+    /// Returns the record of what the task has committed, the first time that it is called.
+    #[inline]
+    fn end_mailboxes(&mut self) -> Vec<u8> {
         #[cfg(feature = "dispatch")]
-        self.exchange.take().map(|exchange| exchange.end());
+        if let Some(mailboxes) = self.mailboxes.take() {
+            return mailboxes.exchange.end();
+        }
+        Vec::new()
     }
 
     fn end(&mut self, data_len: usize, ending: impl FnOnce() -> Ending) -> Result<()> {
         self.attachment.check_process()?;
-        self.let_go();
+        self.release();
         if data_len <= self.max_outcome {
-            return self.attachment.report_briefly(&ending());
+            return report_ending(&self.attachment, &ending());
         }
+
         let error = error!(
             TooLarge,
             "the outcome has {data_len} bytes, over the limit of {}; raise it with \
              Inbox::set_max_outcome, or use a mailbox",
             self.max_outcome
         );
-        self.attachment
-            .report_briefly(&Ending::Failed(error.clone().into()))
-            .and(Err(error))
+        report_ending(&self.attachment, &Ending::Failed(error.clone().into()))?;
+        Err(error)
     }
 }
 
 /// Mailboxes, in a [staged](crate::Round::staged) round.
 #[cfg(feature = "dispatch")]
 impl Task {
-    /// Starts this task's mailboxes for the stage `to`: one for each of its workers.
+    /// The stages for which this task must commit an [output](Self::output), in ascending order.
+    /// Unless the round is staged, there are none.
     ///
     /// # Errors
-    /// `InvalidInput` unless a materialized edge of a staged round leads there, or on a second
-    /// call; `Full`, `Denied` or `Io` from the file system.
+    /// As for [`view`](Self::view); `Damaged` or `WrongVersion` for an offset table that cannot be read.
+    pub fn consumers(&self) -> Result<Vec<StageId>> {
+        let view = self.view()?;
+        let Some(mailboxes) = &self.mailboxes else {
+            return Ok(Vec::new());
+        };
+
+        let mut consumers = Vec::new();
+        for &(_, to) in mailboxes.edges_from(view.plan()?, self.stage)? {
+            if view.round()?.task_count(to)? > 0 {
+                consumers.push(to);
+            }
+        }
+        Ok(consumers)
+    }
+
+    /// Starts this task's mailboxes for the stage `to`: one for each of its tasks.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless a materialized edge of a staged round leads there, or if that output
+    /// is open or committed; `Full`, `Denied` or `Io` from the file system.
     pub fn output(&self, to: StageId) -> Result<Output> {
         let view = self.view()?;
-        let edge = (self.stage, to, crate::Edge::Materialized);
-        if !view.plan()?.edges()?.contains(&edge) {
+        let mailboxes = self.mailboxes()?;
+        let edges = mailboxes.edges_from(view.plan()?, self.stage)?;
+        if edges.binary_search(&(self.stage, to)).is_err() {
             return Err(error!(
                 InvalidInput,
                 "no materialized edge leads from stage {} to {to}", self.stage
             ));
         }
-        self.exchange()?
-            .output(self.stage, self.index, to, view.round()?.worker_count(to)?)
+
+        let partitions = view.round()?.task_count(to)?;
+        mailboxes.exchange.output(self.index, to, partitions)
     }
 
-    /// The mailboxes that the workers of stage `from` have committed for this task, in their order.
+    /// All that the tasks of stage `from` have committed for this one, for `Fetcher::read`. Unlike
+    /// [`inputs`](Self::inputs), it costs nothing for a partition that is empty.
+    ///
+    /// # Errors
+    /// As for [`inputs`](Self::inputs).
+    pub fn input(&self, from: StageId) -> Result<StageInput> {
+        self.mailboxes()?.exchange.input(from)
+    }
+
+    /// The mailboxes that the tasks of stage `from` have committed for this one, in their order.
     ///
     /// # Errors
     /// `InvalidInput` unless a materialized edge of a staged round leads here from there.
     pub fn inputs(&self, from: StageId) -> Result<Vec<Partition>> {
-        self.exchange()?
-            .inputs(self.view()?.round()?.task(self.position)?.inputs, from)
+        self.mailboxes()?.exchange.inputs(from)
     }
 
-    fn exchange(&self) -> Result<&Arc<Exchange>> {
-        self.exchange
-            .as_ref()
-            .ok_or_else(crate::mailbox::not_staged)
+    fn mailboxes(&self) -> Result<&Mailboxes> {
+        self.attachment.check_process()?;
+        self.mailboxes.as_ref().ok_or_else(not_staged)
     }
+}
+
+#[cfg(feature = "dispatch")]
+fn watch(attachment: &Arc<Attachment>, key: Key) -> crate::mailbox::Watch {
+    // Weak, so that a mailbox that outlives its task does not keep the inbox open.
+    let attachment = Arc::downgrade(attachment);
+    Box::new(move || match attachment.upgrade() {
+        Some(attachment) => check(&attachment, key),
+        None => Ok(()),
+    })
+}
+
+/// Reports `ending`. If there is no memory for it, reports that instead, in a record small enough
+/// to need none.
+pub(super) fn report_ending(attachment: &Attachment, ending: &Ending) -> Result<()> {
+    let is_urgent = matches!(ending, Ending::Failed(_) | Ending::Skipped);
+    let Err(error) = attachment.report(&ending.encode(), is_urgent) else {
+        return Ok(());
+    };
+
+    let mut record = Ending::Failed(error.clone().into()).encode();
+    if record.len() > INLINE_OUTCOME_BYTES {
+        record = Ending::Failed(Failure::new(0, "the outcome could not be stored")).encode();
+    }
+    let _ = attachment.report(&record, true);
+    Err(error)
 }
 
 fn check(attachment: &Attachment, key: Key) -> Result<()> {

@@ -101,7 +101,6 @@ impl ServiceBuilder {
             idle_plans: IdlePlans::default(),
             queries: HashMap::new(),
             keys: HashMap::new(),
-            tickets: HashMap::new(),
             waiting: VecDeque::new(),
             tasks: Tasks::default(),
             chores: VecDeque::new(),
@@ -159,8 +158,6 @@ pub struct Service {
     idle_plans: IdlePlans,
     queries: HashMap<QueryId, Query>,
     keys: HashMap<Key, QueryId>,
-    /// The queries that have mailboxes, by their tickets.
-    tickets: HashMap<u64, QueryId>,
     /// Queries with something unpublished, oldest first.
     waiting: VecDeque<QueryId>,
     tasks: Tasks,
@@ -281,7 +278,7 @@ impl Service {
             self.advance_waiting();
         }
         self.tend_inboxes();
-        let has_files_to_remove = self.spool.as_ref().is_some_and(Spool::remove_batch);
+        let has_files_to_remove = self.spool.as_mut().is_some_and(Spool::step);
         Ok(match () {
             () if has_files_to_remove => Duration::ZERO,
             () if self.must_retry => RETRY,

@@ -9,7 +9,6 @@ use std::time::Duration;
 use super::tasks::Part;
 use super::{Peer, Service};
 use crate::error::error;
-use crate::mailbox::QueryDir;
 use crate::plan::{Buffer, Tag, TaskView, encode_round};
 use crate::store::{EntryRef, Request};
 use crate::wire::message::{Blob, Body, Common, Readers, Report, Start, deadline_in};
@@ -31,7 +30,7 @@ pub(super) struct Query {
     encoded: Option<EncodedRound>,
     /// The keyed readers' entry, and whether it is leased.
     pub(super) keyed: Option<(EntryRef, bool)>,
-    dir: Option<QueryDir>,
+    dir: Option<std::path::PathBuf>,
     /// It has been told to finish or has reported a failure, so it publishes nothing more.
     pub(super) halted: bool,
     delay_reported: bool,
@@ -48,8 +47,8 @@ impl Query {
     fn encode(&self, start: &Start) -> Result<EncodedRound> {
         let common = &self.common;
         let locations = common.mailboxes.clone().zip(self.dir.as_ref());
-        let locations = locations
-            .map(|(mailboxes, dir)| mailboxes.locate(start.host, dir.path().into()).encode());
+        let locations =
+            locations.map(|(mailboxes, dir)| mailboxes.locate(start.host, dir.clone()).encode());
         let tasks = start.tasks.iter().map(|task| TaskView {
             stage: StageId(task.stage),
             index: task.index,
@@ -138,18 +137,16 @@ impl Service {
             dir,
         };
         self.keys.insert(key, id);
-        self.tickets.extend(
-            query
-                .common
-                .mailboxes
-                .as_ref()
-                .map(|mailboxes| (mailboxes.ticket, id)),
-        );
         self.queries.insert(id, query);
         Ok(())
     }
 
-    fn admit(&self, key: Key, start: &Start, common: &Common) -> Result<Option<QueryDir>> {
+    fn admit(
+        &mut self,
+        key: Key,
+        start: &Start,
+        common: &Common,
+    ) -> Result<Option<std::path::PathBuf>> {
         if self.draining {
             return Err(error!(
                 Busy,
@@ -178,9 +175,9 @@ impl Service {
             )
         };
         self.spool
-            .as_ref()
+            .as_mut()
             .ok_or_else(no_dir)?
-            .query(mailboxes.ticket)
+            .create(mailboxes.ticket)
             .map(Some)
     }
 
@@ -324,13 +321,7 @@ impl Service {
     /// The directory of the open query whose ticket this is.
     #[cfg(feature = "net")]
     pub(crate) fn mailbox_dir(&self, ticket: u64) -> Option<&std::path::Path> {
-        Some(
-            self.queries
-                .get(self.tickets.get(&ticket)?)?
-                .dir
-                .as_ref()?
-                .path(),
-        )
+        self.spool.as_ref()?.dir(ticket)
     }
 }
 

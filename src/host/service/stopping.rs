@@ -73,8 +73,10 @@ impl Service {
                 .close_if_open(entry, Cause::LeaseEnded);
         }
         self.keys.remove(&key);
-        if let Some(mailboxes) = &query.common.mailboxes {
-            self.tickets.remove(&mailboxes.ticket);
+        if let Some(mailboxes) = &query.common.mailboxes
+            && let Some(spool) = &mut self.spool
+        {
+            spool.remove(mailboxes.ticket);
         }
         self.unuse_plan(query.digest);
     }

@@ -1,36 +1,31 @@
 use std::path::Path;
 use std::{fs, io};
 
-use super::format::MAX_BATCH_BYTES;
-use super::format::{FRAME_BYTES, HEADER_BYTES};
-use super::*;
+use super::{PartitionReader, PartitionWriter};
+use crate::error::error;
+use crate::mailbox::disk::Process;
+use crate::mailbox::frames::{FRAME_BYTES, MAX_BATCH_BYTES};
+use crate::mailbox::id::PartitionId;
+use crate::mailbox::testing::{ID, TICKET, names};
 use crate::{ErrorKind, Result};
 
-pub(super) const ID: PartitionId = PartitionId {
-    from: 1,
-    producer: 2,
-    to: 3,
-    partition: 4,
-};
-pub(super) const TICKET: u64 = 0x0123_4567_89ab_cdef;
-
-const GOLDEN: &[u8] = include_bytes!("../../tests/golden/partition-v1.mailbox");
+const HEADER_BYTES: usize = 36;
+const GOLDEN: &[u8] = include_bytes!("../../../tests/golden/partition-v1.mailbox");
 const GOLDEN_BATCHES: [&[u8]; 3] = [b"first", b"", b"the last batch"];
 
-pub(super) fn names(dir: &Path) -> Vec<String> {
-    let entries = fs::read_dir(dir).unwrap();
-    let mut names: Vec<_> = entries
-        .map(|e| e.unwrap().file_name().into_string().unwrap())
-        .collect();
-    names.sort();
-    names
-}
-
-pub(super) fn create(dir: &Path, id: PartitionId, ticket: u64) -> Result<PartitionWriter> {
+pub(in crate::mailbox) fn create(
+    dir: &Path,
+    id: PartitionId,
+    ticket: u64,
+) -> Result<PartitionWriter> {
     PartitionWriter::create(dir, id, ticket, &Process::current()?)
 }
 
-fn encode(id: PartitionId, ticket: u64, batches: &[impl AsRef<[u8]>]) -> Vec<u8> {
+pub(in crate::mailbox) fn encode(
+    id: PartitionId,
+    ticket: u64,
+    batches: &[impl AsRef<[u8]>],
+) -> Vec<u8> {
     let dir = tempfile::tempdir().unwrap();
     let mut writer = create(dir.path(), id, ticket).unwrap();
     batches
@@ -194,40 +189,8 @@ fn a_partition_appears_once_and_only_on_commit() {
 }
 
 #[test]
-fn a_batch_at_the_limit_passes_and_a_longer_one_fails_the_partition() {
-    let batch = vec![0; MAX_BATCH_BYTES + 1];
-    let file = encode(ID, TICKET, &[&batch[1..]]);
-    assert_eq!(
-        decode(&file[..], file.len()).unwrap()[0].len(),
-        MAX_BATCH_BYTES
-    );
-
-    let dir = tempfile::tempdir().unwrap();
-    let mut writer = create(dir.path(), ID, TICKET).unwrap();
-    assert_eq!(
-        writer.write(&batch).unwrap_err().kind(),
-        ErrorKind::TooLarge
-    );
-    assert_eq!(writer.commit().unwrap_err().kind(), ErrorKind::TooLarge);
-}
-
-#[test]
-fn producers_of_a_query_that_has_ended_are_cancelled() {
-    let root = tempfile::tempdir().unwrap();
-    let spool = Spool::open(root.path()).unwrap();
-    let query = spool.query(TICKET).unwrap();
-    let dir = query.path().to_owned();
-    let start = |partition| create(&dir, PartitionId { partition, ..ID }, TICKET);
-    let (mut writing, committing) = (start(0).unwrap(), start(1).unwrap());
-    drop(query);
-    assert_eq!(
-        writing.write(&vec![0; 1 << 20]).unwrap_err().kind(),
-        ErrorKind::Cancelled
-    );
-    assert_eq!(
-        committing.commit().unwrap_err().kind(),
-        ErrorKind::Cancelled
-    );
-    assert_eq!(start(2).unwrap_err().kind(), ErrorKind::Cancelled);
-    assert!(!dir.exists());
+fn a_batch_at_the_limit_passes() {
+    let file = encode(ID, TICKET, &[vec![0; MAX_BATCH_BYTES]]);
+    let batches = decode(&file[..], file.len()).unwrap();
+    assert_eq!(batches[0].len(), MAX_BATCH_BYTES);
 }
