@@ -15,7 +15,6 @@ mod sockets;
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
-#[cfg(feature = "net")]
 use std::time::Duration;
 
 #[cfg(feature = "net")]
@@ -24,7 +23,7 @@ use crate::error::error;
 use crate::wire::wire_plan::WirePlan;
 use crate::{Deadline, Key, Plan, Result, Session};
 pub use dispatcher::CoordinatorStats;
-use driver::Driver;
+use driver::{Driver, DriverOptions};
 pub use link::Link;
 pub use outcomes::{GroupTiming, Outcome, Outcomes};
 pub use query::{LocalTask, Query};
@@ -40,6 +39,8 @@ pub struct CoordinatorBuilder {
     credentials: Credentials,
     #[cfg(feature = "net")]
     peer_timeout: Duration,
+    #[cfg(feature = "net")]
+    lookup_threads: bool,
 }
 
 impl CoordinatorBuilder {
@@ -80,20 +81,41 @@ impl CoordinatorBuilder {
         }
     }
 
+    /// Lets a [threadless](Self::threadless) coordinator look names up as others do: on short-lived
+    /// threads, which take no signals. Without this, the wait or step that connects to a host by its
+    /// name waits for the system's resolver, whatever its own deadline.
+    #[cfg(feature = "net")]
+    pub fn lookup_threads(self) -> Self {
+        Self {
+            lookup_threads: true,
+            ..self
+        }
+    }
+
     /// Makes the coordinator, with a new random [origin](Coordinator::origin).
     ///
     /// # Errors
     /// `Io` if the process is out of descriptors or threads.
     pub fn build(self) -> Result<Coordinator> {
-        Driver::start(self).map(Coordinator)
+        let options = DriverOptions {
+            threadless: self.threadless,
+            compress: self.compress,
+            #[cfg(feature = "net")]
+            sockets: sockets::SocketOptions {
+                credentials: self.credentials,
+                peer_timeout: self.peer_timeout,
+                has_lookup_threads: self.lookup_threads || !self.threadless,
+            },
+        };
+        Driver::start(options).map(Coordinator)
     }
 }
 
 /// Sends plans to hosts and follows their queries, any number at once over one connection per host.
 ///
-/// Clones and threads share it, and it has at most one thread of its own. In a forked child its
-/// methods give `Forked` or do nothing. Until such a child exits or calls `exec`, it keeps the
-/// connections open, so hosts cannot see the parent die.
+/// Clones and threads share it. It has at most one thread, and others only while they look up hosts'
+/// names. In a forked child its methods give `Forked` or do nothing. Until such a child exits or
+/// calls `exec`, it keeps the connections open, so hosts cannot see the parent die.
 ///
 /// ```
 /// use plancast::{Coordinator, Plan, Round};
@@ -128,6 +150,8 @@ impl Coordinator {
             credentials: Credentials::new(),
             #[cfg(feature = "net")]
             peer_timeout: crate::net::DEFAULT_PEER_TIMEOUT,
+            #[cfg(feature = "net")]
+            lookup_threads: false,
         }
     }
 
@@ -241,6 +265,14 @@ impl Coordinator {
         self.0.turn(deadline.into())
     }
 
+    /// For a threadless coordinator in an engine's own event loop, which polls its
+    /// [descriptor](std::os::fd::AsFd): the longest that the loop may wait before it calls
+    /// [`step`](Self::step) with a zero deadline. Ask just before each wait.
+    pub fn timeout(&self) -> Duration {
+        // In a forked child, the step has an error to report.
+        self.0.timeout().unwrap_or_default()
+    }
+
     /// Counters and table sizes.
     pub fn stats(&self) -> CoordinatorStats {
         self.0
@@ -268,6 +300,15 @@ impl Coordinator {
         answered.ok_or_else(|| {
             error!(TimedOut, "it did not answer the coordinator's goodbye").on_host(&late)
         })
+    }
+}
+
+/// Readable when a [threadless](CoordinatorBuilder::threadless) coordinator has something to do.
+/// See [`Coordinator::timeout`].
+#[cfg(feature = "net")]
+impl std::os::fd::AsFd for Coordinator {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.descriptor()
     }
 }
 

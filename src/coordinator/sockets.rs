@@ -1,6 +1,7 @@
 //! The coordinator's sockets: one for each host, opened when there is something to send.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
@@ -9,9 +10,12 @@ use socket2::SockAddr;
 use super::dispatcher::Dispatcher;
 use super::round::Host;
 use crate::net::{
-    Address, CHECK_INTERVAL, Credentials, Dialer, Poller, Purpose, Stream, TURN_BYTES,
+    Address, CheckSchedule, Credentials, Dialer, Poller, Purpose, ReadyQueue, Stream, TURN_BYTES,
 };
 use crate::{Error, Result};
+
+/// No host's turn begins after the lock has been held this long, so that callers get it in between.
+const PROCESS_TIME: Duration = Duration::from_millis(2);
 
 /// How every socket is opened.
 pub(super) struct SocketOptions {
@@ -22,16 +26,17 @@ pub(super) struct SocketOptions {
 }
 
 pub(super) struct Sockets {
-    registry: Registry,
+    registry: Arc<Registry>,
     options: SocketOptions,
     /// By the index of their host, which is also their token.
     sockets: HashMap<usize, HostSocket>,
     by_address: HashMap<String, Host>,
-    /// Hosts whose turn ended with more to do.
-    unfinished: BTreeSet<usize>,
+    /// Hosts that wait for a turn.
+    ready: ReadyQueue,
     /// Hosts whose names wait for a caller to look them up.
     unresolved: BTreeSet<usize>,
-    last_checked: Instant,
+    /// Every host whose socket is not closed is in here.
+    checks: CheckSchedule,
 }
 
 struct HostSocket {
@@ -63,17 +68,16 @@ enum Need {
 }
 
 impl Sockets {
-    pub(super) fn new(poller: &Poller, options: SocketOptions) -> Result<Self> {
-        let registry = poller.registry().try_clone();
-        Ok(Self {
-            registry: registry.map_err(|e| Error::os("share an epoll instance", e))?,
+    pub(super) fn new(registry: Arc<Registry>, options: SocketOptions) -> Self {
+        Self {
+            registry,
             options,
             sockets: HashMap::new(),
             by_address: HashMap::new(),
-            unfinished: BTreeSet::new(),
+            ready: ReadyQueue::default(),
             unresolved: BTreeSet::new(),
-            last_checked: Instant::now(),
-        })
+            checks: CheckSchedule::default(),
+        }
     }
 
     /// The host at `address`, which is added if it is new.
@@ -101,7 +105,16 @@ impl Sockets {
 
     /// Whether there is work for which no event will come.
     pub(super) fn has_unfinished(&self) -> bool {
-        !self.unfinished.is_empty() || !self.unresolved.is_empty()
+        !self.ready.is_empty() || !self.unresolved.is_empty()
+    }
+
+    /// The longest that the wait for events may be.
+    pub(super) fn timeout(&self) -> Duration {
+        if self.has_unfinished() {
+            Duration::ZERO
+        } else {
+            self.checks.timeout(Instant::now())
+        }
     }
 
     /// Sends what `host` has waiting.
@@ -109,18 +122,25 @@ impl Sockets {
         self.serve(dispatcher, host.index, Occasion::Output);
     }
 
-    /// Acts on what `poller` has found.
-    pub(super) fn process(&mut self, dispatcher: &mut Dispatcher, poller: &Poller) {
-        let mut ready = std::mem::take(&mut self.unfinished);
-        ready.extend(poller.ready().map(|token| token.0));
-        for index in ready {
-            self.serve(dispatcher, index, Occasion::Event);
+    /// Acts on what `poller` has found. Returns whether any host had a turn.
+    pub(super) fn process(&mut self, dispatcher: &mut Dispatcher, poller: &Poller) -> bool {
+        let began = Instant::now();
+        for token in poller.ready() {
+            self.ready.push(token);
         }
+        self.expire_connections(dispatcher, began);
 
-        if self.last_checked.elapsed() >= CHECK_INTERVAL {
-            self.last_checked = Instant::now();
-            self.expire_connections(dispatcher);
+        // One that queues again waits for the next call.
+        let waiting = self.ready.len();
+        for _ in 0..waiting {
+            if let Some(Token(index)) = self.ready.pop() {
+                self.serve(dispatcher, index, Occasion::Event);
+            }
+            if began.elapsed() >= PROCESS_TIME {
+                break;
+            }
         }
+        waiting > 0
     }
 
     /// A name for the caller to look up, with no lock held, and pass to [`Self::finish_lookup`].
@@ -156,26 +176,24 @@ impl Sockets {
         }
     }
 
-    /// Ends the connections that have been silent for too long.
-    fn expire_connections(&mut self, dispatcher: &mut Dispatcher) {
-        let mut silent = Vec::new();
-        for (&index, socket) in &self.sockets {
-            match &socket.state {
-                SocketState::Closed => {}
+    /// Ends the connections that are due for a check and have been silent for too long.
+    fn expire_connections(&mut self, dispatcher: &mut Dispatcher, now: Instant) {
+        for token in self.checks.take_due(now) {
+            let checked = match self.sockets.get(&token.0).map(|socket| &socket.state) {
+                None | Some(SocketState::Closed) => continue,
                 // A dialer keeps its own time, and only needs a turn.
-                SocketState::Dialing(_) => {
-                    self.unfinished.insert(index);
+                Some(SocketState::Dialing(_)) => {
+                    self.ready.push(token);
+                    Ok(())
                 }
-                SocketState::Open(stream) => {
-                    if let Err(cause) = stream.check_answering(self.options.peer_timeout) {
-                        silent.push((index, cause));
-                    }
+                Some(SocketState::Open(stream)) => {
+                    stream.check_answering(self.options.peer_timeout)
                 }
+            };
+            match checked {
+                Ok(()) => self.checks.add(token, now),
+                Err(cause) => self.disconnect(dispatcher, token.0, cause),
             }
-        }
-
-        for (index, cause) in silent {
-            self.disconnect(dispatcher, index, cause);
         }
     }
 
@@ -183,11 +201,15 @@ impl Sockets {
         let Some(socket) = self.sockets.get_mut(&index) else {
             return;
         };
-        match socket.take_turn(dispatcher, &self.registry, &self.options, occasion) {
+        let was_closed = socket.is_closed();
+        let turn = socket.take_turn(dispatcher, &self.registry, &self.options, occasion);
+        if was_closed && !socket.is_closed() {
+            self.checks.add(Token(index), Instant::now());
+        }
+
+        match turn {
             Ok(Need::Event) => {}
-            Ok(Need::AnotherTurn) => {
-                self.unfinished.insert(index);
-            }
+            Ok(Need::AnotherTurn) => self.ready.push(Token(index)),
             Ok(Need::Lookup) => {
                 self.unresolved.insert(index);
             }
@@ -205,6 +227,10 @@ impl Sockets {
 }
 
 impl HostSocket {
+    fn is_closed(&self) -> bool {
+        matches!(self.state, SocketState::Closed)
+    }
+
     fn take_turn(
         &mut self,
         dispatcher: &mut Dispatcher,

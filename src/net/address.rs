@@ -51,7 +51,6 @@ impl Address {
     }
 
     /// The name or IP address before the port.
-    #[cfg(feature = "tls")]
     pub(crate) fn host(&self) -> &str {
         let host = split_port(&self.text).map_or("", |(host, _)| host);
         host.trim_matches(['[', ']'])

@@ -1,13 +1,16 @@
-use std::io::Read;
+//! The public handle on secrets: how they are given, renewed, and checked for sense.
+
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use socket2::SockAddr;
 
-use super::Address;
+use super::address::Address;
+use super::secrets::{Secrets, Token};
 use crate::error::error;
+use crate::sys::fork::without_fork;
+use crate::sys::sync::unpoisoned;
 use crate::{Error, Result};
-
-const MAX_TOKEN_BYTES: usize = 4096;
 
 /// What one end of a TCP connection shows and expects. A Unix socket needs none: it relies on its
 /// permissions.
@@ -16,6 +19,9 @@ const MAX_TOKEN_BYTES: usize = 4096;
 /// sent, only proof of it. Without TLS, though, the traffic that follows is neither secret nor safe
 /// from tampering, and an eavesdropper can try guesses, so make the token long and random.
 ///
+/// Keep a clone of what you give to a coordinator, a server or a fetcher, and you can
+/// [`reload`](Self::reload) its files while it runs.
+///
 /// ```
 /// let credentials = plancast::Credentials::new().token(b"3fa85f6457174562b3fc2c963f66afa6")?;
 /// # Ok::<(), plancast::Error>(())
@@ -23,10 +29,9 @@ const MAX_TOKEN_BYTES: usize = 4096;
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Credentials {
-    pub(crate) token: Option<[u8; 32]>,
+    /// Shared with clones. It is locked only for a moment, and never while another thread forks.
+    secrets: Arc<Mutex<Arc<Secrets>>>,
     allow_plaintext: bool,
-    #[cfg(feature = "tls")]
-    pub(crate) tls: super::tls::Material,
 }
 
 impl Credentials {
@@ -39,48 +44,63 @@ impl Credentials {
     ///
     /// # Errors
     /// `InvalidInput` if it is empty.
-    pub fn token(mut self, token: &[u8]) -> Result<Self> {
-        if token.is_empty() {
-            return Err(error!(
-                InvalidInput,
-                "the token is empty; make one with `openssl rand -hex 32`"
-            ));
-        }
-        self.token = Some(blake3::derive_key("plancast 1 connection token", token));
-        Ok(self)
+    pub fn token(self, token: &[u8]) -> Result<Self> {
+        let token = Token::new(token)?;
+        self.changed(|secrets| secrets.token = Some(token))
     }
 
     /// Reads the shared token from a text file. White space around it and a byte order mark do not
     /// count, so the file means the same however an editor saved it.
     ///
     /// # Errors
-    /// `NotFound` or `Denied`; `InvalidInput` unless it is one line of UTF-8, of at most 4 KiB.
+    /// `NotFound` or `Denied`; `InvalidInput` unless it is one line of text, of at most 4 KiB.
     pub fn token_file(self, path: impl AsRef<Path>) -> Result<Self> {
-        let (path, mut bytes) = (path.as_ref(), Vec::new());
-        std::fs::File::open(path)
-            .and_then(|file| {
-                file.take(MAX_TOKEN_BYTES as u64 + 1)
-                    .read_to_end(&mut bytes)
-            })
-            .map_err(|e| Error::os(format_args!("read the token file {}", path.display()), e))?;
-        let refuse = |why| {
-            error!(
-                InvalidInput,
-                "the token file {} {why}; make one with `openssl rand -hex 32`",
-                path.display()
-            )
-        };
-        if bytes.len() > MAX_TOKEN_BYTES {
-            return Err(refuse("is longer than 4 KiB"));
-        }
-        let text = str::from_utf8(&bytes).map_err(|_| refuse("is not UTF-8 text"))?;
-        match text.trim_start_matches('\u{feff}').trim() {
-            "" => Err(refuse("is empty")),
-            token if token.contains(char::is_control) => {
-                Err(refuse("is not one line of UTF-8 text"))
-            }
-            token => self.token(token.as_bytes()),
-        }
+        let token = Token::read(path.as_ref())?;
+        self.changed(|secrets| secrets.token = Some(token))
+    }
+
+    /// Has a server also let in clients that show `token`, so that a cluster can change its token
+    /// one process at a time.
+    ///
+    /// # Errors
+    /// `InvalidInput` if it is empty.
+    pub fn accept_token(self, token: &[u8]) -> Result<Self> {
+        let token = Token::new(token)?;
+        self.changed(|secrets| secrets.other_tokens.push(token))
+    }
+
+    /// As [`accept_token`](Self::accept_token), from a file. It may be empty while no change is
+    /// under way, and be filled and [reloaded](Self::reload) when one begins.
+    ///
+    /// # Errors
+    /// Otherwise as for [`token_file`](Self::token_file).
+    pub fn accept_token_file(self, path: impl AsRef<Path>) -> Result<Self> {
+        let token = Token::read_if_any(path.as_ref())?;
+        self.changed(|secrets| secrets.other_tokens.push(token))
+    }
+
+    /// Trusts the authorities in a PEM file. A client then uses TLS, and checks the writer's
+    /// certificate against the host in its address. A server lets in clients with a certificate
+    /// from one of them.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the file cannot be read or holds no certificate.
+    #[cfg(feature = "tls-no-provider")]
+    pub fn trust_file(self, authorities: impl AsRef<Path>) -> Result<Self> {
+        let before = &self.current()?.certificates;
+        let certificates = before.with_authorities(authorities.as_ref())?;
+        self.changed(|secrets| secrets.certificates = certificates)
+    }
+
+    /// Sets this end's certificate chain and private key, from PEM files. A server then uses TLS.
+    ///
+    /// # Errors
+    /// `InvalidInput` if a file cannot be read or holds no such thing.
+    #[cfg(feature = "tls-no-provider")]
+    pub fn identity_files(self, chain: impl AsRef<Path>, key: impl AsRef<Path>) -> Result<Self> {
+        let before = &self.current()?.certificates;
+        let certificates = before.with_identity(chain.as_ref(), key.as_ref())?;
+        self.changed(|secrets| secrets.certificates = certificates)
     }
 
     /// Lets a server listen beyond loopback without TLS, for a network that is trusted.
@@ -89,53 +109,97 @@ impl Credentials {
         self
     }
 
+    /// Reads all the files again, for these credentials and their clones. New connections use what
+    /// they hold now, and open ones stay. A clone that has been given a token or a file of its own
+    /// since is no longer a clone.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let path = dir.path().join("token");
+    /// # std::fs::write(&path, "3fa85f6457174562b3fc2c963f66afa6")?;
+    /// let credentials = plancast::Credentials::new().token_file(&path)?;
+    /// let coordinator = plancast::Coordinator::builder().credentials(credentials.clone()).build()?;
+    ///
+    /// std::fs::write(&path, "9b1deb4d3b7d4bad9bdd2b0d7b3dcb6d")?;
+    /// credentials.reload()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of the methods that named the files; `InvalidInput` if the key is not the
+    /// certificate's. Nothing has changed then.
+    pub fn reload(&self) -> Result<()> {
+        let fresh = Arc::new(self.current()?.reread()?);
+        without_fork(|| {
+            *unpoisoned(self.secrets.lock()) = fresh;
+            Ok(())
+        })
+    }
+
+    pub(super) fn current(&self) -> Result<Arc<Secrets>> {
+        without_fork(|| Ok(unpoisoned(self.secrets.lock()).clone()))
+    }
+
+    /// New credentials, which share nothing with the clones of these.
+    fn changed(self, change: impl FnOnce(&mut Secrets)) -> Result<Self> {
+        let mut secrets = Secrets::clone(&*self.current()?);
+        change(&mut secrets);
+        Ok(Self {
+            secrets: Arc::new(Mutex::new(Arc::new(secrets))),
+            ..self
+        })
+    }
+
     /// Fails if these could not get a client in at `address`.
     pub(crate) fn check_for_client(&self, address: &Address) -> Result<()> {
-        let (has_identity, has_roots) = self.tls_parts();
-        if has_identity && !has_roots && !address.is_unix() {
+        if address.is_unix() {
+            return Ok(());
+        }
+        let secrets = self.current()?;
+        let certificates = &secrets.certificates;
+
+        if certificates.has_identity() && !certificates.has_authorities() {
             return Err(error!(
                 InvalidInput,
                 "a client certificate needs TLS; give the authority that signed the writer's too"
             ));
         }
-        if address.is_unix() || self.token.is_some() || has_identity {
-            Ok(())
-        } else {
-            Err(unauthenticated(address))
+        if secrets.token.is_none() && !certificates.has_identity() {
+            return Err(unauthenticated(address));
         }
+        Ok(())
     }
 
-    /// Fails if a server with these should not listen at `address`.
+    /// Fails if a server with these should not listen at `address`, which leads to `at`.
     pub(crate) fn check_for_server(&self, address: &Address, at: &SockAddr) -> Result<()> {
-        let Some(socket) = at.as_socket() else {
+        let secrets = self.current()?;
+        let certificates = &secrets.certificates;
+        // A key that does not fit is better reported now than to each client.
+        certificates.server_session()?;
+
+        let Some(at) = at.as_socket() else {
             return Ok(());
         };
-        let (has_identity, has_roots) = self.tls_parts();
-        if has_roots && !has_identity {
+        if certificates.has_authorities() && !certificates.has_identity() {
             return Err(error!(
                 InvalidInput,
                 "client certificates need TLS; give the writer a certificate and key too"
             ));
         }
-        if self.token.is_none() && !has_roots {
+        if secrets.token.is_none() && !certificates.has_authorities() {
             return Err(unauthenticated(address));
         }
-        if !(has_identity || self.allow_plaintext || socket.ip().to_canonical().is_loopback()) {
+
+        let is_loopback = at.ip().to_canonical().is_loopback();
+        if !(certificates.has_identity() || self.allow_plaintext || is_loopback) {
             return Err(error!(
                 InvalidInput,
-                "{} is beyond loopback, and there is no TLS; give the writer a certificate, or allow plaintext explicitly",
+                "{} is beyond loopback, and there is no TLS; give the writer a certificate, or \
+                 allow plaintext explicitly",
                 address.text()
             ));
         }
         Ok(())
-    }
-
-    /// Whether there is a certificate, and whether there are trusted authorities.
-    fn tls_parts(&self) -> (bool, bool) {
-        #[cfg(feature = "tls")]
-        return self.tls.parts();
-        #[cfg(not(feature = "tls"))]
-        (false, false)
     }
 }
 

@@ -1,17 +1,21 @@
 //! The wait for sockets, in a coordinator and in a writer.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use mio::{Events, Poll, Registry, Token};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Registry, Token};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::{Error, Result};
 
 /// Every other token is its user's to give.
 const WAKER: Token = Token(usize::MAX);
+const EVENTS_PER_WAIT: usize = 256;
+/// So short that a blocking caller soon sees a cancel.
+pub(super) const BRIEF_WAIT: Duration = Duration::from_millis(10);
 
 /// Waits for sockets. It is apart from them, so that waiting holds up no other thread.
 #[derive(Debug)]
@@ -35,17 +39,25 @@ impl Poller {
         let poll = Poll::new().map_err(|e| Error::os("create an epoll instance", e))?;
         let waker = mio::Waker::new(poll.registry(), WAKER)
             .map_err(|e| Error::os("create an eventfd", e))?;
-        Ok((
-            Self {
-                poll,
-                events: Events::with_capacity(256),
-            },
-            Arc::new(Interrupt(waker)).into(),
-        ))
+        let events = Events::with_capacity(EVENTS_PER_WAIT);
+        Ok((Self { poll, events }, Arc::new(Interrupt(waker)).into()))
     }
 
     pub(crate) fn registry(&self) -> &Registry {
         self.poll.registry()
+    }
+
+    /// A registry for use while another thread waits.
+    pub(crate) fn share_registry(&self) -> Result<Registry> {
+        let shared = self.registry().try_clone();
+        shared.map_err(|e| Error::os("share an epoll instance", e))
+    }
+
+    /// Reports `token` whenever `fd` turns readable.
+    pub(crate) fn watch(&self, fd: BorrowedFd<'_>, token: Token) -> Result<()> {
+        self.registry()
+            .register(&mut SourceFd(&fd.as_raw_fd()), token, Interest::READABLE)
+            .map_err(|e| Error::os("watch a socket", e))
     }
 
     pub(crate) fn wait(&mut self, longest: Duration) -> Result<()> {
@@ -66,11 +78,11 @@ impl Poller {
     }
 }
 
-/// Waits for one descriptor, for so short a time that a blocking caller soon sees a cancel.
+/// Waits for one descriptor, for at most [`BRIEF_WAIT`].
 pub(super) fn wait_briefly(fd: BorrowedFd<'_>, events: PollFlags) {
     const LONGEST: Timespec = Timespec {
         tv_sec: 0,
-        tv_nsec: 10_000_000,
+        tv_nsec: BRIEF_WAIT.as_nanos() as i64,
     };
     // After a signal or a failure, the caller simply tries again.
     let _ = poll(&mut [PollFd::new(&fd, events)], Some(&LONGEST));

@@ -1,159 +1,111 @@
 //! One connection, TCP or Unix, with or without TLS. It never blocks and never raises SIGPIPE.
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use rustix::event::PollFlags;
-use socket2::{SockAddr, Socket, TcpKeepalive, Type};
+use socket2::{SockAddr, Socket, Type};
 
 use super::poller::wait_briefly;
-use super::{Address, Credentials, TURN_BYTES};
+use super::silence::SilenceWatch;
+use super::tls::Session;
 use crate::error::error;
 use crate::{Error, Result};
 
+/// How much one connection may move before the others get their turn.
+pub(crate) const TURN_BYTES: usize = 1 << 20;
+/// How long its reader may take. A megabyte of small messages is far more work than one of a plan.
+const TURN_TIME: Duration = Duration::from_millis(1);
 /// Small frames are read several at a time. Reads larger than this bypass the buffer.
 const READ_BUFFER_BYTES: usize = 4096;
 /// What the kernel may hold unsent, which a small plan would have to wait behind.
 const UNSENT_BYTES: u32 = 256 << 10;
 
-struct Raw(Socket);
-
-impl Read for Raw {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer)
-    }
-}
-
-impl Write for Raw {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_vectored(&[IoSlice::new(bytes)])
-    }
-
-    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.0.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-struct Channel {
-    raw: Raw,
-    #[cfg(feature = "tls")]
-    tls: Option<super::tls::Session>,
-}
-
-impl Read for Channel {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        #[cfg(feature = "tls")]
-        if let Some(tls) = &mut self.tls {
-            return tls.read(&mut self.raw, buffer);
-        }
-        self.raw.read(buffer)
-    }
-}
-
 pub(crate) struct Stream {
     channel: BufReader<Channel>,
-    pub(crate) is_unix: bool,
-    /// What may still be read in this turn.
-    allowance: usize,
+    /// `None` on a Unix socket, whose peer cannot be cut off.
+    silence: Option<SilenceWatch>,
+    /// `None` for a blocking caller, which has nobody to take turns with.
+    turn: Option<Turn>,
+    /// What the poller has been asked for.
     interest: Option<Interest>,
+    bytes_written: u64,
+}
+
+struct Turn {
+    began: Instant,
+    bytes_read: usize,
+    was_cut: bool,
 }
 
 impl Stream {
     /// Begins to connect. Until that is done, reads and writes would block.
-    #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
-    pub(crate) fn connect(
-        address: &Address,
+    pub(super) fn connect(
         to: &SockAddr,
-        credentials: &Credentials,
+        tls: Option<Session>,
         peer_timeout: Duration,
     ) -> Result<Self> {
         let socket = match Socket::new(to.domain(), Type::STREAM.nonblocking(), None) {
+            Ok(socket) => socket,
             // A name's other addresses may be of a family that this kernel has.
             Err(e) if e.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
                 return Err(error!(Unreachable, "cannot reach it: {e}").caused_by(e));
             }
-            socket => socket.map_err(|e| Error::os("open a socket", e))?,
+            Err(e) => return Err(Error::os("open a socket", e)),
         };
+
         match socket.connect(to) {
-            Err(e) if to.is_unix() && e.kind() == io::ErrorKind::WouldBlock => {
-                return Err(error!(
-                    Busy,
-                    "its queue of new connections is full; its writer may be stopped or overloaded"
-                )
-                .caused_by(e));
-            }
-            Err(e) if matches!(e.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::EAGAIN)) => {
-                return Err(no_local_port(to, e));
-            }
-            Err(e) if e.raw_os_error() != Some(libc::EINPROGRESS) => return Err(unreachable(e)),
-            _ => {}
+            Err(e) if e.raw_os_error() != Some(libc::EINPROGRESS) => Err(cannot_connect(to, e)),
+            _ if to.is_unix() => Ok(Self::unix(socket)),
+            _ => Self::tcp(socket, tls, peer_timeout),
         }
-        let channel = Channel {
-            raw: Raw(socket),
-            #[cfg(feature = "tls")]
-            tls: credentials.tls.client(address)?,
-        };
-        Self::new(channel, to.is_unix(), peer_timeout)
     }
 
-    #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
-    pub(crate) fn accepted(
+    pub(super) fn unix(socket: Socket) -> Self {
+        Self::new(socket, None, None)
+    }
+
+    pub(super) fn tcp(
         socket: Socket,
-        is_unix: bool,
-        credentials: &Credentials,
+        tls: Option<Session>,
         peer_timeout: Duration,
     ) -> Result<Self> {
-        let channel = Channel {
-            raw: Raw(socket),
-            #[cfg(feature = "tls")]
-            tls: if is_unix {
-                None
-            } else {
-                credentials.tls.server()?
-            },
+        let configure = || {
+            socket.set_tcp_nodelay(true)?;
+            socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
+            SilenceWatch::start(&socket, peer_timeout)
         };
-        Self::new(channel, is_unix, peer_timeout)
+        let silence = configure().map_err(|e| Error::os("configure a socket", e))?;
+        Ok(Self::new(socket, tls, Some(silence)))
     }
 
-    fn new(channel: Channel, is_unix: bool, peer_timeout: Duration) -> Result<Self> {
-        if !is_unix {
-            // Idle for half the timeout, then probes for the other half, within the kernel's ranges.
-            let half = (peer_timeout.as_secs() / 2).clamp(1, 32_767);
-            let keepalive = TcpKeepalive::new()
-                .with_time(Duration::from_secs(half))
-                .with_interval(Duration::from_secs(half.div_ceil(100)))
-                .with_retries(half.min(100) as u32);
-            let socket = &channel.raw.0;
-            socket
-                .set_tcp_nodelay(true)
-                .and_then(|()| socket.set_tcp_keepalive(&keepalive))
-                .and_then(|()| socket.set_tcp_notsent_lowat(UNSENT_BYTES))
-                .map_err(|e| Error::os("configure a socket", e))?;
-        }
-        let channel = BufReader::with_capacity(READ_BUFFER_BYTES, channel);
-        Ok(Self {
-            channel,
-            is_unix,
-            allowance: usize::MAX,
+    fn new(socket: Socket, tls: Option<Session>, silence: Option<SilenceWatch>) -> Self {
+        let socket = QuietSocket(socket);
+        Self {
+            channel: BufReader::with_capacity(READ_BUFFER_BYTES, Channel { socket, tls }),
+            silence,
+            turn: None,
             interest: None,
-        })
+            bytes_written: 0,
+        }
     }
 
-    /// Makes reads say that they would block after a fair share.
+    /// Makes reads say that they would block after a fair share of bytes or of time.
     pub(crate) fn begin_turn(&mut self) {
-        self.allowance = TURN_BYTES;
+        self.turn = Some(Turn {
+            began: Instant::now(),
+            bytes_read: 0,
+            was_cut: false,
+        });
     }
 
     /// Whether the turn ended with bytes perhaps still unread, for which no new event will come.
     pub(crate) fn turn_was_cut(&self) -> bool {
-        self.allowance == 0
+        self.turn.as_ref().is_some_and(|turn| turn.was_cut)
     }
 
     /// Registers for events. Writability is asked for only when it is awaited, because a Unix socket
@@ -169,25 +121,15 @@ impl Stream {
         } else {
             Interest::READABLE
         };
+
         let source = &mut SourceFd(&self.as_fd().as_raw_fd());
-        match self.interest.replace(wanted) {
+        let registered = match self.interest {
             None => registry.register(source, token, wanted),
             Some(before) if before != wanted => registry.reregister(source, token, wanted),
             Some(_) => Ok(()),
-        }
-        .map_err(|e| Error::os("watch a socket", e))
-    }
-
-    /// Ends the connection, even if a forked child still has the descriptor.
-    pub(crate) fn close(self, registry: &Registry) {
-        let _ = registry.deregister(&mut SourceFd(&self.as_fd().as_raw_fd()));
-        self.shut_down();
-    }
-
-    /// As [`close`](Self::close), for a stream that no poller is known to watch.
-    pub(crate) fn shut_down(self) {
-        let socket = &self.channel.get_ref().raw.0;
-        let _ = socket.shutdown(std::net::Shutdown::Both);
+        };
+        self.interest = Some(wanted);
+        registered.map_err(|e| Error::os("watch a socket", e))
     }
 
     /// For a blocking caller: waits until it can read, or write if it `has_output`, or for 10 ms.
@@ -199,46 +141,49 @@ impl Stream {
         wait_briefly(self.as_fd(), events);
     }
 
+    /// Ends the connection, even if a forked child still has the descriptor.
+    pub(crate) fn close(self, registry: &Registry) {
+        let _ = registry.deregister(&mut SourceFd(&self.as_fd().as_raw_fd()));
+        self.shut_down();
+    }
+
+    /// As [`close`](Self::close), for a stream that no poller is known to watch.
+    pub(crate) fn shut_down(self) {
+        let _ = self.socket().shutdown(Shutdown::Both);
+    }
+
+    /// Fails if the peer's machine has been silent for `timeout`.
     pub(crate) fn check_answering(&self, timeout: Duration) -> Result<()> {
-        if !self.is_unix && crate::sys::tcp::is_unanswered(self.as_fd(), timeout) {
-            return Err(error!(Unreachable, "it has not answered for {timeout:?}"));
+        match self.silence {
+            Some(silence) => silence.check(self.socket(), timeout),
+            None => Ok(()),
         }
-        Ok(())
     }
 
-    pub(crate) fn is_connected(&self) -> bool {
-        self.channel.get_ref().raw.0.peer_addr().is_ok()
+    pub(super) fn is_connected(&self) -> bool {
+        self.socket().peer_addr().is_ok()
     }
 
-    /// Whether TLS has verified a certificate of the peer's.
-    pub(crate) fn peer_is_certified(&self) -> bool {
-        #[cfg(feature = "tls")]
-        return self
-            .channel
-            .get_ref()
-            .tls
-            .as_ref()
-            .is_some_and(|tls| tls.peer_is_certified());
-        #[cfg(not(feature = "tls"))]
-        false
+    /// Whether the peer needs no token: a Unix socket's permissions have let it through, or TLS has
+    /// verified its certificate.
+    pub(super) fn vouches_for_peer(&self) -> bool {
+        self.socket_is_unix() || self.tls().is_some_and(Session::peer_is_certified)
+    }
+
+    /// How many bytes writes have taken, the handshake's included.
+    pub(crate) fn bytes_written(&self) -> u64 {
+        self.bytes_written
     }
 
     /// Whether written bytes are still in this process.
     pub(crate) fn has_unsent(&self) -> bool {
-        #[cfg(feature = "tls")]
-        return self
-            .channel
-            .get_ref()
-            .tls
-            .as_ref()
-            .is_some_and(|tls| tls.has_unsent());
-        #[cfg(not(feature = "tls"))]
-        false
+        self.tls().is_some_and(Session::has_unsent)
     }
 
     /// Sends what it can of those.
     pub(crate) fn push(&mut self) -> Result<()> {
-        ready(self.flush()).map(drop)
+        ready(self.flush())?;
+        Ok(())
     }
 
     /// Writes `bytes` and removes what was written. True once they are all gone.
@@ -249,62 +194,51 @@ impl Stream {
             };
             bytes.drain(..written);
         }
-        self.push().map(|()| true)
+        self.push()?;
+        Ok(true)
     }
 
     /// Reads until `bytes` has `len` of them, and no further. True once it has.
     pub(crate) fn expect(&mut self, bytes: &mut Vec<u8>, len: usize) -> Result<bool> {
         let wanted = len.saturating_sub(bytes.len()) as u64;
         match ready(Read::take(&mut *self, wanted).read_to_end(bytes))? {
+            None => Ok(false),
             Some(_) if bytes.len() < len => Err(error!(Unreachable, "the connection was closed")),
-            read => Ok(read.is_some()),
+            Some(_) => Ok(true),
         }
     }
-}
 
-/// `None` if it would block.
-fn ready<T>(result: io::Result<T>) -> Result<Option<T>> {
-    match result {
-        Ok(value) => Ok(Some(value)),
-        Err(e) if e.kind() == io::ErrorKind::WouldBlock => Ok(None),
-        Err(e) => Err(unreachable(e)),
+    fn socket(&self) -> &Socket {
+        &self.channel.get_ref().socket.0
     }
-}
 
-fn unreachable(cause: io::Error) -> Error {
-    let error = match cause.kind() {
-        io::ErrorKind::PermissionDenied => error!(Denied, "access was denied: {cause}"),
-        _ => error!(
-            Unreachable,
-            "cannot reach it: {cause}; is its writer running?"
-        ),
-    };
-    error.caused_by(cause)
-}
+    fn socket_is_unix(&self) -> bool {
+        self.silence.is_none()
+    }
 
-fn no_local_port(to: &SockAddr, cause: io::Error) -> Error {
-    // The kernel gives the same code for both.
-    let or_no_address = if to.is_ipv6() {
-        ", or has no IPv6 address"
-    } else {
-        ""
-    };
-    error!(
-        Unreachable,
-        "cannot connect: this machine has run out of local ports{or_no_address} ({cause}); \
-         open fewer connections, or widen net.ipv4.ip_local_port_range"
-    )
-    .caused_by(cause)
+    fn tls(&self) -> Option<&Session> {
+        self.channel.get_ref().tls.as_ref()
+    }
 }
 
 impl Read for Stream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.allowance == 0 {
+        let Some(turn) = &mut self.turn else {
+            return self.channel.read(buffer);
+        };
+
+        // The clock is read only before a system call, and a turn always gets some bytes.
+        if self.channel.buffer().is_empty()
+            && turn.bytes_read > 0
+            && (turn.bytes_read >= TURN_BYTES || turn.began.elapsed() >= TURN_TIME)
+        {
+            turn.was_cut = true;
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        self.channel
-            .read(buffer)
-            .inspect(|count| self.allowance = self.allowance.saturating_sub(*count))
+
+        let count = self.channel.read(buffer)?;
+        turn.bytes_read += count;
+        Ok(count)
     }
 }
 
@@ -314,29 +248,112 @@ impl Write for Stream {
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let channel = self.channel.get_mut();
-        #[cfg(feature = "tls")]
-        if let Some(tls) = &mut channel.tls {
-            return tls.write(&mut channel.raw, slices);
-        }
-        channel.raw.write_vectored(slices)
+        let Channel { socket, tls } = self.channel.get_mut();
+        let count = match tls {
+            Some(tls) => tls.write(socket, slices)?,
+            None => socket.write_vectored(slices)?,
+        };
+        self.bytes_written += count as u64;
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        #[cfg(feature = "tls")]
-        if let Channel {
-            raw,
-            tls: Some(tls),
-        } = self.channel.get_mut()
-        {
-            return tls.flush(raw);
+        let Channel { socket, tls } = self.channel.get_mut();
+        match tls {
+            Some(tls) => tls.flush(socket),
+            None => Ok(()),
         }
-        Ok(())
     }
 }
 
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.get_ref().raw.0.as_fd()
+        self.socket().as_fd()
     }
+}
+
+/// The bytes below the read buffer.
+struct Channel {
+    socket: QuietSocket,
+    tls: Option<Session>,
+}
+
+impl Read for Channel {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match &mut self.tls {
+            Some(tls) => tls.read(&mut self.socket, buffer),
+            None => self.socket.read(buffer),
+        }
+    }
+}
+
+/// A socket whose writes raise no SIGPIPE.
+struct QuietSocket(Socket);
+
+impl Read for QuietSocket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl Write for QuietSocket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.0.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// `None` if it would block.
+fn ready<T>(result: io::Result<T>) -> Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(e) if e.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        Err(e) => Err(cannot_reach(e)),
+    }
+}
+
+fn cannot_connect(to: &SockAddr, cause: io::Error) -> Error {
+    let error = match cause.raw_os_error() {
+        Some(libc::EAGAIN) if to.is_unix() => error!(
+            Busy,
+            "its queue of new connections is full; its writer may be stopped or overloaded"
+        ),
+        Some(libc::EAGAIN | libc::EADDRNOTAVAIL) => {
+            // The kernel gives the same code for both.
+            let or_no_address = if to.is_ipv6() {
+                ", or has no IPv6 address"
+            } else {
+                ""
+            };
+            error!(
+                Unreachable,
+                "cannot connect: this machine has run out of local ports{or_no_address} ({cause}); \
+                 open fewer connections, or widen net.ipv4.ip_local_port_range"
+            )
+        }
+        _ => return cannot_reach(cause),
+    };
+    error.caused_by(cause)
+}
+
+fn cannot_reach(cause: io::Error) -> Error {
+    let error = match cause.kind() {
+        io::ErrorKind::PermissionDenied => error!(Denied, "access was denied: {cause}"),
+        io::ErrorKind::HostUnreachable | io::ErrorKind::NetworkUnreachable => error!(
+            Unreachable,
+            "cannot reach it: {cause}; check its address, and the routes and firewalls on the way"
+        ),
+        _ => error!(
+            Unreachable,
+            "cannot reach it: {cause}; is its writer running?"
+        ),
+    };
+    error.caused_by(cause)
 }

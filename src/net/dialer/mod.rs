@@ -11,6 +11,7 @@
 //! is over, so a failure is tried again unless it is an answer, such as a refusal.
 
 use std::collections::VecDeque;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
@@ -21,9 +22,10 @@ use socket2::SockAddr;
 
 use super::address::Address;
 use super::credentials::Credentials;
-use super::handshake::{Handshake, Purpose};
+use super::handshake::{ClientHandshake, Purpose};
 use super::lookup::Lookup;
-use super::poller::wait_briefly;
+use super::poller::{BRIEF_WAIT, wait_briefly};
+use super::schedule::CHECK_INTERVAL;
 use super::stream::Stream;
 use crate::error::error;
 use crate::{Error, ErrorKind, Result};
@@ -32,11 +34,14 @@ use crate::{Error, ErrorKind, Result};
 const TRIES_PER_CANDIDATE: u32 = 3;
 /// A caller that stays away for this long is itself to blame for a dropped handshake.
 const IDLE_CALLER_THRESHOLD: Duration = Duration::from_secs(1);
+/// A try that has had no answer for this long makes way for a new one, or for the next candidate.
+/// Left to itself, the kernel would wait twice as long each time, and miss the end of a brief cut.
+const UNANSWERED_TRY_TIME: Duration = Duration::from_secs(2);
 
 /// Opens one connection. It never blocks, unless asked to [`wait`](Self::wait).
 ///
 /// In an event loop, call [`advance`](Self::advance) and then [`watch`](Self::watch): at first, on
-/// each event, and every [`CHECK_INTERVAL`](super::CHECK_INTERVAL) so that silence is noticed.
+/// each event, and every [`CHECK_INTERVAL`] so that silence is noticed.
 /// Its errors do not name the host.
 pub(crate) struct Dialer {
     address: Address,
@@ -45,9 +50,7 @@ pub(crate) struct Dialer {
     peer_timeout: Duration,
     state: State,
     /// What the address led to and has not been given up. The first is the one being tried.
-    candidates: VecDeque<SockAddr>,
-    /// How often the first candidate has failed.
-    failures: u32,
+    candidates: VecDeque<Candidate>,
     last_advanced: Instant,
 }
 
@@ -58,10 +61,31 @@ enum State {
     Connecting(Box<Attempt>),
 }
 
+/// One of the socket addresses that the address leads to.
+struct Candidate {
+    at: SockAddr,
+    failures: u32,
+    /// Since when its machine has answered none of the tries.
+    silent_since: Option<Instant>,
+    /// Keeps the tries apart where a router reports the silence at once.
+    not_before: Option<Instant>,
+}
+
+/// Why a try has ended, which decides what follows it.
+enum Setback {
+    /// Its machine has not been heard from since then. It may only be cut off for a moment.
+    Silent(Instant),
+    /// It answered at first, and has now been silent for a whole timeout.
+    Lost,
+    /// The writer may have dropped the handshake because our caller left it half done.
+    CallerWasIdle,
+    Failed,
+}
+
 /// One try at one candidate.
 struct Attempt {
     stream: Stream,
-    handshake: Handshake,
+    handshake: ClientHandshake,
     began: Instant,
 }
 
@@ -80,13 +104,17 @@ impl Dialer {
             None => State::Unresolved,
         };
         Ok(Self {
-            candidates: address.fixed().into_iter().cloned().collect(),
+            candidates: address
+                .fixed()
+                .cloned()
+                .map(Candidate::new)
+                .into_iter()
+                .collect(),
             address,
             credentials: credentials.clone(),
             purpose,
             peer_timeout,
             state,
-            failures: 0,
             last_advanced: Instant::now(),
         })
     }
@@ -99,7 +127,7 @@ impl Dialer {
     }
 
     pub(crate) fn set_candidates(&mut self, candidates: Vec<SockAddr>) {
-        self.candidates = candidates.into();
+        self.candidates = candidates.into_iter().map(Candidate::new).collect();
         self.state = State::Resolved;
     }
 
@@ -122,22 +150,32 @@ impl Dialer {
                     None => return Ok(None),
                 },
                 State::Resolved => {
+                    if self.is_pausing() {
+                        return Ok(None);
+                    }
                     caller_was_idle = false;
                     match self.connect() {
                         Ok(attempt) => self.state = State::Connecting(Box::new(attempt)),
-                        Err(error) => self.fail(error, 1)?,
+                        Err(error) => {
+                            let setback = Setback::of(&error, Instant::now(), false);
+                            self.recover(error, setback)?;
+                        }
                     }
                 }
-                State::Connecting(attempt) => match attempt.shake_hands(&self.credentials) {
-                    Ok(true) => return Ok(self.take_stream()),
-                    Ok(false) => match attempt.check_answering(self.peer_timeout) {
-                        Ok(()) => return Ok(None),
-                        // It has had a whole timeout, and gets no second one.
-                        Err(error) => self.fail(error, TRIES_PER_CANDIDATE)?,
-                    },
-                    Err(error) if caller_was_idle => self.fail(error, 0)?,
-                    Err(error) => self.fail(error, 1)?,
-                },
+                State::Connecting(attempt) => {
+                    let (error, setback) = match attempt.handshake.advance(&mut attempt.stream) {
+                        Ok(true) => return Ok(self.take_stream()),
+                        Ok(false) => match self.check_attempt() {
+                            Ok(()) => return Ok(None),
+                            Err(ending) => ending,
+                        },
+                        Err(error) => {
+                            let setback = Setback::of(&error, attempt.began, caller_was_idle);
+                            (error, setback)
+                        }
+                    };
+                    self.recover(error, setback)?;
+                }
             }
         }
     }
@@ -173,7 +211,7 @@ impl Dialer {
                 State::Connecting(attempt) => {
                     attempt.stream.wait_briefly(attempt.handshake.has_output());
                 }
-                State::Unresolved | State::Resolved => {}
+                State::Unresolved | State::Resolved => std::thread::sleep(BRIEF_WAIT),
             }
         }
     }
@@ -185,15 +223,50 @@ impl Dialer {
         }
     }
 
+    fn is_pausing(&self) -> bool {
+        let not_before = self.candidates.front().and_then(|next| next.not_before);
+        not_before.is_some_and(|at| Instant::now() < at)
+    }
+
     fn connect(&self) -> Result<Attempt> {
-        let Some(to) = self.candidates.front() else {
+        let Some(candidate) = self.candidates.front() else {
             return Err(error!(Unreachable, "its name has no address"));
         };
+        let secrets = self.credentials.current()?;
+        let tls = if self.address.is_unix() {
+            None
+        } else {
+            secrets.certificates.client_session(self.address.host())?
+        };
+
         Ok(Attempt {
-            stream: Stream::connect(&self.address, to, &self.credentials, self.peer_timeout)?,
-            handshake: Handshake::new(Some(self.purpose))?,
+            stream: Stream::connect(&candidate.at, tls, self.peer_timeout)?,
+            handshake: ClientHandshake::new(secrets, self.purpose)?,
             began: Instant::now(),
         })
+    }
+
+    /// Fails if the try in progress has waited long enough. A writer that is stopped passes, as its
+    /// kernel answers for it.
+    fn check_attempt(&self) -> Result<(), (Error, Setback)> {
+        let State::Connecting(attempt) = &self.state else {
+            return Ok(());
+        };
+        let timeout = self.peer_timeout;
+        if attempt.stream.is_connected() {
+            let answering = attempt.stream.check_answering(timeout);
+            return answering.map_err(|error| (error, Setback::Lost));
+        }
+
+        let earlier_silence = self.candidates.front().and_then(|it| it.silent_since);
+        let silent_since = earlier_silence.unwrap_or(attempt.began);
+        // A long timeout may have been chosen for a slow network.
+        let try_time = UNANSWERED_TRY_TIME.max(timeout / 5);
+        if attempt.began.elapsed() < try_time && silent_since.elapsed() < timeout {
+            return Ok(());
+        }
+        let error = error!(Unreachable, "cannot connect within {timeout:?}");
+        Err((error, Setback::Silent(attempt.began)))
     }
 
     fn take_stream(&mut self) -> Option<Stream> {
@@ -203,41 +276,68 @@ impl Dialer {
         }
     }
 
-    /// Ends a try that uses up `tries` of its candidate's. Gives `error` back if it was the last.
-    fn fail(&mut self, error: Error, tries: u32) -> Result<()> {
+    /// Ends a try, and lines up the next. Gives `error` back if there is none.
+    fn recover(&mut self, error: Error, setback: Setback) -> Result<()> {
         if let Some(stream) = self.take_stream() {
             stream.shut_down();
         }
 
-        self.failures += tries;
-        if self.failures >= TRIES_PER_CANDIDATE {
-            self.candidates.pop_front();
-            self.failures = 0;
+        // Any other kind is an answer, which stands.
+        if error.kind() != ErrorKind::Unreachable {
+            return Err(error);
+        }
+        let Some(mut candidate) = self.candidates.pop_front() else {
+            return Err(error);
+        };
+
+        let earlier_silence = candidate.silent_since.take();
+        match setback {
+            Setback::Silent(began) => {
+                let since = earlier_silence.unwrap_or(began);
+                if since.elapsed() < self.peer_timeout {
+                    candidate.silent_since = Some(since);
+                    candidate.not_before = Some(began + CHECK_INTERVAL);
+                    self.candidates.push_back(candidate);
+                }
+            }
+            Setback::Lost => {}
+            Setback::CallerWasIdle => self.candidates.push_front(candidate),
+            Setback::Failed => {
+                candidate.failures += 1;
+                if candidate.failures < TRIES_PER_CANDIDATE {
+                    self.candidates.push_front(candidate);
+                }
+            }
         }
 
-        // Any other kind is an answer, which stands.
-        if error.kind() == ErrorKind::Unreachable && !self.candidates.is_empty() {
-            Ok(())
-        } else {
-            Err(error)
+        if self.candidates.is_empty() {
+            return Err(error);
+        }
+        Ok(())
+    }
+}
+
+impl Candidate {
+    fn new(at: SockAddr) -> Self {
+        Self {
+            at,
+            failures: 0,
+            silent_since: None,
+            not_before: None,
         }
     }
 }
 
-impl Attempt {
-    /// True once the writer has let us in.
-    fn shake_hands(&mut self, credentials: &Credentials) -> Result<bool> {
-        self.handshake.drive_client(&mut self.stream, credentials)
-    }
-
-    /// A writer that is stopped passes this, as its kernel answers for it.
-    fn check_answering(&self, timeout: Duration) -> Result<()> {
-        if self.began.elapsed() < timeout {
-            Ok(())
-        } else if self.stream.is_connected() {
-            self.stream.check_answering(timeout)
-        } else {
-            Err(error!(Unreachable, "cannot connect within {timeout:?}"))
+impl Setback {
+    /// What `error` means for a try that `began` then.
+    fn of(error: &Error, began: Instant, caller_was_idle: bool) -> Self {
+        let cause = std::error::Error::source(error).and_then(|it| it.downcast_ref::<io::Error>());
+        match cause.map(io::Error::kind) {
+            // The first is how a router, or this kernel, says that the machine did not answer it.
+            Some(io::ErrorKind::HostUnreachable | io::ErrorKind::TimedOut) => Self::Silent(began),
+            Some(io::ErrorKind::ConnectionRefused) => Self::Failed,
+            _ if caller_was_idle => Self::CallerWasIdle,
+            _ => Self::Failed,
         }
     }
 }

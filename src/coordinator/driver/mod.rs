@@ -1,0 +1,348 @@
+//! Who moves the coordinator's state machine, and when.
+//!
+//! Every call takes the lock, acts, and writes what it can to the sockets itself, so a dispatch
+//! costs no hand-off. If another call is waiting for the lock, it leaves the writing to that one,
+//! so that their messages share system calls. One thread at a time waits for events, without the
+//! lock: the coordinator's own, or if there is none, whichever caller is waiting anyway.
+
+#[cfg(not(feature = "net"))]
+mod no_sockets;
+#[cfg(test)]
+mod tests;
+mod wakers;
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::task::{Poll, Waker};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::dispatcher::{Dispatcher, QueryId};
+#[cfg(feature = "net")]
+use super::sockets::{SocketOptions, Sockets};
+#[cfg(feature = "net")]
+use crate::net::{Address, Poller};
+use crate::sys::sync::unpoisoned;
+use crate::{Deadline, Error, Result};
+#[cfg(not(feature = "net"))]
+use no_sockets::{Poller, Sockets};
+use wakers::{CallerWaker, TransportWaker};
+
+/// The longest wait for events. A new deadline therefore need not interrupt it: a caller that
+/// blocks keeps its own time, and one that awaits is late by no more than this.
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
+/// How soon a waiting caller looks whether the one that was serving the sockets has left.
+const HANDOVER: Duration = Duration::from_millis(2);
+/// The most calls that share a write. Under steady contention nobody would be the last.
+const MAX_CALLS_PER_FLUSH: u32 = 32;
+
+pub(super) struct DriverOptions {
+    pub(super) threadless: bool,
+    pub(super) compress: bool,
+    #[cfg(feature = "net")]
+    pub(super) sockets: SocketOptions,
+}
+
+pub(super) struct Driver {
+    pub(super) origin: u64,
+    pub(super) threadless: bool,
+    state: Mutex<State>,
+    /// How many calls are on their way to `state`'s lock.
+    ///
+    /// Relaxed: a call counts itself out under the lock. So if the holder sees it counted, it has
+    /// yet to get the lock, and will find what the holder leaves. A count seen late costs a write.
+    arriving: AtomicUsize,
+    poller: Arc<Mutex<Poller>>,
+    /// The poller's descriptor, which can be lent while a thread waits on it.
+    #[cfg(feature = "net")]
+    registry: Arc<mio::Registry>,
+    waker: Arc<TransportWaker>,
+}
+
+struct State {
+    dispatcher: Dispatcher,
+    sockets: Sockets,
+    /// How many calls in a row have left their output to the next.
+    unflushed_calls: u32,
+    /// Whether sockets have been served since the last [`Driver::turn`], by some other call. An
+    /// engine that polls the descriptor has then missed those events.
+    has_unseen_events: bool,
+}
+
+impl Driver {
+    pub(super) fn start(options: DriverOptions) -> Result<Arc<Self>> {
+        let (poller, interrupt) = Poller::new()?;
+        let waker = Arc::new(TransportWaker::new(interrupt)?);
+        #[cfg(feature = "net")]
+        let registry = Arc::new(poller.share_registry()?);
+
+        let origin = crate::sys::random()?.max(1);
+        let state = State {
+            dispatcher: Dispatcher::new(origin, options.compress, Arc::clone(&waker).into()),
+            #[cfg(feature = "net")]
+            sockets: Sockets::new(Arc::clone(&registry), options.sockets),
+            #[cfg(not(feature = "net"))]
+            sockets: Sockets,
+            unflushed_calls: 0,
+            has_unseen_events: false,
+        };
+        let driver = Arc::new(Self {
+            origin,
+            threadless: options.threadless,
+            state: Mutex::new(state),
+            arriving: AtomicUsize::new(0),
+            poller: Arc::new(Mutex::new(poller)),
+            #[cfg(feature = "net")]
+            registry,
+            waker,
+        });
+
+        if !driver.threadless {
+            let weak = Arc::downgrade(&driver);
+            let poller = Arc::clone(&driver.poller);
+            thread::Builder::new()
+                .name("plancast".into())
+                .spawn(move || run_thread(&weak, &poller))
+                .map_err(|e| Error::os("start the coordinator's thread", e))?;
+        }
+        Ok(driver)
+    }
+
+    /// Acts on the state machine, and then on whatever that has led to.
+    pub(super) fn with<R>(&self, act: impl FnOnce(&mut Dispatcher) -> R) -> Result<R> {
+        self.with_state(|state| act(&mut state.dispatcher))
+    }
+
+    pub(super) fn set_link_waker(&self, waker: Waker) {
+        self.waker.set_link_waker(waker);
+    }
+
+    /// The longest that an engine's own loop may wait before it calls [`turn`](Self::turn).
+    pub(super) fn timeout(&self) -> Result<Duration> {
+        self.with_state(|state| {
+            if state.has_unseen_events {
+                Duration::ZERO
+            } else {
+                state.timeout()
+            }
+        })
+    }
+
+    /// Has a threadless coordinator notice what happened while its caller was away, such as a
+    /// writer's restart. It waits for nothing, not even a name server.
+    pub(super) fn catch_up(&self) -> Result<()> {
+        if self.threadless {
+            self.serve_sockets(Duration::ZERO.into())?;
+        }
+        Ok(())
+    }
+
+    /// The engine's step of a threadless coordinator.
+    pub(super) fn turn(&self, deadline: Deadline) -> Result<()> {
+        self.make_progress(deadline)?;
+        self.with_state(|state| state.has_unseen_events = false)
+    }
+
+    /// Blocks until `poll` is ready, or gives `None` at `deadline`. Changes to `query` wake it;
+    /// without one, it looks again at short intervals.
+    pub(super) fn block_on<T>(
+        &self,
+        query: Option<QueryId>,
+        deadline: Deadline,
+        mut poll: impl FnMut(&mut Dispatcher) -> Poll<T>,
+    ) -> Result<Option<T>> {
+        let waker = if self.threadless {
+            CallerWaker::for_this_thread(Some(self.waker.poller().clone()))
+        } else {
+            CallerWaker::for_this_thread(None)
+        };
+
+        let mut is_last_look = false;
+        loop {
+            let (polled, until_next_look) = self.with_state(|state| {
+                let polled = poll(&mut state.dispatcher);
+                let Some(query) = query else {
+                    return (polled, HANDOVER);
+                };
+                if polled.is_pending() && !is_last_look {
+                    state.dispatcher.watch(query, &waker);
+                } else {
+                    state.dispatcher.unwatch(query, &waker);
+                }
+                (polled, state.until_next_timer())
+            })?;
+            match polled {
+                Poll::Ready(value) => return Ok(Some(value)),
+                Poll::Pending if is_last_look => return Ok(None),
+                Poll::Pending => {}
+            }
+
+            let longest = deadline.slice(until_next_look).unwrap_or_default();
+            if self.threadless {
+                self.make_progress(longest.into())?;
+            } else {
+                thread::park_timeout(longest);
+            }
+            is_last_look = deadline.remaining() == Some(Duration::ZERO);
+        }
+    }
+
+    fn with_state<R>(&self, act: impl FnOnce(&mut State) -> R) -> Result<R> {
+        self.waker.fork().check()?;
+        self.arriving.fetch_add(1, Relaxed);
+        let mut state = unpoisoned(self.state.lock());
+        self.arriving.fetch_sub(1, Relaxed);
+
+        let had_unfinished = state.sockets.has_unfinished();
+        state.dispatcher.tick();
+        let result = act(&mut state);
+
+        let is_last = self.arriving.load(Relaxed) == 0;
+        let mut links_have_output = false;
+        state.unflushed_calls += 1;
+        if is_last || state.unflushed_calls >= MAX_CALLS_PER_FLUSH {
+            links_have_output = state.flush();
+        }
+
+        // Wakers may be the engine's, which must not run under the lock.
+        let wakers = state.dispatcher.take_wakers();
+        let has_unfinished = state.sockets.has_unfinished();
+        drop(state);
+        for waker in wakers {
+            waker.wake();
+        }
+        if has_unfinished && !had_unfinished {
+            self.waker.poller().wake_by_ref();
+        }
+        if links_have_output {
+            self.waker.wake_links();
+        }
+        Ok(result)
+    }
+
+    /// Does once what the coordinator's thread would, for a caller that is prepared to wait.
+    fn make_progress(&self, deadline: Deadline) -> Result<()> {
+        // A lookup can fail queries, which the caller must see before it waits any longer.
+        #[cfg(feature = "net")]
+        if self.look_up_one_name()? {
+            return self.serve_sockets(Duration::ZERO.into());
+        }
+        self.serve_sockets(deadline)
+    }
+
+    /// Waits for events once and deals with them, unless another caller is doing that.
+    fn serve_sockets(&self, deadline: Deadline) -> Result<()> {
+        let timeout = self.with_state(|state| state.timeout())?;
+        let longest = deadline.slice(timeout).unwrap_or_default();
+        let Some(mut poller) = try_lock(&self.poller) else {
+            thread::park_timeout(longest.min(HANDOVER));
+            return Ok(());
+        };
+
+        poller.wait(longest)?;
+        self.process(&poller)?;
+        Ok(())
+    }
+
+    /// Deals with what the last wait found, and returns how long the next may be.
+    fn process(&self, poller: &Poller) -> Result<Duration> {
+        self.with_state(|state| {
+            let served_any = state.sockets.process(&mut state.dispatcher, poller);
+            state.has_unseen_events |= served_any && self.threadless;
+            state.timeout()
+        })
+    }
+}
+
+#[cfg(feature = "net")]
+impl Driver {
+    pub(super) fn add_socket(&self, address: Address) -> Result<crate::Host> {
+        self.with_state(|state| state.sockets.add(&mut state.dispatcher, address))?
+    }
+
+    pub(super) fn descriptor(&self) -> std::os::fd::BorrowedFd<'_> {
+        std::os::fd::AsFd::as_fd(&*self.registry)
+    }
+
+    /// Where no thread may be started, the caller waits for the resolver. It holds neither lock, so
+    /// other callers carry on. Returns whether there was a name.
+    fn look_up_one_name(&self) -> Result<bool> {
+        let Some((host, address)) = self.with_state(|state| state.sockets.take_lookup())? else {
+            return Ok(false);
+        };
+        let answer = address.resolve();
+        self.with_state(|state| {
+            let dispatcher = &mut state.dispatcher;
+            state.sockets.finish_lookup(dispatcher, host, answer);
+        })?;
+        Ok(true)
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if !self.waker.fork().inherited() {
+            unpoisoned(self.state.get_mut()).sockets.close();
+            self.waker.poller().wake_by_ref();
+        }
+    }
+}
+
+impl State {
+    /// Writes what the sockets have waiting. Returns whether a link has something new too.
+    fn flush(&mut self) -> bool {
+        self.unflushed_calls = 0;
+        let mut links_have_output = false;
+
+        // A failed write ends queries, which has other hosts told in turn.
+        loop {
+            self.dispatcher.tick();
+            let mut hosts = self.dispatcher.take_stirred().peekable();
+            if hosts.peek().is_none() {
+                return links_have_output;
+            }
+            for host in hosts {
+                if self.sockets.contains(host) {
+                    self.sockets.flush(&mut self.dispatcher, host);
+                } else {
+                    links_have_output = true;
+                }
+            }
+        }
+    }
+
+    fn until_next_timer(&self) -> Duration {
+        let Some(due) = self.dispatcher.next_timer() else {
+            return LONGEST_WAIT;
+        };
+        let until_due = due.saturating_duration_since(Instant::now());
+        until_due.min(LONGEST_WAIT)
+    }
+
+    /// The longest that the wait for events may be.
+    fn timeout(&self) -> Duration {
+        self.until_next_timer().min(self.sockets.timeout())
+    }
+}
+
+/// The coordinator's thread. It holds the driver only between waits, so that dropping the last
+/// handle ends it.
+fn run_thread(driver: &Weak<Driver>, poller: &Mutex<Poller>) -> Result<()> {
+    let mut poller = unpoisoned(poller.lock());
+    let mut timeout = LONGEST_WAIT;
+    loop {
+        poller.wait(timeout)?;
+        let Some(driver) = driver.upgrade() else {
+            return Ok(());
+        };
+        timeout = driver.process(&poller)?;
+    }
+}
+
+fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
+}
