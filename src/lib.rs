@@ -109,7 +109,7 @@ pub use host::{Peer, Service, ServiceBuilder, ServiceStats};
 #[cfg(feature = "net")]
 pub use host::{Server, ServerBuilder, ServerHandle};
 #[cfg(feature = "net")]
-pub use mailbox::Fetcher;
+pub use mailbox::{Batch, Fetcher, StageBatches};
 #[cfg(feature = "dispatch")]
 pub use mailbox::{Batches, Output, Partition, StageInput};
 #[cfg(feature = "net")]

@@ -63,7 +63,7 @@ mod dispatch {
     );
     shareable!(GroupTiming, Host, Outcome, Outcomes, Round);
     shareable!(Peer, Service, ServiceBuilder, ServiceStats);
-    shareable!(Output, Partition);
+    shareable!(Output, Partition, StageInput);
     movable!(Batches);
 }
 
@@ -72,4 +72,6 @@ mod net {
     use super::*;
 
     shareable!(Credentials, Fetcher, Server, ServerBuilder, ServerHandle);
+    shareable!(Batch);
+    movable!(StageBatches);
 }

@@ -6,15 +6,23 @@ use std::sync::Arc;
 use super::context::TaskContext;
 use crate::{Error, Result};
 
-/// Replaces the vector with the next batch, or returns false at the end. It is not called again
+#[derive(Default)]
+pub(super) struct BatchBuffer {
+    pub(super) bytes: Vec<u8>,
+    /// Its mailbox's place in the catalog. Only a source of several mailboxes sets it.
+    #[cfg(feature = "net")]
+    pub(super) mailbox: usize,
+}
+
+/// Replaces the buffer with the next batch, or returns false at the end. It is not called again
 /// after that, or after a failure.
-pub(super) type BatchSource = Box<dyn FnMut(&mut Vec<u8>) -> Result<bool> + Send>;
+pub(super) type BatchSource = Box<dyn FnMut(&mut BatchBuffer) -> Result<bool> + Send>;
 
 /// A partition's batches, in the order that they were written.
 pub struct Batches {
     context: Arc<TaskContext>,
     state: State,
-    batch: Vec<u8>,
+    batch: BatchBuffer,
 }
 
 enum State {
@@ -30,7 +38,7 @@ impl Batches {
         Self {
             context: Arc::clone(context),
             state: source.map_or(State::Ended, State::Reading),
-            batch: Vec::new(),
+            batch: BatchBuffer::default(),
         }
     }
 
@@ -40,6 +48,10 @@ impl Batches {
     /// `Damaged` for a truncated or altered file; `WrongVersion`; `Unreachable` if its host is lost;
     /// `InvalidInput` once the task has ended; those of [`Task::check`](crate::Task::check).
     pub fn next_batch(&mut self) -> Result<Option<&[u8]>> {
+        Ok(self.next_buffer()?.map(|batch| &batch.bytes[..]))
+    }
+
+    pub(super) fn next_buffer(&mut self) -> Result<Option<&BatchBuffer>> {
         self.context.check()?;
         let source = match &mut self.state {
             State::Reading(source) => source,
@@ -51,7 +63,7 @@ impl Batches {
             Ok(true) => Ok(Some(&self.batch)),
             Ok(false) => {
                 self.state = State::Ended;
-                self.batch = Vec::new();
+                self.batch = BatchBuffer::default();
                 Ok(None)
             }
             Err(error) => {

@@ -40,6 +40,10 @@ impl Mailbox {
         }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.size() == Piece::EMPTY_V1_LEN
+    }
+
     /// Its pieces in the order of reading. Format 1 has none.
     pub(super) fn pieces(&self) -> impl Iterator<Item = Piece> + use<> {
         let pieces = match self.stored {

@@ -4,18 +4,19 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::{fmt, iter, mem};
 
 use super::batches::{BatchSource, Batches};
-use super::catalog::Stored;
-use super::handle::Handle;
-use super::input::Partition;
-use super::remote::{Download, Stop};
-use super::v1::PartitionReader;
+use super::gather::Gather;
+use super::input::{Partition, SharedInput, StageInput};
+use super::opener::Opener;
+use super::remote::Stop;
 use crate::Result;
-use crate::error::error;
 use crate::lookahead::{Lookahead, Spawner};
 use crate::net::Credentials;
 use crate::sys::sync::unpoisoned;
 
-/// Opens partitions wherever they are.
+/// Reads mailboxes wherever they are.
+///
+/// A process keeps one connection to each writer for all its fetchers that have equal credentials,
+/// so making a fetcher is cheap.
 ///
 /// ```
 /// use plancast::{Credentials, Fetcher, lookahead::Pool};
@@ -52,7 +53,7 @@ use crate::sys::sync::unpoisoned;
 #[derive(Clone)]
 #[must_use]
 pub struct Fetcher {
-    credentials: Arc<Credentials>,
+    credentials: Credentials,
     spawner: Option<Arc<Mutex<dyn Spawner>>>,
 }
 
@@ -60,7 +61,7 @@ impl Fetcher {
     /// Takes credentials that the writers accept, as a coordinator does.
     pub fn new(credentials: Credentials) -> Self {
         Self {
-            credentials: Arc::new(credentials),
+            credentials,
             spawner: None,
         }
     }
@@ -74,44 +75,80 @@ impl Fetcher {
         }
     }
 
-    /// Reads a partition: its file if it is local, and otherwise a stream from its host's writer, at
-    /// the address under which the coordinator knows that host.
+    /// Reads a partition: from its file if it is local, and otherwise from its host's writer, at the
+    /// address under which the coordinator knows that host.
+    ///
+    /// That writer is also asked for the beginnings of the task's next partitions there, so small
+    /// ones take no round trip of their own. An empty one takes no I/O at all.
     ///
     /// # Errors
     /// `Unreachable` or `Denied` for its host; `NotFound` or `Damaged` for its file; those of
     /// [`Task::check`](crate::Task::check), which end every wait here. `InvalidInput` if the host
     /// is on TCP and there are no credentials, or is a [`Link`](crate::Link) not named by an address.
     pub fn open(&self, partition: &Partition) -> Result<Batches> {
-        if partition.is_local() {
-            return partition.open_local();
-        }
-
         let context = &partition.input.context;
         context.check()?;
-        let Some(mailbox) = partition.mailbox() else {
+        let Some(position) = partition.position else {
             return Ok(Batches::new(context, None));
         };
 
-        let Stored::V1 { len } = mailbox.stored else {
-            return Err(error!(Unsupported, "{} has format 2", mailbox.id));
+        let opener = Opener::new(&partition.input, &self.credentials);
+        let opened = opener
+            .open(position)
+            .map_err(|error| context.explain(error))?;
+        let source = if opened.may_wait {
+            self.one_ahead(opened.source, opener.stop)
+        } else {
+            opened.source
         };
-        let (id, host) = (mailbox.id, mailbox.host);
-        let address = context.locations.addresses.get(host as usize);
-        let address = address.ok_or_else(|| error!(Damaged, "{id} is on an unknown host"))?;
+        Ok(Batches::new(context, Some(source)))
+    }
 
-        let stop = Stop::new(context);
-        let handle = Handle { id, host, len };
-        let download = Download::open(
-            address,
-            &self.credentials,
-            mailbox.ticket,
-            handle,
-            stop.clone(),
-        )
-        .map_err(|error| context.explain(error.on_host(address)))?;
-        let mut reader = PartitionReader::new(download, id, mailbox.ticket, len);
-        let source = Box::new(move |batch: &mut _| reader.next(batch));
-        Ok(Batches::new(context, Some(self.one_ahead(source, stop))))
+    /// Reads all of a task's input from one stage, from up to 16 hosts at once.
+    ///
+    /// A partition's batches keep their order, but those of different partitions are interleaved as
+    /// they arrive. About 12 MiB at most are asked for ahead, however large the input is.
+    ///
+    /// ```
+    /// # use plancast::{Credentials, Edge, Fetcher, Plan, Round};
+    /// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
+    /// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+    /// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
+    /// # let (mut inbox, mut plan) = (store.inbox(0)?, Plan::builder());
+    /// # let (scan, join) = (plan.stage("scan nations")?, plan.stage("join")?);
+    /// # plan.edge(scan, join, Edge::Materialized);
+    /// # let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [0]).place(join, host, [0]);
+    /// # let query = coordinator.dispatch(&plan.build()?, round.staged(), patience)?;
+    /// # let fetcher = Fetcher::new(Credentials::new());
+    /// let producer = inbox.next(patience)?;
+    /// let mut output = producer.output(join)?;
+    /// output.broadcast(b"25 nations")?;
+    /// output.commit()?;
+    /// producer.succeed(b"")?;
+    ///
+    /// let consumer = inbox.next(patience)?;
+    /// let mut batches = fetcher.read(&consumer.input(scan)?)?;
+    /// while let Some(batch) = batches.next_batch()? {
+    ///     assert_eq!((batch.producer, batch.bytes), (0, &b"25 nations"[..]));
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`Task::check`](crate::Task::check). It does no I/O, so any others come with the
+    /// batches.
+    pub fn read(&self, input: &StageInput) -> Result<StageBatches> {
+        let input = &input.0;
+        input.context.check()?;
+
+        let opener = Opener::new(input, &self.credentials);
+        let stop = opener.stop.clone();
+        let mut gather = Gather::new(opener);
+        let source = self.one_ahead(Box::new(move |batch| gather.next(batch)), stop);
+        Ok(StageBatches {
+            batches: Batches::new(&input.context, Some(source)),
+            input: Arc::clone(input),
+        })
     }
 
     /// Makes `source` run one batch ahead, if there is a spawner.
@@ -149,5 +186,47 @@ impl Fetcher {
 impl fmt::Debug for Fetcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Fetcher").finish_non_exhaustive()
+    }
+}
+
+/// All the batches of a task's input from one stage. [`Fetcher::read`] has an example.
+pub struct StageBatches {
+    batches: Batches,
+    input: Arc<SharedInput>,
+}
+
+/// One batch, and where it comes from.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Batch<'a> {
+    /// Its [producer's index](Partition::producer).
+    pub producer: u32,
+    /// Its [partition's number](Partition::number).
+    pub partition: u32,
+    /// What the producer wrote.
+    pub bytes: &'a [u8],
+}
+
+impl StageBatches {
+    /// The next batch, after verifying its checksum, or `None` once all have been read.
+    ///
+    /// # Errors
+    /// Those of [`Fetcher::open`] and of [`Batches::next_batch`].
+    pub fn next_batch(&mut self) -> Result<Option<Batch<'_>>> {
+        let Some(buffer) = self.batches.next_buffer()? else {
+            return Ok(None);
+        };
+        let id = self.input.catalog.mailboxes[buffer.mailbox].id;
+        Ok(Some(Batch {
+            producer: id.producer,
+            partition: id.partition,
+            bytes: &buffer.bytes,
+        }))
+    }
+}
+
+impl fmt::Debug for StageBatches {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StageBatches").finish_non_exhaustive()
     }
 }

@@ -92,7 +92,7 @@ pub(super) fn frame(len: u32, checksum: u64) -> Frame {
 /// batch takes one read for its frame and one straight into the caller's vector.
 #[derive(Debug)]
 pub(super) struct FrameReader<R> {
-    source: R,
+    pub(super) source: R,
     pub(super) id: PartitionId,
     pub(super) chain: Chain,
     len: u64,

@@ -23,6 +23,8 @@ pub struct StageInput(pub(super) Arc<SharedInput>);
 pub(super) struct SharedInput {
     pub(super) context: Arc<TaskContext>,
     pub(super) catalog: Catalog,
+    #[cfg(feature = "net")]
+    pub(super) prefetch: super::remote::Prefetch,
 }
 
 impl StageInput {
@@ -30,6 +32,8 @@ impl StageInput {
         Self(Arc::new(SharedInput {
             context: Arc::clone(context),
             catalog,
+            #[cfg(feature = "net")]
+            prefetch: Default::default(),
         }))
     }
 
@@ -38,7 +42,7 @@ impl StageInput {
     pub fn partitions(&self) -> impl Iterator<Item = Partition> {
         let mailboxes = self.0.catalog.mailboxes.iter().enumerate();
         mailboxes
-            .filter(|(_, mailbox)| mailbox.size() > Piece::EMPTY_V1_LEN)
+            .filter(|(_, mailbox)| !mailbox.is_empty())
             .map(|(position, mailbox)| Partition {
                 input: Arc::clone(&self.0),
                 producer: mailbox.id.producer,

@@ -32,7 +32,7 @@ fn open_v1(context: &TaskContext, mailbox: &Mailbox, len: u64) -> Result<BatchSo
     check_len(id, len, found.len())?;
 
     let mut reader = PartitionReader::new(BufReader::new(file), id, ticket, len);
-    Ok(Box::new(move |batch| reader.next(batch)))
+    Ok(Box::new(move |batch| reader.next(&mut batch.bytes)))
 }
 
 fn open_v2(context: &Arc<TaskContext>, mailbox: &Mailbox) -> Result<BatchSource> {
@@ -53,13 +53,7 @@ fn open_v2(context: &Arc<TaskContext>, mailbox: &Mailbox) -> Result<BatchSource>
     }
 
     Ok(Box::new(move |batch| {
-        while let Some(reader) = readers.front_mut() {
-            if reader.next(batch)? {
-                return Ok(true);
-            }
-            readers.pop_front();
-        }
-        Ok(false)
+        PieceReader::next_of(&mut readers, &mut batch.bytes)
     }))
 }
 

@@ -35,28 +35,34 @@ mod context;
 mod exchange;
 #[cfg(feature = "net")]
 mod fetcher;
+#[cfg(feature = "net")]
+mod gather;
 mod input;
 mod ledger;
 mod local;
+#[cfg(feature = "net")]
+mod opener;
 mod output;
 #[cfg(feature = "net")]
 mod remote;
 
 #[cfg(test)]
 mod testing;
+#[cfg(all(test, feature = "net"))]
+mod tests;
 
 pub use batches::Batches;
 pub(crate) use catalog::SourceTable;
 pub(crate) use context::Watch;
 pub(crate) use exchange::{Exchange, InputRecords, not_staged};
 #[cfg(feature = "net")]
-pub use fetcher::Fetcher;
+pub use fetcher::{Batch, Fetcher, StageBatches};
 pub(crate) use handle::{Handle, Locations};
 pub(crate) use id::PartitionId;
 pub use input::{Partition, StageInput};
 pub use output::Output;
 pub(crate) use spool::Spool;
 #[cfg(feature = "net")]
-pub(crate) use upload::Upload;
+pub(crate) use upload::{Upload, UploadState};
 #[cfg(fuzzing)]
 pub(crate) use v1::PartitionReader;

@@ -3,18 +3,84 @@
 //! A ticket is random and reaches only its query's own workers, so nobody can name another query's
 //! mailboxes. Their bytes travel as they are stored, and the consumer checks them.
 //!
-//! In format 1 a connection carries one request, and the partition's whole stream in reply.
+//! In format 1 a connection carries one request, and the partition's whole stream in reply. In
+//! format 2 it opens with [`GREETING`], and then carries any number of [`ReadRequest`]s, each of
+//! which gets one reply, in order.
+
+use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
 use super::handle::Handle;
-use crate::error::prefix;
-use crate::{Error, ErrorKind};
+use super::id::OutputId;
+use crate::error::{error, prefix};
+use crate::{Error, ErrorKind, Result};
 
 /// The length of what a consumer sends first.
 pub(super) const OPENING_BYTES: usize = 8 + Handle::BYTES;
 pub(super) const REPLY_HEADER_BYTES: usize = 4 + 8;
 pub(super) const MAX_MESSAGE_BYTES: usize = 4096;
+
+/// As a request of format 1, this would name a stage that no plan can have.
+pub(super) const GREETING: [u8; OPENING_BYTES] = {
+    let mut greeting = [0xff; OPENING_BYTES];
+    let (start, _) = greeting.split_at_mut(12);
+    start.copy_from_slice(b"PLANMBOX\x02\0\0\0");
+    greeting
+};
+
+/// The most that one read may ask for, and so the most that a writer holds for it.
+pub(super) const MAX_READ_BYTES: u32 = 128 << 10;
+/// A writer closes a connection of format 2 on which nothing has moved for this long.
+pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Asks for some bytes of one piece.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ReadRequest {
+    pub(super) ticket: u64,
+    pub(super) output: OutputId,
+    pub(super) len: u32,
+    pub(super) locator: u64,
+    /// Where they start in the piece.
+    pub(super) position: u64,
+}
+
+impl ReadRequest {
+    pub(super) const BYTES: usize = 40;
+
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        out.put_u64_le(self.ticket);
+        out.put_u32_le(self.output.from);
+        out.put_u32_le(self.output.producer);
+        out.put_u32_le(self.output.to);
+        out.put_u32_le(self.len);
+        out.put_u64_le(self.locator);
+        out.put_u64_le(self.position);
+    }
+
+    /// `bytes` are [`Self::BYTES`] long.
+    pub(super) fn decode(mut bytes: &[u8]) -> Result<Self> {
+        let request = Self {
+            ticket: bytes.get_u64_le(),
+            output: OutputId {
+                from: bytes.get_u32_le(),
+                producer: bytes.get_u32_le(),
+                to: bytes.get_u32_le(),
+            },
+            len: bytes.get_u32_le(),
+            locator: bytes.get_u64_le(),
+            position: bytes.get_u64_le(),
+        };
+        if !(1..=MAX_READ_BYTES).contains(&request.len) {
+            return Err(error!(
+                Protocol,
+                "the consumer asked for {} bytes at once, and not 1 to {MAX_READ_BYTES}",
+                request.len
+            ));
+        }
+        Ok(request)
+    }
+}
 
 /// Asks for a partition's stream of format 1.
 pub(super) fn encode_stream_request(ticket: u64, handle: &Handle) -> Vec<u8> {

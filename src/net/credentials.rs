@@ -203,6 +203,33 @@ impl Credentials {
     }
 }
 
+/// What a client's credentials held at one moment. Equal ones may share a connection.
+#[derive(Clone)]
+pub(crate) struct ClientSecrets(Arc<Secrets>);
+
+impl ClientSecrets {
+    pub(crate) fn of(credentials: &Credentials) -> Result<Self> {
+        credentials.current().map(Self)
+    }
+
+    /// Credentials that no reload changes.
+    pub(crate) fn to_credentials(&self) -> Credentials {
+        Credentials {
+            secrets: Arc::new(Mutex::new(Arc::clone(&self.0))),
+            allow_plaintext: false,
+        }
+    }
+}
+
+impl PartialEq for ClientSecrets {
+    fn eq(&self, Self(other): &Self) -> bool {
+        Arc::ptr_eq(&self.0, other)
+            || (self.0.accepted_keys().eq(other.accepted_keys())
+                && self.0.own_key() == other.own_key()
+                && self.0.certificates.has_same_content(&other.certificates))
+    }
+}
+
 fn unauthenticated(address: &Address) -> Error {
     error!(
         InvalidInput,

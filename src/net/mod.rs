@@ -19,6 +19,7 @@ pub(crate) mod stream;
 mod tls;
 
 pub(crate) use address::Address;
+pub(crate) use credentials::ClientSecrets;
 pub use credentials::Credentials;
 pub(crate) use dialer::Dialer;
 pub(crate) use handshake::{Purpose, ServerHandshake};

@@ -16,6 +16,10 @@ impl Certificates {
         false
     }
 
+    pub(super) fn has_same_content(&self, _: &Self) -> bool {
+        true
+    }
+
     pub(super) fn reread(&self) -> Result<Self> {
         Ok(Self {})
     }

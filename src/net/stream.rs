@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use rustix::event::PollFlags;
+use rustix::event::{PollFd, PollFlags};
 use socket2::{SockAddr, Socket, Type};
 
 use super::poller::wait_briefly;
@@ -134,11 +134,20 @@ impl Stream {
 
     /// For a blocking caller: waits until it can read, or write if it `has_output`, or for 10 ms.
     pub(crate) fn wait_briefly(&self, has_output: bool) {
-        let mut events = PollFlags::IN;
+        wait_briefly(self.as_fd(), self.awaited_events(has_output));
+    }
+
+    /// What [`wait_briefly`](Self::wait_briefly) waits for, for a caller that has several streams.
+    pub(crate) fn poll_fd(&self, has_output: bool) -> PollFd<'_> {
+        PollFd::new(self, self.awaited_events(has_output))
+    }
+
+    fn awaited_events(&self, has_output: bool) -> PollFlags {
         if has_output || self.has_unsent() {
-            events |= PollFlags::OUT;
+            PollFlags::IN | PollFlags::OUT
+        } else {
+            PollFlags::IN
         }
-        wait_briefly(self.as_fd(), events);
     }
 
     /// Ends the connection, even if a forked child still has the descriptor.

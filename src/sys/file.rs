@@ -131,6 +131,12 @@ pub(crate) fn size_limit() -> u64 {
     getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
 }
 
+/// How many descriptors this process may have open.
+#[cfg(feature = "net")]
+pub(crate) fn descriptor_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
 /// Backs a range with memory now, so that touching it later cannot raise SIGBUS. After an error
 /// the caller gives the range back with [`punch`].
 pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use mio::{Registry, Token};
 
 use crate::error::error;
-use crate::mailbox::Upload;
+use crate::mailbox::{Upload, UploadState};
 use crate::net::{MIN_PEER_TIMEOUT, Purpose, ServerHandshake, Stream, TURN_BYTES};
 use crate::{Error, ErrorKind, Peer, Result, Service};
 
@@ -62,6 +62,14 @@ impl Client {
         matches!(self.role, ClientRole::Consumer { .. })
     }
 
+    /// For a consumer that merely keeps its connection, and would open another if it were closed.
+    pub(super) fn idle_since(&self) -> Option<Instant> {
+        match &self.role {
+            ClientRole::Consumer { upload, .. } => upload.idle_since(),
+            _ => None,
+        }
+    }
+
     /// Who it is to the service, if it is a coordinator.
     pub(super) fn peer(&self) -> Option<Peer> {
         match self.role {
@@ -116,7 +124,7 @@ impl Client {
         }
 
         if let ClientRole::Consumer { upload, .. } = &self.role {
-            upload.check(service)?;
+            upload.check(|ticket| service.mailbox_dir(ticket))?;
         }
         self.stream.check_answering(peer_timeout)
     }
@@ -158,11 +166,10 @@ impl Client {
             },
             ClientRole::Coordinator(peer) => serve_coordinator(service, *peer, stream, occasion),
             ClientRole::Consumer { upload, .. } => {
-                upload.check(service)?;
-                let (has_output, was_cut) = upload.drive(stream, service)?;
+                let state = upload.drive(stream, |ticket| service.mailbox_dir(ticket))?;
                 Ok(TurnEnd {
-                    has_output,
-                    was_cut,
+                    has_output: state == UploadState::WaitsToWrite,
+                    was_cut: state == UploadState::HasMore,
                 })
             }
         }
@@ -177,7 +184,7 @@ impl Client {
                 ClientRole::Coordinator(peer)
             }
             Purpose::Fetch => ClientRole::Consumer {
-                upload: Upload::default(),
+                upload: Upload::new(),
                 handshake_bytes: self.stream.bytes_written(),
             },
         };

@@ -33,6 +33,10 @@ pub(super) struct Clients {
     coordinators: HashMap<Peer, Token>,
     /// Tokens only grow, so the first is the oldest.
     unauthenticated: BTreeSet<Token>,
+    /// The consumers that only keep their connections, by when they became idle.
+    idle: BTreeSet<(Instant, Token)>,
+    /// Every worker of the cluster may keep one, so they get only a part of the descriptors.
+    max_idle: usize,
     /// By [`Lane`].
     ready: [ReadyQueue; 2],
     checks: CheckSchedule,
@@ -47,6 +51,8 @@ impl Clients {
             by_token: HashMap::new(),
             coordinators: HashMap::new(),
             unauthenticated: BTreeSet::new(),
+            idle: BTreeSet::new(),
+            max_idle: (crate::sys::file::descriptor_limit() / 4) as usize,
             ready: Default::default(),
             checks: CheckSchedule::default(),
             next_token: first_token,
@@ -157,8 +163,15 @@ impl Clients {
             return;
         };
         let was_authenticated = client.is_authenticated();
+        if let Some(since) = client.idle_since() {
+            self.idle.remove(&(since, token));
+        }
+
         let turn = client.take_turn(cx.service, cx.registry, token, occasion);
 
+        if let Some(since) = client.idle_since() {
+            self.idle.insert((since, token));
+        }
         if client.is_authenticated() && !was_authenticated {
             self.unauthenticated.remove(&token);
             if let Some(peer) = client.peer() {
@@ -171,6 +184,13 @@ impl Clients {
             Ok(false) => {}
             Err(cause) => self.close(cx, token, &cause),
         }
+
+        if self.idle.len() > self.max_idle
+            && let Some(&(_, longest_idle)) = self.idle.first()
+        {
+            let cause = error!(Finished, "too many connections are idle");
+            self.close(cx, longest_idle, &cause);
+        }
     }
 
     fn close(&mut self, cx: &mut Context<'_>, token: Token, cause: &Error) {
@@ -178,6 +198,9 @@ impl Clients {
             return;
         };
         self.unauthenticated.remove(&token);
+        if let Some(since) = client.idle_since() {
+            self.idle.remove(&(since, token));
+        }
         if let Some(peer) = client.peer() {
             self.coordinators.remove(&peer);
         }

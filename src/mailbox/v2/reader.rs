@@ -1,5 +1,6 @@
 //! Decodes and checks one piece, from a file or from another host.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 
@@ -37,6 +38,25 @@ impl<R: Read> PieceReader<R> {
         };
         self.frames.read_body(frame, batch)?;
         Ok(true)
+    }
+
+    /// [`Self::next`], through several pieces in turn. Each is dropped at its end.
+    pub(in crate::mailbox) fn next_of(
+        readers: &mut VecDeque<Self>,
+        batch: &mut Vec<u8>,
+    ) -> Result<bool> {
+        while let Some(reader) = readers.front_mut() {
+            if reader.next(batch)? {
+                return Ok(true);
+            }
+            readers.pop_front();
+        }
+        Ok(false)
+    }
+
+    #[cfg(feature = "net")]
+    pub(in crate::mailbox) fn source(&self) -> &R {
+        &self.frames.source
     }
 
     pub(super) fn next_frame(&mut self) -> Result<Option<Frame>> {

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use rustix::event::PollFlags;
+use rustix::event::{PollFd, PollFlags};
 use socket2::SockAddr;
 
 use super::address::Address;
@@ -213,6 +213,18 @@ impl Dialer {
                 }
                 State::Unresolved | State::Resolved => std::thread::sleep(BRIEF_WAIT),
             }
+        }
+    }
+
+    /// What [`wait`](Self::wait) would wait for now, for a caller that has several connections.
+    /// `None` during a pause between tries.
+    pub(crate) fn poll_fd(&self) -> Option<PollFd<'_>> {
+        match &self.state {
+            State::Resolving { lookup, .. } => Some(PollFd::new(lookup, PollFlags::IN)),
+            State::Connecting(attempt) => {
+                Some(attempt.stream.poll_fd(attempt.handshake.has_output()))
+            }
+            State::Unresolved | State::Resolved => None,
         }
     }
 

@@ -75,6 +75,14 @@ impl Certificates {
         self.authorities.is_some()
     }
 
+    pub(in crate::net) fn has_same_content(&self, other: &Self) -> bool {
+        let [identity, other_identity] =
+            [self, other].map(|it| it.identity.as_ref().map(|it| (&it.chain, &it.key)));
+        let [roots, other_roots] =
+            [self, other].map(|it| it.authorities.as_ref().map(|it| &it.roots.roots));
+        identity == other_identity && roots == other_roots
+    }
+
     /// What the same files hold now.
     pub(in crate::net) fn reread(&self) -> Result<Self> {
         let mut fresh = Self::default();
