@@ -74,11 +74,13 @@ impl Args {
         if let Some(path) = &self.tls_ca {
             credentials = credentials.trust_file(path)?;
         }
+
         // Certificates identify the coordinator only if each end checks the other's.
         let is_mutual = self.tls_cert.is_some() && self.tls_ca.is_some();
         if self.token_file.is_some() || is_mutual || reach == Reach::UnixSocket {
             return Ok(credentials);
         }
+
         ensure!(
             reach == Reach::Loopback,
             "{address} is beyond loopback, so it needs credentials; give both ends --token-file, \
@@ -124,24 +126,25 @@ fn token_dir() -> Result<PathBuf> {
         let nearest = base.ancestors().find_map(|dir| dir.metadata().ok());
         base.is_absolute() && nearest.is_some_and(|dir| dir.uid() == user)
     };
-    let dir = [
+
+    let bases = [
         ("XDG_STATE_HOME", ""),
         ("HOME", ".local/state"),
         ("XDG_RUNTIME_DIR", ""),
-    ]
-    .into_iter()
-    .filter_map(|(variable, below)| Some(Path::new(&std::env::var_os(variable)?).join(below)))
-    .filter(|base| is_ours(base))
-    .map(|base| base.join("plancast"))
-    .chain([std::env::temp_dir().join(format!("plancast-{user}"))])
-    .find(|dir| {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(dir)
-            .is_ok()
-    })
-    .context("neither the home nor the temporary directory can be written")?;
+    ];
+    let mut candidates = Vec::new();
+    for (variable, below) in bases {
+        let base = std::env::var_os(variable).map(|value| Path::new(&value).join(below));
+        if let Some(base) = base
+            && is_ours(&base)
+        {
+            candidates.push(base.join("plancast"));
+        }
+    }
+    candidates.push(std::env::temp_dir().join(format!("plancast-{user}")));
+
+    let dir = create_first(candidates)
+        .context("neither the home nor the temporary directory can be written")?;
     let found = fs::symlink_metadata(&dir)?;
     ensure!(
         found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0,
@@ -149,4 +152,15 @@ fn token_dir() -> Result<PathBuf> {
         dir.display()
     );
     Ok(dir)
+}
+
+/// The first of `dirs` that exists or can be created.
+fn create_first(dirs: Vec<PathBuf>) -> Option<PathBuf> {
+    for dir in dirs {
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
+        if created.is_ok() {
+            return Some(dir);
+        }
+    }
+    None
 }

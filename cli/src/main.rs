@@ -12,6 +12,7 @@ mod output;
 mod run;
 mod stat;
 mod store;
+mod systemd;
 mod threads;
 mod units;
 mod writer;

@@ -1,15 +1,16 @@
 //! `plancast writer`: a host's writer service.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, io};
 
-use anyhow::{Result, anyhow, ensure};
-use plancast::{Server, ServerHandle, Service, Store};
+use anyhow::{Result, bail, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use plancast::{Credentials, Server, ServerHandle, Service, Store};
 use sha2::{Digest, Sha256};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::field::MakeExt;
@@ -17,7 +18,7 @@ use tracing_subscriber::field::MakeExt;
 use crate::credentials::{self, Reach, parse_address};
 use crate::output::printable;
 use crate::units::{parse_time, parse_timeout};
-use crate::{output, store, threads};
+use crate::{output, store, systemd, threads};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,6 +27,9 @@ pub struct Args {
     listen: String,
     #[command(flatten)]
     credentials: credentials::Args,
+    /// Also admit this token, during a change of token; the file may be empty until then
+    #[arg(long, value_name = "FILE", requires = "token_file")]
+    accept_token_file: Option<PathBuf>,
     /// Listen beyond loopback without TLS
     #[arg(long)]
     allow_plaintext: bool,
@@ -48,6 +52,37 @@ pub struct Args {
 impl Args {
     pub fn run(&self) -> Result<()> {
         start_logging(self.log);
+        raise_descriptor_limit();
+        let credentials = self.load_credentials()?;
+
+        // Caught from here on, so that a signal during start-up leaves nothing behind either.
+        let stop_signals = Signals::new([SIGTERM, SIGINT])?;
+        let reload_signals = Signals::new([SIGHUP])?;
+
+        let store = self.open_store()?;
+        let default_dir = DefaultMailboxDir::of(&store);
+        let mailbox_dir = self.mailbox_dir.as_ref().unwrap_or(&default_dir.0);
+        let service = self.start_service(&store, mailbox_dir)?;
+
+        let mut builder = Server::builder().credentials(credentials.clone());
+        if let Some(timeout) = self.peer_timeout {
+            builder = builder.peer_timeout(timeout);
+        }
+        let server = builder.bind(service, &self.listen)?;
+        stop_on(stop_signals, server.handle(), self.drain_timeout)?;
+        reload_on(reload_signals, credentials)?;
+
+        tracing::info!(address = %server.address(), store = %store.path().display(), "listening");
+        systemd::notify("READY=1");
+        // The service is no less useful if nobody reads its address.
+        _ = output::line(server.address());
+
+        server.run()?;
+        tracing::info!("stopped");
+        Ok(())
+    }
+
+    fn load_credentials(&self) -> Result<Credentials> {
         let reach = Reach::of(&self.listen)?;
         let mut credentials = self.credentials.load(&self.listen, reach)?;
         ensure!(
@@ -56,15 +91,20 @@ impl Args {
              --tls-key, or --allow-plaintext on a network that you trust",
             self.listen
         );
+
+        if let Some(path) = &self.accept_token_file {
+            credentials = credentials.accept_token_file(path)?;
+        }
         if self.allow_plaintext {
             credentials = credentials.allow_plaintext();
         }
-        // Caught from here on, so that a signal during start-up leaves nothing behind either.
-        let signals = Signals::new([SIGTERM, SIGINT])?;
-        let store = self
-            .store
-            .options()
-            .open_or_create(&self.store.target.store)?;
+        Ok(credentials)
+    }
+
+    fn open_store(&self) -> Result<Store> {
+        let options = self.store.options();
+        let store = options.open_or_create(&self.store.target.store)?;
+
         let size_bytes = store.stat()?.size_bytes;
         if self.store.size.is_some_and(|size| size != size_bytes) {
             tracing::warn!(
@@ -72,48 +112,64 @@ impl Args {
                 "--size applies only to a new store; remove this one to resize it"
             );
         }
-        let default_dir = DefaultMailboxDir::of(&store);
-        let mailbox_dir = self.mailbox_dir.as_ref().unwrap_or(&default_dir.0);
-        let service = Service::builder()
-            .mailbox_dir(mailbox_dir)
-            .build(&store)
-            .map_err(|error| {
-                let about_mailboxes = Service::builder().build(&store).is_ok();
-                anyhow!(
-                    "{error}{}",
-                    if about_mailboxes {
-                        " (see --mailbox-dir)"
-                    } else {
-                        ""
-                    }
-                )
-            })?;
-        let mut builder = Server::builder().credentials(credentials);
-        if let Some(timeout) = self.peer_timeout {
-            builder = builder.peer_timeout(timeout);
+        Ok(store)
+    }
+
+    fn start_service(&self, store: &Store, mailbox_dir: &Path) -> Result<Service> {
+        let builder = Service::builder();
+        match builder.clone().mailbox_dir(mailbox_dir).build(store) {
+            Ok(service) => Ok(service),
+            // If it starts without mailboxes, they were the trouble.
+            Err(error) if builder.build(store).is_ok() => bail!("{error} (see --mailbox-dir)"),
+            Err(error) => bail!("{error}"),
         }
-        let server = builder.bind(service, &self.listen)?;
-        stop_on(signals, server.handle(), self.drain_timeout)?;
-        tracing::info!(address = %server.address(), store = %store.path().display(), "listening");
-        // The service is no less useful if nobody reads its address.
-        _ = output::line(server.address());
-        server.run()?;
-        tracing::info!("stopped");
-        Ok(())
     }
 }
 
-/// The first signal drains. A second one, or the end of `patience`, stops.
-fn stop_on(mut signals: Signals, server: ServerHandle, patience: Duration) -> Result<()> {
+/// Each connection and each mailbox being read takes a descriptor. The soft limit is often 1,024,
+/// for the sake of `select`, which nothing here uses.
+fn raise_descriptor_limit() {
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!(%error, "cannot raise the limit on open files; see `ulimit -n`");
+    }
+}
+
+/// The first signal drains. A second one, or the end of `drain_timeout`, stops.
+fn stop_on(mut signals: Signals, server: ServerHandle, drain_timeout: Duration) -> Result<()> {
+    // A channel can be waited for with a time limit, and signals cannot.
     let (sender, receiver) = mpsc::channel();
-    threads::spawn(move || _ = signals.forever().try_for_each(|signal| sender.send(signal)))?;
+    threads::spawn(move || {
+        for signal in signals.forever() {
+            _ = sender.send(signal);
+        }
+    })?;
+
     threads::spawn(move || {
         _ = receiver.recv();
+        // First, because an idle writer exits as soon as it drains.
+        systemd::notify("STOPPING=1");
         server.drain();
         tracing::info!("draining; signal again to stop at once");
-        _ = receiver.recv_timeout(patience);
+
+        _ = receiver.recv_timeout(drain_timeout);
         tracing::warn!("stopping without waiting for the queries that still run");
         server.stop();
+    })
+}
+
+/// On a thread of its own, so that a file that blocks holds up neither queries nor a stop.
+fn reload_on(mut signals: Signals, credentials: Credentials) -> Result<()> {
+    threads::spawn(move || {
+        for _ in signals.forever() {
+            match credentials.reload() {
+                Ok(()) => tracing::info!("reloaded the credentials"),
+                Err(error) => {
+                    tracing::error!(%error, "cannot reload the credentials; keeping the old ones");
+                }
+            }
+        }
     })
 }
 

@@ -1,5 +1,6 @@
 //! The `plancast` command, run as a user runs it.
 
+mod deployment;
 mod dispatch;
 mod inspect;
 mod run;
