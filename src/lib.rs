@@ -49,7 +49,7 @@
 //! | fetch a batch ahead | [`lookahead`] | |
 //! | dispatch to hosts over your own transport, in stages or at once | `Coordinator`, `Round`, `Link`, `Service` | `dispatch` |
 //! | do so over TCP or Unix sockets, and read remote mailboxes | `Server`, `Credentials`, `Fetcher` | `net` |
-//! | do so over TLS | `Credentials::trust_file`, `Credentials::identity_files` | `tls` |
+//! | do so over TLS | `Credentials::trust_file`, `Credentials::identity_files` | `tls` or `tls-no-provider` |
 //!
 //! Stores, writers, readers and inboxes start no thread, install no signal handler and call no
 //! callback. Nothing in the crate prints.

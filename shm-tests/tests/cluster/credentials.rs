@@ -1,4 +1,4 @@
-//! Tokens, TLS, and strangers.
+//! Tokens, TLS, and clients that show neither.
 
 use std::io::Write;
 use std::net::TcpStream;
@@ -12,7 +12,7 @@ use crate::prelude::*;
 use crate::wire::last_words;
 
 /// Makes an authority, and certificates from it for a writer at 127.0.0.1 and for a client.
-fn issue(dir: &Path, name: &str) -> [Option<PathBuf>; 3] {
+pub fn issue(dir: &Path, name: &str) -> [Option<PathBuf>; 3] {
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params
@@ -45,7 +45,7 @@ fn issue(dir: &Path, name: &str) -> [Option<PathBuf>; 3] {
 }
 
 /// Certificates on both sides, and no token.
-fn mutual_tls(dir: &Path) -> Setup {
+pub fn mutual_tls(dir: &Path) -> Setup {
     let [trust, writer, client] = issue(dir, "ours");
     let client = Secrets {
         token: None,
@@ -206,20 +206,20 @@ fn a_unix_socket_is_for_its_owner_and_needs_no_token() -> Outcome {
 }
 
 #[test]
-fn silent_strangers_are_dropped_and_cost_next_to_nothing() -> Outcome {
-    const STRANGERS: usize = 300;
+fn clients_that_never_authenticate_are_dropped_and_cost_next_to_nothing() -> Outcome {
+    const CLIENTS: usize = 300;
     let cluster = Cluster::new(&[1]);
-    let strangers = Vec::from_iter((0..STRANGERS).map(|number| {
+    let clients = Vec::from_iter((0..CLIENTS).map(|number| {
         let mut socket = TcpStream::connect(&cluster[0].address).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.write_all(&b"plancast"[..number % 8]).unwrap();
         socket
     }));
     assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(0, 0)), ["0/1"]);
-    assert!(strangers.iter().all(|socket| last_words(socket).is_empty()));
+    assert!(clients.iter().all(|socket| last_words(socket).is_empty()));
     let vitals = cluster[0].vitals();
     assert!(
-        vitals.peers == 1 && vitals.peak_heap < STRANGERS * (8 << 10),
+        vitals.peers == 1 && vitals.peak_heap < CLIENTS * (8 << 10),
         "{vitals:?}"
     );
     Ok(())

@@ -67,6 +67,53 @@ fn a_host_that_is_cut_off_with_bytes_in_flight_fails_its_queries_until_it_is_bac
     }
 }
 
+/// Four connections cross one cut: an idle one, one with bytes in flight each way, and one that is
+/// being opened. Here the passing of time is the input.
+#[test]
+fn a_cut_that_is_shorter_than_the_timeout_fails_nothing() {
+    /// Silence counts from the last answer, so this must not be added to the cut.
+    const QUIET: Duration = Duration::from_millis(4800);
+    /// Left to back off, the kernel would retransmit at 6.2 s, and then not until 12.6 s.
+    const CUT: Duration = Duration::from_millis(6500);
+
+    if privileged() {
+        alone(&[Namespace::Net], |_| {
+            let setup = Setup {
+                network: Network::Cable,
+                ..Setup::default()
+            };
+            let cluster = Cluster::with(setup, &[4]);
+            let site = &cluster[0];
+            let script = plan(&[Pause]);
+            let start = |worker: u32| {
+                let coordinator = coordinator(&cluster.setup);
+                let host = coordinator.host(&site.address).unwrap();
+                let round = Round::new(coordinator.key(1, 1, 0)).place(FIRST, host, [worker]);
+                coordinator.dispatch(&script, round, PATIENCE).unwrap()
+            };
+            let [idle, sending, receiving] = [0, 1, 2].map(start);
+            site.workers[..3].iter().for_each(Process::paused);
+            std::thread::sleep(QUIET);
+
+            let cut = cut_off(site.writer.pid());
+            sending.set_deadline(PATIENCE);
+            site.workers[2].proceed();
+            let opening = start(3);
+            std::thread::sleep(CUT.saturating_sub(cut.elapsed()));
+            ip(site.writer.pid(), "address add 192.0.2.2/24 dev cable");
+
+            site.workers[3].paused();
+            for worker in [0, 1, 3] {
+                site.workers[worker].proceed();
+            }
+            for query in [idle, sending, receiving, opening] {
+                assert_eq!(query.wait()?.tasks.len(), 1);
+            }
+            Ok(())
+        });
+    }
+}
+
 /// A fetcher's ten seconds cannot be shortened, so this needs `PLANCAST_LONG_TESTS=1`.
 #[test]
 fn a_consumer_gives_up_on_a_source_that_is_cut_off() {

@@ -8,14 +8,17 @@ mod script;
 mod wire;
 mod writer;
 
+mod connections;
 mod credentials;
 mod cutoffs;
 mod deaths;
 mod endings;
 mod mailboxes;
+mod names;
 mod peers;
 mod pressure;
 mod processes;
+mod renewals;
 mod scale;
 mod shapes;
 mod staged;

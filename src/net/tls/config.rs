@@ -205,3 +205,13 @@ fn fallback_provider() -> Result<Arc<CryptoProvider>> {
 fn unusable(why: impl std::fmt::Display) -> Error {
     error!(InvalidInput, "cannot use the TLS certificates: {why}")
 }
+
+#[cfg(all(test, not(feature = "tls")))]
+mod tests {
+    #[test]
+    fn a_missing_provider_is_an_error_that_names_the_remedy() {
+        let error = super::provider().unwrap_err();
+        assert_eq!(error.kind(), crate::ErrorKind::Unsupported);
+        assert!(error.to_string().contains("install_default"));
+    }
+}
