@@ -1,17 +1,18 @@
 //! The store as the writer service sees it. The service reaches it in no other way.
 
-use super::doorbell::Doorbell;
-use super::entry::EntryRef;
-use super::inbox::{Assignment, Collected, Refusal};
-use super::publish::Request;
-use super::reservation::Reservation;
-use super::word::{Cause, State};
-use super::writer::Writer;
-use crate::{Deadline, Error, Key, Result, Session, Store};
+use super::attachment::{Attachment, Pace, Request, check_unused};
+use super::format::Cause;
+use super::handles::{Doorbell, Reservation, Store, Writer};
+use super::inbox::{Assigner, Assignment, Collected, Refusal};
+use super::mapped::MappedStore;
+use super::parts::EntryRef;
+use crate::{Deadline, Error, Key, Result, Session};
 
 /// A writer that owns its store, publishes plans and rounds, and hands tasks to inboxes.
 ///
-/// It waits for nothing but the writers' lock, and for that only until the deadline given.
+/// It waits for nothing but the writers' lock, and for that only until the deadline given. No call
+/// takes longer for a larger entry: one in the overflow gets its memory as it is filled, and when
+/// this writer is the one to free it, that memory goes back only through [`Self::reclaim_some`].
 #[allow(dead_code)]
 #[derive(Debug)]
 pub(crate) struct HostWriter {
@@ -22,13 +23,12 @@ pub(crate) struct HostWriter {
 impl HostWriter {
     /// Attaches as the store's owner.
     pub(crate) fn attach(store: &Store) -> Result<Self> {
-        let writer = store.writer()?;
+        let writer = Writer::attach(&store.0, Pace::Stepwise)?;
         writer.own_store()?;
 
         // A predecessor's tasks must be gone from the inboxes before the first query comes.
-        let attachment = &writer.attachment;
-        attachment.segment.sweep(attachment.clock);
-        attachment.segment.check_present()?;
+        writer.attachment.sweeper().sweep();
+        writer.attachment.check_present()?;
         Ok(Self { writer })
     }
 
@@ -39,27 +39,28 @@ impl HostWriter {
 
     /// Fails in a forked child, which must call nothing else.
     pub(crate) fn check_process(&self) -> Result<()> {
-        self.writer.attachment.check_process()
+        self.attachment().check_process()
     }
 
     /// Whether this is a forked child's copy.
     pub(crate) fn is_inherited(&self) -> bool {
-        self.writer.attachment.is_inherited()
+        self.attachment().is_inherited()
     }
 
     /// Sweeps for the dead and the expired if that is due. Fails if the service cannot go on.
     pub(crate) fn maintain(&self) -> Result<()> {
-        self.check_process()?;
-        self.writer.attachment.sweep_if_due();
-        self.writer.attachment.segment.check_present()
+        self.writer.enter()?;
+        Ok(())
     }
 
     /// Fails if the store's file has been deleted, even if nobody has noticed that yet.
     pub(crate) fn look_for_removal(&self) -> Result<()> {
-        self.writer.attachment.look_for_removal()
+        self.attachment().look_for_removal()
     }
 
     /// Takes an entry and its room, or fails with `Full` at once.
+    ///
+    /// Before evicting anything for a `Full`, ask [`Self::is_reclaiming`].
     pub(crate) fn try_reserve(
         &self,
         request: &Request<'_>,
@@ -75,7 +76,7 @@ impl HostWriter {
 
     /// Closes `entry`, unless it has closed already.
     pub(crate) fn close(&self, entry: EntryRef, cause: Cause) {
-        self.writer.attachment.segment.close_if_open(entry, cause);
+        self.attachment().settler().close_if_open(entry, cause);
     }
 
     /// Gives `key` a verdict, before or after its publish.
@@ -86,7 +87,7 @@ impl HostWriter {
         reason: &str,
         deadline: Deadline,
     ) -> Result<()> {
-        self.writer.condemn(key, cause, reason, deadline)
+        self.writer.record_cancel(key, cause, reason, deadline)
     }
 
     /// Cancels every entry of `session` that this writer published.
@@ -101,13 +102,13 @@ impl HostWriter {
 
     /// Fails if `key` cannot be published.
     pub(crate) fn check_unused(&self, key: Key) -> Result<()> {
-        self.writer.attachment.segment.check_unused(key)?;
+        check_unused(self.store(), key)?;
         Ok(())
     }
 
     /// The cancel or failure that `key` has met, if any.
     pub(crate) fn verdict(&self, key: Key) -> Option<Error> {
-        self.writer.attachment.segment.verdict(key)
+        self.store().verdict(key)
     }
 
     /// Whether `entry` is live, and no worker has started its task at `position`.
@@ -115,12 +116,12 @@ impl HostWriter {
     /// A worker takes the claim before it sees anything of its task. So after
     /// [`Collected::WorkerGone`], true means that the task did not run and can be assigned again.
     pub(crate) fn has_claim(&self, entry: EntryRef, position: u32) -> bool {
-        let segment = &self.writer.attachment.segment;
-        let word = segment.word(entry.index);
-        word.generation() == entry.generation
-            && word.state() == State::Live
-            && segment.has_claim(entry.index, word, Some(position))
-            && segment.is_current(entry.index, word)
+        let entries = &self.store().entries;
+        let Some(word) = entries.live_word(entry) else {
+            return false;
+        };
+        entries.has_claim(entry.index, word, Some(position))
+            && entries.is_current(entry.index, word)
     }
 
     /// Gives up the claim of a task that will never start.
@@ -130,17 +131,17 @@ impl HostWriter {
 
     /// Whether `len` bytes would fit the arena if it were empty.
     pub(crate) fn fits_arena(&self, len: u64) -> bool {
-        self.writer.attachment.segment.fits_arena(len)
+        len <= self.store().geometry.arena_bytes()
     }
 
     /// Whether the last reservation left, or found, no entry free.
     pub(crate) fn lacks_entries(&self) -> bool {
-        self.writer.attachment.segment.lacks_entries()
+        self.store().lock.hints().free_entries() == 0
     }
 
     /// How many handles the store has room for, which bounds the tasks of one entry.
     pub(crate) fn slot_count(&self) -> usize {
-        self.writer.attachment.segment.slot_count()
+        self.store().slots.len()
     }
 
     /// Counts a publish that was given up for lack of space.
@@ -150,9 +151,9 @@ impl HostWriter {
 
     /// The id and the slot of each open inbox, and whether it has a task.
     pub(crate) fn workers(&self) -> impl Iterator<Item = (u32, usize, bool)> {
-        let segment = &self.writer.attachment.segment;
-        segment.used_slots().filter_map(|slot| {
-            let (id, is_busy) = segment.worker_in(slot)?;
+        let store = self.store();
+        store.slots.used().filter_map(|slot| {
+            let (id, is_busy) = store.inboxes.worker_in(slot)?;
             Some((id, slot, is_busy))
         })
     }
@@ -164,41 +165,57 @@ impl HostWriter {
         worker: u32,
         round: EntryRef,
         position: u32,
-    ) -> std::result::Result<Assignment, Refusal> {
-        self.writer
-            .attachment
-            .assign_in_slot(slot, worker, round, position)
+    ) -> Result<Assignment, Refusal> {
+        self.assigner().assign(slot, worker, round, position)
     }
 
     /// Wakes the workers that have just been given these tasks.
     pub(crate) fn wake_assigned<'a>(&self, assignments: impl IntoIterator<Item = &'a Assignment>) {
-        self.writer.attachment.wake_assigned(assignments);
+        self.assigner().wake(assignments);
     }
 
     /// Arms the doorbell for the next failure, or for this many more successes. Look afterwards.
     pub(crate) fn await_outcomes(&self, quorum: usize) {
-        self.writer.attachment.await_outcomes(quorum);
+        self.assigner().await_outcomes(quorum);
     }
 
     /// Rings this writer's own doorbell, if it is armed.
     pub(crate) fn ring_self(&self) {
-        self.writer.attachment.ring_self();
+        self.attachment().ring_self();
     }
 
     /// Takes the task's ending, if it has one, and frees the inbox.
     pub(crate) fn collect(&self, assignment: &Assignment, max_bytes: u64) -> Option<Collected> {
-        self.writer.attachment.collect(assignment, max_bytes)
+        self.assigner().collect(assignment, max_bytes)
     }
 
     /// Withdraws the task if the worker has not started it, and returns true; that frees the
     /// inbox. Otherwise tells the worker to stop, and the ending is still to be collected.
     pub(crate) fn stop_task(&self, assignment: &Assignment, gracefully: bool) -> bool {
-        self.writer.attachment.stop_task(assignment, gracefully)
+        self.assigner().stop(assignment, gracefully)
     }
 
-    /// Returns some of the memory that this writer has freed to the system. True while more is left.
+    /// Returns a few megabytes that this writer has freed to the system. True while more is left.
+    ///
+    /// Any other call, and dropping a reservation, can leave more, so this comes last in a turn.
     pub(crate) fn reclaim_some(&self) -> bool {
-        // An extent is still punched out by the call that frees it.
-        false
+        !self.is_inherited() && self.attachment().settler().reclaim_some()
+    }
+
+    /// Whether [`Self::reclaim_some`] is about to give back entries and room in the overflow.
+    pub(crate) fn is_reclaiming(&self) -> bool {
+        self.attachment().has_backlog()
+    }
+
+    fn attachment(&self) -> &Attachment {
+        &self.writer.attachment
+    }
+
+    fn store(&self) -> &MappedStore {
+        &self.attachment().store
+    }
+
+    fn assigner(&self) -> Assigner<'_> {
+        Assigner(self.attachment())
     }
 }

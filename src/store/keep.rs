@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::word::Word;
+use super::format::EntryWord;
 use crate::Result;
 use crate::error::error;
 
@@ -44,7 +44,7 @@ impl Keep {
     pub fn named(readers: impl IntoIterator<Item = u32>) -> Self {
         Self {
             names: readers.into_iter().collect(),
-            flags: Word::NAMED,
+            flags: EntryWord::NAMED,
             ..Self::claims(0)
         }
     }
@@ -53,7 +53,7 @@ impl Keep {
     /// writer is dropped or dies. It has no time to live unless one is given.
     pub fn lease() -> Self {
         Self {
-            flags: Word::LEASED | Word::BOUND,
+            flags: EntryWord::LEASED | EntryWord::BOUND,
             ttl: None,
             ..Self::claims(0)
         }
@@ -81,7 +81,7 @@ impl Keep {
     #[cfg(feature = "dispatch")]
     pub(crate) fn tasks(count: u32) -> Self {
         Self {
-            flags: Word::NAMED | Word::BOUND,
+            flags: EntryWord::NAMED | EntryWord::BOUND,
             ttl: None,
             ..Self::named(0..count)
         }
@@ -91,13 +91,22 @@ impl Keep {
     #[cfg(feature = "dispatch")]
     pub(crate) fn plan() -> Self {
         Self {
-            flags: Word::LEASED | Word::BOUND | Word::PLAN,
+            flags: EntryWord::LEASED | EntryWord::BOUND | EntryWord::PLAN,
             ..Self::lease()
         }
     }
 
     pub(crate) fn is_lease(&self) -> bool {
-        self.flags & Word::LEASED != 0
+        self.flags & EntryWord::LEASED != 0
+    }
+
+    /// When an entry that is reserved at `now_ms` expires; zero for never.
+    #[inline]
+    pub(super) fn expires_at_ms(&self, now_ms: u64) -> u64 {
+        match self.ttl {
+            Some(ttl) => now_ms.saturating_add(ttl.as_millis().try_into().unwrap_or(u64::MAX)),
+            None => 0,
+        }
     }
 
     #[inline]
@@ -108,9 +117,10 @@ impl Keep {
                 "nobody could read this entry; give it a reader or a lease"
             ));
         }
-        self.names
-            .iter()
-            .try_for_each(|name| check_name(*name, slots))
+        for name in &self.names {
+            check_name(*name, slots)?;
+        }
+        Ok(())
     }
 }
 

@@ -1,58 +1,47 @@
 //! The store: one host's shared-memory hash table of entries, and an arena for their bytes.
 //!
-//! From the bottom up: `layout` and `word` are the format, and `segment` maps it. `table`, `entry`,
-//! `inbox` and `signal` are the lock-free protocols; `arena` and `publish` run under the writers'
-//! `lock`. `attachment` ties a process to a slot, and `recovery` undoes what a dead one left. The
-//! rest are the public handles, but for `prefetch`, which only warms the cache for them.
+//! Each module uses only those listed before it.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `format` | The bytes of the file |
+//! | `parts` | A type for each kind of record, with the steps that need no lock |
+//! | `lock` | The writers' lock, and the allocator and the chains behind its guard |
+//! | `mapped` | One process's mapping of all those |
+//! | `lifecycle` | Holding, closing and freeing entries, and sweeping for the dead |
+//! | `keep` | How long an entry stays |
+//! | `attachment` | A handle's slot, and what it pins, inserts, reads and writes through that |
+//! | `inspect` | `stat` and `check` |
+//! | `handles` | The public types |
+//! | `inbox` | Both sides of handing a task to a worker |
+//! | `host_writer` | What the writer service may call |
 
-mod arena;
 mod attachment;
-mod check;
-mod doorbell;
-mod entry;
-#[allow(unsafe_code)]
-mod extent;
-mod geometry;
+mod format;
+mod handles;
 #[cfg(feature = "dispatch")]
 mod host_writer;
 pub(crate) mod inbox;
+mod inspect;
 mod keep;
-mod layout;
+mod lifecycle;
 mod lock;
+mod mapped;
 #[cfg(all(test, loom))]
 mod model;
-mod open;
-mod owner;
-mod prefetch;
-mod publish;
-mod reader;
-mod recovery;
-mod reservation;
-mod segment;
-mod signal;
-mod stat;
-mod table;
-mod view;
-mod word;
-mod writer;
+mod parts;
 
 pub(crate) use attachment::Attachment;
-pub use doorbell::Doorbell;
+pub(crate) use format::{INLINE_OUTCOME_BYTES, WAIT_SLICE};
+pub use handles::{Doorbell, Reader, Reservation, Store, StoreOptions, View, Writer};
+pub use inspect::{Counters, EntryStat, EntryState, HandleStat, Role, Stat};
 pub use keep::Keep;
-pub(crate) use layout::INLINE_OUTCOME_BYTES;
-pub use open::{Store, StoreOptions};
-pub use reader::Reader;
-pub use reservation::Reservation;
-pub(crate) use signal::WAIT_SLICE;
-pub use stat::{Counters, EntryStat, EntryState, HandleStat, Role, Stat};
-pub use view::View;
-pub use writer::Writer;
 #[cfg(feature = "dispatch")]
 #[allow(unused_imports)]
 pub(crate) use {
-    entry::EntryRef,
+    attachment::Request,
+    format::Cause,
     host_writer::HostWriter,
     inbox::{Assignment, Collected, Refusal},
-    publish::Request,
-    word::Cause,
+    parts::EntryRef,
 };

@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
+use super::time_namespace;
+use crate::Result;
+
 /// This process's monotonic clock, which futexes time out by.
 #[inline]
 pub(crate) fn monotonic() -> Duration {
@@ -25,12 +28,9 @@ pub(crate) struct Clock {
 }
 
 impl Clock {
-    pub(crate) fn new() -> Self {
-        // A kernel without time namespaces has no such file, and no offset.
-        let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
-        Self {
-            offset_ms: monotonic_offset_ms(&offsets).unwrap_or(0),
-        }
+    pub(crate) fn new() -> Result<Self> {
+        let offset_ms = time_namespace::monotonic_offset_ms()?;
+        Ok(Self { offset_ms })
     }
 
     /// Never zero, which shared timestamps use for "none".
@@ -66,9 +66,11 @@ impl Throttle {
         let now_ns = monotonic().as_nanos() as u64;
         let is_within =
             |then_ns: u64, limit: Duration| now_ns.abs_diff(then_ns) < limit.as_nanos() as u64;
+
         // Relaxed: a stale value only runs the work. Time must not steer the model.
         let is_burst = is_within(self.asked_at_ns.load(Relaxed), pause) && !cfg!(loom);
         self.asked_at_ns.store(now_ns, Relaxed);
+
         // Acquire: pairs with the release below, so that whoever skips the work sees its effects.
         if !(is_burst && is_within(self.began_at_ns.load(Acquire), lag)) {
             work();
@@ -77,42 +79,18 @@ impl Throttle {
     }
 }
 
-fn monotonic_offset_ms(offsets: &str) -> Option<i64> {
-    let mut fields = offsets
-        .split_whitespace()
-        .skip_while(|field| *field != "monotonic")
-        .skip(1);
-    let seconds: i64 = fields.next()?.parse().ok()?;
-    let nanoseconds: i64 = fields.next()?.parse().ok()?;
-    Some(
-        seconds
-            .saturating_mul(1000)
-            .saturating_add(nanoseconds / 1_000_000),
-    )
-}
-
-#[test]
-fn a_negative_offset_keeps_its_positive_fraction() {
-    assert_eq!(
-        monotonic_offset_ms("monotonic  -5  250000000\nboottime 9 0\n"),
-        Some(-4750)
-    );
-}
-
 #[cfg(not(loom))]
 #[test]
 fn a_throttle_skips_work_only_within_both_of_its_limits() {
-    let (throttle, long, runs) = (
-        Throttle::default(),
-        Duration::from_secs(1 << 32),
-        std::cell::Cell::new(0),
-    );
+    let throttle = Throttle::default();
+    let long = Duration::from_secs(1 << 32);
+    let mut runs = 0;
     for (pause, lag, expected) in [
         (Duration::ZERO, long, 1),
         (long, Duration::ZERO, 2),
         (long, long, 2),
     ] {
-        throttle.run(pause, lag, || runs.set(runs.get() + 1));
-        assert_eq!(runs.get(), expected);
+        throttle.run(pause, lag, || runs += 1);
+        assert_eq!(runs, expected);
     }
 }

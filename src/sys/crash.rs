@@ -41,6 +41,7 @@ pub(crate) fn reach(point: &'static str) {
         trap.passes -= 1;
         return;
     }
+
     let signal = trap.signal;
     *guard = None;
     drop(guard);

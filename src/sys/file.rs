@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, CWD, FallocateFlags, fallocate, fstat, fstatvfs, linkat};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, fallocate, fstat, fstatfs, fstatvfs, linkat};
 use rustix::io::Errno;
 use rustix::process::{Resource, geteuid, getrlimit};
 
@@ -17,6 +17,14 @@ use crate::{Error, Result};
 /// An interrupted `fallocate` on tmpfs undoes its whole range, so a process under frequent
 /// signals gets through only in short steps.
 const RESERVE_STEP_BYTES: u64 = 256 << 10;
+
+/// A punch holds the file's lock, for which other processes' reservations wait. So a long one is
+/// made in steps of this size, or in [`MAX_PUNCH_STEPS`] larger ones.
+const PUNCH_STEP_BYTES: u64 = 2 << 20;
+const MAX_PUNCH_STEPS: u64 = 1024;
+
+/// No architecture has larger transparent huge pages.
+pub(crate) const MAX_PAGE_BYTES: u64 = 512 << 20;
 
 pub(super) fn read_write() -> OpenOptions {
     let mut options = OpenOptions::new();
@@ -97,6 +105,7 @@ pub(crate) fn open_trusted(path: &Path, group: Option<u32>) -> Result<File> {
             }
             _ => Error::os(format_args!("open {shown}"), e),
         })?;
+
     let found = metadata(&file)?;
     if !found.is_file() {
         return Err(refuse("it is not a regular file; choose another name"));
@@ -116,6 +125,17 @@ pub(crate) fn open_trusted(path: &Path, group: Option<u32>) -> Result<File> {
     Ok(file)
 }
 
+/// Like [`open_trusted`], but makes an empty file if there is none.
+pub(crate) fn open_or_create_trusted(path: &Path, group: Option<u32>) -> Result<File> {
+    match read_write().create_new(true).mode(0o600).open(path) {
+        Ok(file) => {
+            share(&file, group)?;
+            Ok(file)
+        }
+        Err(_) => open_trusted(path, group),
+    }
+}
+
 pub(crate) fn metadata(file: &File) -> Result<Metadata> {
     file.metadata()
         .map_err(|e| Error::os("examine the store's file", e))
@@ -124,6 +144,22 @@ pub(crate) fn metadata(file: &File) -> Result<Metadata> {
 /// Whether the file has lost its last name.
 pub(crate) fn is_unlinked(file: &File) -> bool {
     fstat(file).is_ok_and(|found| found.st_nlink == 0)
+}
+
+pub(crate) fn is_on_tmpfs(file: &File) -> bool {
+    fstatfs(file).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC as rustix::fs::FsWord)
+}
+
+/// The memory that the file really takes, which its holes do not.
+pub(crate) fn backed_bytes(file: &File) -> Result<u64> {
+    Ok(metadata(file)?.blocks().saturating_mul(512))
+}
+
+/// The most that the file system backs when a byte is asked for; a power of two. A tmpfs that uses
+/// huge pages gives their size as its block size.
+pub(crate) fn largest_page(file: &File) -> u64 {
+    let block_bytes = fstat(file).map_or(1, |found| found.st_blksize as u64);
+    block_bytes.min(MAX_PAGE_BYTES).next_power_of_two()
 }
 
 /// Growing a file past this raises SIGXFSZ, rather than just failing.
@@ -137,10 +173,8 @@ pub(crate) fn descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// Backs a range with memory now, so that touching it later cannot raise SIGBUS. After an error
-/// the caller gives the range back with [`punch`].
-pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
-    let end = offset.saturating_add(len);
+/// Fails if this process may not grow a file to `end` bytes.
+pub(crate) fn check_size_limit(end: u64) -> Result<()> {
     let size_limit = size_limit();
     if end > size_limit.min(i64::MAX as u64) {
         return Err(error!(
@@ -149,7 +183,16 @@ pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
              raise it with `ulimit -f unlimited`"
         ));
     }
+    Ok(())
+}
+
+/// Backs a range with memory now, so that touching it later cannot raise SIGBUS. After an error
+/// the caller gives the range back with [`punch`].
+pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
+    let end = offset.saturating_add(len);
+    check_size_limit(end)?;
     let free = check_room(file, len)?;
+
     let mut at = offset;
     while at < end {
         let step = RESERVE_STEP_BYTES.min(end - at);
@@ -199,7 +242,19 @@ fn free_bytes(file: &File) -> Option<u64> {
 /// Returns a range's memory to the system. A failure only leaves it charged to the file.
 pub(crate) fn punch(file: &File, offset: u64, len: u64) {
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-    while fallocate(file, flags, offset, len) == Err(Errno::INTR) {}
+    let step_bytes = len
+        .div_ceil(MAX_PUNCH_STEPS)
+        .next_multiple_of(PUNCH_STEP_BYTES);
+    let end = offset.saturating_add(len);
+
+    let mut at = offset;
+    while at < end {
+        // A step that ended inside a huge page would have the kernel split it.
+        let step = (step_bytes - at % PUNCH_STEP_BYTES).min(end - at);
+        if fallocate(file, flags, at, step) != Err(Errno::INTR) {
+            at += step;
+        }
+    }
 }
 
 /// Queues behind other creators in `dir`. It only saves memory, so after two seconds, as behind a
@@ -208,8 +263,9 @@ pub(crate) fn take_turn(dir: &Path) -> Option<Turn> {
     let dir = File::open(dir).ok()?;
     for _ in 0..1000 {
         match dir.try_lock() {
+            Ok(()) => return Some(Turn(dir)),
             Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(2)),
-            locked => return locked.ok().map(|()| Turn(dir)),
+            Err(TryLockError::Error(_)) => return None,
         }
     }
     None

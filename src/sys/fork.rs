@@ -26,9 +26,12 @@ impl ForkGuard {
             let cause = std::io::Error::last_os_error();
             return Err(error!(
                 Unsupported,
-                "the kernel refused MADV_WIPEONFORK ({cause}); plancast needs Linux 4.14 or later"
+                "MADV_WIPEONFORK was refused ({cause}). Sandboxes such as gVisor lack it, as does \
+                 Linux before 4.14; run directly on a later kernel (Docker: --runtime=runc), with \
+                 no filter on madvise"
             ));
         }
+
         let guard = Self(page);
         // Relaxed, here and below: other threads get the guard through some synchronization of
         // their own, and only `fork` changes the byte again.
@@ -136,6 +139,7 @@ pub(crate) fn without_fork<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     if cfg!(loom) {
         return work(); // The model's threads share a real one, which would wait for itself.
     }
+
     // SAFETY: the control is initialized and never moves. Unlike `std::sync::Once`, glibc's
     // recovers in a child that was forked in mid-initialization.
     unsafe { libc::pthread_once(GATE.once.get(), register) };
@@ -148,6 +152,7 @@ pub(crate) fn without_fork<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
             ));
         }
     }
+
     close_gate();
     let _reopen = Reopen;
     work()

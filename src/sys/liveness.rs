@@ -3,11 +3,13 @@
 //! Such a lock survives SIGSTOP, vanishes with its process, and names no PID. It lasts while any
 //! descriptor *or mapping* of its description does, and a child inherits both. So the description
 //! is private to the lock, and kept open only by a mapping that children do not get.
+//!
+//! `fork` is kept out of the moment in which the description has a descriptor, but `posix_spawn`
+//! cannot be. Its child can therefore prolong a lock, until its `exec`.
 
 use std::ffi::c_int;
 use std::fs::File;
 use std::io;
-use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -25,22 +27,34 @@ pub(crate) enum Mode {
 
 /// Locks that end when this is dropped or the process dies, whatever its children do.
 #[derive(Debug)]
-pub(crate) struct Life {
-    anchor: ManuallyDrop<MmapRaw>,
+pub(crate) struct LivenessLock {
     pub(crate) fork: ForkGuard,
+    /// The mapping that keeps the locks on the store's file. It is there until the drop.
+    anchor: Option<MmapRaw>,
+    /// The one that keeps a lock on another file, if there is one.
+    repetition: Option<MmapRaw>,
 }
 
-/// The description on which [`Life::begin`] takes its locks.
+/// The description on which [`LivenessLock::take`] takes its locks.
 pub(crate) struct Locker(File);
 
 impl Locker {
+    /// A mapping that keeps the description open, and that no child gets.
+    fn anchor(&self) -> Result<MmapRaw> {
+        let failed = |e| Error::os("map a page of the store", e);
+        let mut options = MmapOptions::new();
+        let anchor = options.len(1).map_raw_read_only(&self.0).map_err(failed)?;
+        anchor.advise(Advice::DontFork).map_err(failed)?;
+        Ok(anchor)
+    }
+
     /// False if another description holds a conflicting lock. Never waits.
     pub(crate) fn try_lock(&self, byte: u64, mode: Mode) -> Result<bool> {
         let kind = match mode {
             Mode::Shared => libc::F_RDLCK,
             Mode::Exclusive => libc::F_WRLCK,
         };
-        match fcntl(&self.0, libc::F_OFD_SETLK, byte, kind) {
+        match fcntl(&self.0, libc::F_OFD_SETLK, Some(byte), kind) {
             Ok(_) => Ok(true),
             Err(e) if matches!(e.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => Ok(false),
             Err(cause) => Err(Error::os("lock the store's file", cause)),
@@ -48,56 +62,89 @@ impl Locker {
     }
 
     pub(crate) fn unlock(&self, byte: u64) -> Result<()> {
-        fcntl(&self.0, libc::F_OFD_SETLK, byte, libc::F_UNLCK)
+        fcntl(&self.0, libc::F_OFD_SETLK, Some(byte), libc::F_UNLCK)
             .map(drop)
             .map_err(|e| Error::os("unlock the store's file", e))
     }
 }
 
-impl Life {
+impl LivenessLock {
     /// Lets `choose` take locks on `store`, and keeps those that it leaves taken.
-    pub(crate) fn begin<T>(
+    pub(crate) fn take<T>(
         store: &File,
         choose: impl FnOnce(&Locker) -> Result<T>,
     ) -> Result<(Self, T)> {
         let fork = ForkGuard::new()?;
         without_fork(|| {
             let locker = Locker(file::reopen(store)?);
-            let anchor = MmapOptions::new()
-                .len(1)
-                .map_raw_read_only(&locker.0)
-                .and_then(|anchor| anchor.advise(Advice::DontFork).map(|()| anchor))
-                .map_err(|e| Error::os("map a page of the store", e))?;
-            let chosen = choose(&locker)?;
-            Ok((
-                Self {
-                    anchor: ManuallyDrop::new(anchor),
-                    fork,
-                },
-                chosen,
-            ))
+            let lock = Self {
+                fork,
+                anchor: Some(locker.anchor()?),
+                repetition: None,
+            };
+            Ok((lock, choose(&locker)?))
         })
+    }
+
+    /// Also locks `byte` of the file that `open` gives, unless somebody else has.
+    pub(crate) fn repeat_on(
+        &mut self,
+        open: impl FnOnce() -> Result<File>,
+        byte: u64,
+    ) -> Result<()> {
+        without_fork(|| {
+            let locker = Locker(open()?);
+            let anchor = locker.anchor()?;
+            if locker.try_lock(byte, Mode::Exclusive)? {
+                self.repetition = Some(anchor);
+            }
+            Ok(())
+        })
+    }
+
+    /// Ends the lock that [`Self::repeat_on`] took.
+    pub(crate) fn end_repetition(&mut self) {
+        unmap(self.repetition.take(), &self.fork);
     }
 }
 
-impl Drop for Life {
+impl Drop for LivenessLock {
     fn drop(&mut self) {
-        // A child never had the mapping, and may have put something else at its address.
-        // The model never forks, and wipes the guard to stand for a kill.
-        if !self.fork.inherited() || cfg!(loom) {
-            // SAFETY: this is the only drop of the field, which is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.anchor) };
-        }
+        self.end_repetition();
+        unmap(self.anchor.take(), &self.fork);
+    }
+}
+
+fn unmap(anchor: Option<MmapRaw>, fork: &ForkGuard) {
+    // A child never had the mapping, and may have put something else at its address.
+    // The model never forks, and wipes the guard to stand for a kill.
+    if fork.inherited() && !cfg!(loom) {
+        std::mem::forget(anchor);
     }
 }
 
 /// Whether some description holds `byte` exclusively. In doubt it does: the dead are found again
 /// later, but robbing the living cannot be undone.
-pub(crate) fn is_held(store: &File, byte: u64) -> bool {
-    !fcntl(store, libc::F_OFD_GETLK, byte, libc::F_RDLCK).is_ok_and(|kind| kind == libc::F_UNLCK)
+pub(crate) fn is_held(file: &File, byte: u64) -> bool {
+    has_exclusive_lock(file, Some(byte)).unwrap_or(true)
 }
 
-/// Fails unless the exclusive lock that a [`Life`] has just taken on `byte` is still there. On
+/// Like [`is_held`], but false in doubt.
+pub(crate) fn is_surely_held(file: &File, byte: u64) -> bool {
+    has_exclusive_lock(file, Some(byte)).unwrap_or(false)
+}
+
+/// Whether no description holds any byte exclusively. False in doubt.
+pub(crate) fn is_unlocked(file: &File) -> bool {
+    !has_exclusive_lock(file, None).unwrap_or(true)
+}
+
+fn has_exclusive_lock(file: &File, byte: Option<u64>) -> io::Result<bool> {
+    let conflict = fcntl(file, libc::F_OFD_GETLK, byte, libc::F_RDLCK)?;
+    Ok(conflict != libc::F_UNLCK)
+}
+
+/// Fails unless the exclusive lock that a [`LivenessLock`] has just taken on `byte` is still there. On
 /// overlayfs it is not: a mapping there keeps the file underneath open, and not the locked one.
 pub(crate) fn confirm(store: &File, byte: u64) -> Result<()> {
     if is_held(store, byte) {
@@ -110,13 +157,15 @@ pub(crate) fn confirm(store: &File, byte: u64) -> Result<()> {
     ))
 }
 
-/// Runs an open-file-description lock `command` on one byte. Gives the kind that the kernel leaves.
-fn fcntl(file: &File, command: c_int, byte: u64, kind: c_int) -> io::Result<c_int> {
+/// Runs an open-file-description lock `command` on one byte, or on all. Gives the kind that the
+/// kernel leaves.
+fn fcntl(file: &File, command: c_int, byte: Option<u64>, kind: c_int) -> io::Result<c_int> {
     let mut lock = libc::flock {
         l_type: kind as _,
         l_whence: libc::SEEK_SET as _,
-        l_start: byte as _,
-        l_len: 1,
+        l_start: byte.unwrap_or(0) as _,
+        // A length of zero reaches to the end of the file, and beyond.
+        l_len: byte.is_some().into(),
         l_pid: 0,
     };
     // SAFETY: the descriptor is open, and the lock commands access only the `flock` given.

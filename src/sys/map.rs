@@ -4,6 +4,7 @@
 //! `unsafe` functions, under the entry protocol.
 
 use std::fs::File;
+use std::io;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect};
@@ -18,6 +19,8 @@ pub(crate) enum Access {
 
 /// The size of a huge page where pages have 4 KiB. Elsewhere, aligning to it is merely useless.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// An offset that no store's file reaches, so that a mapping of it has no memory to give.
+const PAST_EVERY_END: u64 = (1 << 63) - (1 << 48);
 /// Not yet in every libc's headers, and the same on every architecture.
 const MADV_COLLAPSE: libc::c_int = 25;
 
@@ -33,46 +36,65 @@ pub(crate) struct Mapping {
 impl Mapping {
     /// The caller has checked that the file covers the range, which starts on a page.
     pub(crate) fn new(file: &File, offset: u64, len: usize, access: Access) -> Result<Self> {
-        let failed = |e| Error::os(format_args!("map {len} bytes of the store"), e);
-        let mut options = MmapOptions::new();
-        options.offset(offset).len(len);
-        if len < HUGE_PAGE_BYTES {
-            let raw = match access {
-                Access::Read => options.map_raw_read_only(file),
-                Access::Write => options.map_raw(file),
-            };
-            return Ok(Self {
-                raw: raw.map_err(failed)?,
-                skip: 0,
-                len,
-                access,
-            });
-        }
-        // A huge page is mapped whole only at an address that is aligned as its offset is, and the
-        // kernel does not see to that unless the file system is mounted for huge pages. So this
-        // takes more addresses than it needs, and leaves the rest inaccessible.
-        let raw = options
-            .len(len.saturating_add(HUGE_PAGE_BYTES))
-            .map_raw_read_only(file)
-            .map_err(failed)?;
-        let skip = (offset as usize).wrapping_sub(raw.as_ptr().addr()) % HUGE_PAGE_BYTES;
-        let protection = match access {
-            Access::Read => ProtFlags::READ,
-            Access::Write => ProtFlags::READ | ProtFlags::WRITE,
+        let mapped = if len < HUGE_PAGE_BYTES {
+            Self::map_anywhere(file, offset, len, access)
+        } else {
+            Self::map_aligned(file, offset, len, access)
         };
-        let (start, flags) = (raw.as_mut_ptr(), MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: both calls stay inside `raw`, which nothing refers to yet, and which unmaps it all.
-        unsafe {
-            mprotect(start.cast(), raw.len(), MprotectFlags::empty())
-                .and_then(|()| mmap(start.add(skip).cast(), len, protection, flags, file, offset))
-        }
-        .map_err(|e| failed(e.into()))?;
+        let (raw, skip) =
+            mapped.map_err(|e| Error::os(format_args!("map {len} bytes of the store"), e))?;
         Ok(Self {
             raw,
             skip,
             len,
             access,
         })
+    }
+
+    fn map_anywhere(
+        file: &File,
+        offset: u64,
+        len: usize,
+        access: Access,
+    ) -> io::Result<(MmapRaw, usize)> {
+        let mut options = MmapOptions::new();
+        options.offset(offset).len(len);
+        let raw = match access {
+            Access::Read => options.map_raw_read_only(file)?,
+            Access::Write => options.map_raw(file)?,
+        };
+        Ok((raw, 0))
+    }
+
+    /// A huge page is mapped whole only at an address that is aligned as its offset is, and the
+    /// kernel does not see to that unless the file system is mounted for huge pages. So this takes
+    /// more addresses than it needs, and leaves the rest inaccessible.
+    fn map_aligned(
+        file: &File,
+        offset: u64,
+        len: usize,
+        access: Access,
+    ) -> io::Result<(MmapRaw, usize)> {
+        // Under `mlockall` a new mapping is filled at once, so this one must not cover any hole of
+        // the file, and must not be anonymous memory either.
+        let raw = MmapOptions::new()
+            .offset(PAST_EVERY_END)
+            .len(len.saturating_add(HUGE_PAGE_BYTES))
+            .map_raw_read_only(file)?;
+        let skip = (offset as usize).wrapping_sub(raw.as_ptr().addr()) % HUGE_PAGE_BYTES;
+
+        let protection = match access {
+            Access::Read => ProtFlags::READ,
+            Access::Write => ProtFlags::READ | ProtFlags::WRITE,
+        };
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        let start = raw.as_mut_ptr();
+        // SAFETY: both calls stay inside `raw`, which nothing refers to yet, and which unmaps it all.
+        unsafe {
+            mprotect(start.cast(), raw.len(), MprotectFlags::empty())?;
+            mmap(start.add(skip).cast(), len, protection, flags, file, offset)?;
+        }
+        Ok((raw, skip))
     }
 
     /// Fills this process's page tables now. Before Linux 5.14 they fill on first touch instead.
@@ -116,13 +138,18 @@ impl Mapping {
 
     #[inline]
     fn range(&self, start: usize, len: usize) -> Option<*mut u8> {
-        (start.checked_add(len)? <= self.len).then(|| self.address(start).cast_mut())
+        if start.checked_add(len)? > self.len {
+            return None;
+        }
+        Some(self.address(start).cast_mut())
     }
 
     #[inline]
     pub(super) fn writable(&self, start: usize, len: usize) -> Option<*mut u8> {
-        self.range(start, len)
-            .filter(|_| self.access == Access::Write)
+        match self.access {
+            Access::Read => None,
+            Access::Write => self.range(start, len),
+        }
     }
 
     /// `None` if the range is out of bounds.
@@ -131,9 +158,9 @@ impl Mapping {
     /// No process may write to the range while the borrow lives.
     #[inline]
     pub(crate) unsafe fn bytes(&self, start: usize, len: usize) -> Option<&[u8]> {
+        let at = self.range(start, len)?;
         // SAFETY: the range is mapped for as long as `self`; the caller excludes writers.
-        self.range(start, len)
-            .map(|at| unsafe { std::slice::from_raw_parts(at, len) })
+        Some(unsafe { std::slice::from_raw_parts(at, len) })
     }
 
     /// `None` if the range is out of bounds or the mapping is read-only.

@@ -22,6 +22,7 @@ pub(crate) mod sync;
 #[cfg(feature = "net")]
 #[allow(unsafe_code)]
 pub(crate) mod tcp;
+mod time_namespace;
 
 #[cfg(crash_points)]
 #[allow(unsafe_code)]

@@ -49,6 +49,8 @@ pub(crate) mod futex {
                 })
                 .collect()
         });
-        woken.iter().for_each(|(.., thread)| thread.unpark());
+        for (.., thread) in woken {
+            thread.unpark();
+        }
     }
 }

@@ -63,13 +63,26 @@ unsafe impl<T: Shared> Send for Records<T> {}
 unsafe impl<T: Shared> Sync for Records<T> {}
 
 #[cfg(not(loom))]
+impl<T> Clone for Records<T> {
+    fn clone(&self) -> Self {
+        Self {
+            _mapping: Arc::clone(&self._mapping),
+            ..*self
+        }
+    }
+}
+
+#[cfg(not(loom))]
 impl<T: Shared> Records<T> {
     /// `None` unless the records are aligned, in bounds and writable.
     pub(crate) fn new(mapping: &Arc<Mapping>, start: usize, count: usize) -> Option<Self> {
         let first = mapping
             .writable(start, count.checked_mul(size_of::<T>())?)?
             .cast::<T>();
-        first.is_aligned().then(|| Self {
+        if !first.is_aligned() {
+            return None;
+        }
+        Some(Self {
             first,
             count,
             _mapping: Arc::clone(mapping),
@@ -92,7 +105,14 @@ impl<T: Shared> Deref for Records<T> {
 /// The model's atomics cannot live in a mapping.
 #[cfg(loom)]
 #[derive(Debug)]
-pub(crate) struct Records<T>(Box<[T]>);
+pub(crate) struct Records<T>(Arc<[T]>);
+
+#[cfg(loom)]
+impl<T> Clone for Records<T> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
 
 #[cfg(loom)]
 impl<T: Shared> Records<T> {
@@ -107,6 +127,33 @@ impl<T> Deref for Records<T> {
 
     fn deref(&self) -> &[T] {
         &self.0
+    }
+}
+
+/// One record in a mapping, which it keeps alive.
+#[derive(Debug)]
+pub(crate) struct Record<T>(Records<T>);
+
+impl<T: Shared> Record<T> {
+    /// `None` unless the record is aligned, in bounds and writable.
+    pub(crate) fn new(mapping: &Arc<Mapping>, start: usize) -> Option<Self> {
+        Records::new(mapping, start, 1).map(Self)
+    }
+}
+
+impl<T> Clone for Record<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: Shared> Deref for Record<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: `new` made a run of one.
+        unsafe { self.0.get_unchecked(0) }
     }
 }
 
@@ -131,6 +178,16 @@ unsafe impl<H: Shared, T: Shared> Send for Rows<H, T> {}
 unsafe impl<H: Shared, T: Shared> Sync for Rows<H, T> {}
 
 #[cfg(not(loom))]
+impl<H, T> Clone for Rows<H, T> {
+    fn clone(&self) -> Self {
+        Self {
+            _mapping: Arc::clone(&self._mapping),
+            ..*self
+        }
+    }
+}
+
+#[cfg(not(loom))]
 impl<H: Shared, T: Shared> Rows<H, T> {
     /// `None` unless the rows are aligned, in bounds and writable.
     pub(crate) fn new(
@@ -147,7 +204,10 @@ impl<H: Shared, T: Shared> Rows<H, T> {
         let first = mapping
             .writable(start, count.checked_mul(stride)?)?
             .cast::<H>();
-        first.is_aligned().then(|| Self {
+        if !first.is_aligned() {
+            return None;
+        }
+        Some(Self {
             first,
             count,
             width,
@@ -164,23 +224,29 @@ impl<H: Shared, T: Shared> Rows<H, T> {
 
     #[inline]
     fn row(&self, index: usize) -> Option<(&H, &[T])> {
-        (index < self.count).then(|| {
-            // SAFETY: as for `Records`, since `new` checked all of every row. The stride keeps each
-            // `H` aligned, and its size is a multiple of its alignment, so the `T` are aligned too.
-            unsafe {
-                let head = self.first.byte_add(index * self.stride);
-                (
-                    &*head,
-                    std::slice::from_raw_parts(head.add(1).cast(), self.width),
-                )
-            }
-        })
+        if index >= self.count {
+            return None;
+        }
+        // SAFETY: as for `Records`, since `new` checked all of every row. The stride keeps each `H`
+        // aligned, and its size is a multiple of its alignment, so the `T` are aligned too.
+        unsafe {
+            let head = self.first.byte_add(index * self.stride);
+            let tail = std::slice::from_raw_parts(head.add(1).cast(), self.width);
+            Some((&*head, tail))
+        }
     }
 }
 
 #[cfg(loom)]
 #[derive(Debug)]
-pub(crate) struct Rows<H, T>(Box<[(H, Box<[T]>)]>);
+pub(crate) struct Rows<H, T>(Arc<[(H, Box<[T]>)]>);
+
+#[cfg(loom)]
+impl<H, T> Clone for Rows<H, T> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
 
 #[cfg(loom)]
 impl<H: Shared, T: Shared> Rows<H, T> {

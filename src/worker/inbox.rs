@@ -105,7 +105,7 @@ impl Inbox {
                 .slice(WAIT_SLICE)
                 .ok_or_else(|| error!(TimedOut, "timed out waiting for a task"))?;
             attachment.sleep_on_inbox(slice, || {
-                attachment.has_assignment() || attachment.segment.check_present().is_err()
+                attachment.has_assignment() || attachment.check_present().is_err()
             });
         }
     }
@@ -123,7 +123,7 @@ impl Inbox {
     fn take(&mut self) -> Result<Option<Task>> {
         let attachment = &self.attachment;
         attachment.check_process()?;
-        attachment.segment.check_present()?;
+        attachment.check_present()?;
         if attachment.has_running_task() {
             return Err(error!(
                 InvalidInput,

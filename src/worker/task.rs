@@ -430,11 +430,10 @@ fn check(attachment: &Attachment, key: Key) -> Result<()> {
     attachment.check_process()?;
     attachment.sweep_if_due();
     match attachment.halt() {
-        None => attachment.segment.check_present(),
+        None => attachment.check_present(),
         Some(Halt::Finish) => Err(error!(Finished, "{key} needs no more rows")),
         Some(Halt::Cancel) => Err(attachment.cancel_reason(key)),
         Some(Halt::WriterGone) => Err(attachment
-            .segment
             .verdict(key)
             .unwrap_or_else(|| error!(WriterDied, "{key} was cancelled: this host's writer died"))),
     }

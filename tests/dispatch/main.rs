@@ -63,7 +63,7 @@ impl Bench {
         tamper(&mut down);
         down.chunks(4099)
             .for_each(|piece| self.service.receive(wire.peer, piece).unwrap());
-        self.service.step().unwrap();
+        while self.service.step().unwrap().is_zero() {}
         self.service.transmit(wire.peer, &mut up).unwrap();
         up.chunks(7)
             .for_each(|piece| wire.link.receive(piece).unwrap());

@@ -23,10 +23,11 @@ impl Service {
             let done = match chore {
                 Chore::Verdict(key, cause, reason) => {
                     self.writer
-                        .condemn(*key, *cause, reason, LOCK_PATIENCE.into())
+                        .record_cancel(*key, *cause, reason, LOCK_PATIENCE.into())
                 }
                 Chore::EndSession(session, reason) => {
-                    self.writer.end_session(*session, reason, LOCK_PATIENCE)
+                    self.writer
+                        .end_session(*session, reason, LOCK_PATIENCE.into())
                 }
             };
             match done {

@@ -163,10 +163,7 @@ impl Service {
             && let State::Present(entry) = std::mem::replace(&mut plan.state, State::Absent)
         {
             self.idle_plans.remove(plan);
-            self.writer
-                .attachment
-                .segment
-                .close_if_open(entry, Cause::LeaseEnded);
+            self.writer.close(entry, Cause::LeaseEnded);
         }
     }
 
@@ -211,17 +208,21 @@ impl Service {
     /// Reserves room, evicting idle plans, least recently used first, before it spills out of the
     /// arena: sending one again costs less than mapping overflow in every reader of every query.
     pub(super) fn reserve(&mut self, mut request: Request<'_>) -> Result<Reservation> {
-        request.may_overflow = !self.writer.attachment.segment.fits_arena(request.len);
+        request.may_overflow = !self.writer.fits_arena(request.len);
         loop {
             let full = match self.writer.try_reserve(&request, LOCK_PATIENCE.into()) {
                 Err(error) if error.kind() == ErrorKind::Full => error,
                 done => return done,
             };
+            if self.writer.is_reclaiming() && (request.may_overflow || self.writer.lacks_entries())
+            {
+                return Err(error!(TimedOut, "room is still being reclaimed"));
+            }
             // A plan in the arena is of no use to the overflow, except for the entry that it takes.
             let for_its_entry = || {
                 self.idle_plans
                     .oldest(Place::Arena)
-                    .filter(|_| self.writer.attachment.segment.lacks_entries())
+                    .filter(|_| self.writer.lacks_entries())
             };
             match self
                 .idle_plans
@@ -306,7 +307,7 @@ impl Service {
             return;
         };
         let published = if is_whole && transfer.hasher.finalize() == digest {
-            transfer.reservation.commit_entry(&self.writer.attachment)
+            self.writer.commit(transfer.reservation)
         } else {
             Err(error!(
                 Damaged,

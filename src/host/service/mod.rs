@@ -15,11 +15,11 @@ use std::time::{Duration, Instant};
 
 use crate::error::error;
 use crate::mailbox::Spool;
-use crate::store::{Cause, WAIT_SLICE};
+use crate::store::{Cause, HostWriter, WAIT_SLICE};
 use crate::wire::frame::{FrameReader, Kind, Outbox, Unblocked};
 use crate::wire::message::{Body, Hello, How, Message, VERSIONS};
 use crate::wire::wire_plan::Digest;
-use crate::{Doorbell, Key, Result, Store, Writer};
+use crate::{Doorbell, Key, Result, Store};
 use chores::Chore;
 use intake::{IdlePlans, StoredPlan};
 use queries::{Query, QueryId};
@@ -83,18 +83,15 @@ impl ServiceBuilder {
         }
     }
 
-    /// Attaches to `store` as its [owner](Writer::own_store).
+    /// Attaches to `store` as its [owner](crate::Writer::own_store).
     ///
     /// # Errors
     /// Those of [`Store::writer`]; `Denied` or `Io` for the mailbox directory or the doorbell's pipe.
     pub fn build(self, store: &Store) -> Result<Service> {
         let spool = self.mailbox_dir.map(|dir| Spool::open(&dir)).transpose()?;
-        let writer = store.writer()?;
-        writer.own_store()?;
-        // A predecessor's tasks must be gone from the inboxes before the first query comes.
-        store.stat()?;
+        let writer = HostWriter::attach(store)?;
         Ok(Service {
-            doorbell: Doorbell::new(&writer.attachment)?,
+            doorbell: writer.doorbell()?,
             peers: HashMap::new(),
             stirred: BTreeSet::new(),
             plans: HashMap::new(),
@@ -170,7 +167,7 @@ pub struct Service {
     stats: ServiceStats,
     spool: Option<Spool>,
     doorbell: Doorbell,
-    writer: Writer,
+    writer: HostWriter,
 }
 
 impl Service {
@@ -188,7 +185,7 @@ impl Service {
 
     /// Ends a conversation: the coordinator's queries are cancelled, and its leases end.
     pub fn disconnect(&mut self, peer: Peer) {
-        if !self.writer.attachment.is_inherited() {
+        if !self.writer.is_inherited() {
             self.dismiss(peer, "the connection to its coordinator was lost");
             self.peers.remove(&peer);
             self.stirred.remove(&peer);
@@ -261,10 +258,7 @@ impl Service {
     }
 
     pub(crate) fn step_without_clearing(&mut self) -> Result<Duration> {
-        let attachment = &self.writer.attachment;
-        attachment.check_process()?;
-        attachment.sweep_if_due();
-        attachment.segment.check_present()?;
+        self.writer.maintain()?;
         (self.must_retry, self.is_step_due) = (false, false);
         if self.ticked.elapsed() >= TICK {
             self.ticked = Instant::now();
@@ -279,8 +273,10 @@ impl Service {
         }
         self.tend_inboxes();
         let has_files_to_remove = self.spool.as_mut().is_some_and(Spool::step);
+        let has_memory_to_return = self.writer.is_reclaiming();
+        self.writer.reclaim_some();
         Ok(match () {
-            () if has_files_to_remove => Duration::ZERO,
+            () if has_files_to_remove || has_memory_to_return => Duration::ZERO,
             () if self.must_retry => RETRY,
             () if self.queries.is_empty() && self.tasks.len() == 0 => WAIT_SLICE,
             () => TICK,
@@ -395,7 +391,7 @@ impl Service {
     }
 
     fn connection(&mut self, peer: Peer) -> Result<&mut Connection> {
-        self.writer.attachment.check_process()?;
+        self.writer.check_process()?;
         self.peers
             .get_mut(&peer)
             .ok_or_else(|| error!(NotFound, "that peer is not connected"))
@@ -416,7 +412,7 @@ impl Service {
 
     #[cfg(feature = "net")]
     pub(crate) fn check_process(&self) -> Result<()> {
-        self.writer.attachment.check_process()
+        self.writer.check_process()
     }
 
     /// Whether something has happened since the last step that the next must deal with.
@@ -433,7 +429,7 @@ impl Service {
 
 impl Drop for Service {
     fn drop(&mut self) {
-        if !self.writer.attachment.is_inherited() {
+        if !self.writer.is_inherited() {
             let peers: Vec<_> = self.peers.keys().copied().collect();
             peers
                 .into_iter()

@@ -153,7 +153,7 @@ impl Service {
                 "the writer is draining before it exits; try again when it is back"
             ));
         }
-        let segment = &self.writer.attachment.segment;
+        let segment = &self.writer;
         segment.check_unused(key)?;
         start
             .group
@@ -263,7 +263,7 @@ impl Service {
             query.unpublished.pop_front();
             return Ok(());
         }
-        let slots = self.writer.attachment.segment.slot_count();
+        let slots = self.writer.slot_count();
         if start.tasks.len() > slots {
             return Err(error!(
                 InvalidInput,
@@ -293,7 +293,7 @@ impl Service {
             }
         };
         reservation.append(&round.bytes)?;
-        let entry = reservation.commit_entry(&self.writer.attachment)?;
+        let entry = self.writer.commit(reservation)?;
         let Some(start) = query.unpublished.pop_front() else {
             return Ok(());
         };
@@ -301,11 +301,10 @@ impl Service {
         if let Some(group) = start.group {
             // Workers that seem absent may have moved to a new store.
             let started = self.start_tasks(id, group, entry, &start.tasks);
-            return started
-                .or_else(|error| self.writer.attachment.look_for_removal().and(Err(error)));
+            return started.or_else(|error| self.writer.look_for_removal().and(Err(error)));
         }
         // So may keyed readers, and nothing else would show it.
-        self.writer.attachment.look_for_removal()?;
+        self.writer.look_for_removal()?;
         query.keyed = Some((entry, round.keep.is_lease()));
         self.send(
             id.0,

@@ -49,8 +49,8 @@ impl Service {
         };
         // The reason comes first, so that a worker finds it when it sees the flag. If a local
         // writer has taken the key meanwhile, its entry is not ours to cancel.
-        if let Some(cause) = cause
-            .filter(|_| keyed.is_some() || self.writer.attachment.segment.check_unused(key).is_ok())
+        if let Some(cause) =
+            cause.filter(|_| keyed.is_some() || self.writer.check_unused(key).is_ok())
         {
             self.chore(Chore::Verdict(key, cause, reason.into()));
         }
@@ -67,10 +67,7 @@ impl Service {
             .filter(|(_, is_leased)| *is_leased)
             .map(|(entry, _)| entry);
         for entry in query.parts.values().map(Part::entry).chain(leased) {
-            self.writer
-                .attachment
-                .segment
-                .close_if_open(entry, Cause::LeaseEnded);
+            self.writer.close(entry, Cause::LeaseEnded);
         }
         self.keys.remove(&key);
         if let Some(mailboxes) = &query.common.mailboxes
@@ -103,7 +100,7 @@ impl Service {
     /// Ends the queries that are past their deadlines, in case their coordinators cannot, and reports
     /// those whose keys someone on this host has cancelled.
     pub(super) fn inspect_queries(&mut self) {
-        let segment = &self.writer.attachment.segment;
+        let segment = &self.writer;
         let trouble = |(id, query): (&QueryId, &Query)| match query.deadline.remaining() {
             Some(Duration::ZERO) => Some((
                 *id,

@@ -7,7 +7,7 @@ use super::queries::QueryId;
 use crate::Result;
 use crate::error::error;
 use crate::store::inbox::{Assignment, Collected, Refusal};
-use crate::store::{Cause, EntryRef};
+use crate::store::{Cause, EntryRef, HostWriter};
 use crate::wire::message::{self, Body, Report, Start, TaskEnding};
 use crate::worker::{Ending, MAX_RECORD_BYTES};
 
@@ -100,10 +100,7 @@ impl Service {
             };
             let attempt = match queued.contains_key(&worker) {
                 true => Err(Refusal::Busy),
-                false => self
-                    .writer
-                    .attachment
-                    .assign(directory, worker, entry, position),
+                false => assign(&self.writer, directory, worker, entry, position),
             };
             match attempt {
                 Ok(assignment) => assigned.push((task, assignment)),
@@ -128,7 +125,6 @@ impl Service {
             }
         }
         self.writer
-            .attachment
             .wake_assigned(assigned[first..].iter().map(|(_, assignment)| assignment));
         result
     }
@@ -142,11 +138,9 @@ impl Service {
         queued.retain(|worker, backlog| {
             if let Some((_, &task)) = backlog.first_key_value()
                 && let Ok(assignment) =
-                    self.writer
-                        .attachment
-                        .assign(directory, *worker, task.entry, task.position)
+                    assign(&self.writer, directory, *worker, task.entry, task.position)
             {
-                self.writer.attachment.wake_assigned([&assignment]);
+                self.writer.wake_assigned([&assignment]);
                 assigned.push((task, assignment));
                 backlog.pop_first();
             }
@@ -159,11 +153,11 @@ impl Service {
     pub(super) fn tend_inboxes(&mut self) {
         self.collect_outcomes();
         self.assign_queued();
-        self.writer.attachment.await_outcomes(self.quorum());
+        self.writer.await_outcomes(self.quorum());
         // An outcome from before the quorum was set has not counted towards it. Ringing, rather
         // than looping, gives the connections their turn during a long backlog.
         if self.collect_outcomes() {
-            self.writer.attachment.ring_self();
+            self.writer.ring_self();
         }
     }
 
@@ -188,11 +182,7 @@ impl Service {
     pub(crate) fn collect_outcomes(&mut self) -> bool {
         let (before, mut next) = (self.tasks.assigned.len(), 0);
         while let Some((task, assignment)) = self.tasks.assigned.get(next) {
-            let Some(collected) = self
-                .writer
-                .attachment
-                .collect(assignment, MAX_RECORD_BYTES as u64)
-            else {
+            let Some(collected) = self.writer.collect(assignment, MAX_RECORD_BYTES as u64) else {
                 next += 1;
                 continue;
             };
@@ -220,7 +210,7 @@ impl Service {
         else {
             return;
         };
-        let (attachment, mut withdrawn) = (&self.writer.attachment, Vec::new());
+        let (attachment, mut withdrawn) = (&self.writer, Vec::new());
         let is_withdrawn = |(task, assignment): &mut (Task, _)| {
             task.query == id && attachment.stop_task(assignment, gracefully)
         };
@@ -240,7 +230,7 @@ impl Service {
             }
         }
         for task in withdrawn.into_iter().filter(|_| gracefully) {
-            self.writer.revoke_claim(task.entry, Some(task.position));
+            self.writer.revoke_claim(task.entry, task.position);
             self.record(task, Ending::Skipped.encode());
         }
     }
@@ -289,10 +279,7 @@ impl Service {
         let report = part.take_report(task.query.1, task.group);
         if is_last {
             // A worker that died before it started has left its claim behind.
-            self.writer
-                .attachment
-                .segment
-                .close_if_open(task.entry, Cause::Consumed);
+            self.writer.close(task.entry, Cause::Consumed);
             parts.remove(&task.group);
         }
         self.send(task.query.0, Body::Report(report));
@@ -312,4 +299,23 @@ impl Service {
             .into_iter()
             .for_each(|(peer, report)| self.send(peer, Body::Report(report)));
     }
+}
+
+/// Assigns a task through `directory`, which is brought up to date if the worker has moved.
+fn assign(
+    writer: &HostWriter,
+    directory: &mut HashMap<u32, usize>,
+    worker: u32,
+    entry: EntryRef,
+    position: u32,
+) -> Result<Assignment, Refusal> {
+    if let Some(&slot) = directory.get(&worker) {
+        match writer.assign(slot, worker, entry, position) {
+            Err(Refusal::Absent) => {}
+            done => return done,
+        }
+    }
+    *directory = writer.workers().map(|(id, slot, _)| (id, slot)).collect();
+    let slot = *directory.get(&worker).ok_or(Refusal::Absent)?;
+    writer.assign(slot, worker, entry, position)
 }

@@ -6,7 +6,8 @@ use crate::ErrorKind::{Cancelled, Consumed, NotFound};
 #[test]
 fn one_claim_goes_to_exactly_one_of_two_readers() {
     explore(1, 3, |w| {
-        let (a, b) = (w.reader(None), w.reader(None));
+        let a = w.reader(None);
+        let b = w.reader(None);
         w.publish(KEY, Keep::claims(1)).unwrap();
         let got = race!(w, { w.read(&a, KEY) }, { w.read(&b, KEY) });
         assert!(
@@ -19,7 +20,8 @@ fn one_claim_goes_to_exactly_one_of_two_readers() {
 #[test]
 fn a_release_never_frees_the_entry_of_a_late_reader() {
     explore(1, 3, |w| {
-        let (early, late) = (w.reader(Some(0)), w.reader(Some(1)));
+        let early = w.reader(Some(0));
+        let late = w.reader(Some(1));
         w.publish(KEY, Keep::named([0, 1])).unwrap();
         let view = early.try_view(KEY).unwrap().unwrap();
         let [_, got] = race!(
@@ -37,7 +39,8 @@ fn a_release_never_frees_the_entry_of_a_late_reader() {
 #[test]
 fn the_last_release_races_a_late_acquire_and_the_end_of_the_lease() {
     explore(1, 2, |w| {
-        let (early, late) = (w.reader(None), w.reader(None));
+        let early = w.reader(None);
+        let late = w.reader(None);
         w.publish(KEY, Keep::lease()).unwrap();
         let view = early.try_view(KEY).unwrap().unwrap();
         let [_, got, _] = race!(
@@ -192,14 +195,12 @@ fn a_tombstone_never_gives_the_reason_that_a_later_writer_left_in_its_entry() {
 #[test]
 fn a_key_is_found_while_its_neighbour_moves_to_another_chain() {
     explore(2, 2, |w| {
-        let (reader, home) = (w.reader(None), w.segment().bucket_of(KEY));
+        let reader = w.reader(None);
+        let table = &w.mapped().table;
+        let home = table.bucket_of(KEY);
         let keys = || (2..).map(|query| Key::new(1, query, 0));
-        let neighbour = keys()
-            .find(|key| w.segment().bucket_of(*key) == home)
-            .unwrap();
-        let stranger = keys()
-            .find(|key| w.segment().bucket_of(*key) != home)
-            .unwrap();
+        let neighbour = keys().find(|key| table.bucket_of(*key) == home).unwrap();
+        let stranger = keys().find(|key| table.bucket_of(*key) != home).unwrap();
         w.publish(KEY, Keep::claims(1)).unwrap();
         w.cancel(neighbour).unwrap();
         let got = race!(w, { w.read(&reader, KEY) }, { w.cancel(stranger) });

@@ -1,13 +1,12 @@
 //! Handing a task to a worker, and its outcome back.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use super::waking::has_rung;
 use super::*;
 use crate::Doorbell;
 use crate::store::attachment::Attachment;
-use crate::store::inbox::{Assignment, Collected};
+use crate::store::inbox::{Assigner, Assignment, Collected};
 
 const WORKER: u32 = 4;
 
@@ -18,13 +17,16 @@ impl World {
         (worker, self.dispatch(KEY, Keep::tasks(1), None).unwrap())
     }
 
+    fn assigner(&self) -> Assigner<'_> {
+        Assigner(&self.writer.attachment)
+    }
+
     fn assign(&self, round: EntryRef) -> Option<Assignment> {
-        let task = self
-            .writer
-            .attachment
-            .assign(&mut HashMap::new(), WORKER, round, 0)
-            .ok();
-        self.writer.attachment.wake_assigned(&task);
+        let store = self.mapped();
+        let mut slots = store.slots.used();
+        let slot = slots.find(|slot| store.inboxes.has_worker(*slot, WORKER))?;
+        let task = self.assigner().assign(slot, WORKER, round, 0).ok();
+        self.assigner().wake(&task);
         task
     }
 
@@ -40,16 +42,13 @@ impl World {
 
     /// Whether the task has ended, and if so whether with its outcome.
     fn collect(&self, task: &Assignment) -> Option<bool> {
-        self.writer
-            .attachment
-            .collect(task, 0)
-            .map(|ending| match ending {
-                Collected::Outcome(outcome) => {
-                    assert_eq!(outcome.unwrap(), b"rows");
-                    true
-                }
-                Collected::WorkerGone => false,
-            })
+        match self.assigner().collect(task, 0)? {
+            Collected::Outcome(outcome) => {
+                assert_eq!(outcome.unwrap(), b"rows");
+                Some(true)
+            }
+            Collected::WorkerGone => Some(false),
+        }
     }
 }
 
@@ -76,7 +75,8 @@ fn an_outcome_is_collected_whole_or_rings_the_writers_doorbell() {
     explore(1, 3, |w| {
         let (worker, round) = w.worker_and_round();
         let doorbell = Doorbell::new(&w.writer.attachment).unwrap();
-        let (task, same) = (w.assign(round).unwrap(), Arc::clone(&worker));
+        let task = w.assign(round).unwrap();
+        let same = Arc::clone(&worker);
         let [_, collected] = race!(w, { w.run_task(&same) }, {
             w.writer.attachment.arm(None);
             w.collect(&task).is_some()
@@ -91,7 +91,7 @@ fn a_task_is_started_or_withdrawn_but_not_both() {
         let (worker, round) = w.worker_and_round();
         let task = w.assign(round).unwrap();
         let [ran, withdrawn] = race!(w, { w.run_task(&worker) }, {
-            w.writer.attachment.stop_task(&task, false)
+            w.assigner().stop(&task, false)
         });
         assert_ne!(ran, withdrawn);
         assert_eq!(w.writer.revoke_claim(round, Some(0)), withdrawn);
@@ -102,7 +102,7 @@ fn a_task_is_started_or_withdrawn_but_not_both() {
 fn a_task_for_a_worker_that_is_leaving_is_refused_or_reported_lost() {
     explore(1, 3, |w| {
         let (worker, round) = w.worker_and_round();
-        let slot = worker.slot;
+        let slot = worker.slot();
         let [_, task] = race!(
             w,
             {
@@ -112,6 +112,7 @@ fn a_task_for_a_worker_that_is_leaving_is_refused_or_reported_lost() {
             { w.assign(round) }
         );
         assert!(task.is_none_or(|task| w.collect(&task) == Some(false)));
-        assert!(w.segment().inbox_is_vacant(slot) && w.writer.revoke_claim(round, Some(0)));
+        assert!(w.mapped().inboxes.is_vacant(slot));
+        assert!(w.writer.revoke_claim(round, Some(0)));
     });
 }

@@ -26,9 +26,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use super::geometry::BLOCK_BYTES;
-use super::segment::Segment;
-use super::word::State;
+use super::format::{BLOCK_BYTES, State};
+use super::mapped::MappedStore;
 use super::{EntryRef, Request};
 use crate::plan::Tag;
 use crate::sys::file;
@@ -98,8 +97,9 @@ impl World {
     fn new(path: &Path) -> Self {
         // The records are not in the file, so each opening starts with blank ones.
         let file = file::open_trusted(path, None).unwrap();
-        let store = Store(Arc::new(Segment::open(file, path.into(), false).unwrap()));
-        store.0.rebuild_allocator();
+        let mut mapped = MappedStore::open(file, path.into(), false).unwrap();
+        mapped.lock.initialize();
+        let store = Store(Arc::new(mapped));
         Self {
             writer: store.writer().unwrap(),
             store,
@@ -108,12 +108,15 @@ impl World {
         }
     }
 
-    fn segment(&self) -> &Segment {
+    fn mapped(&self) -> &MappedStore {
         &self.store.0
     }
 
     fn reader(&self, name: Option<u32>) -> Reader {
-        let reader = Reader::attach(&self.store.0, name).unwrap();
+        let reader = match name {
+            Some(name) => self.store.named_reader(name).unwrap(),
+            None => self.store.reader().unwrap(),
+        };
         self.readers.borrow_mut().push(reader.clone());
         reader
     }
@@ -176,9 +179,10 @@ impl World {
     /// Reads a view, and its plan if it has one.
     fn verify(&self, view: &View) {
         let entry = view.pin().entry();
-        let word = self.segment().word(entry.index);
+        let word = self.mapped().entries.word(entry.index);
         let held = word.generation() == entry.generation && word.state() != State::Free;
         assert!(held, "an entry was freed under its view");
+
         let plan = view.plan().ok().map(|plan| (plan.0, PLAN));
         for (bytes, key) in plan
             .into_iter()
@@ -195,8 +199,11 @@ impl World {
 
     /// Takes a view, reads it and releases it.
     fn read(&self, reader: &Reader, key: Key) -> Got {
-        let view = reader.try_view(key).map_err(|e| e.kind())?;
-        Ok(view.inspect(|view| self.verify(view)).is_some())
+        let Some(view) = reader.try_view(key).map_err(|e| e.kind())? else {
+            return Ok(false);
+        };
+        self.verify(&view);
+        Ok(true)
     }
 
     fn cancel(&self, key: Key) -> Got {
@@ -212,29 +219,18 @@ impl World {
 
     /// No sweep has run, so whatever is free was freed by its last user.
     fn assert_empty(&self) {
-        let segment = self.segment();
-        for index in 0..segment.entries.len() {
-            assert_eq!(
-                segment.word(index).state(),
-                State::Free,
-                "an entry was never freed"
-            );
-            assert_eq!(
-                segment.holder_slots(index).next(),
-                None,
-                "a holder bit was left set"
-            );
+        let entries = &self.mapped().entries;
+        for index in 0..entries.len() {
+            let state = entries.word(index).state();
+            assert_eq!(state, State::Free, "an entry was never freed");
+            let holder = entries.holders(index).next();
+            assert_eq!(holder, None, "a holder bit was left set");
         }
-        segment.collect_freed();
-        let allocator = segment.allocator();
-        assert_eq!(
-            allocator.queue_len.load(Relaxed) as usize,
-            segment.entries.len()
-        );
-        assert_eq!(
-            allocator.arena_bytes.load(Relaxed),
-            0,
-            "bytes were never given back"
-        );
+
+        // With every entry FREE, this shows that all their bytes have been given back.
+        let guard = self.writer.attachment.lock(NEVER).unwrap();
+        guard.allocator().collect_freed();
+        assert_eq!(self.mapped().lock.hints().free_entries(), entries.len());
+        guard.allocator().check_memory().unwrap();
     }
 }

@@ -4,17 +4,20 @@
 
 use super::*;
 use crate::store::attachment::Attachment;
+use crate::store::lifecycle::{Settler, Sweeper};
 use crate::sys::clock::Clock;
 
 /// Ends a handle and its belongings as SIGKILL would.
 fn kill<T>(attachment: Arc<Attachment>, belongings: T) {
-    attachment.kill();
+    // From now on nothing of it touches the store, and its lock ends when it is dropped.
+    attachment.fork_guard().wipe();
     drop((attachment, belongings));
 }
 
 impl World {
     fn sweep(&self) -> Got {
-        self.segment().sweep(Clock::new());
+        let settler = Settler::new(self.mapped(), None);
+        Sweeper::new(settler, Clock::new().unwrap()).sweep();
         Ok(true)
     }
 
@@ -30,7 +33,7 @@ fn two_recoverers_free_a_dead_readers_entry_once() {
         w.publish(KEY, Keep::claims(1)).unwrap();
         w.kill_a_reader_of(KEY);
         assert_eq!(race!(w, { w.sweep() }, { w.sweep() }), [Ok(true); 2]);
-        let totals = w.segment().totals();
+        let totals = &w.mapped().totals;
         assert_eq!(
             [&totals.reclaimed, &totals.freed].map(|total| total.load(Relaxed)),
             [1, 1]
@@ -43,10 +46,17 @@ fn a_slow_recoverer_leaves_the_next_owner_of_the_slot_alone() {
     explore(1, 2, |w| {
         w.publish(KEY, Keep::claims(2)).unwrap();
         w.kill_a_reader_of(KEY);
-        let [_, view] = race!(w, { w.sweep().ok().and(None) }, {
-            w.sweep().unwrap();
-            w.reader(None).try_view(KEY).unwrap()
-        });
+        let [_, view] = race!(
+            w,
+            {
+                w.sweep().unwrap();
+                None
+            },
+            {
+                w.sweep().unwrap();
+                w.reader(None).try_view(KEY).unwrap()
+            }
+        );
         w.sweep().unwrap();
         w.verify(&view.unwrap());
     });
@@ -55,7 +65,8 @@ fn a_slow_recoverer_leaves_the_next_owner_of_the_slot_alone() {
 #[test]
 fn two_writers_take_the_lock_from_a_dead_one_in_turn() {
     explore(3, 2, |w| {
-        let (dead, second) = (w.store.writer().unwrap(), w.store.writer().unwrap());
+        let dead = w.store.writer().unwrap();
+        let second = w.store.writer().unwrap();
         let reservation = dead.reserve(PLAN, 1, Keep::lease(), NEVER);
         std::mem::forget(dead.attachment.lock(NEVER));
         kill(Arc::clone(&dead.attachment), (dead, reservation));

@@ -35,7 +35,8 @@ fn a_publish_wakes_its_reader() {
 #[test]
 fn a_cancel_wakes_both_of_two_readers() {
     explore(1, 2, |w| {
-        let (a, b) = (w.reader(None), w.reader(None));
+        let a = w.reader(None);
+        let b = w.reader(None);
         let _reservation = w.writer.reserve(KEY, 1, Keep::claims(2), NEVER).unwrap();
         let got = race!(w, { w.wait(&a, KEY) }, { w.wait(&b, KEY) }, {
             w.cancel(KEY)
@@ -73,7 +74,8 @@ fn of_two_writers_of_one_key_the_second_is_woken_and_refused() {
 fn a_reader_that_misses_a_publish_has_its_doorbell_rung() {
     explore(1, 3, |w| {
         let reader = w.reader(None);
-        let (doorbell, same) = (reader.doorbell().unwrap(), reader.clone());
+        let doorbell = reader.doorbell().unwrap();
+        let same = reader.clone();
         let [got, _] = race!(w, { w.read(&same, KEY) }, {
             w.publish(KEY, Keep::claims(1))
         });

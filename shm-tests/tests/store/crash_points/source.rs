@@ -13,7 +13,7 @@ const WRITES: [&str; 9] = [
     ".compare_exchange",
     "store_bytes(",
     ".swap_word(",
-    ".change_inbox(",
+    ".change_word(",
     "file::punch(",
     "file::link(",
 ];
@@ -23,7 +23,7 @@ const PRIMITIVES: [&str; 4] = [
     "fn store(",
     "fn store_bytes(",
     "fn swap_word(",
-    "fn change_inbox(",
+    "fn change_word(",
 ];
 
 fn files_in(dir: &Path) -> Vec<(PathBuf, String)> {
@@ -89,8 +89,9 @@ fn uncovered_writes(text: &str) -> Vec<usize> {
 fn a_crash_point_follows_every_write_to_shared_memory() {
     let sample = "fn f() {\n a.store(1);\n crash_point!(\"a\");\n b.store(1);\n}";
     assert_eq!(uncovered_writes(sample), [4]);
-    // The models and tests in subfolders and `#[cfg(test)]` modules do not ship.
-    let shipped = |path: &Path| path.parent().unwrap().ends_with("store");
+
+    // The models and `#[cfg(test)]` modules do not ship.
+    let shipped = |path: &Path| !path.parent().unwrap().ends_with("model");
     let mut uncovered = Vec::new();
     for (path, text) in library("store").iter().filter(|(path, _)| shipped(path)) {
         let lines = uncovered_writes(text.split("\n#[cfg(test)]").next().unwrap());

@@ -1,0 +1,253 @@
+//! The only two places that borrow an entry's bytes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::attach::{Pace, Purpose};
+use super::pin::Pin;
+use super::presence::Attachment;
+use super::window::{WriteWindow, map_for_reading};
+use crate::plan::{Payload, Tag};
+use crate::store::format::{Cause, EntryWord, State};
+use crate::store::mapped::MappedStore;
+use crate::store::parts::{Arena, EntryRef};
+use crate::sys::map::Mapping;
+use crate::{Error, Result};
+
+/// Where a reader finds an entry's bytes.
+#[derive(Debug, Default)]
+struct Location {
+    /// An entry in the overflow has a mapping of its own. Any other is in the arena's.
+    overflow: Option<Box<Mapping>>,
+    start: usize,
+    len: usize,
+}
+
+impl Location {
+    #[inline(always)]
+    fn of(store: &MappedStore, index: usize) -> Result<Self> {
+        let extent = store.entries.extent(index);
+        let len = extent.len as usize;
+        Ok(match store.arena.locate(extent) {
+            Some(start) => Self {
+                overflow: None,
+                start,
+                len,
+            },
+            None => Self {
+                overflow: Some(map_for_reading(store, extent)?),
+                start: 0,
+                len,
+            },
+        })
+    }
+}
+
+/// The bytes of an entry that was LIVE when it was pinned, and of its plan if it is a round.
+#[derive(Debug)]
+pub(crate) struct Published {
+    // Declared before the pin, so that they are unmapped before it is released.
+    own: Location,
+    tag: Tag,
+    /// Empty unless the entry is a round.
+    plan: Location,
+    pin: Pin,
+}
+
+impl Published {
+    #[inline(always)]
+    pub(crate) fn open(pin: Pin) -> Result<Self> {
+        let store = &*pin.attachment().store;
+        let index = pin.entry().index;
+        if !pin.was_live() {
+            let what = "an unpublished entry was opened for reading";
+            return Err(store.file.damaged(what));
+        }
+
+        let tag = store.entries.tag(index);
+        let plan = match store.entries.plan_of(index, pin.word()) {
+            None => Location::default(),
+            Some(plan) if store.entries.is_published_plan(plan) => Location::of(store, plan)?,
+            Some(_) => return Err(store.file.damaged("a round has no plan")),
+        };
+        Ok(Self {
+            own: Location::of(store, index)?,
+            tag,
+            plan,
+            pin,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn pin(&self) -> &Pin {
+        &self.pin
+    }
+
+    #[inline(always)]
+    pub(crate) fn payload(&self) -> Result<Payload<'_>> {
+        Ok(Payload {
+            bytes: self.lend(&self.own)?,
+            tag: self.tag,
+        })
+    }
+
+    /// The bytes of the plan, if the entry is a round.
+    #[inline]
+    pub(crate) fn plan(&self) -> Option<Result<&[u8]>> {
+        if self.pin.word().has(EntryWord::ROUND) {
+            Some(self.lend(&self.plan))
+        } else {
+            None
+        }
+    }
+
+    #[inline(always)]
+    fn lend<'a>(&'a self, location: &'a Location) -> Result<&'a [u8]> {
+        let attachment = self.pin.attachment();
+        attachment.check_process()?;
+        let mapping = match &location.overflow {
+            Some(mapping) => mapping,
+            None => attachment.store.arena.mapping(),
+        };
+
+        // SAFETY: the entry was LIVE under our pin, so its writer is done with the bytes, and no
+        // other gets them until the entry is FREE. That needs our bit clear, which outlasts the
+        // borrow, in this process as just checked. A round's plan was LIVE when the round linked
+        // to it, and is not FREE before the round is.
+        let bytes = unsafe { mapping.bytes(location.start, location.len) };
+        bytes.ok_or_else(|| out_of_bounds(attachment))
+    }
+}
+
+/// The bytes of a RESERVED entry, for the writer that reserved it.
+#[derive(Debug)]
+pub(crate) struct Unpublished {
+    /// Declared before the pin, so that it is unmapped before that is released.
+    overflow: Option<Box<WriteWindow>>,
+    /// Where an entry of the arena starts in its mapping.
+    start: usize,
+    len: usize,
+    reserved: Reserved,
+}
+
+/// Dropping it closes the entry, unless that has been published.
+#[derive(Debug)]
+struct Reserved {
+    pin: Pin,
+    /// `Abandoned` tells the entry's readers that the writer gave up. If it only lacked memory, it
+    /// may try again, and `Withdrawn` lets them go on waiting.
+    cause: Cause,
+}
+
+impl Drop for Reserved {
+    #[inline]
+    fn drop(&mut self) {
+        let attachment = self.pin.attachment();
+        let entry = self.pin.entry();
+        if !attachment.is_inherited()
+            && attachment.store.entries.word(entry.index).state() == State::Reserved
+        {
+            attachment.settler().close_if_open(entry, self.cause);
+        }
+    }
+}
+
+impl Unpublished {
+    /// `pin` comes straight from `Publisher::insert`, which hands out one per generation.
+    #[inline(always)]
+    pub(crate) fn open(pin: Pin) -> Result<Self> {
+        let mut reserved = Reserved {
+            pin,
+            cause: Cause::Withdrawn,
+        };
+        let attachment = reserved.pin.attachment();
+        let store = &*attachment.store;
+        let index = reserved.pin.entry().index;
+        if reserved.pin.was_live() {
+            let what = "a published entry was opened for writing";
+            return Err(store.file.damaged(what));
+        }
+
+        let extent = store.entries.extent(index);
+        let (overflow, start) = match store.arena.locate(extent) {
+            Some(start) => (None, start),
+            None => {
+                let pace = match attachment.purpose {
+                    Purpose::Writer(pace) => pace,
+                    Purpose::Reader | Purpose::Worker(_) => Pace::AtOnce,
+                };
+                (Some(WriteWindow::open(store, index, pace)?), 0)
+            }
+        };
+
+        reserved.cause = Cause::Abandoned;
+        Ok(Self {
+            overflow,
+            start,
+            len: extent.len as usize,
+            reserved,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn attachment(&self) -> &Arc<Attachment> {
+        self.reserved.pin.attachment()
+    }
+
+    #[inline]
+    pub(crate) fn entry(&self) -> EntryRef {
+        self.reserved.pin.entry()
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn is_overflow(&self) -> bool {
+        self.overflow.is_some()
+    }
+
+    /// A part of the bytes, which starts no earlier than the last one asked for. They hold whatever
+    /// an earlier entry left, until they are written.
+    #[inline(always)]
+    pub(crate) fn bytes(&mut self, part: Range<usize>) -> Result<&mut [u8]> {
+        let attachment = self.reserved.pin.attachment();
+        attachment.check_process()?;
+        if part.start > part.end || part.end > self.len {
+            return Err(out_of_bounds(attachment));
+        }
+
+        let (mapping, start) = match &mut self.overflow {
+            None => {
+                let arena = attachment.writable_arena.as_ref();
+                (arena.map(Arena::mapping), self.start + part.start)
+            }
+            Some(window) => {
+                self.reserved.cause = Cause::Withdrawn;
+                let start = window.reach(&attachment.store, part.clone())?;
+                self.reserved.cause = Cause::Abandoned;
+                (Some(window.mapping()), start)
+            }
+        };
+
+        // SAFETY: the range is within the entry. Readers touch that only once it is LIVE, and
+        // `Reservation::commit` consumes the owner of this value to make it so. A cancel closes the
+        // entry but cannot free it under our pin. `&mut self` excludes this process's other threads.
+        let bytes = mapping.and_then(|mapping| unsafe { mapping.bytes_mut(start, part.len()) });
+        bytes.ok_or_else(|| out_of_bounds(attachment))
+    }
+
+    /// Lets go of the entry. Gives back its own mapping, if any, since unmapping it can be slow.
+    #[inline]
+    pub(crate) fn unpin(self) -> impl Sized {
+        self.overflow
+    }
+}
+
+#[cold]
+fn out_of_bounds(attachment: &Attachment) -> Error {
+    let file = &attachment.store.file;
+    file.damaged("an entry lies outside the arena")
+}

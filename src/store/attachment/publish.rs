@@ -1,0 +1,204 @@
+//! The steps that run under the writers' lock: making an entry, and giving a key a verdict.
+//!
+//! A kill leaves the lock with a dead holder, which makes the next writer rebuild the allocator,
+//! and at most one INIT or RESERVED entry, which the reaper closes.
+
+use std::sync::Arc;
+
+use super::pin::Pin;
+use super::presence::Attachment;
+use crate::error::error;
+use crate::plan::Tag;
+use crate::store::format::{Cause, EntryWord, State};
+use crate::store::keep::Keep;
+use crate::store::lock::Guard;
+use crate::store::mapped::MappedStore;
+use crate::store::parts::{EntryRef, NewEntry};
+use crate::sys::sync::Relaxed;
+use crate::{Deadline, Error, Key, Result, Session};
+
+/// Everything about a new entry but its bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub(crate) key: Key,
+    pub(crate) len: u64,
+    pub(crate) tag: Tag,
+    pub(crate) keep: &'a Keep,
+    /// For a round, the plan that it holds.
+    pub(crate) plan: Option<EntryRef>,
+    pub(crate) may_overflow: bool,
+}
+
+impl<'a> Request<'a> {
+    #[inline(always)]
+    pub(crate) fn new(key: Key, len: usize, tag: Tag, keep: &'a Keep) -> Self {
+        Self {
+            key,
+            len: len as u64,
+            tag,
+            keep,
+            plan: None,
+            may_overflow: true,
+        }
+    }
+}
+
+/// A writer that holds the writers' lock.
+pub(crate) struct Publisher<'a> {
+    attachment: &'a Arc<Attachment>,
+    guard: Guard<'a>,
+}
+
+impl<'a> Publisher<'a> {
+    #[inline(always)]
+    pub(crate) fn lock(attachment: &'a Arc<Attachment>, deadline: Deadline) -> Result<Self> {
+        let guard = attachment.lock(deadline)?;
+        Ok(Self { attachment, guard })
+    }
+
+    /// Makes a RESERVED entry, pinned by this handle.
+    #[inline(always)]
+    pub(crate) fn insert(&self, request: &Request<'_>) -> Result<Pin> {
+        let store = &*self.attachment.store;
+        let keep = request.keep;
+        let replaced = check_unused(store, request.key)?;
+
+        // The pin keeps the plan until the round's link does.
+        let mut flags = keep.flags;
+        let mut plan_pin = None;
+        if let Some(plan) = request.plan {
+            plan_pin = Some(self.pin_plan(plan)?);
+            flags |= EntryWord::ROUND;
+        }
+
+        let allocator = self.guard.allocator();
+        allocator.collect_freed();
+        let allocation = allocator.allocate(request.len, request.may_overflow)?;
+        let index = allocation.index;
+
+        // The key's old tombstone goes, and so does the one that this entry has been.
+        let chains = self.guard.chains();
+        if let Some(tombstone) = replaced {
+            chains.unlink(tombstone);
+        }
+        chains.unlink(index);
+
+        let now_ms = self.attachment.clock.now_ms();
+        let word = store.entries.word(index);
+        let word = word.next_generation(self.attachment.slot(), flags);
+        let pin = Pin::unconfirmed(self.attachment, index, word, now_ms);
+        store.entries.begin(index, word);
+
+        let new = NewEntry {
+            key: request.key,
+            extent: allocation.extent,
+            padding: allocation.padding,
+            tag: request.tag,
+            created_at_ms: now_ms,
+            expires_at_ms: keep.expires_at_ms(now_ms),
+            incarnation: self.attachment.incarnation,
+            claims: keep.claims,
+            names: &keep.names,
+            plan: request.plan.map(|plan| plan.index),
+        };
+        store.entries.fill_in(index, &new);
+        chains.link(index, request.key);
+        drop(plan_pin);
+        Ok(pin)
+    }
+
+    #[inline]
+    fn pin_plan(&self, plan: EntryRef) -> Result<Pin> {
+        // Rounds hold only an entry with the flag, and their views rely on that.
+        match Pin::live(self.attachment, plan) {
+            Some(pin) if pin.word().has(EntryWord::PLAN) => Ok(pin),
+            _ => Err(error!(NotFound, "the round's plan is gone")),
+        }
+    }
+
+    /// Gives `key` a verdict, leaving a tombstone if it has no entry yet.
+    pub(crate) fn record_cancel(&self, key: Key, cause: Cause, reason: &str) -> Result<()> {
+        let store = &*self.attachment.store;
+        if key.is_digest {
+            // Only damage gives an open entry a verdict, but such an entry would be found for ever.
+            let is_pending = |_, word: EntryWord| word.is_open() && !word.cause().is_verdict();
+            while let Some((index, _)) = store.find_where(key, is_pending)? {
+                self.cancel_entry(index, cause, reason);
+            }
+        } else if let Some((index, _)) = store.find(key)? {
+            self.cancel_entry(index, cause, reason);
+        } else {
+            let pin = self.insert(&Request::new(key, 0, Tag::OPAQUE, &Keep::lease()))?;
+            self.cancel_entry(pin.entry().index, cause, reason);
+        }
+        Ok(())
+    }
+
+    /// Cancels every entry of `session` that this handle has published.
+    pub(crate) fn end_session(&self, session: Session, reason: &str) {
+        let entries = &self.attachment.store.entries;
+        for index in 0..entries.len() {
+            let word = entries.word(index);
+            if word.state() == State::Free || !word.has_record() {
+                continue;
+            }
+
+            // Relaxed: records are written under the lock.
+            let is_ours = word.writer() == self.attachment.slot()
+                && entries.ledger(index).incarnation.load(Relaxed) == self.attachment.incarnation;
+            if is_ours && entries.key(index).session() == Some(session) {
+                self.cancel_entry(index, Cause::Cancelled, reason);
+            }
+        }
+    }
+
+    /// The lock keeps the entry in its generation, and other verdicts out.
+    fn cancel_entry(&self, index: usize, cause: Cause, reason: &str) {
+        let entries = &self.attachment.store.entries;
+        let mut word = entries.word(index);
+        if word.cause().is_verdict() {
+            return;
+        }
+
+        entries.write_reason(index, reason);
+        while !self.attachment.settler().close(index, word, cause) {
+            word = entries.word(index);
+        }
+    }
+}
+
+/// Fails if `key` cannot be published. Returns the tombstone to replace, if there is one.
+#[inline(always)]
+pub(crate) fn check_unused(store: &MappedStore, key: Key) -> Result<Option<usize>> {
+    // A digest may be published any number of times.
+    if key.is_digest {
+        return Ok(None);
+    }
+    let Some((index, word)) = store.find(key)? else {
+        return Ok(None);
+    };
+
+    if word.is_open() {
+        return Err(duplicate(key, "is in the store already"));
+    }
+    if word.cause().is_replaceable() {
+        return Ok(Some(index));
+    }
+    if !word.cause().is_verdict() {
+        return Err(duplicate(key, "has been published before"));
+    }
+    match store.entries.close_error(index, word, key) {
+        Some(verdict) => Err(verdict),
+        // The entry has been recycled, and the key is free again.
+        None => Ok(None),
+    }
+}
+
+#[cold]
+fn duplicate(key: Key, state: &str) -> Error {
+    let key = key.of_round();
+    error!(
+        AlreadyExists,
+        "duplicate key: {key} {state}; a key is used once, so choose a new query or round"
+    )
+}

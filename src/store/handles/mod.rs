@@ -1,0 +1,15 @@
+//! The store's public handles.
+
+mod doorbell;
+mod reader;
+mod reservation;
+mod store;
+mod view;
+mod writer;
+
+pub use doorbell::Doorbell;
+pub use reader::Reader;
+pub use reservation::Reservation;
+pub use store::{Store, StoreOptions};
+pub use view::View;
+pub use writer::Writer;

@@ -1,0 +1,167 @@
+use std::io;
+use std::sync::Arc;
+
+use crate::error::error;
+use crate::store::attachment::{Attachment, Unpublished, prefetch};
+use crate::store::format::State;
+use crate::store::parts::EntryRef;
+use crate::sys::crash_point;
+use crate::{Error, Key, Result};
+
+/// Room for one entry, being filled in place from its start to its end.
+///
+/// Fill it through [`io::Write`] or [`fill`](Self::fill), then [`commit`](Self::commit). Dropping it
+/// instead tells waiting readers that the writer gave up. The room stays this writer's own even if
+/// the key is cancelled meanwhile.
+///
+/// ```
+/// # use std::{io::Write, time::Duration};
+/// # use plancast::{Keep, Key, Store};
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let store = Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// let (key, second) = (Key::new(7, 1, 0), Duration::from_secs(1));
+/// let mut reservation = store.writer()?.reserve(key, 6, Keep::claims(1), second)?;
+/// reservation.write_all(b"seq ")?;
+/// reservation.fill(2, |bytes| bytes.copy_from_slice(b"42"))?;
+/// reservation.commit()?;
+/// assert_eq!(store.reader()?.wait(key, second)?.bytes()?, b"seq 42");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "nothing is published until `commit`"]
+pub struct Reservation {
+    key: Key,
+    filled: usize,
+    room: Unpublished,
+}
+
+impl Reservation {
+    #[inline(always)]
+    pub(super) fn new(key: Key, room: Unpublished) -> Self {
+        Self {
+            key,
+            filled: 0,
+            room,
+        }
+    }
+
+    /// How many bytes are still to be written.
+    #[inline(always)]
+    pub fn remaining(&self) -> usize {
+        self.room.len() - self.filled
+    }
+
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn is_overflow(&self) -> bool {
+        self.room.is_overflow()
+    }
+
+    /// Appends `len` bytes: zeroes, which `write` then changes in place.
+    ///
+    /// # Errors
+    /// `InvalidInput` if fewer than `len` remain; `Forked`.
+    pub fn fill<R>(&mut self, len: usize, write: impl FnOnce(&mut [u8]) -> R) -> Result<R> {
+        let bytes = self.unfilled(len)?;
+        bytes.fill(0);
+        let result = write(bytes);
+        self.advance(len);
+        Ok(result)
+    }
+
+    #[inline(always)]
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.unfilled(bytes.len())?.copy_from_slice(bytes);
+        self.advance(bytes.len());
+        Ok(())
+    }
+
+    /// The next `len` bytes, still holding an earlier entry's. They must not reach the user.
+    ///
+    /// A `HostWriter`'s entry in the overflow gets its memory here, so this can fail with `Full`. The
+    /// work is in proportion to `len`, or to a megabyte if that is more.
+    #[inline(always)]
+    pub(crate) fn unfilled(&mut self, len: usize) -> Result<&mut [u8]> {
+        let remaining = self.remaining();
+        if len > remaining {
+            self.room.attachment().check_process()?;
+            return Err(error!(
+                InvalidInput,
+                "cannot write {len} bytes to a reservation with {remaining} left"
+            ));
+        }
+        self.room.bytes(self.filled..self.filled + len)
+    }
+
+    /// Counts the first `len` bytes of `unfilled` as written.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, len: usize) {
+        self.filled += len.min(self.remaining());
+        crash_point!("publish.copied");
+    }
+
+    /// Publishes the entry and wakes its readers.
+    ///
+    /// # Errors
+    /// `Cancelled`, `Failed` or `Expired` if the key was ended meanwhile; `InvalidInput` if bytes
+    /// remain unwritten; `Removed`; `Forked`.
+    #[inline(always)]
+    pub fn commit(self) -> Result<()> {
+        let attachment = Arc::clone(self.room.attachment());
+        self.commit_entry(&attachment)?;
+        // This is a system call, so it waits until the readers are on their way.
+        attachment.look_for_removal()
+    }
+
+    /// Like `commit`, but does not ask whether the file has been deleted. `attachment` is the
+    /// reservation's own, which the caller keeps since the pin goes early.
+    #[inline(always)]
+    pub(in crate::store) fn commit_entry(self, attachment: &Attachment) -> Result<EntryRef> {
+        attachment.check_process()?;
+        if self.remaining() != 0 {
+            return Err(error!(
+                InvalidInput,
+                "{} reserved bytes were never written",
+                self.remaining()
+            ));
+        }
+
+        let store = &*attachment.store;
+        let entry = self.room.entry();
+        let word = store.entries.word(entry.index);
+        let live = word.with_state(State::Live);
+        if word.state() != State::Reserved || !store.entries.swap_word(entry.index, word, live) {
+            return Err(self.refusal());
+        }
+        crash_point!("publish.live");
+
+        // Before the wake-up, while no reader wants the entry's cache line.
+        let _mapping = self.room.unpin();
+        store.wake_bucket(store.table.bucket_of(self.key));
+
+        store.lock.hints().count_published();
+        prefetch::next_entry(store);
+        Ok(entry)
+    }
+
+    /// Why the entry has closed before its commit.
+    #[cold]
+    fn refusal(&self) -> Error {
+        let store = &self.room.attachment().store;
+        let index = self.room.entry().index;
+        let word = store.entries.word(index);
+        let error = store.entries.close_error(index, word, self.key);
+        error.unwrap_or_else(|| store.file.damaged("a pinned entry was recycled"))
+    }
+}
+
+impl io::Write for Reservation {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let len = bytes.len().min(self.remaining());
+        self.append(&bytes[..len]).map_err(io::Error::other)?;
+        Ok(len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

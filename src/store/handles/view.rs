@@ -1,0 +1,145 @@
+use rkyv::Archived;
+
+use crate::error::error;
+use crate::plan::Tag;
+use crate::store::attachment::{Pin, Published};
+use crate::store::format::Cause;
+use crate::{Key, Payload, PlanView, Result, RoundView, Schema};
+
+/// A read-only borrow of an entry, in place. Dropping the last one frees the entry.
+///
+/// The bytes never change while it lives: not through a cancel, expiry, the removal of the store or
+/// anyone's death. In a forked child its methods give `Forked`, dropping it does nothing, and
+/// references taken before the fork must not be used.
+///
+/// ```
+/// # use plancast::{ErrorKind, Keep, Key};
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// # let patience = std::time::Duration::from_secs(30);
+/// # let (reader, writer, key) = (store.reader()?, store.writer()?, Key::new(7, 1, 0));
+/// writer.publish(key, "scan orders", Keep::claims(1), patience)?;
+/// let view = reader.wait(key, patience)?;
+///
+/// writer.cancel(key, "the client went away", patience)?;
+/// assert_eq!(view.check().unwrap_err().kind(), ErrorKind::Cancelled);
+/// assert_eq!(view.bytes()?, b"scan orders");
+///
+/// drop(view);
+/// assert_eq!(store.stat()?.used_bytes, 0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct View {
+    key: Key,
+    published: Published,
+}
+
+impl View {
+    #[inline(always)]
+    pub(in crate::store) fn open(key: Key, pin: Pin) -> Result<Self> {
+        Ok(Self {
+            key,
+            published: Published::open(pin)?,
+        })
+    }
+
+    #[inline]
+    pub(in crate::store) fn pin(&self) -> &Pin {
+        self.published.pin()
+    }
+
+    /// The key that it was published under.
+    #[inline]
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// What was published. For a plan, or a round of one, it is the plan's common section.
+    ///
+    /// # Errors
+    /// `Damaged` if a plan's offset table is; `WrongVersion` for a plan in a newer format.
+    #[inline(always)]
+    pub fn bytes(&self) -> Result<&[u8]> {
+        self.payload().map(Payload::bytes)
+    }
+
+    /// [`bytes`](Self::bytes) as a checked `T`.
+    ///
+    /// # Errors
+    /// As for [`bytes`](Self::bytes) and [`Payload::get`].
+    pub fn get<T: Schema>(&self) -> Result<&Archived<T>> {
+        self.payload()?.get::<T>()
+    }
+
+    /// [`bytes`](Self::bytes) together with their type.
+    ///
+    /// # Errors
+    /// As for [`bytes`](Self::bytes).
+    #[inline(always)]
+    pub fn payload(&self) -> Result<Payload<'_>> {
+        let payload = self.published.payload()?;
+        match payload.tag {
+            Tag::PLAN | Tag::ROUND => self.common(),
+            _ => Ok(payload),
+        }
+    }
+
+    #[inline(never)]
+    fn common(&self) -> Result<Payload<'_>> {
+        self.plan()?.common()
+    }
+
+    /// The plan, if one was published or dispatched.
+    ///
+    /// # Errors
+    /// `WrongType` otherwise.
+    #[inline]
+    pub fn plan(&self) -> Result<PlanView<'_>> {
+        self.published
+            .plan()
+            .unwrap_or_else(|| self.expect(Tag::PLAN, "a plan"))
+            .map(PlanView)
+    }
+
+    /// The round, if the entry was dispatched by a coordinator.
+    ///
+    /// # Errors
+    /// `WrongType` otherwise.
+    #[inline]
+    pub fn round(&self) -> Result<RoundView<'_>> {
+        self.expect(Tag::ROUND, "a dispatched round").map(RoundView)
+    }
+
+    #[inline]
+    fn expect(&self, tag: Tag, what: &str) -> Result<&[u8]> {
+        let payload = self.published.payload()?;
+        if payload.tag != tag {
+            return Err(error!(
+                WrongType,
+                "{} is not {what}; read it as bytes or a value", self.key
+            ));
+        }
+        Ok(payload.bytes)
+    }
+
+    /// Says, with one atomic load, whether the work should go on.
+    ///
+    /// # Errors
+    /// `Cancelled`, `Failed` or `Finished` if the key has been ended since the view was taken, and
+    /// `WriterDied` if it was leased.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        let attachment = self.pin().attachment();
+        attachment.check_process()?;
+
+        let entries = &attachment.store.entries;
+        let index = self.pin().entry().index;
+        let word = entries.word(index);
+        let has_ended = word.cause().is_verdict() || word.cause() == Cause::WriterDied;
+        if has_ended && let Some(error) = entries.close_error(index, word, self.key) {
+            return Err(error);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! The worker's side of the inbox protocol.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::error::error;
+use crate::store::attachment::prefetch::Waking;
+use crate::store::attachment::{Attachment, Pin, Purpose};
+use crate::store::format::{InboxWord, Phase, WAKE_GROUP_SIZE};
+use crate::store::handles::View;
+use crate::store::mapped::MappedStore;
+use crate::store::parts::EntryRef;
+use crate::sys::sync::{SeqCst, fence};
+use crate::{Error, Key, Result};
+
+/// Why a running task should stop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Halt {
+    Finish,
+    Cancel,
+    WriterGone,
+}
+
+impl Attachment {
+    pub(crate) fn open_inbox(store: &Arc<MappedStore>, id: u32) -> Result<Arc<Self>> {
+        let attachment = Self::new(store, Purpose::Worker(id))?;
+
+        // The id's lock is ours, so an inbox that is still open under it is a dead predecessor's.
+        let mut slots = store.slots.used();
+        if slots.any(|slot| store.inboxes.has_worker(slot, id)) {
+            attachment.sweeper().sweep();
+        }
+
+        store.inboxes.open(attachment.slot(), id);
+        Ok(attachment)
+    }
+
+    /// Sleeps for at most `longest` unless `ready`, which is tested once the wake-up is assured.
+    #[inline(always)]
+    pub(crate) fn sleep_on_inbox(&self, longest: Duration, ready: impl FnOnce() -> bool) {
+        let signal = self.store.inboxes.signal(self.slot());
+        let group = self.store.inboxes.wake_group(self.slot());
+
+        let ticket = group.ticket();
+        signal.announce();
+        if ready() {
+            return;
+        }
+
+        let waking = Waking::new(self, signal);
+        group.sleep(ticket, self.slot() % WAKE_GROUP_SIZE, longest);
+        waking.prefetch();
+    }
+
+    #[inline]
+    pub(crate) fn has_assignment(&self) -> bool {
+        self.inbox_word().phase() == Phase::Assigned
+    }
+
+    #[inline]
+    pub(crate) fn has_running_task(&self) -> bool {
+        self.inbox_word().phase() == Phase::Running
+    }
+
+    /// Starts the assigned task, if there is one: gives its round, and its position there. After
+    /// `Some`, the worker owes a `report`, also if the round could not be had.
+    #[inline(always)]
+    pub(crate) fn start_task(self: &Arc<Self>) -> Option<Result<(View, u32)>> {
+        let (round, position) = self.store.inboxes.start(self.slot())?;
+        Some(
+            self.view_round(round, position)
+                .map(|view| (view, position)),
+        )
+    }
+
+    #[inline(always)]
+    fn view_round(self: &Arc<Self>, round: EntryRef, position: u32) -> Result<View> {
+        let ended = || error!(Cancelled, "the task's round ended before it started");
+        let pin = Pin::live(self, round).ok_or_else(ended)?;
+        if !pin.claim(Some(position)) {
+            return Err(ended());
+        }
+        View::open(self.store.entries.key(round.index).of_round(), pin)
+    }
+
+    #[inline]
+    pub(crate) fn halt(&self) -> Option<Halt> {
+        let word = self.inbox_word();
+        if !word.has(InboxWord::CANCEL | InboxWord::FINISH) {
+            None
+        } else if word.has(InboxWord::ORPHAN) {
+            Some(Halt::WriterGone)
+        } else if word.has(InboxWord::CANCEL) {
+            Some(Halt::Cancel)
+        } else {
+            Some(Halt::Finish)
+        }
+    }
+
+    /// The cancel or failure that `key` has met, if any.
+    pub(crate) fn verdict(&self, key: Key) -> Option<Error> {
+        self.store.verdict(key)
+    }
+
+    /// The reason that a cancelled task's writer left under its round's key.
+    pub(crate) fn cancel_reason(&self, key: Key) -> Error {
+        self.verdict(key)
+            .unwrap_or_else(|| error!(Cancelled, "{key} was cancelled"))
+    }
+
+    /// Ends the running task with `outcome`. After an error it is still running.
+    #[inline]
+    pub(crate) fn report(&self, outcome: &[u8], is_urgent: bool) -> Result<()> {
+        let store = &*self.store;
+        let writer = store.inboxes.finish(self.slot(), outcome)?;
+
+        // The writer sends successes in batches, so they wake it only when there are enough to end
+        // some group.
+        fence(SeqCst); // Pairs with the one in `arm`: the writer sees the outcome, or we its quorum.
+        let has_quorum = store.slots.count_towards_quorum(writer);
+        if is_urgent || has_quorum {
+            store.bells.ring(writer);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn inbox_word(&self) -> InboxWord {
+        self.store.inboxes.word(self.slot())
+    }
+}
