@@ -73,8 +73,8 @@ fn a_host_that_is_cut_off_with_bytes_in_flight_fails_its_queries_until_it_is_bac
 fn a_cut_that_is_shorter_than_the_timeout_fails_nothing() {
     /// Silence counts from the last answer, so this must not be added to the cut.
     const QUIET: Duration = Duration::from_millis(4800);
-    /// Left to back off, the kernel would retransmit at 6.2 s, and then not until 12.6 s.
-    const CUT: Duration = Duration::from_millis(6500);
+    /// Left to back off, the kernel would retransmit after about 6.5 s, and then not until 13 s.
+    const CUT: Duration = Duration::from_secs(7);
 
     if privileged() {
         alone(&[Namespace::Net], |_| {
@@ -84,28 +84,32 @@ fn a_cut_that_is_shorter_than_the_timeout_fails_nothing() {
             };
             let cluster = Cluster::with(setup, &[4]);
             let site = &cluster[0];
-            let script = plan(&[Pause]);
-            let start = |worker: u32| {
+            let start = |worker: u32, step: Step| {
                 let coordinator = coordinator(&cluster.setup);
                 let host = coordinator.host(&site.address).unwrap();
                 let round = Round::new(coordinator.key(1, 1, 0)).place(FIRST, host, [worker]);
-                coordinator.dispatch(&script, round, PATIENCE).unwrap()
+                coordinator
+                    .dispatch(&plan(&[step]), round, PATIENCE)
+                    .unwrap()
             };
-            let [idle, sending, receiving] = [0, 1, 2].map(start);
-            site.workers[..3].iter().for_each(Process::paused);
+            let idle = start(0, Pause);
+            site.workers[0].paused();
+            let sending = start(1, Hold);
+            site.workers[1].started();
+            let receiving = start(2, Pause);
+            site.workers[2].paused();
             std::thread::sleep(QUIET);
 
+            // Nothing comes back on `sending` until its retransmission has got through.
             let cut = cut_off(site.writer.pid());
-            sending.set_deadline(PATIENCE);
+            sending.finish();
             site.workers[2].proceed();
-            let opening = start(3);
+            let opening = start(3, Rank);
             std::thread::sleep(CUT.saturating_sub(cut.elapsed()));
             ip(site.writer.pid(), "address add 192.0.2.2/24 dev cable");
 
-            site.workers[3].paused();
-            for worker in [0, 1, 3] {
-                site.workers[worker].proceed();
-            }
+            site.workers[1].stopped_by(ErrorKind::Finished, "");
+            site.workers[0].proceed();
             for query in [idle, sending, receiving, opening] {
                 assert_eq!(query.wait()?.tasks.len(), 1);
             }
