@@ -27,6 +27,11 @@
 #define PLANCAST_FOREVER 9223372036854775807
 
 /**
+ * The failure only echoes another, so the coordinator allows a moment for the real cause to come.
+ */
+#define PLANCAST_FAILURE_CONSEQUENCE 1
+
+/**
  * Success.
  */
 #define PLANCAST_OK 0
@@ -230,11 +235,6 @@
  * The part that is for one task alone.
  */
 #define PLANCAST_PART_TASK_PARAMS -4
-
-/**
- * The failure only echoes another, so the coordinator allows a moment for the real cause to come.
- */
-#define PLANCAST_FAILURE_CONSEQUENCE 1
 
 /**
  * Let a server listen beyond loopback without TLS, on a network that is trusted.

@@ -79,13 +79,15 @@ impl Text {
     }
 
     fn bytes(&self) -> Option<&[u8]> {
+        if self.0.is_null() {
+            return None;
+        }
         // SAFETY: as in `plancast_bytes::get`.
-        (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_bytes())
+        Some(unsafe { CStr::from_ptr(self.0) }.to_bytes())
     }
 
     pub(crate) fn path(&self) -> Option<&Path> {
-        self.bytes()
-            .map(|bytes| Path::new(OsStr::from_bytes(bytes)))
+        Some(Path::new(OsStr::from_bytes(self.bytes()?)))
     }
 
     /// Something that must be exact, such as an address.
@@ -95,7 +97,7 @@ impl Text {
     }
 
     /// Something for people to read. An error report is never refused for its encoding.
-    pub(crate) fn prose(&self) -> Cow<'_, str> {
+    pub(crate) fn lossy(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(self.bytes().unwrap_or_default())
     }
 }
@@ -150,6 +152,7 @@ pub(crate) unsafe fn array<'a, T>(first: *const T, count: usize, name: &str) -> 
             "the size of `{name}` is {count}; was it negative?"
         )));
     }
+
     // SAFETY: the caller's promise, and the checks above.
     Ok(unsafe { std::slice::from_raw_parts(first, count) })
 }
@@ -165,20 +168,25 @@ pub(crate) unsafe trait Growable: Copy {
     /// Unless it is null, `from` points to `struct_size` bytes.
     unsafe fn read(from: *const Self) -> Result<Self> {
         let mut value = MaybeUninit::<Self>::zeroed();
-        // SAFETY: only the caller's `size` bytes are read, and only those that fit are copied.
-        // Zeroes are valid for the others.
-        unsafe {
-            if !from.is_null() {
-                let (size, from) = (struct_size(from)?, from.cast::<u8>());
-                let known = size.min(size_of::<Self>());
-                if (known..size).any(|offset| *from.add(offset) != 0) {
-                    let why = "a field is set that this version of libplancast lacks; upgrade it";
-                    return Err(Error::new(ErrorKind::WrongVersion, why));
-                }
-                from.copy_to_nonoverlapping(value.as_mut_ptr().cast(), known);
+
+        if !from.is_null() {
+            // SAFETY: it is not null, and the caller vouches for the rest.
+            let size = unsafe { struct_size(from) }?;
+            let known = size.min(size_of::<Self>());
+            let from = from.cast::<u8>();
+
+            // SAFETY: only the caller's `size` bytes are read.
+            if (known..size).any(|offset| unsafe { *from.add(offset) } != 0) {
+                let why = "a field is set that this version of libplancast lacks; upgrade it";
+                return Err(Error::new(ErrorKind::WrongVersion, why));
             }
-            Ok(value.assume_init())
+
+            // SAFETY: `known` bytes are within both structs.
+            unsafe { from.copy_to_nonoverlapping(value.as_mut_ptr().cast(), known) };
         }
+
+        // SAFETY: zeroes are valid for the fields that were not copied.
+        Ok(unsafe { value.assume_init() })
     }
 
     /// Writes the fields that both versions have, and leaves `struct_size` as it is.
@@ -189,6 +197,7 @@ pub(crate) unsafe trait Growable: Copy {
         if to.is_null() {
             return Err(invalid("the pointer for the result is NULL"));
         }
+
         // SAFETY: the words copied are within both structs.
         unsafe {
             let words = struct_size(to)?.min(size_of::<Self>()) / size_of::<usize>();
@@ -200,6 +209,8 @@ pub(crate) unsafe trait Growable: Copy {
     }
 }
 
+/// # Safety
+/// `of` points to at least a `usize`.
 unsafe fn struct_size<T: Growable>(of: *const T) -> Result<usize> {
     // SAFETY: callers have checked for null, and a `Growable` starts with its size.
     let size = unsafe { of.cast::<usize>().read() };

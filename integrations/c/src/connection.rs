@@ -34,17 +34,22 @@ unsafe impl Growable for plancast_tcp_options {}
 
 impl plancast_tcp_options {
     pub(crate) fn peer_timeout(&self) -> Option<Duration> {
-        (self.peer_timeout_ms != 0).then(|| Duration::from_millis(self.peer_timeout_ms.into()))
+        match self.peer_timeout_ms {
+            0 => None,
+            ms => Some(Duration::from_millis(ms.into())),
+        }
     }
 
     pub(crate) fn credentials(&self) -> Result<Credentials> {
         check_flags(self.flags, PLANCAST_TCP_ALLOW_PLAINTEXT)?;
+
         let mut credentials = match (self.token.get("token")?, self.token_file.path()) {
             ([], None) => Credentials::new(),
             ([], Some(file)) => Credentials::new().token_file(file)?,
             (token, None) => Credentials::new().token(token)?,
             (_, Some(_)) => return Err(invalid("set `token` or `token_file`, not both")),
         };
+
         if let Some(file) = self.tls_ca_file.path() {
             credentials = credentials.trust_file(file)?;
         }
@@ -57,6 +62,7 @@ impl plancast_tcp_options {
                 ));
             }
         }
+
         if self.flags & PLANCAST_TCP_ALLOW_PLAINTEXT != 0 {
             credentials = credentials.allow_plaintext();
         }

@@ -1,19 +1,15 @@
 //! The coordinator and its hosts.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::sync::{Arc, OnceLock};
-use std::task::Wake;
 
-use plancast::{Coordinator, Error, ErrorKind, Host, Link, Result, Session};
+use plancast::{Coordinator, Host, Link, Result, Session};
 
 use crate::args::{Growable, Text, check_flags, deadline, give, plancast_key};
+use crate::bell::{LinkBell, on_demand};
 use crate::connection::plancast_tcp_options;
-use crate::handle::{Bell, on_demand, plancast_handle};
 use crate::status::{call, plancast_status};
-use crate::table::{self, Kind};
+use crate::table::{self, Kind, plancast_handle};
 
 /// Sends plans to hosts and follows their queries. Its connections close when it, its queries and
 /// its links have all been released.
@@ -57,62 +53,32 @@ impl Kind for HostObject {
     const NAME: &'static str = "a host";
 }
 
-/// An `eventfd(2)` in place of a waker, so that C needs no callback.
-pub(crate) struct LinkBell(File);
-
 impl CoordinatorObject {
     pub(crate) fn bell(&self) -> Result<&LinkBell> {
-        let bell = on_demand(&self.bell, || {
-            // It starts out ringing, for whatever was dispatched before.
-            // SAFETY: the call takes no pointer.
-            let fd = unsafe { libc::eventfd(1, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
-            if fd < 0 {
-                let why = format!("cannot make a doorbell: {}", io::Error::last_os_error());
-                return Err(Error::new(ErrorKind::Io, why));
-            }
-            // SAFETY: the descriptor is new, and nothing else owns it.
-            Ok(Arc::new(LinkBell(unsafe { File::from_raw_fd(fd) })))
-        })?;
+        let bell = on_demand(&self.bell, LinkBell::new)?;
         self.coordinator.set_waker(Arc::clone(bell).into());
         Ok(bell)
     }
 }
 
-impl Wake for LinkBell {
-    fn wake(self: Arc<Self>) {
-        // It can fail only when the counter is full, which is to say ringing.
-        let _ = (&self.0).write(&1u64.to_ne_bytes());
-    }
-}
-
-impl Bell for LinkBell {
-    fn clear(&self) {
-        let _ = (&self.0).read(&mut [0; 8]);
-    }
-}
-
-impl AsRawFd for LinkBell {
-    fn as_raw_fd(&self) -> RawFd {
-        self.0.as_raw_fd()
-    }
-}
-
 fn get(coordinator: plancast_coordinator) -> Result<Coordinator> {
-    Ok(table::get::<CoordinatorObject>(coordinator)?
-        .coordinator
-        .clone())
+    let object = table::get::<CoordinatorObject>(coordinator)?;
+    Ok(object.coordinator.clone())
 }
 
 /// The coordinator's thread inherits a mask that blocks every signal, so that the engine's handlers
 /// never run on it.
 fn with_signals_blocked<R>(work: impl FnOnce() -> R) -> R {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut all = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     // SAFETY: each set is filled before it is read. With these arguments neither call can fail.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
+
     let result = work();
+
     // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     result
@@ -131,6 +97,7 @@ pub unsafe extern "C" fn plancast_coordinator_open(
         let tcp = unsafe { Growable::read(given.tcp) }?;
         let known = PLANCAST_COORDINATOR_THREADLESS | PLANCAST_COORDINATOR_NO_COMPRESSION;
         check_flags(given.flags, known)?;
+
         let mut builder = Coordinator::builder().credentials(tcp.credentials()?);
         if given.flags & PLANCAST_COORDINATOR_NO_COMPRESSION != 0 {
             builder = builder.no_compression();
@@ -141,6 +108,7 @@ pub unsafe extern "C" fn plancast_coordinator_open(
         if let Some(timeout) = tcp.peer_timeout() {
             builder = builder.peer_timeout(timeout);
         }
+
         give(coordinator, || {
             let coordinator = with_signals_blocked(|| builder.build())?;
             table::insert(CoordinatorObject {
@@ -212,7 +180,7 @@ pub extern "C" fn plancast_coordinator_cancel(
     key: plancast_key,
     reason: Text,
 ) -> plancast_status {
-    call(|| get(coordinator)?.cancel(key.into(), &reason.prose()))
+    call(|| get(coordinator)?.cancel(key.into(), &reason.lossy()))
 }
 
 /// Cancels all of a session's queries, and whatever they have left on any host.
@@ -224,7 +192,7 @@ pub extern "C" fn plancast_coordinator_end_session(
     reason: Text,
 ) -> plancast_status {
     let session = Session::new(session).with_origin(origin);
-    call(|| get(coordinator)?.end_session(session, &reason.prose()))
+    call(|| get(coordinator)?.end_session(session, &reason.lossy()))
 }
 
 /// Cancels the open queries, ends every lease, and waits until each host has done so. The handle

@@ -2,23 +2,19 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
 
 use plancast::{Doorbell, Result, View};
 
 use crate::args::give;
+use crate::bell::{Bell, on_demand};
 use crate::coordinator::CoordinatorObject;
 use crate::query::QueryObject;
 use crate::service::ServiceObject;
 use crate::status::{call, plancast_status};
-use crate::table::{self, Object, lock};
+use crate::table::{self, Object, lock, plancast_handle};
 use crate::view::ReaderObject;
 use crate::worker::{InboxObject, TaskObject};
-
-/// A handle of any kind. 0 is never one.
-pub type plancast_handle = u64;
 
 /// How long to poll a doorbell for, so that deaths are still noticed within a second.
 pub const PLANCAST_PATIENCE_MS: i32 = 400;
@@ -28,7 +24,9 @@ const _: () = assert!(Doorbell::PATIENCE.as_millis() >= PLANCAST_PATIENCE_MS as 
 /// What was made from the handle stays valid, and a call on another thread runs to its end first.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_release(handle: plancast_handle) {
-    table::remove(handle).into_iter().for_each(discard);
+    if let Some(object) = table::remove(handle) {
+        discard(object);
+    }
 }
 
 /// Releases every handle of this process, newest first: for use after a longjmp() and at exit.
@@ -46,12 +44,12 @@ pub extern "C" fn plancast_mark() -> u64 {
 /// Releases the handles that any thread has made since the mark, newest first.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_release_since(mark: u64) {
-    table::remove_since(mark)
-        .into_iter()
-        .rev()
-        .for_each(discard);
+    for object in table::remove_since(mark).into_iter().rev() {
+        discard(object);
+    }
 }
 
+/// A panic must not unwind into C, and a release has no status to report it in.
 fn discard(object: Object) {
     let _ = catch_unwind(AssertUnwindSafe(|| drop(object)));
 }
@@ -98,37 +96,19 @@ pub extern "C" fn plancast_doorbell_clear(handle: plancast_handle) -> plancast_s
     call(|| with_bell(handle, |bell| bell.clear()))
 }
 
-pub(crate) trait Bell: AsRawFd {
-    fn clear(&self);
-}
-
-impl Bell for Doorbell {
-    fn clear(&self) {
-        Doorbell::clear(self);
-    }
-}
-
 fn with_bell<R>(handle: u64, act: impl FnOnce(&dyn Bell) -> R) -> Result<R> {
     const WANTED: &str = "a reader, inbox, service or coordinator";
     let object = table::find(handle, WANTED)?;
     if let Some(ReaderObject { reader, bell }) = object.downcast_ref() {
         Ok(act(on_demand(bell, || reader.doorbell())?))
     } else if let Some(InboxObject { inbox, bell }) = object.downcast_ref() {
-        Ok(act(on_demand(bell, || {
-            table::claim(inbox, "inbox")?.doorbell()
-        })?))
+        let make = || table::try_lock(inbox, "inbox")?.doorbell();
+        Ok(act(on_demand(bell, make)?))
     } else if let Some(ServiceObject(service)) = object.downcast_ref() {
         Ok(act(lock(service).doorbell()))
     } else if let Some(coordinator) = object.downcast_ref::<CoordinatorObject>() {
         Ok(act(coordinator.bell()?))
     } else {
         Err(table::wrong_kind(WANTED))
-    }
-}
-
-pub(crate) fn on_demand<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    match cell.get() {
-        Some(made) => Ok(made),
-        None => make().map(|made| cell.get_or_init(|| made)),
     }
 }

@@ -2,10 +2,15 @@
 //!
 //! Every function runs inside [`status::call`], looks its handles up in the [`table`], and takes
 //! its pointers apart with [`args`]. The header's opening comment is the safety contract of all.
+//!
+//! The header follows the order of the modules below. `handle` comes early for its readers' sake:
+//! it serves handles of every kind, and no other module uses it.
 
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
 mod args;
+mod bell;
+mod failure;
 mod status;
 mod table;
 

@@ -5,9 +5,8 @@ use std::mem::MaybeUninit;
 use plancast::{Edge, Plan, StageId};
 
 use crate::args::{array, give, invalid, plancast_bytes};
-use crate::handle::plancast_handle;
 use crate::status::{call, plancast_status};
-use crate::table::{self, Kind};
+use crate::table::{self, Kind, plancast_handle};
 
 /// An immutable graph of stages. Hosts keep their copy until it is released, so that running it
 /// again sends only the round.
@@ -46,17 +45,16 @@ pub unsafe extern "C" fn plancast_plan_build(
 ) -> plancast_status {
     call(|| {
         // SAFETY: the header's contract.
-        let (stages, edges) = unsafe {
-            (
-                array(stages, stage_count, "stages")?,
-                array(edges, edge_count, "edges")?,
-            )
-        };
+        let stages = unsafe { array(stages, stage_count, "stages") }?;
+        // SAFETY: likewise.
+        let edges = unsafe { array(edges, edge_count, "edges") }?;
+
         let mut builder = Plan::builder();
         builder.common(common.get("common")?)?;
         for stage in stages {
             builder.stage(stage.get("stages")?)?;
         }
+
         for edge in edges {
             let kind = match edge.kind {
                 PLANCAST_EDGE_STREAMING => Edge::Streaming,
@@ -66,6 +64,7 @@ pub unsafe extern "C" fn plancast_plan_build(
             };
             builder.edge(StageId(edge.from), StageId(edge.to), kind);
         }
+
         give(plan, || table::insert(builder.build()?))
     })
 }

@@ -8,9 +8,8 @@ use std::sync::{OnceLock, PoisonError, RwLock};
 use plancast::{Error, ErrorKind, Outcomes, Query, Result};
 
 use crate::args::{Growable, deadline, give, invalid, plancast_bytes};
-use crate::handle::plancast_handle;
 use crate::status::{call, plancast_status};
-use crate::table::{self, Kind};
+use crate::table::{self, Kind, plancast_handle};
 use crate::worker::{TaskObject, plancast_task};
 
 /// One dispatched round. Releasing it before its end cancels it.
@@ -63,35 +62,50 @@ impl QueryObject {
     }
 
     fn outcomes(&self) -> Result<&Outcomes> {
-        let early = || invalid("wait until plancast_query_wait() says that the query is done");
-        self.result
-            .get()
-            .ok_or_else(early)?
-            .as_ref()
-            .map_err(Error::clone)
+        match self.result.get() {
+            Some(Ok(outcomes)) => Ok(outcomes),
+            Some(Err(error)) => Err(error.clone()),
+            None => Err(invalid(
+                "wait until plancast_query_wait() says that the query is done",
+            )),
+        }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        self.with((), |query| query.error().map_or(Ok(()), Err))
+        self.with((), check_not_failed)
     }
 
     fn wait(&self, timeout_ms: i64) -> Result<bool> {
         if !self.with(true, |query| query.wait_done(deadline(timeout_ms)))? {
             return Ok(false);
         }
+
+        // The query has ended, so this wait only collects its result.
         let mut running = self.running.write().unwrap_or_else(PoisonError::into_inner);
         if let Some(query) = running.take() {
-            self.result.get_or_init(|| query.wait());
+            let _ = self.result.set(query.wait());
         }
-        self.outcomes().map(|_| true)
+        self.outcomes()?;
+        Ok(true)
     }
 }
 
-/// `None` if only the slice has run out.
-fn sliced<T>(query: &Query, waited: Result<T>) -> Result<Option<T>> {
+fn check_not_failed(query: &Query) -> Result<()> {
+    match query.error() {
+        Some(error) => Err(error),
+        None => Ok(()),
+    }
+}
+
+/// Tells the end of a slice of a wait, for which it gives `None`, from the query's own timeout.
+fn within_slice<T>(query: &Query, waited: Result<T>) -> Result<Option<T>> {
     match waited {
-        Err(error) if error.kind() == ErrorKind::TimedOut => query.error().map_or(Ok(None), Err),
-        other => other.map(Some),
+        Ok(value) => Ok(Some(value)),
+        Err(error) if error.kind() == ErrorKind::TimedOut => {
+            check_not_failed(query)?;
+            Ok(None)
+        }
+        Err(error) => Err(error),
     }
 }
 
@@ -115,8 +129,10 @@ pub extern "C" fn plancast_query_wait_published(
     timeout_ms: i64,
     done: Option<&mut MaybeUninit<bool>>,
 ) -> plancast_status {
-    let wait =
-        |query: &Query| Ok(sliced(query, query.wait_published(deadline(timeout_ms)))?.is_some());
+    let wait = |query: &Query| {
+        let waited = query.wait_published(deadline(timeout_ms));
+        Ok(within_slice(query, waited)?.is_some())
+    };
     call(|| give(done, || table::get::<QueryObject>(query)?.with(true, wait)))
 }
 
@@ -128,7 +144,7 @@ pub extern "C" fn plancast_query_next_local(
     timeout_ms: i64,
     task: Option<&mut MaybeUninit<plancast_task>>,
 ) -> plancast_status {
-    let next = |query: &Query| match sliced(query, query.next_local(deadline(timeout_ms)))? {
+    let next = |query: &Query| match within_slice(query, query.next_local(deadline(timeout_ms)))? {
         Some(Some(task)) => table::insert(TaskObject::local(task, query.key())).map(Some),
         Some(None) => Ok(None),
         None => Ok(Some(0)),
@@ -160,6 +176,7 @@ pub unsafe extern "C" fn plancast_query_outcome(
                 format!("the query has {} outcomes", tasks.len()),
             )
         })?;
+
         let found = plancast_outcome {
             struct_size: 0,
             stage: task.stage.0,
@@ -173,15 +190,14 @@ pub unsafe extern "C" fn plancast_query_outcome(
     })
 }
 
-fn tell(query: plancast_query, act: impl FnOnce(&Query)) -> plancast_status {
+/// Does nothing to a query that has ended.
+fn if_running(query: plancast_query, act: impl FnOnce(&Query)) -> plancast_status {
     call(|| {
         let query = table::get::<QueryObject>(query)?;
-        query
-            .running
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .as_ref()
-            .map(act);
+        let running = query.running.read().unwrap_or_else(PoisonError::into_inner);
+        if let Some(query) = &*running {
+            act(query);
+        }
         Ok(())
     })
 }
@@ -190,7 +206,7 @@ fn tell(query: plancast_query, act: impl FnOnce(&Query)) -> plancast_status {
 /// start. plancast_query_wait() still collects the outcomes.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_query_finish(query: plancast_query) -> plancast_status {
-    tell(query, Query::finish)
+    if_running(query, Query::finish)
 }
 
 /// Replaces the query's time limit, counting from now, as on each fetch from a cursor.
@@ -199,5 +215,5 @@ pub extern "C" fn plancast_query_set_deadline(
     query: plancast_query,
     limit_ms: i64,
 ) -> plancast_status {
-    tell(query, |query| query.set_deadline(deadline(limit_ms)))
+    if_running(query, |query| query.set_deadline(deadline(limit_ms)))
 }

@@ -7,11 +7,10 @@ use plancast::{Key, Plan, Result, Round, StageId};
 
 use crate::args::{Growable, array, check_flags, deadline, give, plancast_bytes, plancast_key};
 use crate::coordinator::{CoordinatorObject, HostObject, plancast_coordinator, plancast_host};
-use crate::handle::plancast_handle;
 use crate::plan::plancast_plan;
 use crate::query::{QueryObject, plancast_query};
 use crate::status::{call, plancast_status};
-use crate::table::{self, Kind, lock};
+use crate::table::{self, Kind, lock, plancast_handle};
 use crate::writer::{plancast_keep, read_keep};
 
 /// One execution of some of a plan's stages: where they run, and with what.
@@ -50,7 +49,10 @@ impl Kind for RoundObject {
 fn change(round: plancast_round, change: impl FnOnce(Round) -> Round) -> Result<()> {
     let object = table::get::<RoundObject>(round)?;
     let mut round = lock(&object.0);
-    *round = change(mem::replace(&mut round, Round::new(Key::new(0, 0, 0))));
+
+    // A round's methods take it by value, so an empty one holds its place meanwhile.
+    let taken = mem::replace(&mut *round, Round::new(Key::new(0, 0, 0)));
+    *round = change(taken);
     Ok(())
 }
 
@@ -64,7 +66,9 @@ pub unsafe extern "C" fn plancast_round_new(
     call(|| {
         // SAFETY: the header's contract.
         let given = unsafe { Growable::read(options) }?;
-        check_flags(given.flags, PLANCAST_ROUND_WAIT_FOR_SPACE * 2 - 1)?;
+        let known = PLANCAST_ROUND_STAGED | PLANCAST_ROUND_QUEUE | PLANCAST_ROUND_WAIT_FOR_SPACE;
+        check_flags(given.flags, known)?;
+
         let mut new = Round::new(key.into())
             .params(given.params.get("params")?)
             .context(given.context.get("context")?);
@@ -77,6 +81,7 @@ pub unsafe extern "C" fn plancast_round_new(
         if given.flags & PLANCAST_ROUND_WAIT_FOR_SPACE != 0 {
             new = new.wait_for_space();
         }
+
         give(round, || table::insert(RoundObject(Mutex::new(new))))
     })
 }

@@ -8,10 +8,9 @@ use plancast::{Error, ErrorKind, Result, Server, ServerHandle, Service, Store};
 
 use crate::args::{Growable, Text, deadline, give};
 use crate::connection::plancast_tcp_options;
-use crate::handle::plancast_handle;
 use crate::status::{c_string, call, plancast_status};
 use crate::store::plancast_store;
-use crate::table::{self, Kind, lock};
+use crate::table::{self, Kind, lock, plancast_handle};
 
 /// A host's writer service over the engine's own transport. It starts no thread. It ends, and
 /// cancels its queries, when it and its peers have been released.
@@ -88,6 +87,7 @@ pub extern "C" fn plancast_service_step(
         give(next_ms, || {
             let object = table::get::<ServiceObject>(service)?;
             let mut service = lock(&object.0);
+
             // Rounded up, or the caller would spin through the last millisecond.
             let next_ms = service.step()?.as_micros().div_ceil(1000);
             if service.is_drained() {
@@ -113,17 +113,18 @@ pub unsafe extern "C" fn plancast_server_open(
         // SAFETY: likewise.
         let tcp = unsafe { Growable::read(options.tcp) }?;
         let address = address.exact("address")?;
+
         let mut builder = Server::builder().credentials(tcp.credentials()?);
         if let Some(timeout) = tcp.peer_timeout() {
             builder = builder.peer_timeout(timeout);
         }
+
         give(server, || {
             let server = builder.bind(build(store, &options)?, address)?;
-            let (handle, address) = (server.handle(), c_string(server.address()));
             table::insert(ServerObject {
+                handle: server.handle(),
+                address: c_string(server.address()),
                 server: Mutex::new(server),
-                handle,
-                address,
             })
         })
     })
@@ -151,8 +152,12 @@ pub extern "C" fn plancast_server_step(
 ) -> plancast_status {
     call(|| {
         let object = table::get::<ServerObject>(server)?;
-        let goes_on = table::claim(&object.server, "server")?.step(deadline(timeout_ms))?;
-        goes_on.then_some(()).ok_or_else(drained)
+        let mut server = table::try_lock(&object.server, "server")?;
+        if server.step(deadline(timeout_ms))? {
+            Ok(())
+        } else {
+            Err(drained())
+        }
     })
 }
 
@@ -162,13 +167,12 @@ pub extern "C" fn plancast_drain(handle: plancast_handle) -> plancast_status {
     const WANTED: &str = "a service or server";
     call(|| {
         let object = table::find(handle, WANTED)?;
-        match (
-            object.downcast_ref::<ServiceObject>(),
-            object.downcast_ref::<ServerObject>(),
-        ) {
-            (Some(service), _) => lock(&service.0).drain(),
-            (_, Some(server)) => server.handle.drain(),
-            _ => return Err(table::wrong_kind(WANTED)),
+        if let Some(service) = object.downcast_ref::<ServiceObject>() {
+            lock(&service.0).drain();
+        } else if let Some(server) = object.downcast_ref::<ServerObject>() {
+            server.handle.drain();
+        } else {
+            return Err(table::wrong_kind(WANTED));
         }
         Ok(())
     })

@@ -1,13 +1,14 @@
 //! Status codes, each thread's last error, and the barrier that stops panics.
 
+use std::any::Any;
 use std::cell::RefCell;
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use plancast::{Error, ErrorKind, Result};
 
-use crate::args::{Growable, Text, plancast_bytes};
-use crate::worker::plancast_failure;
+use crate::args::{Growable, Text};
+use crate::failure::plancast_failure;
 
 /// PLANCAST_OK or a cause. Later versions may add causes.
 pub type plancast_status = i32;
@@ -111,56 +112,54 @@ pub(crate) fn call(body: impl FnOnce() -> Result<()>) -> plancast_status {
     let error = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return PLANCAST_OK,
         Ok(Err(error)) => error,
-        Err(panic) => {
-            let formatted = panic.downcast_ref::<String>().map(String::as_str);
-            let what = formatted
-                .or(panic.downcast_ref::<&str>().copied())
-                .unwrap_or("a panic");
-            Error::new(ErrorKind::Failed, format!("a bug in plancast: {what}"))
-        }
+        Err(panic) => panic_error(&*panic),
     };
+
     let status = error.kind() as i32;
-    let message = c_string(&error.to_string());
-    let failure_message = c_string(error.failure().map_or("", |failure| failure.message()));
-    let _ = LAST.try_with(|last| {
-        last.replace(Some(LastError {
-            error,
-            message,
-            failure_message,
-        }))
-    });
+    let last = LastError {
+        message: c_string(&error.to_string()),
+        failure_message: c_string(error.failure().map_or("", |failure| failure.message())),
+        error,
+    };
+    let _ = LAST.try_with(|cell| cell.replace(Some(last)));
     status
+}
+
+fn panic_error(panic: &(dyn Any + Send)) -> Error {
+    let what = if let Some(formatted) = panic.downcast_ref::<String>() {
+        formatted
+    } else if let Some(literal) = panic.downcast_ref::<&str>() {
+        *literal
+    } else {
+        "a panic"
+    };
+    Error::new(ErrorKind::Failed, format!("a bug in plancast: {what}"))
+}
+
+/// `None` if no call has failed on this thread.
+fn read_last_error<R>(read: impl FnOnce(&LastError) -> Option<R>) -> Option<R> {
+    LAST.try_with(|last| read(last.borrow().as_ref()?)).ok()?
 }
 
 /// The cause of this thread's last failed call, in UTF-8 and never NULL. It is valid until the next
 /// call fails. It can quote text from another process.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_message() -> Text {
-    let message = LAST.try_with(|last| last.borrow().as_ref().map(|it| Text::lend(&it.message)));
-    message
-        .ok()
-        .flatten()
-        .unwrap_or_else(|| Text::lend(<&CStr>::default()))
+    read_last_error(|last| Some(Text::lend(&last.message))).unwrap_or(Text::lend(c""))
 }
 
 /// If this thread's last failed call was a query's, and a task's failure was the cause, gives what
 /// that task reported and returns true. Its pointers are valid until the next call fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn plancast_last_failure(failure: *mut plancast_failure) -> bool {
-    let found = LAST.try_with(|last| {
-        let last = last.borrow();
-        let last = last.as_ref()?;
-        last.error.failure().map(|failure| plancast_failure {
-            struct_size: 0,
-            code: failure.code(),
-            flags: 0,
-            message: Text::lend(&last.failure_message),
-            data: plancast_bytes::lend(failure.data()),
-        })
+    let found = read_last_error(|last| {
+        let failure = last.error.failure()?;
+        Some(plancast_failure::lend(failure, &last.failure_message))
     });
-    // SAFETY: the header's contract.
-    found
-        .ok()
-        .flatten()
-        .is_some_and(|found| unsafe { found.write(failure) }.is_ok())
+
+    match found {
+        // SAFETY: the header's contract.
+        Some(found) => unsafe { found.write(failure) }.is_ok(),
+        None => false,
+    }
 }

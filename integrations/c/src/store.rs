@@ -5,9 +5,8 @@ use std::mem::MaybeUninit;
 use plancast::Store;
 
 use crate::args::{Growable, Text, check_flags, give, invalid, required};
-use crate::handle::plancast_handle;
 use crate::status::{call, plancast_status};
-use crate::table::{self, Kind};
+use crate::table::{self, Kind, plancast_handle};
 
 /// One host's shared-memory segment.
 pub type plancast_store = plancast_handle;
@@ -82,8 +81,14 @@ pub unsafe extern "C" fn plancast_store_open(
 
 fn open(name: Text, given: plancast_store_options) -> plancast::Result<Store> {
     let name = required(name.path(), "name")?;
-    check_flags(given.flags, PLANCAST_STORE_NO_OVERFLOW * 2 - 1)?;
+    let known = PLANCAST_STORE_CREATE
+        | PLANCAST_STORE_EXCLUSIVE
+        | PLANCAST_STORE_PREFAULT
+        | PLANCAST_STORE_GROUP
+        | PLANCAST_STORE_NO_OVERFLOW;
+    check_flags(given.flags, known)?;
     let has = |flag| given.flags & flag != 0;
+
     let mut options = Store::options();
     if has(PLANCAST_STORE_PREFAULT) {
         options = options.prefault();
@@ -108,6 +113,7 @@ fn open(name: Text, given: plancast_store_options) -> plancast::Result<Store> {
     if given.slots != 0 {
         options = options.slots(given.slots);
     }
+
     match (has(PLANCAST_STORE_CREATE), has(PLANCAST_STORE_EXCLUSIVE)) {
         (true, true) => options.create(name),
         (true, false) => options.open_or_create(name),

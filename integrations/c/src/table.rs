@@ -17,6 +17,9 @@ use plancast::{Error, ErrorKind, Result};
 
 use crate::args::invalid;
 
+/// A handle of any kind. 0 is never one.
+pub type plancast_handle = u64;
+
 /// Far from 0, so that a descriptor or an index passed by mistake is no handle.
 const FIRST: u64 = 1 << 32;
 
@@ -46,9 +49,14 @@ fn table() -> Result<&'static Table> {
     loop {
         let current = TABLE.load(Ordering::Acquire); // Pairs with the exchange below.
         // SAFETY: a table is never freed once it has been installed.
-        if let Some(table) = unsafe { current.as_ref() }.filter(|table| table.page[0] == 1) {
+        let installed = unsafe { current.as_ref() };
+        if let Some(table) = installed
+            && table.page[0] == 1
+        {
             return Ok(table);
         }
+
+        // This process has none yet, or only its parent's.
         let page = wiped_on_fork().map_err(|cause| {
             let why = format!("cannot map a page with MADV_WIPEONFORK (Linux 4.14): {cause}");
             Error::new(ErrorKind::Unsupported, why)
@@ -59,11 +67,10 @@ fn table() -> Result<&'static Table> {
             objects: Mutex::default(),
             _parent: current,
         };
+
         let new = Box::into_raw(Box::new(table));
-        if TABLE
-            .compare_exchange(current, new, Ordering::Release, Ordering::Relaxed)
-            .is_err()
-        {
+        let exchanged = TABLE.compare_exchange(current, new, Ordering::Release, Ordering::Relaxed);
+        if exchanged.is_err() {
             // SAFETY: another thread's table won, so this one was never shared.
             drop(unsafe { Box::from_raw(new) });
         }
@@ -86,7 +93,8 @@ pub(crate) fn mark() -> u64 {
 }
 
 pub(crate) fn insert(object: impl Kind) -> Result<u64> {
-    let (table, object) = (table()?, Arc::new(object));
+    let table = table()?;
+    let object = Arc::new(object);
     let handle = NEXT.fetch_add(1, Ordering::Relaxed);
     lock(&table.objects).insert(handle, object);
     Ok(handle)
@@ -95,18 +103,19 @@ pub(crate) fn insert(object: impl Kind) -> Result<u64> {
 /// The object of any kind; `wanted` names those that would do.
 pub(crate) fn find(handle: u64, wanted: &str) -> Result<Object> {
     let table = table()?;
-    let found = lock(&table.objects).get(&handle).cloned();
-    found.ok_or_else(|| match handle {
-        _ if handle < FIRST || handle >= mark() => {
-            invalid(format!("expected {wanted}, but {handle} is not a handle"))
-        }
-        _ if handle < table.first => Error::new(
-            ErrorKind::Forked,
-            "this handle was inherited through fork; make a new one in the child",
-        ),
-        _ => invalid(format!(
+    if let Some(object) = lock(&table.objects).get(&handle) {
+        return Ok(Arc::clone(object));
+    }
+
+    Err(if handle < FIRST || handle >= mark() {
+        invalid(format!("expected {wanted}, but {handle} is not a handle"))
+    } else if handle < table.first {
+        let why = "this handle was inherited through fork; make a new one in the child";
+        Error::new(ErrorKind::Forked, why)
+    } else {
+        invalid(format!(
             "expected {wanted}, but the handle has been released"
-        )),
+        ))
     })
 }
 
@@ -126,8 +135,11 @@ pub(crate) fn remove(handle: u64) -> Option<Object> {
 
 /// Takes out `mark` and every later handle, oldest first.
 pub(crate) fn remove_since(mark: u64) -> Vec<Object> {
-    let removed = table().map(|table| lock(&table.objects).split_off(&mark));
-    removed.unwrap_or_default().into_values().collect()
+    let Ok(table) = table() else {
+        return Vec::new();
+    };
+    let removed = lock(&table.objects).split_off(&mark);
+    removed.into_values().collect()
 }
 
 /// For state that is never held through a wait.
@@ -136,7 +148,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// For state that one thread at a time may wait on. A second is refused, so nobody waits for a lock.
-pub(crate) fn claim<'a, T>(mutex: &'a Mutex<T>, what: &str) -> Result<MutexGuard<'a, T>> {
+pub(crate) fn try_lock<'a, T>(mutex: &'a Mutex<T>, what: &str) -> Result<MutexGuard<'a, T>> {
     match mutex.try_lock() {
         Ok(guard) => Ok(guard),
         Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),

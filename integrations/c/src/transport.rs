@@ -8,10 +8,9 @@ use plancast::{Link, Peer, Result};
 
 use crate::args::{Text, give, invalid, plancast_bytes};
 use crate::coordinator::{HostObject, plancast_host};
-use crate::handle::plancast_handle;
 use crate::service::{ServiceObject, plancast_service};
 use crate::status::{call, plancast_status};
-use crate::table::{self, Kind, Object, lock};
+use crate::table::{self, Kind, Object, lock, plancast_handle};
 
 /// One coordinator's conversation with a service. Releasing it cancels that coordinator's queries.
 pub type plancast_peer = plancast_handle;
@@ -69,6 +68,7 @@ pub unsafe extern "C" fn plancast_transmit(
         if buffer.is_null() || !(1..=isize::MAX as usize).contains(&capacity) {
             return Err(invalid("`buffer` needs room for at least one byte"));
         }
+
         // SAFETY: the header's contract. The bytes are only written.
         let mut sink = unsafe { std::slice::from_raw_parts_mut(buffer.cast::<u8>(), capacity) };
         give(size, || match object.downcast_ref() {
@@ -86,7 +86,8 @@ pub extern "C" fn plancast_receive(
     bytes: plancast_bytes,
 ) -> plancast_status {
     call(|| {
-        let (object, bytes) = (table::find(handle, EITHER_END)?, bytes.get("bytes")?);
+        let object = table::find(handle, EITHER_END)?;
+        let bytes = bytes.get("bytes")?;
         match object.downcast_ref() {
             Some(PeerObject { service, peer }) => lock(&service.0).receive(*peer, bytes),
             None => as_link(&object, EITHER_END)?.receive(bytes),
@@ -99,7 +100,7 @@ pub extern "C" fn plancast_receive(
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_link_reset(link: plancast_host, reason: Text) -> plancast_status {
     call(|| {
-        as_link(&table::find(link, "a link")?, "a link")?.reset(&reason.prose());
+        as_link(&table::find(link, "a link")?, "a link")?.reset(&reason.lossy());
         Ok(())
     })
 }

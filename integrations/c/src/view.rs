@@ -6,10 +6,9 @@ use std::sync::OnceLock;
 use plancast::{Doorbell, Error, ErrorKind, Key, Reader, Result, StageId, Store, Task, View};
 
 use crate::args::{deadline, give, invalid, plancast_bytes, plancast_key};
-use crate::handle::plancast_handle;
 use crate::status::{call, plancast_status};
 use crate::store::plancast_store;
-use crate::table::{self, Kind};
+use crate::table::{self, Kind, plancast_handle};
 use crate::worker::TaskObject;
 
 /// Takes views of entries.
@@ -43,14 +42,13 @@ pub const PLANCAST_PART_CONTEXT: i64 = -3;
 pub const PLANCAST_PART_TASK_PARAMS: i64 = -4;
 
 pub(crate) fn reader_name(name: i64) -> Result<Option<u32>> {
-    let name = (name != PLANCAST_ANONYMOUS).then(|| {
-        u32::try_from(name).map_err(|_| {
-            invalid(format!(
-                "{name} is not a reader's name or PLANCAST_ANONYMOUS"
-            ))
-        })
-    });
-    name.transpose()
+    match u32::try_from(name) {
+        Ok(name) => Ok(Some(name)),
+        Err(_) if name == PLANCAST_ANONYMOUS => Ok(None),
+        Err(_) => Err(invalid(format!(
+            "{name} is not a reader's name or PLANCAST_ANONYMOUS"
+        ))),
+    }
 }
 
 /// Attaches a reader. `name` is PLANCAST_ANONYMOUS, or below the store's number of slots.
@@ -63,8 +61,10 @@ pub extern "C" fn plancast_reader_open(
     call(|| {
         give(reader, || {
             let store = table::get::<Store>(store)?;
-            let reader = reader_name(name)?
-                .map_or_else(|| store.reader(), |name| store.named_reader(name))?;
+            let reader = match reader_name(name)? {
+                Some(name) => store.named_reader(name)?,
+                None => store.reader()?,
+            };
             table::insert(ReaderObject {
                 reader,
                 bell: OnceLock::new(),

@@ -3,17 +3,13 @@
 use std::mem::MaybeUninit;
 use std::sync::{Mutex, OnceLock};
 
-use plancast::{
-    Doorbell, Edge, Error, ErrorKind, Failure, Inbox, Key, LocalTask, Result, Store, Task,
-};
+use plancast::{Doorbell, Edge, Error, ErrorKind, Inbox, Key, LocalTask, Result, Store, Task};
 
-use crate::args::{
-    Growable, Text, check_flags, deadline, give, invalid, plancast_bytes, plancast_key, required,
-};
-use crate::handle::plancast_handle;
+use crate::args::{Growable, deadline, give, invalid, plancast_bytes, plancast_key};
+use crate::failure::plancast_failure;
 use crate::status::{call, plancast_status};
 use crate::store::plancast_store;
-use crate::table::{self, Kind, lock};
+use crate::table::{self, Kind, lock, plancast_handle};
 
 /// Where a worker gets its tasks, one at a time.
 pub type plancast_inbox = plancast_handle;
@@ -28,27 +24,6 @@ pub(crate) struct InboxObject {
 impl Kind for InboxObject {
     const NAME: &'static str = "an inbox";
 }
-
-/// The failure only echoes another, so the coordinator allows a moment for the real cause to come.
-pub const PLANCAST_FAILURE_CONSEQUENCE: u32 = 1;
-
-/// A task's failure, in the engine's own terms.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct plancast_failure {
-    pub(crate) struct_size: usize,
-    /// Such as a SQLSTATE.
-    pub(crate) code: i32,
-    /// PLANCAST_FAILURE_ flags. They are not passed on.
-    pub(crate) flags: u32,
-    /// Cut at 4 KiB. Bytes that are not UTF-8 arrive as U+FFFD.
-    pub(crate) message: Text,
-    /// Such as a serialized error report.
-    pub(crate) data: plancast_bytes,
-}
-
-// SAFETY: it starts with its size and ends with a whole word, and its pointers may be null.
-unsafe impl Growable for plancast_failure {}
 
 /// What a task is to run.
 #[repr(C)]
@@ -105,6 +80,7 @@ fn ended() -> Error {
     invalid("the task has ended")
 }
 
+/// Releases the handle, and gives its task to one caller only.
 fn take(handle: plancast_task) -> Result<Work> {
     let task = table::get::<TaskObject>(handle)?;
     table::remove(handle);
@@ -117,8 +93,9 @@ fn take(handle: plancast_task) -> Result<Work> {
 fn commit_empty_mailboxes(task: &Task) -> Result<()> {
     // Without a view, this was done before its release.
     let Ok(view) = task.view() else { return Ok(()) };
+
     for (from, to, kind) in view.plan()?.edges()? {
-        if (from, kind) == (task.stage_id(), Edge::Materialized) {
+        if from == task.stage_id() && kind == Edge::Materialized {
             match task.output(to) {
                 // The round is not staged, or the edge is a repeat.
                 Err(error) if error.kind() == ErrorKind::InvalidInput => {}
@@ -164,7 +141,7 @@ pub extern "C" fn plancast_inbox_next(
     call(|| {
         give(task, || {
             let object = table::get::<InboxObject>(inbox)?;
-            let mut inbox = table::claim(&object.inbox, "inbox")?;
+            let mut inbox = table::try_lock(&object.inbox, "inbox")?;
             let task = match timeout_ms {
                 ..=0 => inbox.try_next()?.ok_or_else(missed)?,
                 _ => inbox.next(deadline(timeout_ms))?,
@@ -185,6 +162,7 @@ pub unsafe extern "C" fn plancast_task_assignment(
             Work::Worker(task) => Ok((task.key(), task.stage_id(), task.index())),
             Work::Local(task, key) => Ok((*key, task.stage_id(), 0)),
         })?;
+
         let found = plancast_assignment {
             struct_size: 0,
             key: key.into(),
@@ -219,14 +197,17 @@ pub extern "C" fn plancast_task_succeed(
     call(|| {
         // C may pass bytes of the task's own view, which is released before they are stored.
         let data = data.get("data")?.to_vec();
+
         match take(task)? {
-            Work::Worker(task) => match commit_empty_mailboxes(&task) {
-                Ok(()) => task.succeed(&data)?,
-                Err(error) => return task.fail(error.clone()).and(Err(error)),
-            },
-            Work::Local(task, _) => task.succeed(&data)?,
+            Work::Worker(task) => {
+                if let Err(error) = commit_empty_mailboxes(&task) {
+                    task.fail(error.clone())?;
+                    return Err(error);
+                }
+                task.succeed(&data)
+            }
+            Work::Local(task, _) => task.succeed(&data),
         }
-        Ok(())
     })
 }
 
@@ -237,19 +218,15 @@ pub unsafe extern "C" fn plancast_task_fail(
     failure: *const plancast_failure,
 ) -> plancast_status {
     call(|| {
-        required((!failure.is_null()).then_some(()), "failure")?;
+        if failure.is_null() {
+            return Err(invalid("`failure` is NULL"));
+        }
         // SAFETY: the header's contract.
-        let given = unsafe { Growable::read(failure) }?;
-        check_flags(given.flags, PLANCAST_FAILURE_CONSEQUENCE)?;
-        let mut failure =
-            Failure::new(given.code, given.message.prose()).with_data(given.data.get("data")?);
-        if given.flags & PLANCAST_FAILURE_CONSEQUENCE != 0 {
-            failure = failure.consequence();
-        }
+        let failure = unsafe { Growable::read(failure) }?.to_failure()?;
+
         match take(task)? {
-            Work::Worker(task) => task.fail(failure)?,
-            Work::Local(task, _) => task.fail(failure)?,
+            Work::Worker(task) => task.fail(failure),
+            Work::Local(task, _) => task.fail(failure),
         }
-        Ok(())
     })
 }

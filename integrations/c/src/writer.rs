@@ -8,11 +8,10 @@ use plancast::{Error, ErrorKind, Keep, Key, Plan, Result, Session, Store, Writer
 use crate::args::{
     Growable, Text, array, check_flags, deadline, give, invalid, plancast_bytes, plancast_key,
 };
-use crate::handle::plancast_handle;
 use crate::plan::plancast_plan;
 use crate::status::{call, plancast_status};
 use crate::store::plancast_store;
-use crate::table::{self, Kind};
+use crate::table::{self, Kind, plancast_handle};
 use crate::view::reader_name;
 
 /// Publishes and cancels entries. Releasing it ends its leases.
@@ -46,6 +45,8 @@ pub struct plancast_keep {
 // SAFETY: it starts with its size and ends with a whole word, and `names` may be null.
 unsafe impl Growable for plancast_keep {}
 
+/// # Safety
+/// `keep`, and the names that it points to, obey the header's contract.
 pub(crate) unsafe fn read_keep(keep: *const plancast_keep) -> Result<Keep> {
     // SAFETY: the header's contract.
     let given = unsafe { Growable::read(keep) }?;
@@ -55,6 +56,7 @@ pub(crate) unsafe fn read_keep(keep: *const plancast_keep) -> Result<Keep> {
         given.flags,
         PLANCAST_KEEP_LEASE | PLANCAST_KEEP_WAIT_FOR_SPACE,
     )?;
+
     let mut keep = match (given.claims, names, given.flags & PLANCAST_KEEP_LEASE) {
         (1.., [], 0) => Keep::claims(given.claims),
         (0, [_, ..], 0) => Keep::named(names.iter().copied()),
@@ -65,14 +67,14 @@ pub(crate) unsafe fn read_keep(keep: *const plancast_keep) -> Result<Keep> {
             ));
         }
     };
+
     if given.ttl_ms != 0 {
         keep = keep.ttl(Duration::from_millis(given.ttl_ms));
     }
-    Ok(if given.flags & PLANCAST_KEEP_WAIT_FOR_SPACE == 0 {
-        keep
-    } else {
-        keep.wait_for_space()
-    })
+    if given.flags & PLANCAST_KEEP_WAIT_FOR_SPACE != 0 {
+        keep = keep.wait_for_space();
+    }
+    Ok(keep)
 }
 
 /// Attaches a writer. A writer's timeouts bound the wait for space and for the writers' lock, which
@@ -116,14 +118,11 @@ pub unsafe extern "C" fn plancast_writer_publish_plan(
     timeout_ms: i64,
 ) -> plancast_status {
     call(|| {
-        let (writer, plan) = (table::get::<Writer>(writer)?, table::get::<Plan>(plan)?);
+        let writer = table::get::<Writer>(writer)?;
+        let plan = table::get::<Plan>(plan)?;
         // SAFETY: the header's contract.
-        writer.publish(
-            key.into(),
-            &*plan,
-            unsafe { read_keep(keep) }?,
-            deadline(timeout_ms),
-        )
+        let keep = unsafe { read_keep(keep) }?;
+        writer.publish(key.into(), &*plan, keep, deadline(timeout_ms))
     })
 }
 
@@ -135,7 +134,7 @@ pub extern "C" fn plancast_writer_cancel(
     reason: Text,
     timeout_ms: i64,
 ) -> plancast_status {
-    call(|| table::get::<Writer>(writer)?.cancel(key.into(), &reason.prose(), deadline(timeout_ms)))
+    call(|| table::get::<Writer>(writer)?.cancel(key.into(), &reason.lossy(), deadline(timeout_ms)))
 }
 
 /// Gives up on a reader that will not come: a name, or PLANCAST_ANONYMOUS. PLANCAST_NOT_FOUND if it
@@ -148,7 +147,7 @@ pub extern "C" fn plancast_writer_revoke(
 ) -> plancast_status {
     call(|| {
         let revoked = table::get::<Writer>(writer)?.revoke(key.into(), reader_name(name)?)?;
-        found(revoked, key.into(), "such claim")
+        require_found(revoked, key.into(), "such claim")
     })
 }
 
@@ -160,13 +159,19 @@ pub extern "C" fn plancast_writer_end_lease(
 ) -> plancast_status {
     call(|| {
         let ended = table::get::<Writer>(writer)?.end_lease(key.into())?;
-        found(ended, key.into(), "lease from this writer")
+        require_found(ended, key.into(), "lease from this writer")
     })
 }
 
-fn found(found: bool, key: Key, what: &str) -> Result<()> {
-    let missing = || Error::new(ErrorKind::NotFound, format!("{key} has no {what}"));
-    found.then_some(()).ok_or_else(missing)
+fn require_found(was_found: bool, key: Key, what: &str) -> Result<()> {
+    if was_found {
+        Ok(())
+    } else {
+        Err(Error::new(
+            ErrorKind::NotFound,
+            format!("{key} has no {what}"),
+        ))
+    }
 }
 
 /// Promises to publish this session's keys, so that readers get PLANCAST_WRITER_DIED if this
@@ -192,6 +197,6 @@ pub extern "C" fn plancast_writer_end_session(
     call(|| {
         let writer = table::get::<Writer>(writer)?;
         let session = Session::new(session).with_origin(origin);
-        writer.end_session(session, &reason.prose(), deadline(timeout_ms))
+        writer.end_session(session, &reason.lossy(), deadline(timeout_ms))
     })
 }
