@@ -1,6 +1,6 @@
 # Needs libplancast where pkg-config finds it. See docs/postgres.md.
 MODULE_big = pg_plancast
-OBJS = execute.o parcel.o publish.o session.o
+OBJS = entry.o execute.o publish.o session.o
 EXTENSION = pg_plancast
 DATA = pg_plancast--0.1.sql
 

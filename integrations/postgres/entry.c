@@ -1,6 +1,6 @@
 /*
- * parcel.c
- *		The bytes that are published: a Parcel's strings, each with its NUL.
+ * entry.c
+ *		The bytes that are published: a PlanEntry's strings, each with its NUL.
  *
  * A plan is full of OIDs, and the format of nodes belongs to one build.  Read
  * anywhere else it could crash the backend, so both are checked first.
@@ -20,7 +20,14 @@
 
 #include "pg_plancast.h"
 
-#define PARCEL_MAGIC "pg_plancast 1"
+#define ENTRY_MAGIC "pg_plancast 1"
+
+/* The field of a VirtualTransactionId that names its backend. */
+#if PG_VERSION_NUM >= 170000
+#define VXID_BACKEND procNumber
+#else
+#define VXID_BACKEND backendId
+#endif
 
 /* version() is the running server's, whatever this module was compiled with. */
 static char *
@@ -37,6 +44,15 @@ this_database(void)
 {
 	return psprintf("database %u of cluster " UINT64_FORMAT ", started at " UINT64_FORMAT,
 					MyDatabaseId, GetSystemIdentifier(), (uint64) PgStartTime);
+}
+
+static char *
+this_transaction(void)
+{
+	VirtualTransactionId vxid;
+
+	GET_VXID_FROM_PGPROC(vxid, *MyProc);
+	return psprintf("%d/%u", vxid.VXID_BACKEND, vxid.localTransactionId);
 }
 
 static void
@@ -58,7 +74,7 @@ has_record_constant(const char *plan)
 }
 
 plancast_bytes
-parcel_pack(const char *sql, const PlannedStmt *stmt)
+entry_pack(const char *sql, const PlannedStmt *stmt)
 {
 	const char *plan = nodeToString(stmt);
 	StringInfoData out;
@@ -70,17 +86,17 @@ parcel_pack(const char *sql, const PlannedStmt *stmt)
 				 errhint("Cast the row to a named composite type.")));
 
 	initStringInfo(&out);
-	append_field(&out, PARCEL_MAGIC);
+	append_field(&out, ENTRY_MAGIC);
 	append_field(&out, this_build());
 	append_field(&out, this_database());
-	append_field(&out, psprintf("%d/%u", MyProc->backendId, MyProc->lxid));
+	append_field(&out, this_transaction());
 	append_field(&out, sql);
 	append_field(&out, plan);
 	return (plancast_bytes) {out.data, out.len};
 }
 
-static void
-pg_attribute_noreturn() not_a_parcel(void)
+pg_noreturn static void
+reject_entry(void)
 {
 	ereport(ERROR,
 			(errcode(ERRCODE_DATA_CORRUPTED),
@@ -94,7 +110,7 @@ take_field(plancast_bytes *rest)
 	size_t		length = strnlen(field, rest->size);
 
 	if (length == rest->size)
-		not_a_parcel();
+		reject_entry();
 	*rest = (plancast_bytes) {field + length + 1, rest->size - length - 1};
 	return field;
 }
@@ -110,21 +126,23 @@ require_same(const char *what, const char *theirs, const char *ours)
 }
 
 /* The strings point into the store, and last as long as the view does. */
-Parcel
-parcel_open(plancast_bytes bytes)
+PlanEntry
+entry_open(plancast_bytes bytes)
 {
-	Parcel		parcel;
+	PlanEntry	entry;
 
-	if (strcmp(take_field(&bytes), PARCEL_MAGIC) != 0)
-		not_a_parcel();
-	parcel.build = take_field(&bytes);
-	parcel.database = take_field(&bytes);
-	parcel.transaction = take_field(&bytes);
-	parcel.sql = take_field(&bytes);
-	parcel.plan = take_field(&bytes);
-	require_same("server build", parcel.build, this_build());
-	require_same("database", parcel.database, this_database());
-	return parcel;
+	if (strcmp(take_field(&bytes), ENTRY_MAGIC) != 0)
+		reject_entry();
+
+	entry.build = take_field(&bytes);
+	entry.database = take_field(&bytes);
+	entry.transaction = take_field(&bytes);
+	entry.sql = take_field(&bytes);
+	entry.plan = take_field(&bytes);
+
+	require_same("server build", entry.build, this_build());
+	require_same("database", entry.database, this_database());
+	return entry;
 }
 
 /*
@@ -132,12 +150,13 @@ parcel_open(plancast_bytes bytes)
  * own locks now, no DDL can have come in between.
  */
 void
-parcel_check_publisher(const Parcel *parcel)
+entry_check_publisher(const PlanEntry *entry)
 {
 	VirtualTransactionId vxid;
 
-	if (sscanf(parcel->transaction, "%d/%u", &vxid.backendId, &vxid.localTransactionId) != 2)
-		not_a_parcel();
+	if (sscanf(entry->transaction, "%d/%u", &vxid.VXID_BACKEND, &vxid.localTransactionId) != 2)
+		reject_entry();
+
 	if (VirtualXactLock(vxid, false))
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),

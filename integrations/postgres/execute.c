@@ -12,7 +12,6 @@
 #include "storage/latch.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
-#include "utils/guc.h"
 #include "utils/snapmgr.h"
 #include "utils/wait_event.h"
 
@@ -36,17 +35,20 @@ wait_for_view(plancast_key key)
 	{
 		int			doorbell;
 
+		/* A miss arms the doorbell, so look once more after clearing it. */
 		check_status(plancast_doorbell(reader, &doorbell));
 		check_status(plancast_doorbell_clear(reader));
 		status = plancast_reader_wait(reader, key, 0, &view);
 		if (status != PLANCAST_TIMED_OUT)
 			break;
+
 		(void) WaitLatchOrSocket(MyLatch,
 								 WL_LATCH_SET | WL_SOCKET_READABLE | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
 								 doorbell, PLANCAST_PATIENCE_MS, PG_WAIT_EXTENSION);
 		ResetLatch(MyLatch);
 		CHECK_FOR_INTERRUPTS();
 	}
+
 	check_status(status);
 	return view;
 }
@@ -65,7 +67,7 @@ lock_relations(const PlannedStmt *stmt)
 		 * Waiting behind a request that waits for the publisher, which waits
 		 * for us, is a deadlock that the server cannot see.
 		 */
-		if (rte->rtekind == RTE_RELATION &&
+		if (rte_needs_lock(rte) &&
 			!ConditionalLockRelationOid(rte->relid, rte->rellockmode))
 			ereport(ERROR,
 					(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
@@ -102,7 +104,7 @@ static void
 run_plan(PlannedStmt *stmt, const char *sql, plancast_view view, const ReturnSetInfo *result)
 {
 	DestReceiver *dest = CreateDestReceiver(DestTuplestore);
-	int			guc_level = NewGUCNestLevel();
+	bool		was_read_only = XactReadOnly;
 	QueryDesc  *desc;
 
 	/* Only the planner checks that an index is usable under a snapshot. */
@@ -112,9 +114,11 @@ run_plan(PlannedStmt *stmt, const char *sql, plancast_view view, const ReturnSet
 				 errmsg("cannot run a published plan under a snapshot that may be older than it"),
 				 errhint("Use READ COMMITTED.")));
 
-	/* A SELECT can still call a function that writes. */
-	(void) set_config_option("transaction_read_only", "on", PGC_USERSET, PGC_S_SESSION,
-							 GUC_ACTION_SAVE, true, 0, false);
+	/*
+	 * A SELECT can still call a function that writes.  If there is an error,
+	 * the abort of the transaction or subtransaction restores this.
+	 */
+	XactReadOnly = true;
 	SetTuplestoreDestReceiverParams(dest, result->setResult, CurrentMemoryContext, false, NULL, NULL);
 
 	/* The statement's own snapshot dates from before the wait. */
@@ -122,40 +126,48 @@ run_plan(PlannedStmt *stmt, const char *sql, plancast_view view, const ReturnSet
 	desc = CreateQueryDesc(stmt, sql, GetActiveSnapshot(), InvalidSnapshot, dest, NULL, NULL, 0);
 	ExecutorStart(desc, 0);
 	check_columns(desc->tupDesc, result->setDesc);
+
 	do
 	{
 		check_status(plancast_check(view));
+#if PG_VERSION_NUM >= 180000
+		ExecutorRun(desc, ForwardScanDirection, ROWS_PER_CHECK);
+#else
 		ExecutorRun(desc, ForwardScanDirection, ROWS_PER_CHECK, false);
+#endif
 	} while (desc->estate->es_processed == ROWS_PER_CHECK);
+
 	ExecutorFinish(desc);
 	ExecutorEnd(desc);
 	FreeQueryDesc(desc);
 	PopActiveSnapshot();
 	dest->rDestroy(dest);
-	AtEOXact_GUC(true, guc_level);
+	XactReadOnly = was_read_only;
 }
 
 static void
 run_view(plancast_view view, instr_time clock, const ReturnSetInfo *result)
 {
 	plancast_bytes bytes;
-	Parcel		parcel;
+	PlanEntry	entry;
 	PlannedStmt *stmt;
 	double		viewed_ms;
 	double		decoded_ms;
 
 	check_status(plancast_read(view, PLANCAST_PART_COMMON, &bytes));
-	parcel = parcel_open(bytes);
+	entry = entry_open(bytes);
 	viewed_ms = lap_ms(&clock);
-	stmt = stringToNode(parcel.plan);
+
+	stmt = stringToNode(entry.plan);
 	decoded_ms = lap_ms(&clock);
+
 	lock_relations(stmt);
-	parcel_check_publisher(&parcel);
+	entry_check_publisher(&entry);
 	elog(DEBUG1, "plancast: viewed in %.4f ms, decoded in %.4f ms, locked in %.4f ms",
 		 viewed_ms, decoded_ms, lap_ms(&clock));
 
 	/* The text is used in error reports, which can outlive the view. */
-	run_plan(stmt, pstrdup(parcel.sql), view, result);
+	run_plan(stmt, pstrdup(entry.sql), view, result);
 }
 
 Datum

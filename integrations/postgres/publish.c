@@ -22,8 +22,8 @@ PG_FUNCTION_INFO_V1(pg_plancast_dispatch);
 
 static const plancast_keep lease = {.struct_size = sizeof(lease), .flags = PLANCAST_KEEP_LEASE};
 
-static void
-pg_attribute_noreturn() refuse(const char *what)
+pg_noreturn static void
+refuse(const char *what)
 {
 	ereport(ERROR,
 			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -54,13 +54,16 @@ plan_select(char *sql)
 	PlannedStmt *stmt;
 
 	error_context_stack = &context;
+
 	statements = pg_parse_query(sql);
 	if (list_length(statements) != 1 || !IsA(linitial_node(RawStmt, statements)->stmt, SelectStmt))
 		refuse("anything but one SELECT");
+
 	queries = pg_analyze_and_rewrite_fixedparams(linitial(statements), sql, NULL, 0, NULL);
 	query = linitial_node(Query, queries);
 	if (query->commandType != CMD_SELECT || query->hasModifyingCTE)
 		refuse("a query that writes");
+
 	stmt = pg_plan_query(query, sql, 0, NULL);
 	error_context_stack = context.previous;
 	return stmt;
@@ -75,7 +78,7 @@ check_relations(const PlannedStmt *stmt)
 	{
 		const RangeTblEntry *rte = lfirst_node(RangeTblEntry, cell);
 
-		if (rte->rtekind != RTE_RELATION)
+		if (!rte_needs_lock(rte))
 			continue;
 		if (rte->rellockmode != AccessShareLock)
 			refuse("a query that locks rows");
@@ -85,7 +88,7 @@ check_relations(const PlannedStmt *stmt)
 }
 
 static plancast_bytes
-make_parcel(const text *source)
+plan_entry(const text *source)
 {
 	char	   *sql = text_to_cstring(source);
 	const PlannedStmt *stmt;
@@ -101,32 +104,34 @@ make_parcel(const text *source)
 	INSTR_TIME_SET_CURRENT(clock);
 	stmt = plan_select(sql);
 	elog(DEBUG1, "plancast: planned in %.4f ms", lap_ms(&clock));
+
 	check_relations(stmt);
-	return parcel_pack(sql, stmt);
+	return entry_pack(sql, stmt);
 }
 
 Datum
 pg_plancast_publish(PG_FUNCTION_ARGS)
 {
 	plancast_key key = begin_call(fcinfo);
-	plancast_bytes parcel = make_parcel(PG_GETARG_TEXT_PP(2));
+	plancast_bytes entry = plan_entry(PG_GETARG_TEXT_PP(2));
 	plancast_status status;
 
 	do
 	{
 		CHECK_FOR_INTERRUPTS();
-		status = plancast_writer_publish(session_writer(), key, parcel, &lease, SLICE_MS);
+		status = plancast_writer_publish(session_writer(), key, entry, &lease, SLICE_MS);
 	} while (status == PLANCAST_TIMED_OUT);
 	check_status(status);
+
 	session_remember(key, 0);
-	PG_RETURN_INT64(parcel.size);
+	PG_RETURN_INT64(entry.size);
 }
 
 Datum
 pg_plancast_dispatch(PG_FUNCTION_ARGS)
 {
 	plancast_key key = begin_call(fcinfo);
-	plancast_bytes parcel = make_parcel(PG_GETARG_TEXT_PP(2));
+	plancast_bytes entry = plan_entry(PG_GETARG_TEXT_PP(2));
 	const char *address = text_to_cstring(PG_GETARG_TEXT_PP(3));
 	plancast_coordinator coordinator = session_coordinator();
 	plancast_host host;
@@ -141,8 +146,8 @@ pg_plancast_dispatch(PG_FUNCTION_ARGS)
 				 errmsg("writer must be the path of a Unix socket, with a slash")));
 
 	/* An error aborts the whole transaction, which releases these. */
-	check_status(plancast_coordinator_host(coordinator, address, &host));
-	check_status(plancast_plan_build(parcel, NULL, 0, NULL, 0, &plan));
+	host = session_host(address);
+	check_status(plancast_plan_build(entry, NULL, 0, NULL, 0, &plan));
 	check_status(plancast_round_new(key, NULL, &round));
 	check_status(plancast_round_readers(round, host, &lease));
 	check_status(plancast_dispatch(coordinator, plan, round, PLANCAST_FOREVER, &query));
@@ -153,9 +158,10 @@ pg_plancast_dispatch(PG_FUNCTION_ARGS)
 		CHECK_FOR_INTERRUPTS();
 		check_status(plancast_query_wait_published(query, SLICE_MS, &published));
 	}
+
 	session_remember(key, query);
 	plancast_release(round);
 	plancast_release(plan);
 	plancast_release(host);
-	PG_RETURN_INT64(parcel.size);
+	PG_RETURN_INT64(entry.size);
 }

@@ -5,12 +5,16 @@
  * An error can jump out between any two plancast calls.  Rather than track
  * what each function had made by then, an abort releases every handle, and
  * the next call attaches again.
+ *
+ * The handles keep descriptors open.  fd.c would otherwise fill the process's
+ * limit with its own files, so it is told of them before they are opened.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
+#include "storage/fd.h"
 #include "storage/ipc.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
@@ -21,6 +25,16 @@ PG_MODULE_MAGIC;
 
 /* An abort does not wait longer than this for a writer that is stopped. */
 #define CANCEL_TIMEOUT_MS 100
+
+/*
+ * The most descriptors that each handle keeps; see docs/c.md.  A store's are
+ * mostly the doorbells of other backends, which it has rung.
+ */
+#define STORE_FDS 34
+#define READER_FDS 2
+#define WRITER_FDS 1
+#define COORDINATOR_FDS 3
+#define HOST_FDS 1
 
 /* A plan that the current transaction has published. */
 typedef struct Publication
@@ -39,15 +53,28 @@ static struct
 	plancast_reader reader;
 	plancast_writer writer;
 	plancast_coordinator coordinator;
+	List	   *addresses;		/* of its hosts, in TopMemoryContext */
+	int			reserved_fds;
 	Publication *publications;	/* in TopTransactionContext */
 }			session;
 
 void		_PG_init(void);
 
 static void
+release_fds(int count)
+{
+	for (int i = 0; i < count; i++)
+		ReleaseExternalFD();
+	session.reserved_fds -= count;
+}
+
+static void
 release_session(void)
 {
 	plancast_release_all();
+	release_fds(session.reserved_fds);
+
+	list_free_deep(session.addresses);
 	if (session.store_name)
 		pfree(session.store_name);
 	memset(&session, 0, sizeof(session));
@@ -140,6 +167,36 @@ begin_call(FunctionCallInfo fcinfo)
 	return (plancast_key) {.session = session_id, .query = query_id};
 }
 
+/* Has fd.c leave room for this many more, until the session is released. */
+static void
+reserve_fds(int count)
+{
+	for (int i = 0; i < count; i++)
+	{
+		if (!AcquireExternalFD())
+		{
+			release_fds(i);
+			ereport(ERROR,
+					(errcode(ERRCODE_INSUFFICIENT_RESOURCES),
+					 errmsg("too few file descriptors are left for plancast"),
+					 errhint("Raise the server's max_files_per_process and \"ulimit -n\" limits.")));
+		}
+		session.reserved_fds++;
+	}
+}
+
+/*
+ * Takes the status of opening a handle for which descriptors were reserved.
+ * A subtransaction may catch the error, and they must not pile up then.
+ */
+static void
+check_opened(plancast_status status, int reserved)
+{
+	if (status != PLANCAST_OK)
+		release_fds(reserved);
+	check_status(status);
+}
+
 static plancast_store
 session_store(void)
 {
@@ -147,7 +204,10 @@ session_store(void)
 									  .flags = PLANCAST_STORE_CREATE};
 
 	if (!session.store)
-		check_status(plancast_store_open(store_name, &options, &session.store));
+	{
+		reserve_fds(STORE_FDS);
+		check_opened(plancast_store_open(store_name, &options, &session.store), STORE_FDS);
+	}
 	if (!session.store_name)
 		session.store_name = MemoryContextStrdup(TopMemoryContext, store_name);
 	return session.store;
@@ -157,7 +217,12 @@ plancast_reader
 session_reader(void)
 {
 	if (!session.reader)
-		check_status(plancast_reader_open(session_store(), PLANCAST_ANONYMOUS, &session.reader));
+	{
+		plancast_store store = session_store();
+
+		reserve_fds(READER_FDS);
+		check_opened(plancast_reader_open(store, PLANCAST_ANONYMOUS, &session.reader), READER_FDS);
+	}
 	return session.reader;
 }
 
@@ -165,7 +230,12 @@ plancast_writer
 session_writer(void)
 {
 	if (!session.writer)
-		check_status(plancast_writer_open(session_store(), &session.writer));
+	{
+		plancast_store store = session_store();
+
+		reserve_fds(WRITER_FDS);
+		check_opened(plancast_writer_open(store, &session.writer), WRITER_FDS);
+	}
 	return session.writer;
 }
 
@@ -176,8 +246,45 @@ session_coordinator(void)
 											.flags = PLANCAST_COORDINATOR_THREADLESS};
 
 	if (!session.coordinator)
-		check_status(plancast_coordinator_open(&options, &session.coordinator));
+	{
+		reserve_fds(COORDINATOR_FDS);
+		check_opened(plancast_coordinator_open(&options, &session.coordinator), COORDINATOR_FDS);
+	}
 	return session.coordinator;
+}
+
+static bool
+is_known_address(const char *address)
+{
+	ListCell   *cell;
+
+	foreach(cell, session.addresses)
+	{
+		if (strcmp(lfirst(cell), address) == 0)
+			return true;
+	}
+	return false;
+}
+
+/* The coordinator keeps one connection to each address, whatever is released. */
+plancast_host
+session_host(const char *address)
+{
+	plancast_coordinator coordinator = session_coordinator();
+	plancast_host host;
+
+	if (!is_known_address(address))
+	{
+		MemoryContext caller;
+
+		reserve_fds(HOST_FDS);
+		caller = MemoryContextSwitchTo(TopMemoryContext);
+		session.addresses = lappend(session.addresses, pstrdup(address));
+		MemoryContextSwitchTo(caller);
+	}
+
+	check_status(plancast_coordinator_host(coordinator, address, &host));
+	return host;
 }
 
 /* Has the plan under this key end with the current transaction. */

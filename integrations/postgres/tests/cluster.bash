@@ -1,5 +1,5 @@
 # A throwaway cluster in $work with a plancast writer beside it, and sessions that stay open.
-# shellcheck shell=bash disable=SC2154 # scripts/test-postgres sets $work and $bindir.
+# shellcheck shell=bash disable=SC2154 # scripts/test-postgres sets $work, $bindir and $destdir.
 
 run=$work/run
 store=$run/shm/store
@@ -29,18 +29,20 @@ start_cluster() {
     install -d -m 700 "$run" "$run/shm"
     ((EUID != 0)) || chown -R nobody:nogroup "$run"
     as_server "$bindir/initdb" --no-sync --auth trust --encoding UTF8 --username "$PGUSER" "$run/data" >/dev/null
-    # extension_destdir is Debian's, and lets the extension stay out of the system's directories.
     cat >>"$run/data/postgresql.conf" <<END
 listen_addresses = ''
 unix_socket_directories = '$run'
-extension_destdir = '$work/extension'
+${destdir:+extension_destdir = '$destdir'}
 max_locks_per_transaction = 2048
 fsync = off
 autovacuum = off
 jit = off
 plancast.store = '$store'
 END
-    as_server "$bindir/pg_ctl" start --silent --pgdata "$run/data" --log "$run/server.log"
+
+    # The usual limit on descriptors, which a query over many partitions reaches.
+    as_server prlimit --nofile=1024 "$bindir/pg_ctl" start --silent --pgdata "$run/data" --log "$run/server.log"
+
     as_server plancast create "$store" >/dev/null
     "${unprivileged[@]}" plancast writer "$store" --listen "$socket" --mailbox-dir "$run/mail" \
         --drain-timeout 1s >/dev/null 2>"$work/writer.log" &

@@ -30,12 +30,15 @@ sixteen_backends() {
     columns=$(sql "SELECT columns FROM queries WHERE name = '$2'")
     sql "$query" >"$work/expected"
     [[ -s $work/expected ]] || die "the plain query has no rows"
+
     for n in {1..16}; do open "r$n"; done
     for n in {1..8}; do send "r$n" "$(execute "$columns")"; done
     await are_waiting 8 Extension
+
     tell planner "BEGIN; $("$how" "$query")"
     for n in {9..16}; do send "r$n" "$(execute "$columns")"; done
     for n in {1..16}; do reply "r$n" | cmp - "$work/expected"; done
+
     store_has '.entries != []'
     tell planner COMMIT
     expect_empty
@@ -46,6 +49,40 @@ test_sixteen_backends_return_the_rows_of_a_join() { sixteen_backends publish joi
 test_sixteen_backends_return_the_rows_of_2000_partitions() { sixteen_backends publish partitions; }
 test_sixteen_backends_get_a_join_through_a_writer() { sixteen_backends dispatch join; }
 test_sixteen_backends_get_2000_partitions_through_a_writer() { sixteen_backends dispatch partitions; }
+
+# The planner's files take all that the server allows itself, and then it rings many doorbells.
+test_64_waiters_and_1100_partitions_fit_the_limit_on_descriptors() {
+    local query='SELECT count(*)::int FROM events WHERE day < 1100' n
+    for n in {1..64}; do
+        open "r$n"
+        send "r$n" "$(execute)"
+    done
+    await are_waiting 64 Extension
+
+    tell planner "BEGIN; $(publish "$query")"
+    for n in {1..64}; do expect_exactly 3300 "$(reply "r$n")"; done
+
+    # Each of these needs more descriptors: a socket, a doorbell, and the files once more.
+    next_key
+    expect_exactly 3300 "$(ask planner "$(dispatch "$query"); $(execute)" | tail -n 1)"
+    tell planner COMMIT
+    for n in {1..64}; do close "r$n"; done
+
+    ! grep 'out of file descriptors' "$run/server.log" || die "the server ran out of descriptors"
+}
+
+test_errors_give_back_the_descriptors_that_were_reserved() {
+    local attempt n
+    attempt="SAVEPOINT s; $(execute); ROLLBACK TO s"
+    tell reader "BEGIN; SET LOCAL plancast.store = '$run/missing/store'"
+    for n in {1..20}; do expect "$run/missing" "$(ask reader "$attempt")"; done
+    tell reader ROLLBACK
+
+    for n in {1..20}; do
+        next_key
+        tell planner "BEGIN; $(publish 'SELECT 1'); ROLLBACK"
+    done
+}
 
 test_a_coordinating_backend_has_one_thread() {
     local threads
@@ -167,18 +204,18 @@ test_a_plan_from_another_database_is_refused() {
     tell planner COMMIT
 }
 
-# Publishes $work/parcel, as the sed script $1 changes it, under a new key.
+# Publishes $work/entry, as the sed script $1 changes it, under a new key.
 republish() {
     next_key
-    sed "$1" "$work/parcel" | as_server plancast publish "$store" "7.$queries.0" - --readers 1 >/dev/null
+    sed "$1" "$work/entry" | as_server plancast publish "$store" "7.$queries.0" - --readers 1 >/dev/null
 }
 
 test_a_plan_from_another_build_or_an_ended_transaction_is_refused() {
     tell planner "BEGIN; $(publish 'SELECT 42')"
-    as_server plancast read "$store" "7.$queries.0" >"$work/parcel"
+    as_server plancast read "$store" "7.$queries.0" >"$work/entry"
     republish ''
     expect_exactly 42 "$(ask reader "$(execute)")"
-    republish 's/PostgreSQL 15/PostgreSQL 14/'
+    republish 's/PostgreSQL 1/PostgreSQL 0/'
     expect 'another server build' "$(ask reader "$(execute)")"
     republish 's/of cluster /of cluster 1/'
     expect 'another database' "$(ask reader "$(execute)")"
@@ -191,11 +228,12 @@ test_a_plan_from_another_build_or_an_ended_transaction_is_refused() {
 
 test_what_other_backends_cannot_run_is_not_published() {
     local refusal
-    tell planner 'CREATE TEMP TABLE mine (n int)'
+    tell planner 'CREATE TEMP TABLE mine (n int); CREATE TEMP VIEW my_view AS SELECT 1'
     for refusal in 'one SELECT:DELETE FROM orders' 'one SELECT:SELECT 1; SELECT 2' 'one SELECT:' \
         'writes:SELECT 1 INTO copy' 'writes:WITH gone AS (DELETE FROM orders) SELECT 1' \
         'locks rows:SELECT * FROM (SELECT id FROM orders FOR UPDATE) locked' \
-        'temporary table:TABLE mine' 'type record:SELECT ROW(1, 2)' 'QUERY:  SELEC 1:SELEC 1'; do
+        'temporary table:TABLE mine' 'temporary table:TABLE my_view' \
+        'type record:SELECT ROW(1, 2)' 'QUERY:  SELEC 1:SELEC 1'; do
         expect "${refusal%:*}" "$(ask planner "$(publish "${refusal##*:}")")"
     done
     expect subtransaction "$(ask planner "BEGIN; SAVEPOINT s; $(publish 'SELECT 1'); ROLLBACK")"
@@ -221,6 +259,10 @@ test_a_plan_runs_read_only_and_with_its_own_column_types() {
     expect 'read-only transaction' "$(ask reader "$(execute 'n bigint')")"
     expect 'has type bigint, not text' "$(ask reader "$(execute 'n text')")"
     expect 'returns 1 columns' "$(ask reader "$(execute 'n bigint, m int')")"
+
+    # Neither an error nor a success leaves the caller read-only.
+    expect 'read-only transaction' "$(ask reader "BEGIN; SAVEPOINT s; $(execute 'n bigint')")"
+    tell reader "ROLLBACK TO s; SELECT nextval('counter'); COMMIT"
     next_key
     tell planner "$(publish 'SELECT 1')"
     tell reader "BEGIN; $(execute); SELECT nextval('counter'); COMMIT"
