@@ -52,7 +52,10 @@ fn compute(time: Duration) {
 
 fn source(case: &Case) -> impl Iterator<Item = Result<u64>> + use<> {
     let fetch = black_box(case.fetch);
-    (0..case.batches).inspect(move |_| fetch()).map(Ok)
+    (0..case.batches).map(move |batch| {
+        fetch();
+        Ok(batch)
+    })
 }
 
 /// Opens the sources and merges them in key order. Returns the seconds that it took.
@@ -61,19 +64,25 @@ fn merge<I: Iterator<Item = Result<u64>>>(case: &Case, open: impl Fn() -> I) -> 
     let mut sources: Vec<_> = (0..case.sources).map(|_| open()).collect();
     let take = |source: &mut I| source.next().map(Result::unwrap);
     let mut heads: Vec<_> = sources.iter_mut().map(take).collect();
+
     let mut consumed = 0;
-    while let Some((_, least)) = heads
-        .iter()
-        .zip(0..)
-        .filter_map(|(h, i)| Some(((*h)?, i)))
-        .min()
-    {
+    while let Some(least) = position_of_least(&heads) {
         (case.consume)();
         consumed += 1;
         heads[least] = take(&mut sources[least]);
     }
+
     assert_eq!(consumed, case.batches * case.sources as u64);
     start.elapsed().as_secs_f64()
+}
+
+/// `None` once every source has ended.
+fn position_of_least(heads: &[Option<u64>]) -> Option<usize> {
+    let keys = heads
+        .iter()
+        .enumerate()
+        .filter_map(|(position, head)| Some(((*head)?, position)));
+    keys.min().map(|(_, position)| position)
 }
 
 fn quartiles(mut samples: Vec<f64>) -> [f64; 3] {
@@ -92,6 +101,8 @@ fn main() {
                     .build()
             })
         };
+
+        // They take turns at going first.
         let round = |round: usize| {
             if round.is_multiple_of(2) {
                 (plain(), ahead())
@@ -101,10 +112,12 @@ fn main() {
             }
         };
         let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+
         let [_, plain_ms, _] = quartiles(rounds.iter().map(|(plain, _)| plain * 1e3).collect());
         let ratios = quartiles(rounds.iter().map(|(plain, ahead)| ahead / plain).collect());
         let percent = |ratio: f64| (ratio - 1.0) * 100.0;
         let [low, median, high] = ratios.map(percent);
+
         println!(
             "{:<28} plain {plain_ms:5.1} ms, lookahead {median:+5.1}% \
              (quartiles {low:+.1} to {high:+.1}), target {:+.0}%: {}",

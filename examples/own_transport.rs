@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use plancast::{Coordinator, Keep, Plan, Round, Service, Store};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 enum Message {
     Plancast(Vec<u8>),
@@ -28,19 +28,18 @@ fn host(
     let mut service = Service::builder().build(store)?;
     let peer = service.connect();
     loop {
-        let patience = service.step()?;
+        let until_next_step = service.step()?;
         let mut bytes = Vec::new();
         while service.transmit(peer, &mut bytes)? != 0 {
             outgoing.send(Message::Plancast(std::mem::take(&mut bytes)))?;
         }
-        match incoming.recv_timeout(patience) {
+
+        match incoming.recv_timeout(until_next_step) {
             Ok(Message::Plancast(bytes)) => service.receive(peer, &bytes)?,
             Ok(Message::Execute(key)) => {
-                let view = store.reader()?.wait(key, PATIENCE)?;
-                outgoing.send(Message::Rows(format!(
-                    "ran `{}`",
-                    String::from_utf8_lossy(view.bytes()?)
-                )))?;
+                let view = store.reader()?.wait(key, TIMEOUT)?;
+                let plan = String::from_utf8_lossy(view.bytes()?);
+                outgoing.send(Message::Rows(format!("ran `{plan}`")))?;
             }
             Ok(Message::Rows(_)) | Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
@@ -53,7 +52,9 @@ fn main() -> Result<(), Error> {
     let store = Store::options()
         .size(1 << 20)
         .create(dir.path().join("store"))?;
-    let ((to_host, from_coordinator), (to_coordinator, from_host)) = (channel(), channel());
+
+    let (to_host, from_coordinator) = channel();
+    let (to_coordinator, from_host) = channel();
     let hosts_store = store.clone();
     let host = std::thread::spawn(move || host(&hosts_store, &from_coordinator, &to_coordinator));
 
@@ -61,7 +62,7 @@ fn main() -> Result<(), Error> {
     let link = coordinator.link("segment host 1")?;
     let key = coordinator.key(7, 1, 0);
     let round = Round::new(key).readers(link.host(), Keep::claims(1));
-    let query = coordinator.dispatch(&Plan::new("select 42")?, round, PATIENCE)?;
+    let query = coordinator.dispatch(&Plan::new("select 42")?, round, TIMEOUT)?;
 
     let mut notified = false;
     let rows = loop {
@@ -69,15 +70,20 @@ fn main() -> Result<(), Error> {
         while link.transmit(&mut bytes)? != 0 {
             to_host.send(Message::Plancast(std::mem::take(&mut bytes)))?;
         }
-        if query.wait_done(Duration::ZERO)? && !std::mem::replace(&mut notified, true) {
+
+        // The query is done once the host has published the plan, and then its reader is told.
+        if !notified && query.wait_done(Duration::ZERO)? {
             to_host.send(Message::Execute(key))?;
+            notified = true;
         }
-        match from_host.recv_timeout(PATIENCE)? {
+
+        match from_host.recv_timeout(TIMEOUT)? {
             Message::Plancast(bytes) => link.receive(&bytes)?,
             Message::Rows(rows) => break rows,
             Message::Execute(_) => {}
         }
     };
+
     query.wait()?;
     println!("{rows}");
     assert_eq!(rows, "ran `select 42`");

@@ -11,7 +11,7 @@ use tokio::io::unix::AsyncFd;
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Calls `attempt` until it gives something, sleeping on the doorbell in between.
-async fn when<T>(
+async fn wait_for<T>(
     bell: &AsyncFd<Doorbell>,
     mut attempt: impl FnMut() -> plancast::Result<Option<T>>,
 ) -> Result<T> {
@@ -20,6 +20,8 @@ async fn when<T>(
         if let Some(value) = attempt()? {
             return Ok(value);
         }
+
+        // A death rings no bell, so the sleep has a limit.
         if let Ok(ready) = tokio::time::timeout(Doorbell::PATIENCE, bell.readable()).await {
             ready?.clear_ready();
         }
@@ -32,13 +34,14 @@ async fn worker(mut inbox: Inbox, started: impl FnOnce()) -> Result<plancast::Er
     #[allow(unsafe_code)]
     let bell = unsafe { AsyncFd::register_with_interest(inbox.doorbell()?, Interest::READABLE) }
         .map_err(std::io::Error::from)?;
-    let task = when(&bell, || inbox.try_next()).await?;
+
+    let task = wait_for(&bell, || inbox.try_next()).await?;
     let answer = task.payload()?.bytes().to_ascii_uppercase();
     task.succeed(&answer)?;
 
-    let task = when(&bell, || inbox.try_next()).await?;
+    let task = wait_for(&bell, || inbox.try_next()).await?;
     started();
-    when(&bell, || Ok(task.check().err())).await
+    wait_for(&bell, || Ok(task.check().err())).await
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -53,9 +56,11 @@ async fn main() -> Result<()> {
 
     let coordinator = Coordinator::builder().build()?;
     let host = coordinator.host(&socket)?;
+
     let mut plan = Plan::builder();
     let stage = plan.stage("scan orders")?;
     let plan = plan.build()?;
+
     let dispatch = |query| {
         let round = Round::new(coordinator.key(1, query, 0)).place(stage, host, [0]);
         coordinator.dispatch(&plan, round, Duration::from_secs(10))
@@ -70,11 +75,13 @@ async fn main() -> Result<()> {
         assert_eq!(outcomes.tasks[0].data, b"SCAN ORDERS");
         dispatch(2)?.await
     };
+
     let cancel = || {
         coordinator
             .cancel(coordinator.key(1, 2, 0), "the user lost interest")
             .expect("it is a round's key")
     };
+
     let (seen_by_worker, second) = tokio::join!(worker(store.inbox(0)?, cancel), queries);
 
     let seen_by_worker = seen_by_worker?;

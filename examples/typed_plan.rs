@@ -18,11 +18,12 @@ impl Schema for Scan {
 }
 
 const KEY: Key = Key::new(7, 1, 0);
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
+    // The reader is this program again, with the store's name as its argument.
     if let Some(name) = std::env::args().nth(1) {
-        let view = Store::open(name)?.reader()?.wait(KEY, PATIENCE)?;
+        let view = Store::open(name)?.reader()?.wait(KEY, TIMEOUT)?;
         let scan = view.get::<Scan>()?;
         println!("reader: scan {} for columns {:?}", scan.table, scan.columns);
         return Ok(()); // Dropping the last view frees the entry.
@@ -38,10 +39,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     store
         .writer()?
-        .publish(KEY, &scan, Keep::claims(1), PATIENCE)?;
+        .publish(KEY, &scan, Keep::claims(1), TIMEOUT)?;
 
-    let (status, left) = (reader.wait()?, store.stat()?.entries.len());
+    let status = reader.wait()?;
+    let left = store.stat()?.entries.len();
     Store::remove(&name)?;
+
     println!("writer: {left} entries left");
     assert!(status.success() && left == 0);
     Ok(())

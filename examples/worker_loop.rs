@@ -7,8 +7,8 @@
 use std::time::Duration;
 
 use plancast::{
-    Coordinator, Deadline, ErrorKind, Failure, Inbox, Plan, Round, Schema, Server, Service, Store,
-    Task,
+    Coordinator, Deadline, ErrorKind, Failure, Inbox, Outcomes, Plan, Round, Schema, Server,
+    Service, Store, Task,
 };
 
 #[derive(rkyv::Archive, rkyv::Serialize)]
@@ -48,22 +48,32 @@ fn work(mut inbox: Inbox) -> plancast::Result<()> {
 fn execute(task: &Task) -> Result<u32, Failure> {
     let round = task.view()?.round()?;
     let divisor = round.params()?.get::<Params>()?.divisor.to_native();
-    let (rows, workers) = (
-        task.stage::<CountMultiples>()?.rows.to_native(),
-        round.worker_count(task.stage_id())?,
-    );
+    let rows = task.stage::<CountMultiples>()?.rows.to_native();
+    let workers = round.worker_count(task.stage_id())?;
+
     let mut count = 0;
     for row in (task.index()..rows).step_by(workers as usize) {
+        // The first call is one atomic load, and the second gives the reason.
         if task.should_stop() {
             task.check()?;
         }
-        count += u32::from(
-            row.checked_rem(divisor)
-                .ok_or_else(|| Failure::new(22012, "division by zero"))?
-                == 0,
-        );
+
+        match row.checked_rem(divisor) {
+            Some(0) => count += 1,
+            Some(_) => {}
+            None => return Err(Failure::new(22012, "division by zero")),
+        }
     }
     Ok(count)
+}
+
+/// Adds up the workers' counts.
+fn total(outcomes: Outcomes) -> u32 {
+    let counts = outcomes
+        .tasks
+        .iter()
+        .filter_map(|task| task.data.first_chunk());
+    counts.map(|bytes| u32::from_le_bytes(*bytes)).sum()
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -86,23 +96,18 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut plan = Plan::builder();
     let stage = plan.stage(&CountMultiples { rows: 1000 })?;
     let plan = plan.build()?;
-    for (query, (divisor, expected)) in (0..).zip([(10, Some(100)), (250, Some(4)), (0, None)]) {
-        let round = Round::new(coordinator.key(1, query, 0))
+
+    for (number, (divisor, expected)) in (0..).zip([(10, Some(100)), (250, Some(4)), (0, None)]) {
+        let round = Round::new(coordinator.key(1, number, 0))
             .place(stage, host, 0..WORKERS)
             .params(&Params { divisor });
-        let result = coordinator
-            .dispatch(&plan, round, Duration::from_secs(10))?
-            .wait()
-            .map(|outcomes| {
-                let counts = outcomes
-                    .tasks
-                    .iter()
-                    .filter_map(|task| task.data.first_chunk().copied());
-                counts.map(u32::from_le_bytes).sum::<u32>()
-            });
+        let query = coordinator.dispatch(&plan, round, Duration::from_secs(10))?;
+
+        let result = query.wait().map(total);
         println!("multiples of {divisor}: {result:?}");
         assert_eq!(result.ok(), expected);
     }
+
     assert_eq!(coordinator.stats().plan_transfers, 1);
     Ok(Store::remove(store.path())?)
 }

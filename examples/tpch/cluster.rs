@@ -29,10 +29,10 @@ impl Cluster {
             dir: tempfile::tempdir_in("/dev/shm")?,
             disk: tempfile::tempdir()?,
         };
-        std::fs::write(
-            cluster.dir.path().join("token"),
-            format!("{:x}{:x}", getrandom::u64()?, getrandom::u64()?),
-        )?;
+
+        let token = format!("{:x}{:x}", getrandom::u64()?, getrandom::u64()?);
+        std::fs::write(cluster.dir.path().join("token"), token)?;
+
         for host in 0..hosts {
             let store = cluster.dir.path().join(format!("host-{host}"));
             Store::options().size(2 << 20).create(&store)?;
@@ -51,9 +51,8 @@ impl Cluster {
 
     /// Returns the line that the child prints once it is ready.
     fn spawn(&mut self, store: &Path, role: &str) -> Result<String> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.env("TMPDIR", self.disk.path());
-        let mut child = command
+        let mut child = Command::new(std::env::current_exe()?)
+            .env("TMPDIR", self.disk.path())
             .arg(store)
             .arg(role)
             .stdin(Stdio::piped())
@@ -61,10 +60,9 @@ impl Cluster {
             .spawn()?;
         let output = child.stdout.take().ok_or("the child has no pipe")?;
         self.children.push(child);
-        Ok(BufReader::new(output)
-            .lines()
-            .next()
-            .ok_or("a child could not start")??)
+
+        let line = BufReader::new(output).lines().next();
+        Ok(line.ok_or("a child could not start")??)
     }
 }
 
@@ -78,15 +76,19 @@ impl Drop for Cluster {
 }
 
 /// The `main` of a child.
-pub fn play(arguments: &[String]) -> Result<()> {
+pub fn run_child(arguments: &[String]) -> Result<()> {
     let [path, role] = arguments else {
         return Err("the only argument is a scale factor".into());
     };
+
+    // It lives until its input closes, which also happens if the parent dies.
     std::thread::spawn(|| {
         let _ = std::io::stdin().read(&mut [0]);
         std::process::exit(0);
     });
-    let (store, path) = (Store::open(path)?, Path::new(path));
+
+    let path = Path::new(path);
+    let store = Store::open(path)?;
     let credentials = Credentials::new().token_file(path.with_file_name("token"))?;
 
     if role == "writer" {
@@ -99,11 +101,10 @@ pub fn play(arguments: &[String]) -> Result<()> {
         return Ok(server.run()?);
     }
 
-    let (mut inbox, fetcher) = (
-        store.inbox(role.parse()?)?,
-        Fetcher::new(credentials).spawner(Pool::new(1)),
-    );
+    let mut inbox = store.inbox(role.parse()?)?;
+    let fetcher = Fetcher::new(credentials).spawner(Pool::new(1));
     println!("ready");
+
     loop {
         let task = inbox.next(Deadline::NEVER)?;
         match operators::execute(&task, &fetcher) {

@@ -22,15 +22,17 @@ use plancast::{Coordinator, Edge, Fetcher, Plan, Round};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const QUANTITY_BELOW: i64 = 25;
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let scale = match &arguments[..] {
         [] => 0.01,
         [scale] => scale.parse()?,
-        role => return cluster::play(role),
+        role => return cluster::run_child(role),
     };
+
     let cluster = Cluster::start(3)?;
     let coordinator = Coordinator::builder()
         .credentials(cluster.credentials()?)
@@ -40,7 +42,7 @@ fn main() -> Result<()> {
     let orders = plan.stage(&Stage::ScanOrders { scale })?;
     let lines = plan.stage(&Stage::ScanLines {
         scale,
-        quantity_below: 25,
+        quantity_below: QUANTITY_BELOW,
     })?;
     let join = plan.stage(&Stage::Join {
         orders: orders.0,
@@ -71,19 +73,19 @@ fn main() -> Result<()> {
             .place(aggregate, host, [0]);
     }
 
-    let query = coordinator.dispatch(&plan.build()?, round, PATIENCE)?;
-    let task = query.next_local(PATIENCE)?.ok_or("the gather never ran")?;
-    let answer = operators::merge(
-        &Fetcher::new(cluster.credentials()?),
-        &task.inputs(aggregate)?,
-    )?;
+    let query = coordinator.dispatch(&plan.build()?, round, TIMEOUT)?;
+    let task = query.next_local(TIMEOUT)?.ok_or("the gather never ran")?;
+    let fetcher = Fetcher::new(cluster.credentials()?);
+    let answer = operators::merge(&fetcher, &task.inputs(aggregate)?)?;
     task.succeed(&[])?;
+
     for group in query.wait()?.groups {
         println!(
             "stage {}: {:>8.1?} to {:>8.1?}",
             group.stages[0], group.started, group.finished
         );
     }
+
     for (priority, Totals { lines, revenue }) in &answer {
         println!(
             "priority {priority}: {lines:>8} lines, revenue {:>16.2}",
@@ -92,10 +94,10 @@ fn main() -> Result<()> {
     }
 
     assert!(!answer.is_empty());
-    assert_eq!(answer, operators::in_one_process(scale, 25));
+    assert_eq!(answer, operators::in_one_process(scale, QUANTITY_BELOW));
     println!(
         "equal to the single-process answer; the plan crossed {} times",
         coordinator.stats().plan_transfers
     );
-    Ok(coordinator.close(PATIENCE)?)
+    Ok(coordinator.close(TIMEOUT)?)
 }

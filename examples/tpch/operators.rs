@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use plancast::{Fetcher, Partition, Result, Schema, StageId, Task};
+use plancast::{Fetcher, Output, Partition, Result, Schema, StageId, Task};
 use tpchgen::distribution::Distributions;
 use tpchgen::generators::{LineItemGenerator, OrderGenerator};
 use tpchgen::text::TextPool;
@@ -32,15 +32,26 @@ pub struct Totals {
     pub revenue: i64,
 }
 
-const BATCH_BYTES: usize = 32 << 10;
+/// The part of a table that one task generates. Parts count from 1.
+#[derive(Clone, Copy)]
+struct Share {
+    part: i32,
+    parts: i32,
+}
+
+const WHOLE: Share = Share { part: 1, parts: 1 };
+
+/// Whole rows, of about 32 KiB.
+const BATCH_BYTES: usize = 1365 * size_of::<Row>();
 
 /// Runs the task's stage, and shuffles its rows to the stage that it feeds.
 pub fn execute(task: &Task, fetcher: &Fetcher) -> Result<()> {
-    let (view, me) = (task.view()?, task.stage_id());
-    let share = (
-        task.index() as i32 + 1,
-        view.round()?.worker_count(me)? as i32,
-    );
+    let view = task.view()?;
+    let share = Share {
+        part: task.index() as i32 + 1,
+        parts: view.round()?.worker_count(task.stage_id())? as i32,
+    };
+
     let rows = match task.stage::<Stage>()? {
         ArchivedStage::ScanOrders { scale } => orders(scale.to_native(), share),
         ArchivedStage::ScanLines {
@@ -59,27 +70,28 @@ pub fn execute(task: &Task, fetcher: &Fetcher) -> Result<()> {
                 .collect()
         }
     };
-    for (_, consumer, _) in view
-        .plan()?
-        .edges()?
-        .into_iter()
-        .filter(|(from, ..)| *from == me)
-    {
-        let mut output = task.output(consumer)?;
-        let count = output.partition_count() as usize;
-        let mut partitions = vec![Vec::new(); count];
-        for row in &rows {
-            partitions[row[0] as usize % count].extend(row.map(i64::to_le_bytes).as_flattened());
+
+    for (from, to, _) in view.plan()?.edges()? {
+        if from == task.stage_id() {
+            shuffle(&rows, task.output(to)?)?;
         }
-        for (partition, bytes) in (0..).zip(&partitions) {
-            let whole_rows = BATCH_BYTES - BATCH_BYTES % size_of::<Row>();
-            bytes
-                .chunks(whole_rows)
-                .try_for_each(|batch| output.write(partition, batch))?;
-        }
-        output.commit()?;
     }
     Ok(())
+}
+
+fn shuffle(rows: &[Row], mut output: Output) -> Result<()> {
+    let count = output.partition_count() as usize;
+    let mut partitions = vec![Vec::new(); count];
+    for row in rows {
+        partitions[row[0] as usize % count].extend(row.map(i64::to_le_bytes).as_flattened());
+    }
+
+    for (partition, bytes) in (0..).zip(&partitions) {
+        for batch in bytes.chunks(BATCH_BYTES) {
+            output.write(partition, batch)?;
+        }
+    }
+    output.commit()
 }
 
 pub fn merge(fetcher: &Fetcher, partitions: &[Partition]) -> Result<BTreeMap<i64, Totals>> {
@@ -88,8 +100,8 @@ pub fn merge(fetcher: &Fetcher, partitions: &[Partition]) -> Result<BTreeMap<i64
 
 pub fn in_one_process(scale: f64, quantity_below: i64) -> BTreeMap<i64, Totals> {
     aggregate(join(
-        orders(scale, (1, 1)),
-        lines(scale, quantity_below, (1, 1)),
+        orders(scale, WHOLE),
+        lines(scale, quantity_below, WHOLE),
     ))
 }
 
@@ -110,45 +122,45 @@ fn small_text_pool() -> TextPool {
     TextPool::new(4096, Distributions::static_default())
 }
 
-fn orders(scale: f64, (part, parts): (i32, i32)) -> Vec<Row> {
+fn orders(scale: f64, share: Share) -> Vec<Row> {
+    let words = Distributions::static_default();
     let text = small_text_pool();
-    OrderGenerator::new_with_distributions_and_text_pool(
+    let generator = OrderGenerator::new_with_distributions_and_text_pool(
         scale,
-        part,
-        parts,
-        Distributions::static_default(),
+        share.part,
+        share.parts,
+        words,
         &text,
-    )
-    .iter()
-    .map(|order| {
-        [
-            order.o_orderkey,
-            i64::from(order.o_orderpriority.as_bytes()[0] - b'0'),
-            0,
-        ]
-    })
-    .collect()
+    );
+
+    let mut rows = Vec::new();
+    for order in generator.iter() {
+        // A priority begins with its number, as in `1-URGENT`.
+        let priority = order.o_orderpriority.as_bytes()[0] - b'0';
+        rows.push([order.o_orderkey, priority.into(), 0]);
+    }
+    rows
 }
 
-fn lines(scale: f64, quantity_below: i64, (part, parts): (i32, i32)) -> Vec<Row> {
+fn lines(scale: f64, quantity_below: i64, share: Share) -> Vec<Row> {
+    let words = Distributions::static_default();
     let text = small_text_pool();
-    LineItemGenerator::new_with_distributions_and_text_pool(
+    let generator = LineItemGenerator::new_with_distributions_and_text_pool(
         scale,
-        part,
-        parts,
-        Distributions::static_default(),
+        share.part,
+        share.parts,
+        words,
         &text,
-    )
-    .iter()
-    .filter(|line| line.l_quantity < quantity_below)
-    .map(|line| {
-        [
-            line.l_orderkey,
-            line.l_extendedprice.0 * (100 - line.l_discount.0),
-            0,
-        ]
-    })
-    .collect()
+    );
+
+    let mut rows = Vec::new();
+    for line in generator.iter() {
+        if line.l_quantity < quantity_below {
+            let revenue = line.l_extendedprice.0 * (100 - line.l_discount.0);
+            rows.push([line.l_orderkey, revenue, 0]);
+        }
+    }
+    rows
 }
 
 fn join(orders: Vec<Row>, lines: Vec<Row>) -> Vec<Row> {
