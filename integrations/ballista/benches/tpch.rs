@@ -22,14 +22,15 @@ async fn main() {
         .filter(|argument| argument != "--bench");
     let mut numbers = arguments.map(|it| it.parse::<NonZeroUsize>().expect(USAGE).get());
     let rounds = numbers.next().unwrap_or(1);
-    let mut queries: Vec<_> = numbers
-        .inspect(|&query| assert!(query <= 22, "{USAGE}"))
-        .collect();
+    let mut queries: Vec<_> = numbers.collect();
+    assert!(queries.iter().all(|&query| query <= 22), "{USAGE}");
     let all_queries = queries.is_empty();
     if all_queries {
         queries.extend(1..=22);
     }
-    let (mut clusters, mut clients) = (Vec::new(), Vec::new());
+
+    let mut clusters = Vec::new();
+    let mut clients = Vec::new();
     for plans in CONTENDERS {
         let cluster = Cluster::start(Layout {
             plans,
@@ -59,6 +60,7 @@ async fn main() {
                 took[contender] = start.elapsed().as_secs_f64();
                 assert!(rows == expected, "wrong rows for query {query}");
             }
+
             eprintln!("query {query}, round {}: {took:.2?} s", round + 1);
             for (contender, time) in took.iter().enumerate() {
                 totals[contender] += time;
@@ -102,7 +104,8 @@ async fn main() {
         "", "plans", "saving", "whole messages", "saving"
     );
     for (name, [plans, all]) in CONTENDERS.iter().zip([stock, sent(0), sent(1)]) {
-        let (name, savings) = (format!("{name:?}"), [stock[0] / plans, stock[1] / all]);
+        let name = format!("{name:?}");
+        let savings = [stock[0] / plans, stock[1] / all];
         println!(
             "{name:12}{plans:9.2}{:8.1}x{all:16.2}{:8.1}x",
             savings[0], savings[1]

@@ -61,6 +61,7 @@ impl Codec {
                  so it needs all options with each task"
             );
         }
+
         let base = match packed.base {
             Some(key) => self.expand_stored(&[], &key)?,
             None => Vec::new(),
@@ -78,6 +79,7 @@ impl Codec {
                 "the plan is in a plancast store; give this executor the store's name"
             );
         };
+
         let unreadable = |error| exec_datafusion_err!("cannot read plan {key}: {error}");
         let key = key.parse().map_err(unreadable)?;
         match self.view(store, key).map_err(unreadable)? {
@@ -94,6 +96,7 @@ impl Codec {
         if let Some(Ok(Some(view))) = attached.map(|reader| reader.try_view(key)) {
             return Ok(Some(view));
         }
+
         // A restarted writer may have made a new store under the old name.
         let reader = Store::open(store)?.reader()?;
         *self.reader.lock() = Some(reader.clone());
@@ -135,6 +138,7 @@ impl PhysicalExtensionCodec for Codec {
         let Some(packed) = Packed::from_node(node) else {
             return self.inner.try_decode(node, inputs, context, converter);
         };
+
         let packed = packed.map_err(|error| exec_datafusion_err!("damaged plan: {error}"))?;
         let plan = PhysicalPlanNode::try_decode(&self.unpack(packed, context)?)?;
         let context = PhysicalPlanDecodeContext::new(context, &*self.inner);

@@ -20,6 +20,7 @@ pub(crate) fn encode(base: &[u8], plan: &[u8]) -> io::Result<Vec<u8>> {
         .next_power_of_two()
         .ilog2()
         .clamp(10, 30);
+
     let mut context = CCtx::create();
     for parameter in [
         CParameter::CompressionLevel(LEVEL),
@@ -31,6 +32,7 @@ pub(crate) fn encode(base: &[u8], plan: &[u8]) -> io::Result<Vec<u8>> {
         context.set_parameter(parameter).map_err(zstd_error)?;
     }
     context.ref_prefix(base).map_err(zstd_error)?;
+
     let mut frame = Vec::with_capacity(zstd_safe::compress_bound(plan.len()));
     context.compress2(&mut frame, plan).map_err(zstd_error)?;
     Ok(frame)
@@ -45,8 +47,10 @@ pub(crate) fn decode(base: &[u8], frame: &[u8]) -> io::Result<Vec<u8>> {
             "it expands to {length} bytes, and a plan has at most {MAX_PLAN_BYTES}"
         )));
     }
+
     let mut plan = Vec::new();
     plan.try_reserve_exact(length as usize)?;
+
     let mut context = DCtx::create();
     context.ref_prefix(base).map_err(zstd_error)?;
     context.decompress(&mut plan, frame).map_err(zstd_error)?;

@@ -29,15 +29,20 @@ impl Cut {
             let found = unchanged.binary_search_by(|other| other.key.cmp(&option.key));
             found.is_ok_and(|index| unchanged[index] == *option)
         };
+
         let kept: Vec<_> = all
             .iter()
             .filter(|option| option.value.is_some())
             .filter(|option| ALWAYS_SENT.contains(&&*option.key) || !is_unchanged(option))
             .cloned()
             .collect();
-        let expected = digest(&apply(all));
+
         // Setting one option can change others, which a later one would have set back.
-        (digest(&apply(&kept)) == expected).then_some(Self {
+        let expected = digest(&apply(all));
+        if digest(&apply(&kept)) != expected {
+            return None;
+        }
+        Some(Self {
             kept,
             digest: expected,
         })

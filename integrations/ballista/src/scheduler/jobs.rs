@@ -14,7 +14,7 @@ use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::launcher::Form;
+use super::form::Form;
 use super::pack::Base;
 use crate::options::Cut;
 
@@ -39,8 +39,11 @@ impl Jobs {
 
     fn end(&self, id: &JobId) {
         let job = self.0.lock().remove(id);
-        // Emptied, because a launch that waits for a stuck executor still holds the job.
-        drop(job.and_then(|job| job.0.lock().take()));
+        if let Some(job) = job {
+            // Emptied, because a launch that waits for a stuck executor still holds the job.
+            let running = job.0.lock().take();
+            drop(running);
+        }
     }
 
     async fn sweep(&self, state: &dyn JobState) {
@@ -65,6 +68,7 @@ async fn watch(jobs: Weak<Jobs>, state: Arc<dyn JobState>, events: JobStateEvent
             Some(event) = events.next() => Some(event),
             _ = sweeps.tick() => None,
         };
+
         let Some(jobs) = jobs.upgrade() else { return };
         match event {
             Some(JobStateEvent::JobUpdated { job_id, status }) if is_final(&status) => {
@@ -101,15 +105,9 @@ impl Job {
     }
 
     pub fn base(&self, stage: u32) -> Option<Arc<OnceCell<Base>>> {
-        Some(
-            self.0
-                .lock()
-                .as_mut()?
-                .bases
-                .entry(stage)
-                .or_default()
-                .clone(),
-        )
+        let mut job = self.0.lock();
+        let base = job.as_mut()?.bases.entry(stage).or_default();
+        Some(base.clone())
     }
 
     pub fn form(&self, executor: &str) -> Form {
@@ -128,8 +126,14 @@ impl Job {
     pub fn cut(&self, defaults: &SessionConfig, all: &[KeyValuePair]) -> Option<Arc<Cut>> {
         let mut job = self.0.lock();
         let options = &mut job.as_mut()?.options;
-        options.take_if(|(seen, _)| seen != all);
-        let cut = || (all.to_vec(), Cut::new(defaults, all).map(Arc::new));
-        options.get_or_insert_with(cut).1.clone()
+        if let Some((seen, cut)) = &*options
+            && seen == all
+        {
+            return cut.clone();
+        }
+
+        let cut = Cut::new(defaults, all).map(Arc::new);
+        *options = Some((all.to_vec(), cut.clone()));
+        cut
     }
 }

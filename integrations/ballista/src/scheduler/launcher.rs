@@ -24,6 +24,7 @@ use log::{error, warn};
 use parking_lot::Mutex;
 use prost::Message;
 
+use super::form::Form;
 use super::jobs::{Job, Jobs};
 use super::pack::{self, Encoded};
 use super::stats::Stats;
@@ -34,33 +35,8 @@ use crate::wire::Packed;
 const INLINE_DELTA_BYTES: usize = 64 << 10;
 
 /// How long a task that is too large to go inline waits for its writer to come back.
-const WRITER_PATIENCE: Duration = Duration::from_secs(10);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
-
-/// The forms of a launch message. Each asks less of the executor than the one before.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Form {
-    /// Few options, and the plan in the store if the writer works.
-    Lean,
-    /// The same with all options.
-    AllOptions,
-    /// All options and the compressed plan.
-    Inline,
-    /// Ballista's own message.
-    Stock,
-}
-
-impl Form {
-    /// The next form, and what the log calls it.
-    fn fallback(self) -> Option<(Self, &'static str)> {
-        match self {
-            Self::Lean => Some((Self::AllOptions, "all session options")),
-            Self::AllOptions => Some((Self::Inline, "inline plans")),
-            Self::Inline => Some((Self::Stock, "plain plans")),
-            Self::Stock => None,
-        }
-    }
-}
 
 enum Answer {
     Accepted,
@@ -111,6 +87,7 @@ impl TaskLauncher for Launcher {
             stats.stock_launch_bytes += stock.encoded_len() as u64;
             stats.stock_plan_bytes += plan_bytes(&stock);
         }
+
         let launches = stock.multi_tasks.into_iter().map(|mut task| async move {
             let id = JobId::from(task.job_id.clone());
             let launch = Launch {
@@ -123,8 +100,13 @@ impl TaskLauncher for Launcher {
                 rest: task,
                 too_large: None,
             };
-            Ok((!launch.run().await?).then_some(id))
+            if launch.run().await? {
+                Ok(None)
+            } else {
+                Ok(Some(id))
+            }
         });
+
         join_all(launches)
             .await
             .into_iter()
@@ -158,12 +140,15 @@ struct Launch<'a> {
 impl Launch<'_> {
     /// Gives `false` if the job has to fail.
     async fn run(mut self) -> Result<bool> {
-        let (job, executor) = (self.rest.job_id.clone(), &self.executor.id);
+        let job = self.rest.job_id.clone();
+        let executor = &self.executor.id;
+
         // Counted from the first refusal, since packing a large plan can itself take that long.
         let mut give_up = None;
         let mut form = self.job.form(executor);
         let mut needs = None;
         let mut pause = Duration::ZERO;
+
         // The end of a job takes its bases away. That rejects its tasks, and rightly.
         while !self.job.has_ended() {
             match self.attempt(form).await? {
@@ -175,25 +160,30 @@ impl Launch<'_> {
                     break;
                 }
                 Answer::Rejected => match form.fallback() {
-                    Some((next, what)) => (form, needs) = (next, Some(what)),
+                    Some((next, what)) => {
+                        form = next;
+                        needs = Some(what);
+                    }
                     None => return Ok(false),
                 },
-                Answer::TooLarge
-                    if Instant::now()
-                        < *give_up.get_or_insert_with(|| Instant::now() + WRITER_PATIENCE) =>
-                {
-                    // The first retry only moves the delta to the store, and need not wait.
-                    tokio::time::sleep(mem::replace(&mut pause, RETRY_INTERVAL)).await;
-                    (form, needs) = (Form::Lean, None);
-                }
                 Answer::TooLarge => {
-                    error!(
-                        "job {job} fails: a launch message of {} bytes is too large for executor \
-                         {executor}, and its plan cannot go through a store; start that host's \
-                         plancast writer, or raise the publish timeout or the gRPC message limits",
-                        self.too_large.unwrap_or_default()
-                    );
-                    return Ok(false);
+                    let deadline = *give_up.get_or_insert(Instant::now() + WRITER_TIMEOUT);
+                    if Instant::now() >= deadline {
+                        error!(
+                            "job {job} fails: a launch message of {} bytes is too large for \
+                             executor {executor}, and its plan cannot go through a store; start \
+                             that host's plancast writer, or raise the publish timeout or the gRPC \
+                             message limits",
+                            self.too_large.unwrap_or_default()
+                        );
+                        return Ok(false);
+                    }
+
+                    // The first retry only moves the delta to the store, and need not wait.
+                    tokio::time::sleep(pause).await;
+                    pause = RETRY_INTERVAL;
+                    form = Form::Lean;
+                    needs = None;
                 }
             }
         }
@@ -204,6 +194,7 @@ impl Launch<'_> {
         let (packed, _delta_lease) = self.pack(form).await.unzip();
         let shared = packed.as_ref().is_some_and(|packed| packed.base.is_some());
         let answer = self.send(self.task(form, packed)).await?;
+
         let mut stats = self.launcher.stats.lock();
         match answer {
             Answer::Accepted if shared => stats.shared_tasks += 1,
@@ -232,6 +223,7 @@ impl Launch<'_> {
                 Err(error) => writer.fail(&error),
             }
         }
+
         let packed = pack::inline(&self.plan)
             .await
             .inspect_err(|error| warn!("{error}"));
@@ -239,9 +231,12 @@ impl Launch<'_> {
     }
 
     fn task(&self, form: Form, packed: Option<Packed>) -> MultiTaskDefinition {
-        let cut = (form == Form::Lean && packed.is_some())
-            .then(|| self.job.cut(&self.launcher.defaults, &self.options))
-            .flatten();
+        let cut = if form == Form::Lean && packed.is_some() {
+            self.job.cut(&self.launcher.defaults, &self.options)
+        } else {
+            None
+        };
+
         let options_digest = cut.as_ref().map(|cut| cut.digest);
         let plan = match packed {
             Some(packed) => Packed {
@@ -265,6 +260,7 @@ impl Launch<'_> {
         if self.too_large.is_some_and(|too_large| size >= too_large) {
             return Ok(Answer::TooLarge);
         }
+
         // Past the scheduler's own limit, the call would fail like a broken connection.
         if size <= self.launcher.message_limit {
             {
@@ -273,6 +269,7 @@ impl Launch<'_> {
                 stats.launch_bytes += size as u64;
                 stats.plan_bytes += plan_bytes(&request);
             }
+
             let LaunchMultiTaskParams {
                 multi_tasks,
                 scheduler_endpoint,
@@ -291,6 +288,7 @@ impl Launch<'_> {
                 Err(error) => return Err(error),
             }
         }
+
         self.too_large = Some(size);
         Ok(Answer::TooLarge)
     }

@@ -1,5 +1,6 @@
 //! The scheduler's side.
 
+mod form;
 mod jobs;
 mod launcher;
 mod pack;
@@ -96,14 +97,17 @@ impl LauncherBuilder {
                     .into(),
             ));
         }
+
         let writers = Writers::new(self)
             .await
             .map_err(|error| BallistaError::Configuration(error.to_string()))?;
+
         // As Ballista chooses the limit for its clients of the executors.
         let message_limit = match &config.override_config_producer {
             Some(produce) => GrpcClientConfig::from(&produce().ballista_config()).max_message_size,
             None => config.grpc_client_max_message_size as usize,
         };
+
         Ok(Arc::new(Launcher {
             endpoint: config.scheduler_endpoint(),
             message_limit,
@@ -124,13 +128,16 @@ pub async fn create_scheduler(
     launcher: Arc<Launcher>,
 ) -> Result<SchedulerServer<LogicalPlanNode, PhysicalPlanNode>> {
     config.validate()?;
+
     let logical = config.override_logical_codec.clone();
     let physical = config.override_physical_codec.clone();
     let codec = BallistaCodec::new(
         logical.unwrap_or_else(|| Arc::new(BallistaLogicalExtensionCodec::default())),
         physical.unwrap_or_else(|| Arc::new(BallistaPhysicalExtensionCodec::default())),
     );
-    let (endpoint, metrics) = (config.scheduler_endpoint(), default_metrics_collector()?);
+
+    let endpoint = config.scheduler_endpoint();
+    let metrics = default_metrics_collector()?;
     let mut scheduler = SchedulerServer::new_with_task_launcher(
         endpoint, cluster, codec, config, metrics, launcher,
     );

@@ -38,6 +38,7 @@ impl Base {
         if let Some(lease) = leases.get(&writer.address).filter(|lease| !lease.is_lost()) {
             return Ok(lease.clone());
         }
+
         let lease = Arc::new(writer.lease(host, &self.compressed)?);
         leases.insert(writer.address.clone(), lease.clone());
         Ok(lease)
@@ -57,29 +58,28 @@ pub(super) async fn shared(
     let base = base.get_or_try_init(|| Base::new(plan.clone())).await?;
     // The base travels while the delta is worked out.
     let base_lease = base.lease(writer).await?;
+
     let mut delta_lease = None;
     let mut delta = None;
     if *plan != base.encoded {
         let frame = encode(base.encoded.clone(), plan.clone()).await?;
-        delta = Some(if frame.len() <= inline_limit {
-            Delta::Inline(frame)
+        if frame.len() <= inline_limit {
+            delta = Some(Delta::Inline(frame));
         } else {
-            let lease =
-                delta_lease.insert(writer.lease(writer.host().await?, &opaque_plan(&frame)?)?);
-            writer.published(lease).await?;
-            Delta::Stored(lease.key().to_string())
-        });
+            let lease = writer.lease(writer.host().await?, &opaque_plan(&frame)?)?;
+            writer.published(&lease).await?;
+            delta = Some(Delta::Stored(lease.key().to_string()));
+            delta_lease = Some(lease);
+        }
     }
+
     writer.published(&base_lease).await?;
-    let base = Some(base_lease.key().to_string());
-    Ok((
-        Packed {
-            base,
-            delta,
-            options_digest: None,
-        },
-        delta_lease,
-    ))
+    let packed = Packed {
+        base: Some(base_lease.key().to_string()),
+        delta,
+        options_digest: None,
+    };
+    Ok((packed, delta_lease))
 }
 
 /// Packs `plan` so that it needs no store.

@@ -41,6 +41,7 @@ impl Writers {
             publish_timeout: options.publish_timeout,
             known: Mutex::default(),
         };
+
         // Reports a malformed address or missing credentials now, not at the first task. Nothing
         // connects, and a name that does not resolve yet may do so later.
         let any_host = writers
@@ -66,7 +67,13 @@ impl Writers {
             Some(address) => address.clone(),
             None => join(&executor.host, self.port?),
         };
-        Some(self.at(address)).filter(Writer::is_working)
+
+        let writer = self.at(address);
+        if writer.check_health() {
+            Some(writer)
+        } else {
+            None
+        }
     }
 
     pub fn bytes_sent(&self) -> u64 {
@@ -169,7 +176,8 @@ impl Writer {
 
     /// Waits until the host's executors can read the plan.
     pub async fn published(&self, lease: &Lease) -> Result<()> {
-        let (query, timeout) = (lease.query.clone(), self.timeout);
+        let query = lease.query.clone();
+        let timeout = self.timeout;
         let wait = || blocking(move || query.wait_published(timeout));
         self.in_time(lease.published.get_or_try_init(wait))
             .await
@@ -188,16 +196,19 @@ impl Writer {
         }
     }
 
-    /// The probe runs in the background, so a writer that hangs delays only its first tasks.
-    fn is_working(self: &Arc<Self>) -> bool {
+    /// Says whether the writer works, and starts a probe if one is due. That runs in the
+    /// background, so a writer that hangs delays only its first tasks.
+    fn check_health(self: &Arc<Self>) -> bool {
         let mut health = self.health.lock();
         if matches!(*health, Health::Failed(at) if at.elapsed() >= PROBE_INTERVAL) {
             *health = Health::Probing;
             let writer = self.clone();
             tokio::spawn(async move {
-                let outcome = writer.probe().await;
-                *writer.health.lock() =
-                    outcome.map_or(Health::Failed(Instant::now()), |()| Health::Working);
+                let health = match writer.probe().await {
+                    Ok(()) => Health::Working,
+                    Err(_) => Health::Failed(Instant::now()),
+                };
+                *writer.health.lock() = health;
             });
         }
         matches!(*health, Health::Working)
@@ -213,7 +224,8 @@ impl Writer {
     }
 
     async fn resolve(&self) -> Result<Host> {
-        let (coordinator, address) = (self.coordinator.clone(), self.address.clone());
+        let coordinator = self.coordinator.clone();
+        let address = self.address.clone();
         blocking(move || coordinator.host(&address)).await
     }
 

@@ -21,7 +21,8 @@ struct Running {
 
 impl Running {
     async fn start(cluster: &Cluster, sql: String) -> Self {
-        let (client, query) = (cluster.client(PARTITIONS).await, sql.clone());
+        let client = cluster.client(PARTITIONS).await;
+        let query = sql.clone();
         Self {
             sql,
             rows: tokio::spawn(async move { tpch::rows(&client, &query).await }),
@@ -31,10 +32,10 @@ impl Running {
     /// Starts a query and holds it at its first tasks, by stopping the executors. Each has then
     /// been sent a task whose base is in its store, and has not looked at it.
     async fn held(cluster: &Cluster) -> Self {
-        cluster
-            .executors
-            .iter()
-            .for_each(|executor| executor.signal(SIGSTOP));
+        for executor in &cluster.executors {
+            executor.signal(SIGSTOP);
+        }
+
         let running = Self::start(cluster, tpch::query(1)).await;
         eventually("a launch to each executor", async || {
             cluster.stats().await["launches"] == 4
@@ -102,18 +103,21 @@ async fn all_22_queries_equal_single_process_datafusion_and_leave_the_stores_emp
     }
     let stats = cluster.stats().await;
     assert!(stats["shared_tasks"] > 22 * 8, "{stats:?}");
-    assert_eq!((stats["inline_tasks"], stats["refusals"]), (0, 0));
+    assert_eq!(stats["inline_tasks"], 0);
+    assert_eq!(stats["refusals"], 0);
 }
 
 #[tokio::test]
 async fn a_cancelled_job_leaves_the_stores_while_its_launches_are_still_unanswered() {
     let cluster = Cluster::start(Layout::default()).await;
     let running = Running::held(&cluster).await;
+
     let job_id = cluster
         .scheduler
         .says("Job submitted: [")
         .await
         .replace(']', "");
+
     let mut scheduler = SchedulerGrpcClient::connect(cluster.url.clone())
         .await
         .unwrap();
@@ -124,57 +128,50 @@ async fn a_cancelled_job_leaves_the_stores_while_its_launches_are_still_unanswer
     assert!(running.expect_error().await.contains("Cancelled"));
     cluster.stores_empty().await;
 
-    cluster
-        .executors
-        .iter()
-        .for_each(|executor| executor.signal(SIGCONT));
+    for executor in &cluster.executors {
+        executor.signal(SIGCONT);
+    }
+
     eventually("the rejections", async || {
         cluster.stats().await["refusals"] == 4
     })
     .await;
     check(&cluster, 6).await;
     cluster.stores_empty().await;
-    assert_eq!(
-        (
-            cluster.stats().await["inline_tasks"],
-            cluster.lost_executors()
-        ),
-        (0, 0)
-    );
+    assert_eq!(cluster.stats().await["inline_tasks"], 0);
+    assert_eq!(cluster.lost_executors(), 0);
 }
 
 #[tokio::test]
 async fn the_tasks_of_a_killed_executor_find_their_base_on_another() {
     let mut cluster = Cluster::start(Layout::default()).await;
     let running = Running::held(&cluster).await;
+
     cluster.executors[0].kill();
-    cluster.executors[1..]
-        .iter()
-        .for_each(|executor| executor.signal(SIGCONT));
+    for executor in &cluster.executors[1..] {
+        executor.signal(SIGCONT);
+    }
+
     running.expect_rows().await;
     cluster.stores_empty().await;
-    assert_eq!(
-        (
-            cluster.stats().await["inline_tasks"],
-            cluster.lost_executors()
-        ),
-        (0, 1)
-    );
+    assert_eq!(cluster.stats().await["inline_tasks"], 0);
+    assert_eq!(cluster.lost_executors(), 1);
 }
 
 #[tokio::test]
 async fn a_task_whose_base_died_with_its_writer_is_launched_again_inline() {
     let mut cluster = Cluster::start(Layout::default()).await;
     let running = Running::held(&cluster).await;
+
     cluster.writers[0].kill();
     eventually("the dead writer's plans to go", async || {
         cluster.entries(0) == 0
     })
     .await;
-    cluster
-        .executors
-        .iter()
-        .for_each(|executor| executor.signal(SIGCONT));
+    for executor in &cluster.executors {
+        executor.signal(SIGCONT);
+    }
+
     running.expect_rows().await;
     cluster.stores_empty().await;
     cluster.scheduler.says("plans go inline").await;
@@ -208,9 +205,11 @@ async fn a_stopped_writer_is_passed_over_until_it_continues() {
     })
     .await;
     check(&cluster, 6).await;
+
     cluster.writers[1].signal(SIGSTOP);
     check(&cluster, 12).await;
     cluster.scheduler.says("plans go inline").await;
+
     cluster.writers[1].signal(SIGCONT);
     shares_again(&cluster).await;
     cluster.stores_empty().await;
@@ -260,13 +259,8 @@ async fn each_executor_gets_the_leanest_form_that_it_can_read() {
         .await;
     cluster.scheduler.says("executor-2 gets inline plans").await;
     cluster.scheduler.says("executor-3 gets plain plans").await;
-    assert_eq!(
-        (
-            cluster.scheduler.count("executor-0 gets"),
-            cluster.lost_executors()
-        ),
-        (0, 0)
-    );
+    assert_eq!(cluster.scheduler.count("executor-0 gets"), 0);
+    assert_eq!(cluster.lost_executors(), 0);
     cluster.stores_empty().await;
 }
 
@@ -294,7 +288,8 @@ async fn a_query_runs_under_a_grpc_limit_that_stops_stock_and_compressed_plans()
         stats["refusals"] > 0,
         "no delta had to go through the store: {stats:?}"
     );
-    assert_eq!((stats["inline_tasks"], shared.lost_executors()), (0, 0));
+    assert_eq!(stats["inline_tasks"], 0);
+    assert_eq!(shared.lost_executors(), 0);
 
     assert!(fails.expect_error().await.contains("rejected"));
     compressed.scheduler.says("is too large for executor").await;
@@ -311,6 +306,7 @@ async fn a_plan_too_large_to_go_inline_waits_for_its_writer_to_restart() {
         cluster.stats().await["refusals"] > 0
     })
     .await;
+
     cluster.writers = vec![cluster.start_writer(0).await, cluster.start_writer(1).await];
     running.expect_rows().await;
     cluster.stores_empty().await;

@@ -65,6 +65,7 @@ pub async fn run(options: Options) -> Result {
             format!("cannot listen on port {port}: {e}; choose another with {flag}")
         })?;
     }
+
     let mut session = default_config_producer();
     for (option, value) in &options.set {
         session
@@ -72,12 +73,14 @@ pub async fn run(options: Options) -> Result {
             .set(option, value)
             .map_err(|e| format!("--set {option}: {e}"))?;
     }
-    let codec = options
-        .store
-        .into_iter()
-        .fold(Codec::new(None), Codec::store);
+
+    let mut codec = Codec::new(None);
+    if let Some(store) = options.store {
+        codec = codec.store(store);
+    }
+
     let defaults = ExecutorProcessConfig::default();
-    let config = ExecutorProcessConfig {
+    let mut config = ExecutorProcessConfig {
         executor_id: options.id.unwrap_or_else(|| defaults.executor_id.clone()),
         scheduler_host: options.scheduler_host,
         scheduler_port: options.scheduler_port.get(),
@@ -91,8 +94,10 @@ pub async fn run(options: Options) -> Result {
         grpc_max_decoding_message_size: options.grpc_max_message_size,
         task_scheduling_policy: TaskSchedulingPolicy::PushStaged,
         override_config_producer: Some(Arc::new(move || session.clone())),
-        override_physical_codec: (!options.stock).then(|| Arc::new(codec) as _),
         ..defaults
     };
+    if !options.stock {
+        config.override_physical_codec = Some(Arc::new(codec));
+    }
     Ok(start_executor_process(Arc::new(config)).await?)
 }

@@ -46,11 +46,13 @@ async fn run(command: Command) -> Result {
     let filter: Targets = filter
         .parse()
         .map_err(|error| format!("RUST_LOG: {error}"))?;
+
     let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
     tracing_subscriber::registry()
         .with(log)
         .with(filter)
         .try_init()?;
+
     match command {
         Command::Scheduler(options) => scheduler::run(options).await,
         Command::Executor(options) => executor::run(options).await,

@@ -46,11 +46,13 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result {
-    let (ip, port) = (options.bind_host, options.bind_port);
+    let ip = options.bind_host;
+    let port = options.bind_port;
     let listener = TcpListener::bind((ip, port)).await.map_err(|error| {
         format!("cannot listen on port {port} of {ip}: {error}; see --bind-host and --bind-port")
     })?;
     let address = listener.local_addr()?;
+
     let config = Arc::new(SchedulerConfig {
         bind_host: ip.to_string(),
         bind_port: address.port(),
@@ -61,6 +63,7 @@ pub async fn run(options: Options) -> Result {
         grpc_client_max_message_size: options.grpc_max_message_size,
         ..SchedulerConfig::default()
     });
+
     let cluster = BallistaCluster::new_from_config(&config).await?;
     let (scheduler, launcher) = if options.stock {
         (
@@ -81,6 +84,7 @@ pub async fn run(options: Options) -> Result {
     let mut service = std::pin::pin!(scheduler_process::start_grpc_service_with_listener(
         listener, scheduler
     ));
+
     log::info!("the scheduler listens on {address}");
     loop {
         tokio::select! {

@@ -95,6 +95,7 @@ impl Cluster {
         let token = files.path().join("token");
         std::fs::write(&token, "the token of one test cluster on loopback").unwrap();
         std::fs::set_permissions(&token, PermissionsExt::from_mode(0o600)).unwrap();
+
         let ips = [own_address(), own_address()];
         let ports = ips.map(free_ports::<5>);
         let hosts = [0, 1].map(|host| Host {
@@ -129,7 +130,8 @@ impl Cluster {
             .iter()
             .enumerate()
             .map(|(number, arguments)| {
-                let (host, name) = (number / 2, format!("executor-{number}"));
+                let host = number / 2;
+                let name = format!("executor-{number}");
                 let mut command = ballista("executor", ips[host], ports[host][number % 2]);
                 command.arg(format!("--bind-grpc-port={}", ports[host][2 + number % 2]));
                 command.args([
@@ -184,6 +186,7 @@ impl Cluster {
         command
             .arg("--token-file")
             .arg(self.files.path().join("token"));
+
         let process = Process::start(format!("writer-{host}"), command);
         process.says(&writer.to_string()).await;
         process

@@ -9,11 +9,11 @@ use nix::unistd::Pid;
 use tokio::sync::watch;
 
 /// Only a hang takes this long, even unoptimized on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 pub async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
-    let outcome = tokio::time::timeout(PATIENCE, future).await;
-    outcome.unwrap_or_else(|_| panic!("waited {PATIENCE:?} for {what}"))
+    let outcome = tokio::time::timeout(TIMEOUT, future).await;
+    outcome.unwrap_or_else(|_| panic!("waited {TIMEOUT:?} for {what}"))
 }
 
 /// Polls for a state that no event announces.
@@ -40,6 +40,7 @@ impl Process {
         let child = command
             .spawn()
             .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+
         let (sender, lines) = watch::channel(Vec::new());
         std::thread::spawn(move || {
             for line in BufReader::new(output).lines().map_while(Result::ok) {

@@ -57,6 +57,7 @@ pub fn query(number: usize) -> String {
     for (index, value) in values.iter().enumerate().rev() {
         sql = sql.replace(&format!(":{}", index + 1), value);
     }
+
     if let Some(rest) = sql.trim().strip_prefix("create view") {
         let (view, rest) = rest.split_once(';').unwrap();
         let (name, view) = view.split_once(" as\n").unwrap();
@@ -113,16 +114,19 @@ fn generate() -> PathBuf {
     if data.exists() {
         return data;
     }
+
     let partial = tempfile::tempdir_in(parent).unwrap();
     let words = Distributions::static_default();
     // The standard pool has 300 MB, which take minutes to fill without optimization.
     let text: &TextPool = Box::leak(Box::new(TextPool::new(1 << 20, words)));
+
     macro_rules! write_table {
         ($table:literal, $part:expr, $arrow:ident, $generator:ident $(, $argument:expr)*) => {
             let rows = $generator::new_with_distributions_and_text_pool($($argument,)* words, text);
             write(&partial.path().join($table), $part, $arrow::new(rows));
         };
     }
+
     write_table!("nation", 1, NationArrow, NationGenerator);
     write_table!("region", 1, RegionArrow, RegionGenerator);
     let parts = FILES_PER_TABLE;
@@ -171,6 +175,7 @@ fn generate() -> PathBuf {
             PartSuppArrow::new(rows),
         );
     }
+
     // Another run may have finished first.
     let renamed = fs::rename(partial.path(), &data);
     assert!(data.exists(), "{renamed:?}");
