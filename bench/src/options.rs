@@ -1,13 +1,12 @@
 //! The command line.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use bytesize::ByteSize;
+use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 
-use crate::grid::{Contender, Reading};
+use crate::grid;
+use crate::harness::trial::Effort;
 use crate::report::Format;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -38,6 +37,8 @@ pub enum Part {
     Mailbox,
     /// The coordinator's work and memory with 256 writers
     Writers,
+    /// A writer under too much load, with long queues, and beside 1 GiB plans and mailboxes
+    Overload,
 }
 
 /// Measures plancast beside its peers, and prints each target as met or missed.
@@ -47,33 +48,17 @@ pub struct Options {
     /// Parts to run (default: all), or plan files to send through the end-to-end part
     #[arg(value_name = "PART|FILE")]
     words: Vec<PathBuf>,
-    /// Only the grid's 16 and 64 readers up to 1 MiB, own share
-    #[arg(long)]
-    pub quick: bool,
     /// Print one JSON object a line
     #[arg(long, conflicts_with = "markdown")]
     json: bool,
     /// Print the tables as Markdown
     #[arg(long)]
     markdown: bool,
-    /// Draw the grid's own-share medians as an SVG file
-    #[arg(long, value_name = "FILE")]
-    pub chart: Option<PathBuf>,
     /// Multiply the time spent sampling, from 0.01 to 100
     #[arg(long, default_value_t = 1.0, value_name = "FACTOR")]
     effort: f64,
-    /// The grid's reader counts, such as 16,64
-    #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..=1024))]
-    pub readers: Vec<u32>,
-    /// The grid's plan sizes, such as 8KiB,1MiB
-    #[arg(long, value_delimiter = ',')]
-    pub bytes: Vec<ByteSize>,
-    /// The grid's contenders
-    #[arg(long, value_delimiter = ',')]
-    pub contenders: Vec<Contender>,
-    /// What each of the grid's readers reads
-    #[arg(long, value_delimiter = ',')]
-    pub reading: Vec<Reading>,
+    #[command(flatten)]
+    pub grid: grid::Args,
 
     #[arg(skip)]
     pub parts: Vec<Part>,
@@ -88,40 +73,34 @@ impl Options {
             (0.01..=100.0).contains(&options.effort),
             "--effort must be from 0.01 to 100"
         );
-        for size in options.bytes.iter().map(ByteSize::as_u64) {
-            ensure!(
-                size.is_multiple_of(8) && (8 << 10..=256 << 20).contains(&size),
-                "--bytes takes multiples of 8 from 8KiB to 256MiB, not {size}"
-            );
-        }
+        options.grid.check()?;
+
         for word in std::mem::take(&mut options.words) {
-            if let Ok(part) = Part::from_str(&word.to_string_lossy(), true) {
-                options.parts.push(part);
-                continue;
+            match Part::from_str(&word.to_string_lossy(), true) {
+                Ok(part) => options.parts.push(part),
+                Err(_) if word.is_file() => options.files.push(word),
+                Err(_) => bail!("{word:?} is neither a part nor a file\n\n{}", list_parts()),
             }
-            ensure!(
-                word.is_file(),
-                "{word:?} is neither a part nor a file\n\n{}",
-                list_parts()
-            );
-            options.files.push(word);
         }
-        let names_cells = options.quick
-            || !(options.readers.is_empty()
-                && options.bytes.is_empty()
-                && options.contenders.is_empty()
-                && options.reading.is_empty());
-        options.imply(Part::Grid, names_cells);
-        options.imply(Part::EndToEnd, !options.files.is_empty());
+
+        // Cells and files choose their part. A chart only adds its own to whatever else runs.
+        if options.grid.names_cells() {
+            options.include(Part::Grid);
+        }
+        if !options.files.is_empty() {
+            options.include(Part::EndToEnd);
+        }
         if options.parts.is_empty() {
             options.parts = Part::value_variants().to_vec();
         }
-        options.imply(Part::Grid, options.chart.is_some());
+        if options.grid.chart.is_some() {
+            options.include(Part::Grid);
+        }
         Ok(options)
     }
 
-    fn imply(&mut self, part: Part, implied: bool) {
-        if implied && !self.parts.contains(&part) {
+    fn include(&mut self, part: Part) {
+        if !self.parts.contains(&part) {
             self.parts.push(part);
         }
     }
@@ -134,26 +113,19 @@ impl Options {
         }
     }
 
-    /// A time to spend sampling, scaled by `--effort`.
-    pub fn budget(&self, milliseconds: u64) -> Duration {
-        Duration::from_millis(milliseconds).mul_f64(self.effort)
+    pub fn effort(&self) -> Effort {
+        Effort(self.effort)
     }
 }
 
-/// The name by which the command line knows a value.
-pub fn name_of(value: &impl ValueEnum) -> String {
-    value
-        .to_possible_value()
-        .expect("no value is hidden")
-        .get_name()
-        .to_owned()
-}
-
 fn list_parts() -> String {
-    let line = |part: &Part| {
-        let help = part.to_possible_value()?.get_help()?.to_string();
-        Some(format!("  {:<12}{help}\n", name_of(part)))
-    };
-    let parts: String = Part::value_variants().iter().filter_map(line).collect();
-    format!("Parts:\n{parts}\n`scripts/bench lookahead`, alone, runs the lookahead's benchmark.")
+    let mut text = String::from("Parts:\n");
+    for value in Part::value_variants()
+        .iter()
+        .filter_map(Part::to_possible_value)
+    {
+        let help = value.get_help().cloned().unwrap_or_default();
+        text += &format!("  {:<12}{help}\n", value.get_name());
+    }
+    text + "\n`scripts/bench lookahead`, alone, runs the lookahead's benchmark."
 }

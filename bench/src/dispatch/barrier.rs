@@ -5,32 +5,30 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use plancast::{Edge, Outcomes, Plan, StageId, Task};
+use plancast::Plan;
 use serde::{Deserialize, Serialize};
 
 use super::cluster::Cluster;
+use super::exchange::{self, CONSUMER, PRODUCER, result_of};
 use super::worker::Job;
-use crate::Role;
-use crate::grid::{Contender, Reading, Work};
+use crate::grid::{self, Contender, Reading, Work};
 use crate::harness::board::Board;
-use crate::harness::race::{Entrant, PAUSE, Sender, Team, race};
-use crate::harness::scratch::Place;
-use crate::harness::sys::now;
-use crate::harness::{PATIENCE, checksum, sockets};
-use crate::options::Options;
+use crate::harness::processes::Role;
+use crate::harness::scratch::Paths;
+use crate::harness::sockets;
+use crate::harness::trial::{Effort, Sender, Testbed, Trial, interleave};
 use crate::report::{Bound, Report, Table, progress};
 
-pub const PRODUCER: StageId = StageId(0);
-pub const CONSUMER: StageId = StageId(1);
-
-pub fn run(options: &Options, report: &mut Report) -> Result<()> {
+pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
     progress("barrier");
-    let mut entrants = [staged()?, round_trip()?, Contender::Futex.enter(1, 8)?];
-    let results = race(
-        &mut entrants,
-        &mut Work::new(1, 8, Reading::Share),
-        options.budget(1500),
-    )?;
+    let mut trials = [
+        staged()?,
+        round_trip()?,
+        grid::start(Contender::Futex, 1, 8)?,
+    ];
+    let work = &mut Work::new(1, 8, Reading::Share);
+    let results = interleave(&mut trials, work, effort.budget(1500))?;
+
     let mut table = Table::new(
         "The barrier between two groups",
         &["Span", "Median µs", "p99 µs"],
@@ -47,69 +45,26 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
             samples.ready.p99().into(),
         ]);
     }
+
     let [barrier, trip, wake] = [0, 1, 2].map(|index| results[index].ready.median());
-    report.target(
-        "Barrier ÷ (a round trip + a wake)",
-        barrier / (trip + wake),
-        "×",
-        Bound::AtMost(2.0),
-    );
-    report.target(
-        "Barrier ÷ (two round trips + a wake)",
-        barrier / (2.0 * trip + wake),
-        "×",
-        Bound::AtMost(1.0),
-    );
+    let measure = "Barrier ÷ (a round trip + a wake)";
+    report.ratio_target(measure, barrier / (trip + wake), Bound::AtMost(2.0));
+    let measure = "Barrier ÷ (two round trips + a wake)";
+    report.ratio_target(measure, barrier / (2.0 * trip + wake), Bound::AtMost(1.0));
     report.print(&table)
 }
 
-/// A producer, and a consumer of its mailbox.
-pub fn exchange() -> Result<Plan> {
-    let mut plan = Plan::builder();
-    plan.stage("produce")?;
-    plan.stage("consume")?;
-    plan.edge(PRODUCER, CONSUMER, Edge::Materialized);
-    Ok(plan.build()?)
-}
+fn staged() -> Result<Trial<Work>> {
+    let (mut testbed, cluster) = Cluster::start(2, 1, Job::Barrier)?;
+    // Only the consumer acknowledges.
+    testbed.readers = 1;
 
-/// The number that the only worker of `stage` returned.
-pub fn result_of(outcomes: &Outcomes, stage: StageId) -> Result<u64> {
-    let outcome = outcomes
-        .tasks
-        .iter()
-        .find(|task| task.stage == stage && task.ran);
-    Ok(checksum(
-        &outcome
-            .with_context(|| format!("stage {stage} did not run"))?
-            .data,
-    ))
-}
-
-/// Gives the time: a producer's last moment, or a consumer's first.
-pub fn work(task: &Task, board: &Board) -> Result<u64> {
-    let woken = now();
-    if task.stage_id() == CONSUMER {
-        board.acknowledge(task.inputs(PRODUCER)?.len() as u64);
-        return Ok(woken.as_nanos() as u64);
-    }
-    task.output(CONSUMER)?.commit()?;
-    // Everyone else falls asleep, as before the bare figures.
-    std::thread::sleep(PAUSE);
-    Ok(now().as_nanos() as u64)
-}
-
-fn staged() -> Result<Entrant<Work>> {
-    let (mut team, cluster) = Cluster::start(2, 1, Job::Barrier)?;
-    team.readers = 1;
-    Ok(Entrant::new(
-        "barrier",
-        team,
-        Staged {
-            cluster,
-            plan: exchange()?,
-            lap: None,
-        },
-    ))
+    let sender = Staged {
+        cluster,
+        plan: exchange::plan()?,
+        lap: None,
+    };
+    Ok(Trial::new("barrier", testbed, sender))
 }
 
 struct Staged {
@@ -125,18 +80,18 @@ impl Sender<Work> for Staged {
     }
 
     fn send(&mut self, _: &Work, query: u32) -> Result<()> {
-        let Cluster {
-            coordinator, hosts, ..
-        } = &self.cluster;
-        let round = self.cluster.round(1, query).staged();
-        let round = round
-            .place(PRODUCER, hosts[0], 0..1)
-            .place(CONSUMER, hosts[1], 0..1);
-        let outcomes = coordinator.dispatch(&self.plan, round, PATIENCE)?.wait()?;
-        let span = result_of(&outcomes, CONSUMER)?.checked_sub(result_of(&outcomes, PRODUCER)?);
-        self.lap = Some(Duration::from_nanos(
-            span.context("the consumer started too early")?,
-        ));
+        let round = self
+            .cluster
+            .round(1, query)
+            .staged()
+            .place(PRODUCER, self.cluster.hosts[0], [0])
+            .place(CONSUMER, self.cluster.hosts[1], [0]);
+        let outcomes = self.cluster.run(&self.plan, round)?;
+
+        let nanos = result_of(&outcomes, CONSUMER)?
+            .checked_sub(result_of(&outcomes, PRODUCER)?)
+            .context("the consumer started too early")?;
+        self.lap = Some(Duration::from_nanos(nanos));
         Ok(())
     }
 
@@ -145,17 +100,23 @@ impl Sender<Work> for Staged {
     }
 }
 
-fn round_trip() -> Result<Entrant<Work>> {
-    let mut team = Team::new(1)?;
-    let (place, (listener, address)) = (team.scratch.clone(), sockets::listen()?);
-    let role = |_| {
-        Role::Echo(Echo {
-            place: place.clone(),
-            address,
-        })
+fn round_trip() -> Result<Trial<Work>> {
+    let mut testbed = Testbed::new(1)?;
+    let paths = testbed.scratch.clone();
+    let (listener, address) = sockets::listen()?;
+
+    let role = |_| Echo {
+        paths: paths.clone(),
+        address,
     };
-    let stream = team.recruit(role, || sockets::accept(&listener))?.remove(0);
-    Ok(Entrant::new("round trip", team, Ping { stream, lap: None }))
+    let stream = testbed
+        .connect_readers(role, || sockets::accept(&listener))?
+        .remove(0);
+    Ok(Trial::new(
+        "round trip",
+        testbed,
+        Ping { stream, lap: None },
+    ))
 }
 
 struct Ping {
@@ -184,13 +145,14 @@ impl Sender<Work> for Ping {
 
 #[derive(Serialize, Deserialize)]
 pub struct Echo {
-    place: Place,
+    paths: Paths,
     address: SocketAddr,
 }
 
-impl Echo {
-    pub fn play(self) -> Result<()> {
-        let (board, stream) = (Board::open(&self.place)?, sockets::connect(self.address)?);
+impl Role for Echo {
+    fn run(self) -> Result<()> {
+        let board = Board::open(&self.paths)?;
+        let stream = sockets::connect(self.address)?;
         board.serve(|_| {
             let word = sockets::read_word(&stream)?;
             (&stream).write_all(&word.to_le_bytes())?;

@@ -9,12 +9,12 @@ use rkyv::rancor::{BoxedError, Failure};
 use rkyv::util::AlignedVec;
 use serde::{Deserialize, Serialize};
 
-use super::end_to_end::{WORKERS, WORKERS_PER_STAGE, Work};
 use super::tree::{ArchivedNode, Common, Node, Tree};
-use crate::Role;
+use super::workload::{WORKERS, WORKERS_PER_STAGE, Work};
 use crate::harness::board::Board;
-use crate::harness::race::{Entrant, Sender, Team};
-use crate::harness::scratch::Place;
+use crate::harness::processes::Role;
+use crate::harness::scratch::Paths;
+use crate::harness::trial::{Sender, Testbed, Trial};
 use crate::harness::{checksum, sockets, sys};
 
 /// What each worker is sent.
@@ -27,38 +27,34 @@ pub enum Sending {
     OwnArchive,
 }
 
-pub fn enter(name: &str, sending: Sending) -> Result<Entrant<Work>> {
-    let mut team = Team::new(WORKERS)?;
-    let (place, (listener, address)) = (team.scratch.clone(), sockets::listen()?);
-    let role = |worker| {
-        let stage = if sending == Sending::WholePlan {
-            (worker / WORKERS_PER_STAGE) as usize
-        } else {
-            0
-        };
-        Role::SocketWorker(SocketWorker {
-            place: place.clone(),
-            address,
-            sending,
-            stage,
-        })
-    };
-    let streams = team.recruit(role, || sockets::accept(&listener))?;
-    streams
-        .iter()
-        .try_for_each(|stream| stream.set_nonblocking(true))?;
-    Ok(Entrant::new(
-        name,
-        team,
-        Dispatcher {
-            streams,
-            sending,
-            expected: 0,
+pub fn start(name: &str, sending: Sending) -> Result<Trial<Work>> {
+    let mut testbed = Testbed::new(WORKERS)?;
+    let paths = testbed.scratch.clone();
+    let (listener, address) = sockets::listen()?;
+
+    let role = |worker| SocketWorker {
+        paths: paths.clone(),
+        address,
+        sending,
+        stage: match sending {
+            Sending::WholePlan => (worker / WORKERS_PER_STAGE) as usize,
+            Sending::OwnStage | Sending::OwnArchive => 0,
         },
-    ))
+    };
+    let streams = testbed.connect_readers(role, || sockets::accept(&listener))?;
+    for stream in &streams {
+        stream.set_nonblocking(true)?;
+    }
+
+    let sender = SocketDispatcher {
+        streams,
+        sending,
+        expected: 0,
+    };
+    Ok(Trial::new(name, testbed, sender))
 }
 
-struct Dispatcher {
+struct SocketDispatcher {
     streams: Vec<TcpStream>,
     sending: Sending,
     expected: u64,
@@ -84,7 +80,7 @@ fn archive(common: &Common, stage: &Node) -> Result<Vec<u8>> {
     Ok(frame)
 }
 
-impl Sender<Work> for Dispatcher {
+impl Sender<Work> for SocketDispatcher {
     fn prepare(&mut self, work: &mut Work, round: u32) -> Result<u64> {
         self.expected = work.stamp(round);
         Ok(self.expected)
@@ -100,6 +96,7 @@ impl Sender<Work> for Dispatcher {
                 .map(|stage| archive(common, stage))
                 .collect::<Result<_>>()?,
         };
+
         let workers_to_a_frame = self.streams.len() / frames.len();
         sockets::scatter(&self.streams, |worker| &frames[worker / workers_to_a_frame])
     }
@@ -120,19 +117,22 @@ impl Sender<Work> for Dispatcher {
 
 #[derive(Serialize, Deserialize)]
 pub struct SocketWorker {
-    place: Place,
+    paths: Paths,
     address: SocketAddr,
     sending: Sending,
+    /// The position of its own among the stages that it is sent.
     stage: usize,
 }
 
 /// Reads straight into `buffer`, with one call if the frame has all arrived. No second one follows it.
 fn receive<'a>(mut stream: &TcpStream, buffer: &'a mut AlignedVec<16>) -> Result<&'a [u8]> {
-    let (mut filled, mut whole) = (0, 4);
+    let mut filled = 0;
+    let mut whole = 4;
     while filled < whole {
         let count = stream.read(&mut buffer[filled..])?;
         ensure!(count != 0, "the coordinator has gone");
         filled += count;
+
         if let Some(len) = buffer[..filled].first_chunk() {
             whole = 4 + u32::from_le_bytes(*len) as usize;
             buffer.resize(whole.max(buffer.len()), 0);
@@ -141,14 +141,18 @@ fn receive<'a>(mut stream: &TcpStream, buffer: &'a mut AlignedVec<16>) -> Result
     Ok(&buffer[..whole])
 }
 
-impl SocketWorker {
-    pub fn play(self) -> Result<()> {
+impl Role for SocketWorker {
+    fn run(self) -> Result<()> {
         sys::keep_heap();
-        let (board, stream) = (Board::open(&self.place)?, sockets::connect(self.address)?);
+        let board = Board::open(&self.paths)?;
+        let stream = sockets::connect(self.address)?;
         let mut buffer = AlignedVec::<16>::new();
         buffer.resize(128 << 10, 0);
+
         board.serve(|_| {
             let frame = receive(&stream, &mut buffer)?;
+
+            // It acknowledges before it frees what it has decoded.
             let acknowledge = |sum| {
                 board.acknowledge(sum);
                 sum

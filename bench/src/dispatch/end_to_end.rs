@@ -1,66 +1,57 @@
 //! From a plan in the coordinator's memory to 64 workers that have each walked their own stage.
 
-use anyhow::{Result, ensure};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
 use plancast::{Edge, Plan, StageId};
 use prost::Message;
 
-use super::baseline::Sending;
-use super::cluster::{Cluster, total};
+use super::baseline::{self, Sending};
+use super::cluster::{Cluster, verify};
+use super::plan_file;
 use super::tree::{Node, STAGES, Tree};
 use super::worker::Job;
-use super::{baseline, plan_file};
-use crate::harness::PATIENCE;
-use crate::harness::race::{Entrant, Samples, Sender, race};
-use crate::options::Options;
+use super::workload::{WORKERS, WORKERS_PER_STAGE, Work};
+use crate::harness::samples::Samples;
+use crate::harness::trial::{Effort, Sender, Trial, interleave};
 use crate::report::{Bound, Cell, Report, Table, progress};
 
-pub const WORKERS_PER_STAGE: u32 = 8;
-pub const WORKERS: u32 = WORKERS_PER_STAGE * STAGES as u32;
+// The contenders' positions among the trials.
+const TYPED: usize = 0;
+const OPAQUE: usize = 1;
+const TCP_WHOLE_PLAN: usize = 2;
+const TCP_OWN_STAGE: usize = 3;
+const TCP_OWN_ARCHIVE: usize = 4;
 
-pub struct Work {
-    pub tree: Tree,
-    walks: u64,
-}
-
-impl Work {
-    fn new(tree: Tree) -> Self {
-        Self {
-            walks: tree
-                .stages
-                .iter()
-                .map(Node::walk)
-                .fold(0, u64::wrapping_add),
-            tree,
-        }
+pub fn run(files: &[PathBuf], effort: Effort, report: &mut Report) -> Result<()> {
+    // A file that cannot be read should not have to wait for hundreds of processes.
+    let mut plans = Vec::new();
+    for path in files {
+        plans.push((path.as_path(), plan_file::read(path)?));
     }
 
-    /// Makes it a plan that no host has seen, and gives the workers' sum.
-    pub fn stamp(&mut self, round: u32) -> u64 {
-        self.tree.common.query = round.into();
-        let queries = u64::from(round) * u64::from(WORKERS);
-        self.walks
-            .wrapping_mul(WORKERS_PER_STAGE.into())
-            .wrapping_add(queries)
-    }
-}
-
-pub fn run(options: &Options, report: &mut Report) -> Result<()> {
-    let trees = options
-        .files
-        .iter()
-        .map(|path| plan_file::read(path))
-        .collect::<Result<Vec<_>>>()?;
     progress("end-to-end");
-    let entrants = &mut [
-        enter("plancast, typed", Job::Typed)?,
-        enter("plancast, opaque", Job::Opaque)?,
-        baseline::enter("TCP, whole plan", Sending::WholePlan)?,
-        baseline::enter("TCP, own stage", Sending::OwnStage)?,
-        baseline::enter("TCP, own stage, typed", Sending::OwnArchive)?,
+    let trials = &mut [
+        start("plancast, typed", Job::Typed)?,
+        start("plancast, opaque", Job::Opaque)?,
+        baseline::start("TCP, whole plan", Sending::WholePlan)?,
+        baseline::start("TCP, own stage", Sending::OwnStage)?,
+        baseline::start("TCP, own stage, typed", Sending::OwnArchive)?,
     ];
-    if trees.is_empty() {
-        return synthetic(entrants, options, report);
+
+    if plans.is_empty() {
+        synthetic(trials, effort, report)
+    } else {
+        real(trials, plans, effort, report)
     }
+}
+
+fn real(
+    trials: &mut [Trial<Work>],
+    plans: Vec<(&Path, Tree)>,
+    effort: Effort,
+    report: &mut Report,
+) -> Result<()> {
     let mut table = Table::new(
         "Real plans to 64 workers, as multiples of plancast with typed stages",
         &[
@@ -79,26 +70,29 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
             "TCP typed, CPU",
         ],
     );
-    for (path, tree) in options.files.iter().zip(trees) {
+
+    for (path, tree) in plans {
         progress(format_args!("end-to-end: {}", path.display()));
         let nodes = tree.stages.iter().map(Node::count).sum::<usize>();
-        let sizes = [nodes, tree.encoded_len()].map(|size| Cell::Count(size as u64));
-        let results = race(entrants, &mut Work::new(tree), options.budget(300))?;
-        let typed = &results[0];
+        let bytes = tree.encoded_len();
+        let results = interleave(trials, &mut Work::new(tree), effort.budget(300))?;
+
         // The folder tells apart the suites, whose files have the same names.
-        let name: std::path::PathBuf = path
-            .iter()
-            .skip(path.iter().count().saturating_sub(2))
-            .collect();
-        let cells = [name.display().to_string().into()].into_iter().chain(sizes);
-        let cells = cells.chain([typed.ready.median().into(), typed.cpu().into()]);
-        table.row(
-            cells.chain(
-                results[1..]
-                    .iter()
-                    .flat_map(|other| ratios(other, typed).map(Cell::ratio)),
-            ),
-        );
+        let outer_folders = path.iter().count().saturating_sub(2);
+        let name: PathBuf = path.iter().skip(outer_folders).collect();
+
+        let typed = &results[TYPED];
+        let mut cells = vec![
+            name.display().to_string().into(),
+            Cell::Count(nodes as u64),
+            Cell::Count(bytes as u64),
+            typed.ready.median().into(),
+            typed.cpu().into(),
+        ];
+        for other in &results[OPAQUE..] {
+            cells.extend(ratios(other, typed).map(Cell::ratio));
+        }
+        table.row(cells);
     }
     report.print(&table)
 }
@@ -111,13 +105,14 @@ fn ratios(samples: &Samples, base: &Samples) -> [f64; 2] {
     ]
 }
 
-fn synthetic(entrants: &mut [Entrant<Work>], options: &Options, report: &mut Report) -> Result<()> {
+fn synthetic(trials: &mut [Trial<Work>], effort: Effort, report: &mut Report) -> Result<()> {
     let work = &mut Work::new(Tree::synthetic());
-    let cold = entrants
-        .iter_mut()
-        .map(|entrant| entrant.once(work))
-        .collect::<Result<Vec<_>>>()?;
-    let warm = race(entrants, work, options.budget(2000))?;
+    let mut cold = Vec::new();
+    for trial in trials.iter_mut() {
+        cold.push(trial.once(work)?);
+    }
+    let warm = interleave(trials, work, effort.budget(2000))?;
+
     let bytes = Cell::Count(work.tree.encoded_len() as u64).text();
     let mut table = Table::new(
         format!(
@@ -134,50 +129,59 @@ fn synthetic(entrants: &mut [Entrant<Work>], options: &Options, report: &mut Rep
             "CPU",
         ],
     );
-    for ((entrant, cold), samples) in entrants.iter().zip(&cold).zip(&warm) {
-        let Samples { ready, done, .. } = samples;
-        let times = [
-            ready.median(),
-            ready.p99(),
-            cold.ready.median(),
-            done.median(),
-            samples.cpu(),
-        ];
-        let cells = [entrant.name().into()]
-            .into_iter()
-            .chain(times.map(Cell::from));
-        table.row(cells.chain(ratios(samples, &warm[0]).map(Cell::ratio)));
+    for ((trial, cold), samples) in trials.iter().zip(&cold).zip(&warm) {
+        let [time, cpu] = ratios(samples, &warm[TYPED]);
+        table.row([
+            trial.name().into(),
+            samples.ready.median().into(),
+            samples.ready.p99().into(),
+            cold.ready.median().into(),
+            samples.done.median().into(),
+            samples.cpu().into(),
+            Cell::ratio(time),
+            Cell::ratio(cpu),
+        ]);
     }
     report.print(&table)?;
 
-    let title = "The same: what an engine gains over each baseline";
-    let mut gains = Table::new(title, &["Baseline", "Contender", "Time", "CPU"]);
-    for (baseline, ours) in [(2, 0), (3, 0), (4, 0), (2, 1), (3, 1)] {
-        let names = [baseline, ours].map(|index| entrants[index].name().into());
-        gains.row(
-            names
-                .into_iter()
-                .chain(ratios(&warm[baseline], &warm[ours]).map(Cell::ratio)),
-        );
-    }
-    for (what, ratio) in ["time", "CPU"].into_iter().zip(ratios(&warm[2], &warm[0])) {
+    let [time, cpu] = ratios(&warm[TCP_WHOLE_PLAN], &warm[TYPED]);
+    for (what, ratio) in [("time", time), ("CPU", cpu)] {
         let measure = format!("64 workers ready, {what}: TCP and prost ÷ plancast");
-        report.target(measure, ratio, "×", Bound::AtLeast(20.0));
+        report.ratio_target(measure, ratio, Bound::AtLeast(20.0));
     }
-    report.print(&gains)
+    report.print(&gains(trials, &warm))
 }
 
-fn enter(name: &str, job: Job) -> Result<Entrant<Work>> {
-    let (team, cluster) = Cluster::start(1, WORKERS, job)?;
-    Ok(Entrant::new(
-        name,
-        team,
-        Dispatcher {
-            cluster,
-            job,
-            expected: 0,
-        },
-    ))
+fn gains(trials: &[Trial<Work>], warm: &[Samples]) -> Table {
+    let title = "The same: what an engine gains over each baseline";
+    let mut table = Table::new(title, &["Baseline", "Contender", "Time", "CPU"]);
+
+    for (baseline, ours) in [
+        (TCP_WHOLE_PLAN, TYPED),
+        (TCP_OWN_STAGE, TYPED),
+        (TCP_OWN_ARCHIVE, TYPED),
+        (TCP_WHOLE_PLAN, OPAQUE),
+        (TCP_OWN_STAGE, OPAQUE),
+    ] {
+        let [time, cpu] = ratios(&warm[baseline], &warm[ours]);
+        table.row([
+            trials[baseline].name().into(),
+            trials[ours].name().into(),
+            Cell::ratio(time),
+            Cell::ratio(cpu),
+        ]);
+    }
+    table
+}
+
+fn start(name: &str, job: Job) -> Result<Trial<Work>> {
+    let (testbed, cluster) = Cluster::start(1, WORKERS, job)?;
+    let sender = Dispatcher {
+        cluster,
+        job,
+        expected: 0,
+    };
+    Ok(Trial::new(name, testbed, sender))
 }
 
 struct Dispatcher {
@@ -188,18 +192,20 @@ struct Dispatcher {
 
 impl Dispatcher {
     fn serialize(&self, tree: &Tree) -> Result<Plan> {
-        let (mut plan, is_typed) = (Plan::builder(), matches!(self.job, Job::Typed));
+        let is_typed = matches!(self.job, Job::Typed);
+        let mut plan = Plan::builder();
         if is_typed {
-            plan.common(&tree.common)
+            plan.common(&tree.common)?;
         } else {
-            plan.common(&tree.common.encode_to_vec())
-        }?;
+            plan.common(&tree.common.encode_to_vec())?;
+        }
+
         for stage in &tree.stages {
             let id = if is_typed {
-                plan.stage(stage)
+                plan.stage(stage)?
             } else {
-                plan.stage(&stage.encode_to_vec())
-            }?;
+                plan.stage(&stage.encode_to_vec())?
+            };
             if id.0 > 0 {
                 plan.edge(StageId(id.0 - 1), id, Edge::Streaming);
             }
@@ -215,23 +221,15 @@ impl Sender<Work> for Dispatcher {
     }
 
     fn send(&mut self, work: &Work, query: u32) -> Result<()> {
-        let (plan, cluster) = (self.serialize(&work.tree)?, &self.cluster);
-        let round = (0..STAGES as u32).fold(cluster.round(1, query), |round, stage| {
+        let plan = self.serialize(&work.tree)?;
+
+        let mut round = self.cluster.round(1, query);
+        for stage in 0..STAGES as u32 {
             let first = stage * WORKERS_PER_STAGE;
-            round.place(
-                StageId(stage),
-                cluster.hosts[0],
-                first..first + WORKERS_PER_STAGE,
-            )
-        });
-        let outcomes = cluster
-            .coordinator
-            .dispatch(&plan, round, PATIENCE)?
-            .wait()?;
-        ensure!(
-            total(&outcomes, WORKERS)? == self.expected,
-            "the outcomes differ from what was sent"
-        );
-        Ok(())
+            let workers = first..first + WORKERS_PER_STAGE;
+            round = round.place(StageId(stage), self.cluster.hosts[0], workers);
+        }
+
+        verify(&self.cluster.run(&plan, round)?, WORKERS, self.expected)
     }
 }

@@ -15,32 +15,36 @@ const MAX_BYTES: u64 = 16 << 20;
 
 /// Reads `.json` as JSON, `.bin` and `.pb` as protobuf, and anything else as indented text.
 pub fn read(path: &Path) -> Result<Tree> {
-    let parse = || {
-        ensure!(
-            path.metadata()?.len() <= MAX_BYTES,
-            "it is over the limit of 16 MiB"
-        );
-        let text = || -> Result<String> {
-            Ok(std::fs::read_to_string(path)?
-                .trim_start_matches('\u{feff}')
-                .to_owned())
-        };
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let root = match extension.to_str() {
-            Some("json") => from_json(&text()?)?,
-            Some("bin" | "pb") => {
-                from_protobuf(0, &std::fs::read(path)?, 0).context("it is not protobuf")?
-            }
-            _ => from_text(&text()?)?,
-        };
-        ensure!(!root.children.is_empty(), "it holds no plan");
-        ensure!(
-            depth(&root) <= MAX_DEPTH,
-            "it is nested deeper than {MAX_DEPTH} levels"
-        );
-        Ok(cut(root))
+    let root = parse(path).with_context(|| format!("read {}", path.display()))?;
+    Ok(cut(root))
+}
+
+fn parse(path: &Path) -> Result<Node> {
+    ensure!(
+        path.metadata()?.len() <= MAX_BYTES,
+        "it is over the limit of 16 MiB"
+    );
+
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let root = match extension.to_str() {
+        Some("json") => from_json(&read_text(path)?)?,
+        Some("bin" | "pb") => {
+            from_protobuf(0, &std::fs::read(path)?, 0).context("it is not protobuf")?
+        }
+        _ => from_text(&read_text(path)?)?,
     };
-    parse().with_context(|| format!("read {}", path.display()))
+
+    ensure!(!root.children.is_empty(), "it holds no plan");
+    ensure!(
+        depth(&root) <= MAX_DEPTH,
+        "it is nested deeper than {MAX_DEPTH} levels"
+    );
+    Ok(root)
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path)?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 fn depth(node: &Node) -> usize {
@@ -63,18 +67,24 @@ fn from_json(text: &str) -> Result<Node> {
             Value::Bool(flag) => parent.values.push((*flag).into()),
             Value::Number(number) => parent.values.push(number.as_f64().unwrap_or(0.0) as u64),
             Value::String(text) => parent.children.push(leaf(kind, text)),
-            Value::Array(items) => items.iter().for_each(|item| add(parent, kind, item, kinds)),
+            Value::Array(items) => {
+                for item in items {
+                    add(parent, kind, item, kinds);
+                }
+            }
             Value::Object(fields) => {
                 let mut node = leaf(kind, "");
                 for (name, value) in fields {
                     let next = kinds.len() as u32;
-                    add(&mut node, *kinds.entry(name).or_insert(next), value, kinds);
+                    let kind = *kinds.entry(name).or_insert(next);
+                    add(&mut node, kind, value, kinds);
                 }
                 parent.children.push(node);
             }
         }
     }
-    // Some Substrait suites put comment lines in their JSON.
+
+    // Some Substrait suites put comment lines in their JSON. Blanking them keeps the line numbers.
     let lines = text.lines().map(|line| {
         if line.trim_start().starts_with("//") {
             ""
@@ -83,6 +93,7 @@ fn from_json(text: &str) -> Result<Node> {
         }
     });
     let value = serde_json::from_str(&lines.collect::<Vec<_>>().join("\n"))?;
+
     let mut root = Node::default();
     add(&mut root, 0, &value, &mut HashMap::new());
     Ok(root)
@@ -95,19 +106,24 @@ fn from_protobuf(kind: u32, mut bytes: &[u8], depth: usize) -> Option<Node> {
         match decode_key(&mut bytes).ok()? {
             (_, WireType::Varint) => node.values.push(decode_varint(&mut bytes).ok()?),
             (_, WireType::SixtyFourBit) => {
-                node.values
-                    .push(u64::from_le_bytes(bytes.split_off(..8)?.try_into().ok()?));
+                let word = bytes.split_off(..8)?.try_into().ok()?;
+                node.values.push(u64::from_le_bytes(word));
             }
             (_, WireType::ThirtyTwoBit) => {
-                node.values
-                    .push(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?).into());
+                let word = bytes.split_off(..4)?.try_into().ok()?;
+                node.values.push(u32::from_le_bytes(word).into());
             }
             (kind, WireType::LengthDelimited) => {
                 let len = decode_varint(&mut bytes).ok()?;
                 let field = bytes.split_off(..len as usize)?;
-                let message = (depth < MAX_DEPTH).then(|| from_protobuf(kind, field, depth + 1));
-                let text = || leaf(kind, &String::from_utf8_lossy(field));
-                node.children.push(message.flatten().unwrap_or_else(text));
+                if depth < MAX_DEPTH
+                    && let Some(message) = from_protobuf(kind, field, depth + 1)
+                {
+                    node.children.push(message);
+                } else {
+                    node.children
+                        .push(leaf(kind, &String::from_utf8_lossy(field)));
+                }
             }
             (_, WireType::StartGroup | WireType::EndGroup) => return None,
         }
@@ -119,17 +135,20 @@ fn from_protobuf(kind: u32, mut bytes: &[u8], depth: usize) -> Option<Node> {
 fn from_text(text: &str) -> Result<Node> {
     fn close(open: &mut Vec<(usize, Node)>, root: &mut Node, from_indent: usize) {
         while let Some((_, node)) = open.pop_if(|(indent, _)| *indent >= from_indent) {
-            open.last_mut()
-                .map_or(&mut *root, |(_, parent)| parent)
-                .children
-                .push(node);
+            match open.last_mut() {
+                Some((_, parent)) => parent.children.push(node),
+                None => root.children.push(node),
+            }
         }
     }
-    let (mut root, mut open) = (Node::default(), Vec::new());
+
+    let mut root = Node::default();
+    let mut open = Vec::new();
     for line in text.lines() {
         let Some(indent) = line.chars().position(char::is_alphanumeric) else {
             continue;
         };
+
         let mut node = leaf(1, "");
         for word in line.split(|c: char| !c.is_alphanumeric() && c != '_') {
             match word.parse() {
@@ -138,6 +157,7 @@ fn from_text(text: &str) -> Result<Node> {
                 Err(_) => node.children.push(leaf(2, word)),
             }
         }
+
         close(&mut open, &mut root, indent);
         open.push((indent, node));
         ensure!(
@@ -145,6 +165,7 @@ fn from_text(text: &str) -> Result<Node> {
             "it is nested deeper than {MAX_DEPTH} levels"
         );
     }
+
     close(&mut open, &mut root, 0);
     Ok(root)
 }
@@ -167,10 +188,12 @@ fn cut(root: Node) -> Tree {
         }
         kept + 1
     }
+
     // Cuts overshoot, so an eighth of the nodes may give too few stages.
     let mut enough = root.count().div_ceil(STAGES);
     let mut stages = loop {
-        let (mut rest, mut stages) = (root.clone(), Vec::new());
+        let mut rest = root.clone();
+        let mut stages = Vec::new();
         prune(&mut rest, enough, &mut stages);
         stages.push(rest);
         if stages.len() == STAGES || enough == 1 {
@@ -178,6 +201,7 @@ fn cut(root: Node) -> Tree {
         }
         enough = enough * 9 / 10;
     };
+
     stages.resize_with(STAGES, Node::default);
     Tree {
         common: Common::default(),
@@ -195,10 +219,9 @@ mod tests {
     fn text_nests_by_indentation_whatever_its_line_ends() {
         let plan = "Gather 3:1\n  ->  Join\n     ->  Scan a\n     ->  Scan b\n";
         let root = from_text(plan).unwrap();
-        assert_eq!(
-            (depth(&root), root.count(), &root.children[0].values[..]),
-            (5, 11, &[3, 1][..])
-        );
+        assert_eq!(depth(&root), 5);
+        assert_eq!(root.count(), 11);
+        assert_eq!(root.children[0].values, [3, 1]);
         assert_eq!(
             from_text(&plan.replace('\n', "\r\n")).unwrap().walk(),
             root.walk()
@@ -210,7 +233,8 @@ mod tests {
         let root =
             from_json("// q1\n{\"read\": {\"names\": [\"a\", \"b\"], \"rows\": 7}}").unwrap();
         let read = &root.children[0].children[0];
-        assert_eq!((read.children.len(), &read.values[..]), (2, &[7][..]));
+        assert_eq!(read.children.len(), 2);
+        assert_eq!(read.values, [7]);
     }
 
     #[test]
@@ -221,10 +245,8 @@ mod tests {
         }
         .encode_to_vec();
         let root = from_protobuf(0, &bytes, 0).unwrap();
-        assert_eq!(
-            (root.values[0], root.children[0].children[0].name.as_str()),
-            (7, "orders")
-        );
+        assert_eq!(root.values[0], 7);
+        assert_eq!(root.children[0].children[0].name, "orders");
         assert!(from_protobuf(0, &bytes[..bytes.len() - 1], 0).is_none());
     }
 

@@ -5,43 +5,27 @@ use anyhow::{Result, ensure};
 use super::cluster::Cluster;
 use super::probe::{self, Probe};
 use super::worker::Job;
-use crate::harness::noise;
-use crate::harness::race::{Entrant, race};
-use crate::options::Options;
+use crate::harness::trial::{Effort, Trial, interleave};
+use crate::harness::{KIB, MIB, noise};
 use crate::report::{Bound, Cell, Report, Table, progress, size};
 
 const STAGES: u32 = 8;
 const COUNTED_RUNS: u32 = 20;
 
-pub fn run(options: &Options, report: &mut Report) -> Result<()> {
+/// What is measured before the trials take turns.
+struct FirstRuns {
+    first_micros: f64,
+    first_bytes: u64,
+    /// The mean of the runs after the first.
+    again_bytes: f64,
+}
+
+pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
     progress("prepared");
-    let (mut entrants, mut wire) = (Vec::new(), Vec::new());
-    for bytes in [8 << 10, 16 << 20] {
-        let (team, cluster) = Cluster::start(1, 16, Job::Touch)?;
-        let (coordinator, stage) = (cluster.coordinator.clone(), noise(bytes / STAGES as usize));
-        let prepared = Some(probe::plan(STAGES, &stage, 0)?);
-        let mut entrant = Entrant::new(
-            size(bytes),
-            team,
-            Probe {
-                cluster,
-                stages: STAGES,
-                stage,
-                prepared,
-            },
-        );
-        let first = entrant.once(&mut ())?.done.median();
-        let first_bytes = coordinator.stats().bytes_sent;
-        for _ in 0..COUNTED_RUNS {
-            entrant.once(&mut ())?;
-        }
-        let again_bytes =
-            (coordinator.stats().bytes_sent - first_bytes) as f64 / f64::from(COUNTED_RUNS);
-        ensure!(again_bytes > 0.0, "the coordinator counted no bytes");
-        wire.push((first, first_bytes, again_bytes));
-        entrants.push(entrant);
-    }
-    let results = race(&mut entrants, &mut (), options.budget(1000))?;
+    let (small_trial, small) = start(8 * KIB)?;
+    let (large_trial, large) = start(16 * MIB)?;
+    let mut trials = [small_trial, large_trial];
+    let results = interleave(&mut trials, &mut (), effort.budget(1000))?;
 
     let mut table = Table::new(
         "A prepared plan on 16 workers, until every outcome is in",
@@ -54,35 +38,53 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
             "p99 µs",
         ],
     );
-    for ((entrant, samples), &(first, first_bytes, again_bytes)) in
-        entrants.iter().zip(&results).zip(&wire)
-    {
-        let figures = [
-            first,
-            again_bytes,
-            samples.done.median(),
-            samples.done.p99(),
-        ]
-        .map(Cell::from);
-        table.row(
-            [entrant.name().into(), Cell::Count(first_bytes)]
-                .into_iter()
-                .chain(figures),
-        );
+    for ((trial, samples), runs) in trials.iter().zip(&results).zip([&small, &large]) {
+        table.row([
+            trial.name().into(),
+            Cell::Count(runs.first_bytes),
+            runs.first_micros.into(),
+            runs.again_bytes.into(),
+            samples.done.median().into(),
+            samples.done.p99().into(),
+        ]);
     }
+
     // Lengths are varints, so a few bytes may differ.
-    report.target(
-        "A prepared plan again, bytes sent: 16 MiB ÷ 8 KiB",
-        wire[1].2 / wire[0].2,
-        "×",
-        Bound::AtMost(1.05),
-    );
+    let measure = "A prepared plan again, bytes sent: 16 MiB ÷ 8 KiB";
+    let bytes = large.again_bytes / small.again_bytes;
+    report.ratio_target(measure, bytes, Bound::AtMost(1.05));
+
+    let measure = "A prepared plan again, time: 16 MiB ÷ 8 KiB";
     let time = results[1].done.median() / results[0].done.median();
-    report.target(
-        "A prepared plan again, time: 16 MiB ÷ 8 KiB",
-        time,
-        "×",
-        Bound::INDEPENDENT,
-    );
+    report.ratio_target(measure, time, Bound::INDEPENDENT);
     report.print(&table)
+}
+
+fn start(plan_bytes: usize) -> Result<(Trial<()>, FirstRuns)> {
+    let (testbed, cluster) = Cluster::start(1, 16, Job::Touch)?;
+    let coordinator = cluster.coordinator.clone();
+    let stage = noise(plan_bytes / STAGES as usize);
+    let probe = Probe {
+        cluster,
+        stages: STAGES,
+        prepared: Some(probe::plan(STAGES, &stage, 0)?),
+        stage,
+    };
+    let mut trial = Trial::new(size(plan_bytes), testbed, probe);
+
+    let first_micros = trial.once(&mut ())?.done.median();
+    let first_bytes = coordinator.stats().bytes_sent;
+
+    for _ in 0..COUNTED_RUNS {
+        trial.once(&mut ())?;
+    }
+    let later_bytes = coordinator.stats().bytes_sent - first_bytes;
+    ensure!(later_bytes > 0, "the coordinator counted no bytes");
+
+    let runs = FirstRuns {
+        first_micros,
+        first_bytes,
+        again_bytes: later_bytes as f64 / f64::from(COUNTED_RUNS),
+    };
+    Ok((trial, runs))
 }

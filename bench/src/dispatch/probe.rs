@@ -2,17 +2,18 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use plancast::{Plan, StageId};
 
-use super::cluster::{Cluster, total};
-use crate::harness::PATIENCE;
-use crate::harness::race::Sender;
+use super::cluster::{Cluster, verify};
+use crate::harness::trial::Sender;
 
 /// Stages that are copies of `stage`, with their number as the first word. Plans differ by `id`.
 pub fn plan(stages: u32, stage: &[u8], id: u64) -> Result<Plan> {
-    let (mut plan, mut stage) = (Plan::builder(), stage.to_vec());
+    let mut plan = Plan::builder();
     plan.common(&id.to_le_bytes())?;
+
+    let mut stage = stage.to_vec();
     for number in 0..u64::from(stages) {
         stage[..8].copy_from_slice(&number.to_le_bytes());
         plan.stage(&stage)?;
@@ -23,34 +24,27 @@ pub fn plan(stages: u32, stage: &[u8], id: u64) -> Result<Plan> {
 /// Gives the `workers` of every host a task, dealing the stages out in turn, and waits for them.
 pub fn execute(cluster: &Cluster, plan: &Plan, workers: Range<u32>, query: u32) -> Result<()> {
     let stages = plan.view().stage_count()? as u32;
+
     // No two sessions share a worker, so the first one can number the session.
     let mut round = cluster
         .round(workers.start, query)
         .params(&u64::from(query).to_le_bytes());
     for &host in &cluster.hosts {
         for stage in 0..stages {
-            round = round.place(
-                StageId(stage),
-                host,
-                workers
-                    .clone()
-                    .skip(stage as usize)
-                    .step_by(stages as usize),
-            );
+            let share = workers
+                .clone()
+                .skip(stage as usize)
+                .step_by(stages as usize);
+            round = round.place(StageId(stage), host, share);
         }
     }
-    let outcomes = cluster
-        .coordinator
-        .dispatch(plan, round, PATIENCE)?
-        .wait()?;
+
+    let outcomes = cluster.run(plan, round)?;
     let tasks = (cluster.hosts.len() * workers.len()) as u32;
-    ensure!(
-        total(&outcomes, tasks)? == sum(tasks, stages, query),
-        "the outcomes differ from what was sent"
-    );
-    Ok(())
+    verify(&outcomes, tasks, sum(tasks, stages, query))
 }
 
+/// What that many tasks return between them.
 fn sum(tasks: u32, stages: u32, query: u32) -> u64 {
     (0..tasks)
         .map(|task| u64::from(task % stages) + u64::from(query))
@@ -68,18 +62,15 @@ pub struct Probe {
 
 impl Sender<()> for Probe {
     fn prepare(&mut self, (): &mut (), round: u32) -> Result<u64> {
-        Ok(sum(
-            self.cluster.hosts.len() as u32 * self.cluster.workers,
-            self.stages,
-            round,
-        ))
+        let tasks = self.cluster.hosts.len() as u32 * self.cluster.workers;
+        Ok(sum(tasks, self.stages, round))
     }
 
     fn send(&mut self, (): &(), round: u32) -> Result<()> {
-        let plan = self
-            .prepared
-            .clone()
-            .map_or_else(|| plan(self.stages, &self.stage, round.into()), Ok)?;
+        let plan = match &self.prepared {
+            Some(prepared) => prepared.clone(),
+            None => plan(self.stages, &self.stage, round.into())?,
+        };
         execute(&self.cluster, &plan, 0..self.cluster.workers, round)
     }
 }

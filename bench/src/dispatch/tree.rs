@@ -87,6 +87,7 @@ impl Tree {
             "ps_supplycost",
             "n_name",
         ];
+
         let mut random = fastrand::Rng::with_seed(1);
         let mut node = |names: &[&str], children| {
             let kind = random.usize(..names.len());
@@ -102,14 +103,24 @@ impl Tree {
                 children,
             }
         };
-        let mut operator = |input: Option<Node>| {
-            let columns: Vec<_> = (0..14).map(|_| node(&COLUMNS, Vec::new())).collect();
-            Some(node(&OPERATORS, columns.into_iter().chain(input).collect()))
-        };
-        let stages = (0..STAGES).filter_map(|_| (0..20).fold(None, |input, _| operator(input)));
+
+        let mut stages = Vec::new();
+        for _ in 0..STAGES {
+            let mut input = None;
+            for _ in 0..20 {
+                let mut children = Vec::new();
+                for _ in 0..14 {
+                    children.push(node(&COLUMNS, Vec::new()));
+                }
+                children.extend(input);
+                input = Some(node(&OPERATORS, children));
+            }
+            stages.extend(input);
+        }
+
         Self {
             common: Common::default(),
-            stages: stages.collect(),
+            stages,
         }
     }
 }

@@ -1,14 +1,17 @@
 //! A pooled worker: it waits on its inbox, and does the same job for every task.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use plancast::{Deadline, Store, Task};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::cluster::Site;
+use super::exchange;
+use super::site::Site;
 use super::tree::{Common, Node};
-use super::{barrier, mailbox};
 use crate::harness::board::Board;
+use crate::harness::processes::Role;
 use crate::harness::{checksum, sys};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -21,8 +24,12 @@ pub enum Job {
     Typed,
     /// Decodes and walks its stage, and acknowledges.
     Opaque,
+    /// Sleeps for this long, and then answers.
+    Sleep(Duration),
+    /// Gives the time at which it ends a producer's task, or begins a consumer's.
     Barrier,
-    Mailbox,
+    /// Writes this many batches to a mailbox, or reads them.
+    Mailbox { batches: u64 },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -32,21 +39,25 @@ pub struct Worker {
     pub job: Job,
 }
 
-impl Worker {
-    pub fn play(self) -> Result<()> {
+impl Role for Worker {
+    fn run(self) -> Result<()> {
         if matches!(self.job, Job::Opaque) {
             sys::keep_heap();
         }
-        let board = Board::open(&self.site.place)?;
+
+        let board = Board::open(&self.site.paths)?;
         let mut inbox = Store::open(self.site.store())?.inbox(self.id)?;
         board.acknowledge(0);
+
         loop {
             let task = inbox.next(Deadline::NEVER)?;
             let result = self.work(&task, &board)?;
             task.succeed(&result.to_le_bytes())?;
         }
     }
+}
 
+impl Worker {
     fn work(&self, task: &Task, board: &Board) -> Result<u64> {
         let acknowledge = |sum| {
             board.acknowledge(sum);
@@ -56,7 +67,8 @@ impl Worker {
             Job::Touch => acknowledge(touch(task)?),
             Job::Answer => touch(task),
             Job::Typed => {
-                let (common, stage) = (task.view()?.get::<Common>()?, task.stage::<Node>()?);
+                let common = task.view()?.get::<Common>()?;
+                let stage = task.stage::<Node>()?;
                 acknowledge(stage.walk().wrapping_add(common.query.into()))
             }
             Job::Opaque => {
@@ -64,8 +76,12 @@ impl Worker {
                 let stage = Node::decode(task.payload()?.bytes())?;
                 acknowledge(stage.walk().wrapping_add(common.query))
             }
-            Job::Barrier => barrier::work(task, board),
-            Job::Mailbox => mailbox::work(task, &self.site.place),
+            Job::Sleep(time) => {
+                task.sleep(time)?;
+                touch(task)
+            }
+            Job::Barrier => exchange::time_barrier(task, board),
+            Job::Mailbox { batches } => exchange::move_batches(task, &self.site.paths, batches),
         }
     }
 }

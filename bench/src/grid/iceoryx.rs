@@ -9,7 +9,7 @@ use iceoryx2::port::subscriber::Subscriber;
 use iceoryx2::prelude::*;
 use iceoryx2::service::port_factory::{event, publish_subscribe};
 
-use crate::harness::scratch::Place;
+use crate::harness::scratch::Paths;
 
 pub type Output = Publisher<ipc::Service, [u8], ()>;
 pub type Input = Subscriber<ipc::Service, [u8], ()>;
@@ -20,17 +20,19 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn join(place: &Place, readers: u32) -> Result<Self> {
+    pub fn join(paths: &Paths, readers: u32) -> Result<Self> {
         set_log_level(LogLevel::Error);
+
         let mut config = Config::default();
         config
             .global
-            .set_root_path(&Path::new(place.path("").as_os_str().as_encoded_bytes())?);
-        config.global.prefix = FileName::new(place.prefixed("").as_bytes())?;
+            .set_root_path(&Path::new(paths.path("").as_os_str().as_encoded_bytes())?);
+        config.global.prefix = FileName::new(paths.prefixed("").as_bytes())?;
         // These scans are outside the timed path, and make starting 256 nodes quadratic.
         config.global.node.cleanup_dead_nodes_on_creation = false;
         config.global.node.cleanup_dead_nodes_on_destruction = false;
         config.global.service.cleanup_dead_nodes_on_open = false;
+
         let builder = NodeBuilder::new().config(&config);
         let node = builder
             .signal_handling_mode(SignalHandlingMode::Disabled)

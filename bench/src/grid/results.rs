@@ -6,11 +6,13 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{Contender, KIB, MIB, Reading};
-use crate::harness::race::Samples;
-use crate::options::{Options, name_of};
+use super::args::Args;
+use super::contenders::Contender;
+use super::work::Reading;
+use crate::harness::samples::Samples;
+use crate::harness::{KIB, MIB};
 use crate::report::chart::{self, Panel};
-use crate::report::{Bound, Cell, Format, Report, Table, size};
+use crate::report::{Bound, Cell, Format, Report, Table, name_of, size};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Shape {
@@ -33,42 +35,98 @@ pub struct Measured {
     pub warm: Samples,
 }
 
-pub fn publish(cells: &[Measured], options: &Options, report: &mut Report) -> Result<()> {
-    let grid = Grid(cells);
-    if report.format == Format::Json {
-        report.print_raw(
-            &cells
-                .iter()
-                .map(|cell| json(cell, options.quick))
-                .collect::<String>(),
-        )?;
-    } else {
-        for reading in [Reading::Share, Reading::All] {
-            grid.tables(reading)
-                .iter()
-                .try_for_each(|table| report.print(table))?;
-        }
-    }
-    // Readers of that output expect nothing but cells.
-    if !(options.quick && report.format == Format::Json) {
-        grid.judge(report);
-    }
-    options
-        .chart
-        .as_deref()
-        .map_or(Ok(()), |path| grid.chart(path))
+/// A bound on how many times as long one contender takes as another.
+struct Target {
+    contender: Contender,
+    base: Contender,
+    bound: Bound,
+    /// Which cells it is about, by readers and bytes. None with fewer than 16 readers is judged.
+    applies: fn(u32, usize) -> bool,
 }
 
-fn json(
-    Measured {
+const TARGETS: [Target; 8] = {
+    use Bound::{Above, AtLeast, AtMost};
+    use Contender::{Arena, Iceoryx2, Plancast, Tcp, Unix};
+
+    /// In the smallest cell, a socket is allowed to be as quick.
+    fn may_tie(readers: u32, bytes: usize) -> bool {
+        readers == 16 && bytes == 8 * KIB
+    }
+
+    [
+        Target::new(Plancast, Arena, AtMost(1.25), |_, _| true),
+        Target::new(Iceoryx2, Plancast, Above(1.0), |_, _| true),
+        Target::new(Iceoryx2, Plancast, AtLeast(1.8), |readers, bytes| {
+            readers == 64 && bytes <= MIB
+        }),
+        Target::new(Tcp, Plancast, AtLeast(40.0), |readers, bytes| {
+            readers == 64 && bytes == MIB
+        }),
+        Target::new(Unix, Plancast, Above(1.0), |readers, bytes| {
+            !may_tie(readers, bytes)
+        }),
+        Target::new(Plancast, Unix, AtMost(1.1), may_tie),
+        Target::new(Tcp, Plancast, Above(1.0), |readers, bytes| {
+            !may_tie(readers, bytes)
+        }),
+        Target::new(Plancast, Tcp, AtMost(1.1), may_tie),
+    ]
+};
+
+impl Target {
+    const fn new(
+        contender: Contender,
+        base: Contender,
+        bound: Bound,
+        applies: fn(u32, usize) -> bool,
+    ) -> Self {
+        Self {
+            contender,
+            base,
+            bound,
+            applies,
+        }
+    }
+}
+
+pub fn publish(cells: &[Measured], args: &Args, report: &mut Report) -> Result<()> {
+    let grid = Grid(cells);
+    if report.format == Format::Json {
+        for cell in cells {
+            report.print_raw(&json(cell, args.quick))?;
+        }
+    } else {
+        for reading in [Reading::Share, Reading::All] {
+            for table in grid.tables(reading) {
+                report.print(&table)?;
+            }
+        }
+    }
+
+    // Readers of that output expect nothing but cells.
+    if !(args.quick && report.format == Format::Json) {
+        for reading in [Reading::Share, Reading::All] {
+            for target in &TARGETS {
+                grid.judge(target, reading, report);
+            }
+        }
+    }
+
+    if let Some(path) = &args.chart {
+        grid.chart(path)?;
+    }
+    Ok(())
+}
+
+fn json(cell: &Measured, is_quick: bool) -> String {
+    let Measured {
         shape,
         contender,
         cold,
         warm,
-    }: &Measured,
-    is_quick: bool,
-) -> String {
+    } = cell;
     let rounded = |microseconds: f64| (microseconds * 10.0).round() / 10.0;
+
     let mut line = json!({
         "contender": name_of(contender),
         "readers": shape.readers,
@@ -76,6 +134,7 @@ fn json(
         "median_us": rounded(warm.done.median()),
         "p99_us": rounded(warm.done.p99()),
     });
+
     if !is_quick {
         line["reading"] = name_of(&shape.reading).into();
         line["cpu_us"] = rounded(warm.cpu()).into();
@@ -114,6 +173,7 @@ impl Grid<'_> {
             .into_iter()
             .chain(contenders.iter().map(name_of))
             .collect();
+
         let table = |title: &str, figure: &dyn Fn(&Measured) -> Option<Cell>| {
             let what = if reading == Reading::Share {
                 "own share"
@@ -132,6 +192,7 @@ impl Grid<'_> {
             }
             table
         };
+
         [
             table("median µs", &|cell| Some(cell.warm.done.median().into())),
             table("median, as a multiple of plancast's", &|cell| {
@@ -142,71 +203,51 @@ impl Grid<'_> {
             table("CPU µs per plan, all processes", &|cell| {
                 Some(cell.warm.cpu().into())
             }),
-            table("cold µs (the first plan in new processes)", &|cell| {
-                (cell.cold.done.len() > 0).then(|| cell.cold.done.median().into())
-            }),
+            table(
+                "cold µs (the first plan in new processes)",
+                &|cell| match cell.cold.done.len() {
+                    0 => None,
+                    _ => Some(cell.cold.done.median().into()),
+                },
+            ),
             table("warm samples", &|cell| {
                 Some(Cell::Count(cell.warm.done.len() as u64))
             }),
         ]
     }
 
-    fn judge(&self, report: &mut Report) {
-        use Bound::{Above, AtLeast, AtMost};
-        use Contender::{Arena, Iceoryx2, Plancast, Tcp, Unix};
-        for (reading, what) in [(Reading::Share, "Own share"), (Reading::All, "Everything")] {
-            let (shapes, _) = self.axes(reading);
-            let mut worst = |slower, faster, applies: &dyn Fn(u32, usize) -> bool, bound: Bound| {
-                let ratios: Vec<_> = shapes
-                    .iter()
-                    .filter(|shape| shape.readers >= 16 && applies(shape.readers, shape.bytes))
-                    .filter_map(|&shape| Some((self.ratio(shape, slower, faster)?, shape)))
-                    .collect();
-                let sign = if matches!(bound, AtMost(_)) {
-                    1.0
-                } else {
-                    -1.0
-                };
-                let worst = ratios
-                    .iter()
-                    .max_by(|a, b| (sign * a.0).total_cmp(&(sign * b.0)));
-                let Some(&(ratio, shape)) = worst else { return };
-                let met = ratios
-                    .iter()
-                    .filter(|(ratio, _)| bound.admits(*ratio))
-                    .count();
-                let cells = match ratios.len() {
-                    1 => format!("at {}", shape.name()),
-                    all => format!("worst at {}; {met} of {all} cells meet it", shape.name()),
-                };
-                let pair = format!("{} ÷ {}", name_of(&slower), name_of(&faster));
-                report.target(format!("{what}: {pair}, {cells}"), ratio, "×", bound);
-            };
-            worst(Plancast, Arena, &|_, _| true, AtMost(1.25));
-            worst(Iceoryx2, Plancast, &|_, _| true, Above(1.0));
-            worst(
-                Iceoryx2,
-                Plancast,
-                &|readers, bytes| readers == 64 && bytes <= MIB,
-                AtLeast(1.8),
-            );
-            worst(
-                Tcp,
-                Plancast,
-                &|readers, bytes| (readers, bytes) == (64, MIB),
-                AtLeast(40.0),
-            );
-            let may_tie = |readers, bytes| (readers, bytes) == (16, 8 * KIB);
-            for socket in [Unix, Tcp] {
-                worst(
-                    socket,
-                    Plancast,
-                    &|readers, bytes| !may_tie(readers, bytes),
-                    Above(1.0),
-                );
-                worst(Plancast, socket, &may_tie, AtMost(1.1));
-            }
-        }
+    /// Reports the worst of the cells that the target applies to, if any was measured.
+    fn judge(&self, target: &Target, reading: Reading, report: &mut Report) {
+        let (shapes, _) = self.axes(reading);
+        let mut ratios: Vec<_> = shapes
+            .into_iter()
+            .filter(|shape| shape.readers >= 16 && (target.applies)(shape.readers, shape.bytes))
+            .filter_map(|shape| Some((self.ratio(shape, target.contender, target.base)?, shape)))
+            .collect();
+
+        ratios.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let worst = match target.bound {
+            Bound::AtMost(_) | Bound::Below(_) => ratios.last(),
+            Bound::AtLeast(_) | Bound::Above(_) => ratios.first(),
+        };
+        let Some(&(ratio, shape)) = worst else {
+            return;
+        };
+
+        let met = ratios
+            .iter()
+            .filter(|(ratio, _)| target.bound.admits(*ratio))
+            .count();
+        let cells = match ratios.len() {
+            1 => format!("at {}", shape.name()),
+            all => format!("worst at {}; {met} of {all} cells meet it", shape.name()),
+        };
+        let what = match reading {
+            Reading::Share => "Own share",
+            Reading::All => "Everything",
+        };
+        let pair = format!("{} ÷ {}", name_of(&target.contender), name_of(&target.base));
+        report.ratio_target(format!("{what}: {pair}, {cells}"), ratio, target.bound);
     }
 
     /// Draws the reader count that is nearest to 64.
@@ -217,6 +258,7 @@ impl Grid<'_> {
             .map(|shape| shape.readers)
             .min_by_key(|n| n.abs_diff(64));
         let readers = readers.context("the chart needs --reading share")?;
+
         let panel = |&shape: &Shape| Panel {
             title: format!("{} plan", size(shape.bytes)),
             values: contenders
@@ -230,6 +272,7 @@ impl Grid<'_> {
             .take(3)
             .map(panel)
             .collect();
+
         let labels: Vec<_> = contenders
             .iter()
             .map(|contender| contender.label())
@@ -237,10 +280,8 @@ impl Grid<'_> {
         let title = format!(
             "Median µs until {readers} processes have each read their share (lower is better)"
         );
-        std::fs::write(
-            path,
-            chart::draw(&title, &labels, Contender::Plancast.label(), &panels),
-        )
-        .with_context(|| format!("write {}", path.display()))
+
+        let svg = chart::draw(&title, &labels, Contender::Plancast.label(), &panels);
+        std::fs::write(path, svg).with_context(|| format!("write {}", path.display()))
     }
 }

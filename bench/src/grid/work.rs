@@ -58,11 +58,13 @@ impl Work {
 
     /// Writes the round into every share, so that a stale one shows, and gives the readers' sum.
     pub fn stamp(&mut self, round: u32) -> u64 {
-        let (round, readers) = (u64::from(round), u64::from(self.readers));
+        let round = u64::from(round);
         for reader in 0..self.readers {
             let start = share(self.plan.len(), reader, self.readers).start;
             self.plan[start..][..8].copy_from_slice(&round.to_le_bytes());
         }
+
+        let readers = u64::from(self.readers);
         let whole = self.unstamped.wrapping_add(round * readers);
         match self.reading {
             Reading::Share => whole,
@@ -78,7 +80,9 @@ mod tests {
     #[test]
     fn uneven_shares_add_up_to_the_expected_sum_of_their_own_round_only() {
         let mut work = Work::new(25, 8192, Reading::Share);
-        let (earlier, expected) = (work.stamp(6), work.stamp(7));
+        let earlier = work.stamp(6);
+        let expected = work.stamp(7);
+
         let sums = (0..25).map(|reader| checksum(&work.plan[share(8192, reader, 25)]));
         assert_eq!(sums.fold(0, u64::wrapping_add), expected);
         assert_ne!(earlier, expected);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::scratch::Place;
+use super::scratch::Paths;
 use super::sys::{self, Page, SharedPage};
 
 pub struct Board(SharedPage);
@@ -16,8 +16,8 @@ pub struct Board(SharedPage);
 pub struct Countdown(u32);
 
 impl Board {
-    pub fn open(place: &Place) -> Result<Self> {
-        SharedPage::open(&place.path("board")).map(Self)
+    pub fn open(paths: &Paths) -> Result<Self> {
+        SharedPage::open(&paths.path("board")).map(Self)
     }
 
     /// Starts counting down from `readers`.
@@ -30,10 +30,8 @@ impl Board {
     /// Sleeps until all have acknowledged. Gives the sum of their checksums, and when the last did.
     pub fn wait(&self, countdown: Countdown) -> (u64, Duration) {
         self.completed.wait_for(countdown.0);
-        (
-            self.sum.load(SeqCst),
-            Duration::from_nanos(self.last_acknowledged_ns.load(SeqCst)),
-        )
+        let acknowledged = Duration::from_nanos(self.last_acknowledged_ns.load(SeqCst));
+        (self.sum.load(SeqCst), acknowledged)
     }
 
     pub fn acknowledge(&self, checksum: u64) {
@@ -45,16 +43,21 @@ impl Board {
         }
     }
 
-    /// A reader's life: it says that it is ready, then plays each round, which must acknowledge once.
-    /// Between its contender's turns it sleeps at the gate, so that polling disturbs no rival.
-    pub fn serve(&self, mut play: impl FnMut(u32) -> Result<()>) -> Result<()> {
+    /// A reader's life: it says that it is ready, then runs each round, which must acknowledge
+    /// once. Between its contender's turns it sleeps at the gate, so that its polling disturbs no
+    /// other contender.
+    pub fn serve(&self, mut run_round: impl FnMut(u32) -> Result<()>) -> Result<()> {
         self.acknowledge(0);
+
         let mut next = 1;
         loop {
             self.gate.wait_for(next);
             let last = self.gate.get();
             self.acknowledge(0);
-            (next..=last).try_for_each(&mut play)?;
+
+            for round in next..=last {
+                run_round(round)?;
+            }
             next = last + 1;
         }
     }

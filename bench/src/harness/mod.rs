@@ -1,13 +1,18 @@
 //! What every part shares: processes, their acknowledgement, the interleaving, and cleaning up.
 
 pub mod board;
-pub mod fleet;
-pub mod race;
+pub mod processes;
+pub mod samples;
 pub mod scratch;
 pub mod sockets;
 pub mod supervisor;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod trial;
+pub mod watchdog;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
 
 /// Reads every byte, at about the speed of memory. The length must be a multiple of 8.
 #[inline(never)] // So that every contender runs the same machine code.
@@ -27,4 +32,4 @@ pub fn noise(len: usize) -> Vec<u8> {
 }
 
 /// The deadline of plancast's calls. It is finite, as an engine's would be, so they pay for it.
-pub const PATIENCE: std::time::Duration = std::time::Duration::from_secs(600);
+pub const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(600);

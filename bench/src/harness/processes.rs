@@ -1,5 +1,6 @@
 //! Child processes, and what the kernel says about them.
 
+use std::any::type_name;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -9,49 +10,63 @@ use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
 use nix::time::ClockId;
 use nix::unistd::{Pid, getpid, getppid};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::supervisor::heartbeat;
-use crate::Role;
+use super::watchdog::heartbeat;
 
 /// Still this build if the file is replaced during a run.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
-const ROLE: &str = "PLANCAST_BENCH_ROLE";
+const ASSIGNMENT_VARIABLE: &str = "PLANCAST_BENCH_ROLE";
+
+/// What a child process is started to do. `main` must list it as a [`KnownRole`].
+pub trait Role: Serialize + DeserializeOwned {
+    fn run(self) -> Result<()>;
+}
+
+/// A [`Role`], in a form that a child can look up by name.
+pub struct KnownRole {
+    name: &'static str,
+    run: fn(Value) -> Result<()>,
+}
+
+impl KnownRole {
+    pub fn of<R: Role>() -> Self {
+        Self {
+            name: type_name::<R>(),
+            run: |fields| serde_json::from_value::<R>(fields)?.run(),
+        }
+    }
+}
+
+/// What a child finds in its environment.
+#[derive(Serialize, Deserialize)]
+struct Assignment {
+    parent: i32,
+    role: String,
+    fields: Value,
+}
 
 /// Processes that are killed when this is dropped. Each is a fresh `exec`, and inherits no mapping.
 #[derive(Default)]
-pub struct Fleet(Vec<Child>);
+pub struct Processes(Vec<Child>);
 
-impl Fleet {
-    pub fn spawn(&mut self, role: Role) -> Result<()> {
-        self.start(role, Stdio::null()).map(drop)
+impl Processes {
+    pub fn spawn(&mut self, role: impl Role) -> Result<()> {
+        self.0.push(start(role, Stdio::null())?);
+        Ok(())
     }
 
     /// Starts a process and waits for its [`answer`].
-    pub fn ask<T: DeserializeOwned>(&mut self, role: Role) -> Result<T> {
-        let pipe = self
-            .start(role, Stdio::piped())?
-            .stdout
-            .take()
-            .context("no pipe")?;
-        let line = BufReader::new(pipe)
-            .lines()
-            .next()
-            .context("a child process gave no answer")?;
-        Ok(serde_json::from_str(&line?)?)
-    }
+    pub fn ask<T: DeserializeOwned>(&mut self, role: impl Role) -> Result<T> {
+        let mut child = start(role, Stdio::piped())?;
+        let pipe = child.stdout.take().expect("it was piped");
+        self.0.push(child);
 
-    fn start(&mut self, role: Role, output: Stdio) -> Result<&mut Child> {
-        heartbeat();
-        let child = Command::new(THIS_PROGRAM)
-            .env(ROLE, serde_json::to_string(&(getpid().as_raw(), role))?)
-            .stdin(Stdio::null())
-            .stdout(output)
-            .spawn();
-        self.0
-            .push(child.context("start a process; is `ulimit -u` at least 4096?")?);
-        self.0.last_mut().context("no child")
+        let line = BufReader::new(pipe).lines().next();
+        let line = line.context("a child process gave no answer")??;
+        Ok(serde_json::from_str(&line)?)
     }
 
     /// In the order that they were started.
@@ -65,43 +80,61 @@ impl Fleet {
     }
 }
 
-impl Drop for Fleet {
+impl Drop for Processes {
     fn drop(&mut self) {
         // Workers before their writers, whose death they would report.
-        self.0.iter_mut().rev().for_each(|child| drop(child.kill()));
-        self.0.iter_mut().for_each(|child| drop(child.wait()));
+        for child in self.0.iter_mut().rev() {
+            let _ = child.kill();
+        }
+        for child in &mut self.0 {
+            let _ = child.wait();
+        }
     }
 }
 
-pub fn cpu(pid: Pid) -> Result<Duration> {
-    Ok(ClockId::pid_cpu_clock_id(pid)?.now()?.into())
-}
-
-/// The number after `field:` in a file under `/proc`. Kilobytes are turned into bytes.
-pub fn proc_number(file: &str, field: &str) -> Result<u64> {
-    let text = std::fs::read_to_string(format!("/proc/{file}"))?;
-    let value = text
-        .lines()
-        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-    let value = value
-        .with_context(|| format!("/proc/{file} has no {field}"))?
-        .trim();
-    Ok(match value.strip_suffix(" kB") {
-        Some(kilobytes) => kilobytes.parse::<u64>()? << 10,
-        None => value.parse()?,
-    })
-}
-
-/// What this process was started to do, if it belongs to a fleet.
-pub fn assigned_role() -> Option<Result<Role>> {
-    let accept = |text: String| {
-        let (parent, role) = serde_json::from_str(&text)?;
-        die_with(parent)?;
-        Ok(role)
+fn start<R: Role>(role: R, output: Stdio) -> Result<Child> {
+    heartbeat();
+    let assignment = Assignment {
+        parent: getpid().as_raw(),
+        role: type_name::<R>().into(),
+        fields: serde_json::to_value(role)?,
     };
-    std::env::var(ROLE).ok().map(accept)
+
+    Command::new(THIS_PROGRAM)
+        .env(ASSIGNMENT_VARIABLE, serde_json::to_string(&assignment)?)
+        .stdin(Stdio::null())
+        .stdout(output)
+        .spawn()
+        .context("start a process; is `ulimit -u` at least 4096?")
 }
 
+/// In a child process, runs its role and exits.
+pub fn run_if_child(roles: &[KnownRole]) {
+    let Ok(assignment) = std::env::var(ASSIGNMENT_VARIABLE) else {
+        return;
+    };
+
+    if let Err(error) = run_assignment(&assignment, roles) {
+        eprintln!("bench: in a child process: {error:#}");
+        // The parent would otherwise wait for an acknowledgement.
+        let _ = kill(getppid(), Signal::SIGUSR1);
+        std::process::exit(1);
+    }
+    std::process::exit(0);
+}
+
+fn run_assignment(assignment: &str, roles: &[KnownRole]) -> Result<()> {
+    let assignment: Assignment = serde_json::from_str(assignment)?;
+    die_with(assignment.parent)?;
+
+    let role = roles
+        .iter()
+        .find(|role| role.name == assignment.role)
+        .with_context(|| format!("`main` does not list {}", assignment.role))?;
+    (role.run)(assignment.fields)
+}
+
+/// A child's reply to [`Processes::ask`].
 pub fn answer(value: &impl Serialize) -> Result<()> {
     println!("{}", serde_json::to_string(value)?);
     Ok(())
@@ -109,16 +142,36 @@ pub fn answer(value: &impl Serialize) -> Result<()> {
 
 pub fn die_with(parent: i32) -> Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
+
+    // It may have died before that call.
     if getppid().as_raw() != parent {
         std::process::exit(1);
     }
+
     // `perf` and `top` would show "exe".
     Ok(prctl::set_name(c"plancast-bench")?)
 }
 
-/// Ends the run from a child, since the runner would otherwise wait for an acknowledgement.
-pub fn abort_run(error: &anyhow::Error) -> ! {
-    eprintln!("bench: in a child process: {error:#}");
-    let _ = kill(getppid(), Signal::SIGUSR1);
-    std::process::exit(1)
+pub fn cpu(pid: Pid) -> Result<Duration> {
+    Ok(ClockId::pid_cpu_clock_id(pid)?.now()?.into())
+}
+
+/// A number from a process's `status` file, such as `VmRSS` in bytes.
+pub fn status(pid: Pid, field: &str) -> Result<u64> {
+    proc_number(&format!("{pid}/status"), field)
+}
+
+/// The number after `field:` in a file under `/proc`. Kilobytes are turned into bytes.
+pub fn proc_number(file: &str, field: &str) -> Result<u64> {
+    let text = std::fs::read_to_string(format!("/proc/{file}"))?;
+    let value = text
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+        .with_context(|| format!("/proc/{file} has no {field}"))?
+        .trim();
+
+    match value.strip_suffix(" kB") {
+        Some(kilobytes) => Ok(kilobytes.parse::<u64>()? << 10),
+        None => Ok(value.parse()?),
+    }
 }

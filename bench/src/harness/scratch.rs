@@ -14,9 +14,9 @@ const MEMORY: &str = "/dev/shm";
 
 /// One experiment's directory in memory, and the prefix of its other names.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Place(String);
+pub struct Paths(String);
 
-impl Place {
+impl Paths {
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         Path::new(MEMORY).join(&self.0).join(name)
     }
@@ -31,27 +31,28 @@ impl Place {
     }
 }
 
-/// Owns a [`Place`].
-pub struct Scratch(Place);
+/// Owns [`Paths`], and removes their files when it is dropped.
+pub struct Scratch(Paths);
 
 impl Scratch {
     pub fn new() -> Result<Self> {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let number = NEXT.fetch_add(1, Ordering::Relaxed); // Only has to be unique.
-        let place = Place(format!("{}{number}-", prefix(getppid())));
-        let directory = place.path("");
+        let paths = Paths(format!("{}{number}-", prefix(getppid())));
+
+        let directory = paths.path("");
         DirBuilder::new()
             .mode(0o700)
             .create(&directory)
             .with_context(|| format!("create {}", directory.display()))?;
-        Ok(Self(place))
+        Ok(Self(paths))
     }
 }
 
 impl Deref for Scratch {
-    type Target = Place;
+    type Target = Paths;
 
-    fn deref(&self) -> &Place {
+    fn deref(&self) -> &Paths {
         &self.0
     }
 }
@@ -67,18 +68,22 @@ pub fn prefix(supervisor: Pid) -> String {
 }
 
 pub fn sweep(prefix: &str) {
-    let directories = [MEMORY.into(), std::env::temp_dir()];
-    for entry in directories
-        .iter()
-        .flat_map(fs::read_dir)
-        .flatten()
-        .flatten()
-    {
-        if entry.file_name().to_string_lossy().starts_with(prefix) {
-            let path = entry.path();
-            if let Err(error) = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)) {
-                eprintln!("bench: cannot remove {}: {error}", path.display());
+    for directory in [MEMORY.into(), std::env::temp_dir()] {
+        for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(prefix) {
+                remove(&entry.path());
             }
         }
+    }
+}
+
+fn remove(path: &Path) {
+    let removed = if path.is_dir() {
+        fs::remove_dir_all(path)
+    } else {
+        fs::remove_file(path)
+    };
+    if let Err(error) = removed {
+        eprintln!("bench: cannot remove {}: {error}", path.display());
     }
 }

@@ -26,6 +26,13 @@ fn without_delay(stream: TcpStream) -> Result<TcpStream> {
     Ok(stream)
 }
 
+/// What one socket has yet to take.
+struct Unsent<'a, S> {
+    socket: &'a S,
+    bytes: &'a [u8],
+    is_writable: bool,
+}
+
 /// Writes each non-blocking socket its message. A full one holds up no other.
 pub fn scatter<'a, S: AsFd>(sockets: &[S], message: impl Fn(usize) -> &'a [u8]) -> Result<()>
 where
@@ -34,34 +41,42 @@ where
     let mut unsent: Vec<_> = sockets
         .iter()
         .enumerate()
-        .map(|(i, s)| (s, message(i), true))
+        .map(|(index, socket)| Unsent {
+            socket,
+            bytes: message(index),
+            is_writable: true,
+        })
         .collect();
+
     loop {
-        for (socket, rest, _) in unsent.iter_mut().filter(|(.., writable)| *writable) {
-            match socket.write(rest) {
-                Ok(written) => *rest = &rest[written..],
+        for each in unsent.iter_mut().filter(|each| each.is_writable) {
+            match each.socket.write(each.bytes) {
+                Ok(written) => each.bytes = &each.bytes[written..],
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(error) => return Err(error.into()),
             }
         }
-        unsent.retain(|(_, rest, _)| !rest.is_empty());
+
+        unsent.retain(|each| !each.bytes.is_empty());
         if unsent.is_empty() {
             return Ok(());
         }
+
         let mut waits: Vec<_> = unsent
             .iter()
-            .map(|&(s, ..)| PollFd::new(s.as_fd(), PollFlags::POLLOUT))
+            .map(|&Unsent { socket, .. }| PollFd::new(socket.as_fd(), PollFlags::POLLOUT))
             .collect();
         poll(&mut waits, PollTimeout::NONE)?;
-        for ((.., writable), wait) in unsent.iter_mut().zip(waits) {
-            *writable = wait.any() != Some(false);
+        for (each, wait) in unsent.iter_mut().zip(waits) {
+            each.is_writable = wait.any() != Some(false);
         }
     }
 }
 
 /// Waits for eight bytes, on a blocking or a non-blocking socket.
 pub fn read_word(mut stream: &TcpStream) -> Result<u64> {
-    let (mut word, mut filled) = ([0; 8], 0);
+    let mut word = [0; 8];
+    let mut filled = 0;
     while filled < word.len() {
         match stream.read(&mut word[filled..]) {
             Ok(0) => bail!("a connection was closed"),

@@ -98,12 +98,8 @@ pub struct SharedPage(MmapRaw);
 impl SharedPage {
     pub fn open(path: &Path) -> Result<Self> {
         let len = size_of::<Page>();
-        Ok(Self(
-            MmapOptions::new()
-                .len(len)
-                .populate()
-                .map_raw(&reserve(path, len)?)?,
-        ))
+        let file = reserve(path, len)?;
+        Ok(Self(MmapOptions::new().len(len).populate().map_raw(&file)?))
     }
 }
 
@@ -122,8 +118,9 @@ fn reserve(path: &Path, len: usize) -> Result<File> {
         .write(true)
         .create(true)
         .truncate(false)
-        .open(path);
-    let file = file.with_context(|| format!("open {}", path.display()))?;
+        .open(path)
+        .with_context(|| format!("open {}", path.display()))?;
+
     nix::fcntl::posix_fallocate(&file, 0, len as i64)
         .with_context(|| format!("reserve {len} bytes for {}", path.display()))?;
     Ok(file)
@@ -140,12 +137,16 @@ impl Arena {
     pub fn open(path: &Path, len: usize) -> Result<Self> {
         const HUGE_PAGE: usize = 2 << 20;
         const MADV_COLLAPSE: i32 = 25;
+
         let whole = len.next_multiple_of(HUGE_PAGE);
         let file = reserve(path, whole)?;
+
+        // A larger range of addresses is taken first, so that the start can be aligned.
         let reservation = MmapOptions::new().len(whole + HUGE_PAGE).map_raw(&file)?;
         let start = reservation
             .as_mut_ptr()
             .map_addr(|at| at.next_multiple_of(HUGE_PAGE));
+
         let access = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_POPULATE;
         // SAFETY: it replaces a part of the reservation, which nothing refers to. The advice keeps
@@ -155,6 +156,7 @@ impl Arena {
             ensure!(mapped != libc::MAP_FAILED, "map {}", path.display());
             libc::madvise(mapped, whole, MADV_COLLAPSE);
         }
+
         Ok(Self {
             _reservation: reservation,
             start,

@@ -3,20 +3,36 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::getpid;
+use nix::unistd::{Pid, getpid};
 
 use super::board::Board;
-use super::fleet::{self, Fleet};
+use super::processes::{self, Processes, Role};
+use super::samples::Samples;
 use super::scratch::Scratch;
-use super::supervisor::heartbeat;
 use super::sys::now;
-use crate::Role;
+use super::watchdog::heartbeat;
 
 /// Long enough for the last reader of a round to fall asleep again.
 pub const PAUSE: Duration = Duration::from_micros(150);
 const TURN: Duration = Duration::from_millis(15);
 const MOST_ROUNDS_IN_A_TURN: u32 = 25;
 const FEWEST_SAMPLES: usize = 3;
+
+/// The factor of `--effort`.
+#[derive(Clone, Copy)]
+pub struct Effort(pub f64);
+
+impl Effort {
+    /// A time to spend sampling.
+    pub fn budget(self, milliseconds: u64) -> Duration {
+        Duration::from_millis(milliseconds).mul_f64(self.0)
+    }
+
+    /// A number of repetitions, which is at least one.
+    pub fn times(self, count: u32) -> u32 {
+        (f64::from(count) * self.0).ceil() as u32
+    }
+}
 
 /// The sending side of a contender, for work of type `W`.
 pub trait Sender<W> {
@@ -41,9 +57,9 @@ pub trait Sender<W> {
 }
 
 /// A contender's processes, and what they share.
-pub struct Team {
+pub struct Testbed {
     // Declared first: the processes die before their files go.
-    pub fleet: Fleet,
+    pub processes: Processes,
     pub board: Board,
     pub scratch: Scratch,
     /// How many acknowledge each round.
@@ -52,12 +68,12 @@ pub struct Team {
     pub gated: bool,
 }
 
-impl Team {
+impl Testbed {
     pub fn new(readers: u32) -> Result<Self> {
         let scratch = Scratch::new()?;
         let board = Board::open(&scratch)?;
         Ok(Self {
-            fleet: Fleet::default(),
+            processes: Processes::default(),
             board,
             scratch,
             readers,
@@ -65,96 +81,61 @@ impl Team {
         })
     }
 
-    /// Starts the readers, calling `connect` after each, and waits until all are ready.
-    pub fn recruit<T>(
+    /// Starts the readers, and waits until all are ready.
+    pub fn start_readers<R: Role>(&mut self, role: impl Fn(u32) -> R) -> Result<()> {
+        self.connect_readers(role, || Ok(()))?;
+        Ok(())
+    }
+
+    /// The same, but calls `accept` after each start, so the connections are in the readers' order.
+    pub fn connect_readers<R: Role, T>(
         &mut self,
-        role: impl Fn(u32) -> Role,
-        mut connect: impl FnMut() -> Result<T>,
+        role: impl Fn(u32) -> R,
+        accept: impl Fn() -> Result<T>,
     ) -> Result<Vec<T>> {
         let ready = self.board.expect(self.readers);
-        let start = |index| self.fleet.spawn(role(index)).and_then(|()| connect());
-        let connections = (0..self.readers).map(start).collect::<Result<_>>()?;
+
+        let mut connections = Vec::new();
+        for index in 0..self.readers {
+            self.processes.spawn(role(index))?;
+            connections.push(accept()?);
+        }
+
         self.board.wait(ready);
         Ok(connections)
     }
 
+    /// The process that was started first, which in a cluster is the first host's writer.
+    pub fn first_pid(&self) -> Pid {
+        self.processes.pids().next().expect("one has been started")
+    }
+
     /// Of the readers and of this process.
     fn cpu(&self) -> Result<Duration> {
-        Ok(self.fleet.cpu()? + fleet::cpu(getpid())?)
+        Ok(self.processes.cpu()? + processes::cpu(getpid())?)
     }
 }
 
-/// Times, in microseconds.
-#[derive(Clone, Default)]
-pub struct Series(Vec<f64>);
-
-impl Series {
-    pub fn push(&mut self, time: Duration) {
-        self.0.push(time.as_secs_f64() * 1e6);
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn median(&self) -> f64 {
-        self.quantile(0.5)
-    }
-
-    pub fn p99(&self) -> f64 {
-        self.quantile(0.99)
-    }
-
-    /// By nearest rank.
-    fn quantile(&self, share: f64) -> f64 {
-        let mut sorted = self.0.clone();
-        sorted.sort_by(f64::total_cmp);
-        let rank = (share * sorted.len() as f64).ceil() as usize;
-        sorted
-            .get(rank.saturating_sub(1))
-            .copied()
-            .unwrap_or(f64::NAN)
-    }
-}
-
-#[derive(Clone, Default)]
-pub struct Samples {
-    /// From the start of a round until the last reader has acknowledged.
-    pub ready: Series,
-    /// Until the sender has heard so too, and has finished.
-    pub done: Series,
-    cpu: Duration,
-}
-
-impl Samples {
-    /// The mean per round, in microseconds, over every process.
-    pub fn cpu(&self) -> f64 {
-        self.cpu.as_secs_f64() * 1e6 / self.done.len() as f64
-    }
-
-    pub fn absorb(&mut self, other: Self) {
-        self.ready.0.extend(other.ready.0);
-        self.done.0.extend(other.done.0);
-        self.cpu += other.cpu;
-    }
-}
-
-pub struct Entrant<W> {
+/// A contender that is ready to be timed.
+pub struct Trial<W> {
     name: String,
     // Declared before the sender, so that no reader sees its connection close.
-    pub team: Team,
+    pub testbed: Testbed,
     sender: Box<dyn Sender<W>>,
     round: u32,
     last_round_took: Duration,
 }
 
-impl<W> Entrant<W> {
-    pub fn new(name: impl Into<String>, team: Team, sender: impl Sender<W> + 'static) -> Self {
-        let (name, sender) = (name.into(), Box::new(sender));
+impl<W> Trial<W> {
+    pub fn new(
+        name: impl Into<String>,
+        testbed: Testbed,
+        sender: impl Sender<W> + 'static,
+    ) -> Self {
         Self {
-            name,
-            team,
-            sender,
+            name: name.into(),
+            testbed,
+            sender: Box::new(sender),
             round: 0,
             last_round_took: Duration::MAX,
         }
@@ -171,25 +152,24 @@ impl<W> Entrant<W> {
 
     fn turn(&mut self, work: &mut W, warm_ups: u32, rounds: u32) -> Result<Samples> {
         heartbeat();
-        if self.team.gated {
-            let through = self.team.board.expect(self.team.readers);
-            self.team
-                .board
-                .gate
-                .set_and_wake(self.round + warm_ups + rounds);
-            self.team.board.wait(through);
+        if self.testbed.gated {
+            let board = &self.testbed.board;
+            let through = board.expect(self.testbed.readers);
+            board.gate.set_and_wake(self.round + warm_ups + rounds);
+            board.wait(through);
         }
-        self.play(work, warm_ups)?;
+        self.run_rounds(work, warm_ups)?;
+
         // Reading the clocks of hundreds of processes takes time, which is charged to nobody.
-        let before = self.team.cpu()?;
-        let mut samples = self.play(work, rounds)?;
-        let own = fleet::cpu(getpid())?;
-        samples.cpu = own + self.team.fleet.cpu()? - before;
+        let before = self.testbed.cpu()?;
+        let mut samples = self.run_rounds(work, rounds)?;
+        let own = processes::cpu(getpid())?;
+        samples.cpu = own + self.testbed.processes.cpu()? - before;
         Ok(samples)
     }
 
-    /// Plays rounds, with a pause before each and after the last.
-    fn play(&mut self, work: &mut W, rounds: u32) -> Result<Samples> {
+    /// Runs rounds, with a pause before each and after the last.
+    fn run_rounds(&mut self, work: &mut W, rounds: u32) -> Result<Samples> {
         let mut samples = Samples::default();
         for _ in 0..rounds {
             self.round += 1;
@@ -203,61 +183,57 @@ impl<W> Entrant<W> {
     fn time_round(&mut self, work: &mut W, samples: &mut Samples) -> Result<()> {
         let expected = self.sender.prepare(work, self.round)?;
         std::thread::sleep(self.sender.pause());
-        let countdown = self.team.board.expect(self.team.readers);
+        let countdown = self.testbed.board.expect(self.testbed.readers);
+
         let start = now();
         self.sender.send(work, self.round)?;
-        let (sum, acknowledged) = self.team.board.wait(countdown);
+        let (sum, acknowledged) = self.testbed.board.wait(countdown);
         self.sender.finish()?;
         self.last_round_took = now() - start;
+
         ensure!(
             sum == expected,
             "the readers' checksums come to {sum:#x}, not {expected:#x}"
         );
+
+        let ready = self.sender.lap().unwrap_or(acknowledged - start);
+        samples.ready.push(ready);
         samples.done.push(self.last_round_took);
-        samples
-            .ready
-            .push(self.sender.lap().unwrap_or(acknowledged - start));
         Ok(())
     }
 }
 
-/// Gives each entrant about `budget` of warm rounds, in short turns of shuffled order.
-pub fn race<W>(
-    entrants: &mut [Entrant<W>],
+/// Gives each trial about `budget` of warm rounds, in short turns of shuffled order.
+pub fn interleave<W>(
+    trials: &mut [Trial<W>],
     work: &mut W,
     budget: Duration,
 ) -> Result<Vec<Samples>> {
-    let mut results = vec![(Samples::default(), Duration::ZERO); entrants.len()];
-    let mut order: Vec<_> = (0..entrants.len()).collect();
-    let mut random = fastrand::Rng::with_seed(1);
-    for entrant in entrants.iter_mut().filter(|entrant| entrant.round == 0) {
-        entrant.once(work)?;
+    // A first round tells how many fit in a turn.
+    for trial in trials.iter_mut().filter(|trial| trial.round == 0) {
+        trial.once(work)?;
     }
+
+    let mut samples = vec![Samples::default(); trials.len()];
+    let mut spent = vec![Duration::ZERO; trials.len()];
+    let mut order: Vec<_> = (0..trials.len()).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+
     while !order.is_empty() {
         random.shuffle(&mut order);
         for &index in &order {
-            let (entrant, (samples, spent)) = (&mut entrants[index], &mut results[index]);
-            let fit = TURN.div_duration_f64(entrant.last_round_took + PAUSE) as u32;
+            let trial = &mut trials[index];
+            let fit = TURN.div_duration_f64(trial.last_round_took + PAUSE) as u32;
+            let rounds = fit.clamp(1, MOST_ROUNDS_IN_A_TURN);
             // One untimed round refills the caches, unless a round is too long for that to matter.
-            let (warm_ups, rounds) = (fit.min(1), fit.clamp(1, MOST_ROUNDS_IN_A_TURN));
+            let warm_ups = fit.min(1);
+
             let start = Instant::now();
-            samples.absorb(entrant.turn(work, warm_ups, rounds)?);
-            // Charging quick entrants for a whole turn keeps them in the race as long as the rest.
-            *spent += start.elapsed().max(TURN);
+            samples[index].absorb(trial.turn(work, warm_ups, rounds)?);
+            // Charging quick trials for a whole turn keeps them going for as long as the rest.
+            spent[index] += start.elapsed().max(TURN);
         }
-        order.retain(|&i| results[i].1 < budget || results[i].0.done.len() < FEWEST_SAMPLES);
+        order.retain(|&index| spent[index] < budget || samples[index].done.len() < FEWEST_SAMPLES);
     }
-    Ok(results.into_iter().map(|(samples, _)| samples).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn quantiles_are_by_nearest_rank() {
-        let series = Series((1..=200).rev().map(f64::from).collect());
-        assert_eq!((series.median(), series.p99()), (100.0, 198.0));
-        assert_eq!(Series(vec![3.0, 1.0, 2.0]).p99(), 3.0);
-    }
+    Ok(samples)
 }

@@ -1,6 +1,6 @@
 //! The README's chart: panels of horizontal bars, each on a linear scale from zero.
 
-use super::Cell;
+use super::table::Cell;
 
 const LABELS_WIDTH: usize = 200;
 const PANEL_WIDTH: usize = 220;
@@ -22,6 +22,7 @@ pub fn draw(title: &str, labels: &[&str], highlight: &str, panels: &[Panel]) -> 
         format!(r#"<text x="{x:.0}" y="{y}"{style}>{text}</text>"#)
     };
     let bold = r#" font-weight="bold""#;
+
     let mut parts = vec![
         format!(
             r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" role="img" font-family="sans-serif" font-size="13" fill="#222">"##
@@ -30,6 +31,7 @@ pub fn draw(title: &str, labels: &[&str], highlight: &str, panels: &[Panel]) -> 
         r##"<rect width="100%" height="100%" fill="#fff"/>"##.into(),
         text(12.0, 24, bold, title),
     ];
+
     for (row, &label) in labels.iter().enumerate() {
         let (style, colour) = if label == highlight {
             (bold, "#0b6bcb")
@@ -38,11 +40,13 @@ pub fn draw(title: &str, labels: &[&str], highlight: &str, panels: &[Panel]) -> 
         };
         let y = TOP + ROW_HEIGHT * row;
         parts.push(text(12.0, y + 13, style, label));
+
         for (column, panel) in panels.iter().enumerate() {
             let x = (LABELS_WIDTH + PANEL_WIDTH * column) as f64;
             if row == 0 {
                 parts.push(text(x, TOP - 12, bold, &panel.title));
             }
+
             let Some(value) = panel.values[row] else {
                 continue;
             };

@@ -7,17 +7,11 @@ use std::fmt::Display;
 use std::io::{IsTerminal, Write, stderr, stdout};
 
 use anyhow::Result;
-pub use table::{Cell, Table};
+use clap::ValueEnum;
+pub use table::{Cell, Format, Table};
 
-use crate::harness::fleet::proc_number;
-use crate::harness::supervisor::heartbeat;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Format {
-    Text,
-    Markdown,
-    Json,
-}
+use crate::harness::processes::proc_number;
+use crate::harness::watchdog::heartbeat;
 
 /// What a figure has to be.
 #[derive(Clone, Copy)]
@@ -63,6 +57,7 @@ impl Report {
     }
 
     pub fn print_raw(&self, text: &str) -> Result<()> {
+        // This wipes the line of progress.
         if stderr().is_terminal() {
             eprint!("\r\x1b[K");
         }
@@ -83,17 +78,22 @@ impl Report {
             Bound::Below(limit) => ("under", limit),
             Bound::Above(limit) => ("over", limit),
         };
+        let result = if bound.admits(figure) {
+            "met"
+        } else {
+            "MISSED"
+        };
+
         self.targets.row([
             Cell::Text(measure.into()),
             Cell::Number(figure, unit),
             format!("{relation} {}{unit}", (limit * 100.0).round() / 100.0).into(),
-            if bound.admits(figure) {
-                "met"
-            } else {
-                "MISSED"
-            }
-            .into(),
+            result.into(),
         ]);
+    }
+
+    pub fn ratio_target(&mut self, measure: impl Into<String>, ratio: f64, bound: Bound) {
+        self.target(measure, ratio, "×", bound);
     }
 
     pub fn finish(&self) -> Result<()> {
@@ -108,6 +108,12 @@ pub fn progress(what: impl Display) {
     } else {
         eprintln!("{what} ...");
     }
+}
+
+/// The name by which the command line knows a value.
+pub fn name_of(value: &impl ValueEnum) -> String {
+    let value = value.to_possible_value().expect("no value is hidden");
+    value.get_name().to_owned()
 }
 
 /// A size in the largest binary unit that divides it.
@@ -129,6 +135,7 @@ fn machine() -> Result<String> {
     let model = processors
         .lines()
         .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+
     Ok(format!(
         "{}, {} cores, {:.0} GiB, Linux {}. Load average at the start: {}.",
         model.map_or(std::env::consts::ARCH, |(_, model)| model),

@@ -4,7 +4,12 @@ use std::iter::once;
 
 use serde_json::{Map, Value};
 
-use super::Format;
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Text,
+    Markdown,
+    Json,
+}
 
 pub enum Cell {
     Text(String),
@@ -23,6 +28,7 @@ impl Cell {
         match *self {
             Self::Text(ref text) => text.replace(char::is_control, " "),
             Self::Number(number, unit) => match number.abs() {
+                100.0.. if number < 0.0 => format!("{number:.0}{unit}"),
                 100.0.. => format!("{}{unit}", grouped(number.round() as u64)),
                 10.0.. => format!("{number:.1}{unit}"),
                 _ => format!("{number:.2}{unit}"),
@@ -112,56 +118,64 @@ impl Table {
 
     fn text(&self) -> String {
         let lines = self.lines();
-        let pad = |(column, text): (usize, &String)| {
-            let width = lines
-                .iter()
-                .map(|line| line[column].chars().count())
-                .max()
-                .unwrap_or(0);
-            if self.is_text(column) {
-                format!("  {text:<width$}")
-            } else {
-                format!("  {text:>width$}")
+        let mut widths = vec![0; self.columns.len()];
+        for line in &lines {
+            for (width, cell) in widths.iter_mut().zip(line) {
+                *width = cell.chars().count().max(*width);
             }
-        };
-        let line = |line: &Vec<String>| {
-            line.iter()
-                .enumerate()
-                .map(pad)
-                .collect::<String>()
-                .trim_end()
-                .to_owned()
-                + "\n"
-        };
-        format!(
-            "{}\n{}\n",
-            self.title,
-            lines.iter().map(line).collect::<String>()
-        )
+        }
+
+        let mut text = format!("{}\n", self.title);
+        for line in &lines {
+            let mut padded = String::new();
+            for (column, (cell, &width)) in line.iter().zip(&widths).enumerate() {
+                if self.is_text(column) {
+                    padded += &format!("  {cell:<width$}");
+                } else {
+                    padded += &format!("  {cell:>width$}");
+                }
+            }
+            text += padded.trim_end();
+            text += "\n";
+        }
+        text + "\n"
     }
 
     fn markdown(&self) -> String {
         let mut lines = self.lines();
-        for text in lines.iter_mut().flatten() {
-            let escape = |c| r"\|<*[`".contains(c).then_some('\\').into_iter().chain([c]);
-            *text = text.chars().flat_map(escape).collect();
+        for cell in lines.iter_mut().flatten() {
+            *cell = escape_markdown(cell);
         }
+
         let rule = |column| if self.is_text(column) { "---" } else { "---:" }.to_owned();
         lines.insert(1, (0..self.columns.len()).map(rule).collect());
-        let body: String = lines
-            .iter()
-            .map(|line| format!("| {} |\n", line.join(" | ")))
-            .collect();
-        format!("### {}\n\n{body}\n", self.title)
+
+        let mut text = format!("### {}\n\n", self.title);
+        for line in lines {
+            text += &format!("| {} |\n", line.join(" | "));
+        }
+        text + "\n"
     }
 
     fn json(&self, row: &[Cell]) -> String {
-        let cells = self.columns.iter().cloned().zip(row.iter().map(Cell::json));
-        let object: Map<_, _> = once(("table".into(), self.title.as_str().into()))
-            .chain(cells)
-            .collect();
+        let mut object = Map::new();
+        object.insert("table".into(), self.title.as_str().into());
+        for (column, cell) in self.columns.iter().zip(row) {
+            object.insert(column.clone(), cell.json());
+        }
         format!("{}\n", Value::Object(object))
     }
+}
+
+fn escape_markdown(text: &str) -> String {
+    let mut escaped = String::new();
+    for c in text.chars() {
+        if r"\|<*[`".contains(c) {
+            escaped.push('\\');
+        }
+        escaped.push(c);
+    }
+    escaped
 }
 
 #[cfg(test)]

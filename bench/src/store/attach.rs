@@ -2,74 +2,86 @@
 //! `exec` does not drown the figure.
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use plancast::{Keep, Key, Store};
+use plancast::{Keep, Key, Store, Writer};
 use serde::{Deserialize, Serialize};
 
-use crate::Role;
-use crate::harness::fleet::{Fleet, answer};
-use crate::harness::race::Series;
+use crate::harness::processes::{Processes, Role, answer};
+use crate::harness::samples::Series;
 use crate::harness::scratch::Scratch;
-use crate::harness::{PATIENCE, checksum, noise};
-use crate::options::Options;
+use crate::harness::trial::Effort;
+use crate::harness::{TIMEOUT, checksum, noise};
 use crate::report::{Bound, Report, Table, progress, size};
 
 const KEY: Key = Key::new(1, 1, 0);
 
-pub fn run(options: &Options, report: &mut Report) -> Result<()> {
+struct Case {
+    bytes: usize,
+    store: Store,
+    _lease: Writer,
+    times: Series,
+}
+
+pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
     progress("attach");
-    let (scratch, plan) = (Scratch::new()?, noise(8 << 10));
+    let scratch = Scratch::new()?;
+    let plan = noise(8 << 10);
+
     let mut cases = Vec::new();
     for bytes in [32 << 20, 1 << 30] {
         let store = Store::options()
             .size(bytes as u64)
             .create(scratch.path(bytes.to_string()))?;
         let writer = store.writer()?;
-        writer.publish(KEY, &plan, Keep::lease(), PATIENCE)?;
-        cases.push((size(bytes), store, writer, Series::default()));
+        writer.publish(KEY, &plan, Keep::lease(), TIMEOUT)?;
+        cases.push(Case {
+            bytes,
+            store,
+            _lease: writer,
+            times: Series::default(),
+        });
     }
+
     let start = Instant::now();
-    while start.elapsed() < options.budget(1500) {
-        for (_, store, _, times) in &mut cases {
-            let role = Role::Newcomer(Newcomer(store.path().into()));
-            let (time, sum): (_, u64) = Fleet::default().ask(role)?;
+    while start.elapsed() < effort.budget(1500) {
+        for case in &mut cases {
+            let role = Attacher(case.store.path().into());
+            let (time, sum): (Duration, u64) = Processes::default().ask(role)?;
             ensure!(sum == checksum(&plan), "a new process saw other bytes");
-            times.push(time);
+            case.times.push(time);
         }
     }
+
     let title = "Attach, first view and detach in a new process";
     let mut table = Table::new(title, &["Store", "Median µs", "p99 µs"]);
-    for (name, _, _, times) in &cases {
+    for case in &cases {
         table.row([
-            name.as_str().into(),
-            times.median().into(),
-            times.p99().into(),
+            size(case.bytes).into(),
+            case.times.median().into(),
+            case.times.p99().into(),
         ]);
     }
-    let ratio = cases[1].3.median() / cases[0].3.median();
-    report.target(
-        "Attach, view and detach: a 1 GiB store ÷ 32 MiB",
-        ratio,
-        "×",
-        Bound::INDEPENDENT,
-    );
+
+    let measure = "Attach, view and detach: a 1 GiB store ÷ 32 MiB";
+    let ratio = cases[1].times.median() / cases[0].times.median();
+    report.ratio_target(measure, ratio, Bound::INDEPENDENT);
     report.print(&table)
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Newcomer(PathBuf);
+pub struct Attacher(PathBuf);
 
-impl Newcomer {
-    pub fn play(self) -> Result<()> {
+impl Role for Attacher {
+    fn run(self) -> Result<()> {
         let start = Instant::now();
-        let sum = checksum(
-            Store::open(&self.0)?
-                .reader()?
-                .wait(KEY, PATIENCE)?
-                .bytes()?,
-        );
+        let sum = {
+            let store = Store::open(&self.0)?;
+            let reader = store.reader()?;
+            let view = reader.wait(KEY, TIMEOUT)?;
+            checksum(view.bytes()?)
+        };
         answer(&(start.elapsed(), sum))
     }
 }

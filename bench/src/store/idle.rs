@@ -8,9 +8,9 @@ use plancast::{Keep, Key};
 use super::memory::Holders;
 use crate::dispatch::cluster::Cluster;
 use crate::dispatch::worker::Job;
-use crate::harness::fleet::{Fleet, proc_number};
-use crate::harness::race::PAUSE;
-use crate::harness::{PATIENCE, noise};
+use crate::harness::processes::{Processes, status};
+use crate::harness::trial::PAUSE;
+use crate::harness::{TIMEOUT, noise};
 use crate::report::{Bound, Cell, Report, Table, progress};
 
 const WAITERS: u32 = 256;
@@ -22,17 +22,23 @@ pub fn run(report: &mut Report) -> Result<()> {
         std::thread::sleep(WINDOW);
         Ok(())
     };
-    let on_inboxes = watch(&Cluster::start(1, WAITERS, Job::Touch)?.0.fleet, rest)?;
+
+    let on_inboxes = {
+        let (testbed, _cluster) = Cluster::start(1, WAITERS, Job::Touch)?;
+        watch(&testbed.processes, rest)?
+    };
+
     let waiters = Holders::start(WAITERS, |index| index)?;
-    let on_keys = watch(&waiters.team.fleet, rest)?;
+    let on_keys = watch(&waiters.testbed.processes, rest)?;
+
     let reader = waiters.store.reader()?;
     let mut publishes = 0;
-    let among_others = watch(&waiters.team.fleet, || {
+    let among_others = watch(&waiters.testbed.processes, || {
         publishes += 1;
         let key = Key::new(WAITERS.into(), publishes, 0);
         waiters
             .writer
-            .publish(key, "another plan", Keep::claims(1), PATIENCE)?;
+            .publish(key, "another plan", Keep::claims(1), TIMEOUT)?;
         reader
             .try_view(key)?
             .context("a published key was not found")?;
@@ -40,6 +46,7 @@ pub fn run(report: &mut Report) -> Result<()> {
         std::thread::sleep(PAUSE);
         Ok(())
     })?;
+
     // They were waiting all along only if they answer now.
     waiters.deliver(WAITERS, &noise(64))?;
 
@@ -58,18 +65,12 @@ pub fn run(report: &mut Report) -> Result<()> {
             usage.wakes_per_second.into(),
         ]);
     }
-    report.target(
-        "CPU of 256 idle waiters on keys",
-        on_keys.cpu_percent,
-        "%",
-        Bound::Below(2.0),
-    );
-    report.target(
-        "CPU of 256 idle workers",
-        on_inboxes.cpu_percent,
-        "%",
-        Bound::Below(2.0),
-    );
+
+    for (who, usage) in [("waiters on keys", &on_keys), ("workers", &on_inboxes)] {
+        let measure = format!("CPU of 256 idle {who}");
+        report.target(measure, usage.cpu_percent, "%", Bound::Below(2.0));
+    }
+
     let extra = (among_others.wakes_per_second - on_keys.wakes_per_second).max(0.0);
     let per_publish = extra * WINDOW.as_secs_f64() / publishes as f64;
     // The table has at least one bucket per entry.
@@ -85,16 +86,21 @@ struct Usage {
 }
 
 /// Repeats `step` for a window of time.
-fn watch(fleet: &Fleet, mut step: impl FnMut() -> Result<()>) -> Result<Usage> {
+fn watch(processes: &Processes, mut step: impl FnMut() -> Result<()>) -> Result<Usage> {
     let sleeps = || -> Result<u64> {
-        let of = |pid| proc_number(&format!("{pid}/status"), "voluntary_ctxt_switches");
-        fleet.pids().map(of).sum()
+        let of = |pid| status(pid, "voluntary_ctxt_switches");
+        processes.pids().map(of).sum()
     };
-    let (sleeps_before, cpu_before, start) = (sleeps()?, fleet.cpu()?, Instant::now());
+    let sleeps_before = sleeps()?;
+    let cpu_before = processes.cpu()?;
+
+    let start = Instant::now();
     while start.elapsed() < WINDOW {
         step()?;
     }
-    let (cpu, seconds) = (fleet.cpu()? - cpu_before, start.elapsed().as_secs_f64());
+
+    let cpu = processes.cpu()? - cpu_before;
+    let seconds = start.elapsed().as_secs_f64();
     Ok(Usage {
         cpu_percent: cpu.as_secs_f64() / seconds * 100.0,
         wakes_per_second: (sleeps()? - sleeps_before) as f64 / seconds,

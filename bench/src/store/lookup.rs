@@ -5,46 +5,50 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use plancast::{Keep, Key, Reader, Store, Writer};
 
-use crate::harness::race::Series;
+use crate::harness::samples::Series;
 use crate::harness::scratch::Scratch;
-use crate::harness::{PATIENCE, checksum};
-use crate::options::Options;
+use crate::harness::trial::Effort;
+use crate::harness::{TIMEOUT, checksum};
 use crate::report::{Bound, Cell, Report, Table, progress};
 
 const LOOKUPS: usize = 4096;
 
-pub fn run(options: &Options, report: &mut Report) -> Result<()> {
+pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
     progress("lookup");
     let scratch = Scratch::new()?;
+
     // The second shows the table's own cost. The third adds that of missing the processor's caches.
     let mut cases = [
         Case::new(&scratch, 4, 4)?,
         Case::new(&scratch, 4096, 4)?,
         Case::new(&scratch, 4096, 4096)?,
     ];
-    let (start, mut random) = (Instant::now(), fastrand::Rng::with_seed(1));
-    while start.elapsed() < options.budget(1000) {
-        cases
-            .iter_mut()
-            .try_for_each(|case| case.sample(&mut random))?;
+
+    let mut random = fastrand::Rng::with_seed(1);
+    let start = Instant::now();
+    while start.elapsed() < effort.budget(1000) {
+        for case in &mut cases {
+            case.sample(&mut random)?;
+        }
     }
+
     let columns = ["Live entries", "Entries asked for", "Median ns"];
     let mut table = Table::new("A look-up, view and release", &columns);
     for case in &cases {
-        let counts = [case.queries.len(), case.asked].map(|count| Cell::Count(count as u64));
-        table.row(
-            counts
-                .into_iter()
-                .chain([(case.times.median() * 1e3 / LOOKUPS as f64).into()]),
-        );
+        table.row([
+            Cell::Count(case.queries.len() as u64),
+            Cell::Count(case.asked as u64),
+            (case.times.median() * 1e3 / LOOKUPS as f64).into(),
+        ]);
     }
+
     for (case, keys) in cases[1..]
         .iter()
         .zip(["4 keys at a time", "every key in turn"])
     {
         let ratio = case.times.median() / cases[0].times.median();
         let measure = format!("A look-up among 4,096 entries ÷ among 4, {keys}");
-        report.target(measure, ratio, "×", Bound::AtMost(1.5));
+        report.ratio_target(measure, ratio, Bound::AtMost(1.5));
     }
     report.print(&table)
 }
@@ -62,16 +66,15 @@ struct Case {
 impl Case {
     fn new(scratch: &Scratch, entries: u64, asked: usize) -> Result<Self> {
         let store = Store::options().create(scratch.path(format!("{asked}-of-{entries}")))?;
-        let (writer, reader) = (store.writer()?, store.reader()?);
+        let writer = store.writer()?;
+        let reader = store.reader()?;
+
         let queries: Vec<_> = (0..entries).collect();
         for &query in &queries {
-            writer.publish(
-                Key::new(1, query, 0),
-                &query.to_le_bytes(),
-                Keep::lease(),
-                PATIENCE,
-            )?;
+            let key = Key::new(1, query, 0);
+            writer.publish(key, &query.to_le_bytes(), Keep::lease(), TIMEOUT)?;
         }
+
         Ok(Self {
             queries,
             asked,
@@ -83,6 +86,7 @@ impl Case {
 
     fn sample(&mut self, random: &mut fastrand::Rng) -> Result<()> {
         random.shuffle(&mut self.queries);
+
         let start = Instant::now();
         for &query in self.queries[..self.asked].iter().cycle().take(LOOKUPS) {
             let view = self

@@ -5,12 +5,11 @@ use nix::unistd::getpid;
 use plancast::{Keep, Key, Store, Writer};
 use serde::{Deserialize, Serialize};
 
-use crate::Role;
 use crate::harness::board::Board;
-use crate::harness::fleet::proc_number;
-use crate::harness::race::Team;
-use crate::harness::scratch::Place;
-use crate::harness::{PATIENCE, checksum, noise};
+use crate::harness::processes::{Role, proc_number};
+use crate::harness::scratch::Paths;
+use crate::harness::trial::Testbed;
+use crate::harness::{TIMEOUT, checksum, noise};
 use crate::report::{Bound, Report, Table, mebibytes, progress};
 
 const READERS: u32 = 64;
@@ -21,14 +20,16 @@ pub fn run(report: &mut Report) -> Result<()> {
     let plan = noise(BYTES);
     let holders = Holders::start(READERS, |_| 0)?;
     let summed = |field| -> Result<u64> {
-        let pids = holders.team.fleet.pids().chain([getpid()]);
+        let pids = holders.testbed.processes.pids().chain([getpid()]);
         pids.map(|pid| proc_number(&format!("{pid}/smaps_rollup"), field))
             .sum()
     };
-    let before = (summed("Pss_Shmem")?, summed("Pss_Anon")?);
+
+    let shared_before = summed("Pss_Shmem")?;
+    let private_before = summed("Pss_Anon")?;
     holders.deliver(1, &plan)?;
-    let shared = summed("Pss_Shmem")?.saturating_sub(before.0);
-    let private = summed("Pss_Anon")?.saturating_sub(before.1);
+    let shared = summed("Pss_Shmem")?.saturating_sub(shared_before);
+    let private = summed("Pss_Anon")?.saturating_sub(private_before);
     ensure!(
         shared > BYTES as u64 / 100 * 99,
         "PSS accounts for only {shared} bytes of the plan"
@@ -41,37 +42,32 @@ pub fn run(report: &mut Report) -> Result<()> {
         mebibytes(shared).into(),
     ]);
     table.row(["Private".into(), mebibytes(private).into()]);
+
+    let measure = "Memory for 16 MiB and 64 readers ÷ one copy";
     let copies = (shared + private) as f64 / BYTES as f64;
-    report.target(
-        "Memory for 16 MiB and 64 readers ÷ one copy",
-        copies,
-        "×",
-        Bound::AtMost(1.1),
-    );
+    report.ratio_target(measure, copies, Bound::AtMost(1.1));
     report.print(&table)
 }
 
 /// Readers that each wait for one key, read it all, and keep their view.
 pub struct Holders {
-    pub team: Team,
+    pub testbed: Testbed,
     pub store: Store,
     pub writer: Writer,
 }
 
 impl Holders {
     pub fn start(readers: u32, session: fn(u32) -> u32) -> Result<Self> {
-        let mut team = Team::new(readers)?;
-        let place = team.scratch.clone();
-        let store = Store::options().create(place.path("store"))?;
-        let role = |index| {
-            Role::Holder(Holder {
-                place: place.clone(),
-                session: session(index),
-            })
-        };
-        team.recruit(role, || Ok(()))?;
+        let mut testbed = Testbed::new(readers)?;
+        let paths = testbed.scratch.clone();
+        let store = Store::options().create(paths.path("store"))?;
+
+        testbed.start_readers(|index| Holder {
+            paths: paths.clone(),
+            session: session(index),
+        })?;
         Ok(Self {
-            team,
+            testbed,
             writer: store.writer()?,
             store,
         })
@@ -79,16 +75,13 @@ impl Holders {
 
     /// Publishes `plan` to each of the sessions, and waits until every reader has it.
     pub fn deliver(&self, sessions: u32, plan: &[u8]) -> Result<()> {
-        let Team { board, readers, .. } = &self.team;
+        let Testbed { board, readers, .. } = &self.testbed;
         let countdown = board.expect(*readers);
         for session in 0..sessions {
-            self.writer.publish(
-                key(session),
-                plan,
-                Keep::claims(readers / sessions),
-                PATIENCE,
-            )?;
+            let keep = Keep::claims(readers / sessions);
+            self.writer.publish(key(session), plan, keep, TIMEOUT)?;
         }
+
         let expected = checksum(plan).wrapping_mul((*readers).into());
         ensure!(
             board.wait(countdown).0 == expected,
@@ -104,16 +97,17 @@ fn key(session: u32) -> Key {
 
 #[derive(Serialize, Deserialize)]
 pub struct Holder {
-    place: Place,
+    paths: Paths,
     session: u32,
 }
 
-impl Holder {
-    pub fn play(self) -> Result<()> {
-        let board = Board::open(&self.place)?;
-        let reader = Store::open(self.place.path("store"))?.reader()?;
+impl Role for Holder {
+    fn run(self) -> Result<()> {
+        let board = Board::open(&self.paths)?;
+        let reader = Store::open(self.paths.path("store"))?.reader()?;
         board.acknowledge(0);
-        let view = reader.wait(key(self.session), PATIENCE)?;
+
+        let view = reader.wait(key(self.session), TIMEOUT)?;
         board.acknowledge(checksum(view.bytes()?));
         loop {
             std::thread::park();

@@ -8,13 +8,12 @@ use nix::unistd::Pid;
 use plancast::{Deadline, Keep, Key, Reader, Store, Writer};
 use serde::{Deserialize, Serialize};
 
-use crate::Role;
 use crate::grid::iceoryx::{self, Peer};
 use crate::harness::board::Board;
 use crate::harness::checksum;
-use crate::harness::race::{Entrant, Sender, Team, race};
-use crate::harness::scratch::Place;
-use crate::options::Options;
+use crate::harness::processes::Role;
+use crate::harness::scratch::Paths;
+use crate::harness::trial::{Effort, Sender, Testbed, Trial, interleave};
 use crate::report::{Bound, Report, Table, progress};
 
 /// Round trips in one sample, so that reading the clock does not count.
@@ -22,7 +21,7 @@ const TRIPS: u64 = 500;
 const BYTES: usize = 64;
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
-pub fn run(options: &Options, report: &mut Report) -> Result<()> {
+pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
     progress("poll");
     let allowed = sched_getaffinity(THIS_THREAD)?;
     let mut cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
@@ -30,48 +29,42 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         eprintln!("poll is left out: it needs two cores");
         return Ok(());
     };
-    let enter = |name: &str, medium| -> Result<_> {
-        let mut team = Team::new(1)?;
-        let place = team.scratch.clone();
-        let end = End::open(&place, medium, 0)?;
-        team.recruit(
-            |_| {
-                Role::Poller(Poller {
-                    place: place.clone(),
-                    medium,
-                    core,
-                })
-            },
-            || Ok(()),
-        )?;
-        Ok(Entrant::new(name, team, end))
+
+    let start = |name: &str, medium| -> Result<_> {
+        let mut testbed = Testbed::new(1)?;
+        let paths = testbed.scratch.clone();
+        let end = End::open(&paths, medium, 0)?;
+        testbed.start_readers(|_| Poller {
+            paths: paths.clone(),
+            medium,
+            core,
+        })?;
+        Ok(Trial::new(name, testbed, end))
     };
-    let mut entrants = [
-        enter("plancast", Medium::StoreEachWay)?,
-        enter("iceoryx2", Medium::Iceoryx2)?,
-        enter("plancast, two writers on one store", Medium::OneStore)?,
+    let mut trials = [
+        start("plancast", Medium::StoreEachWay)?,
+        start("iceoryx2", Medium::Iceoryx2)?,
+        start("plancast, two writers on one store", Medium::OneStore)?,
     ];
+
     pin(own_core)?;
-    let results = race(&mut entrants, &mut (), options.budget(1000))?;
+    let results = interleave(&mut trials, &mut (), effort.budget(1000))?;
     sched_setaffinity(THIS_THREAD, &allowed)?;
 
     let title = format!("One polling reader, 64 bytes, one way (means of {TRIPS} round trips)");
     let mut table = Table::new(title, &["Contender", "Median ns", "p99 ns"]);
-    for (entrant, samples) in entrants.iter().zip(&results) {
+    for (trial, samples) in trials.iter().zip(&results) {
         let one_way = |microseconds: f64| (microseconds * 1e3 / (2 * TRIPS) as f64).into();
         table.row([
-            entrant.name().into(),
+            trial.name().into(),
             one_way(samples.ready.median()),
             one_way(samples.ready.p99()),
         ]);
     }
+
+    let measure = "One polling reader: plancast ÷ iceoryx2";
     let ratio = results[0].ready.median() / results[1].ready.median();
-    report.target(
-        "One polling reader: plancast ÷ iceoryx2",
-        ratio,
-        "×",
-        Bound::AtMost(1.0),
-    );
+    report.ratio_target(measure, ratio, Bound::AtMost(1.0));
     report.print(&table)
 }
 
@@ -100,31 +93,29 @@ enum End {
 }
 
 impl End {
-    fn open(place: &Place, medium: Medium, side: u64) -> Result<Self> {
-        if medium != Medium::Iceoryx2 {
-            let open = |writer: u64| {
-                let store = if medium == Medium::OneStore {
-                    0
-                } else {
-                    writer
-                };
-                Store::options()
-                    .prefault()
-                    .open_or_create(place.path(format!("from-{store}")))
-            };
-            let (writer, reader) = (open(side)?.writer()?, open(1 - side)?.reader()?);
-            return Ok(Self::Plancast {
-                side,
-                writer,
-                reader,
-            });
+    fn open(paths: &Paths, medium: Medium, side: u64) -> Result<Self> {
+        let own_topic = format!("from-{side}");
+        let other_topic = format!("from-{}", 1 - side);
+
+        if medium == Medium::Iceoryx2 {
+            let peer = Peer::join(paths, 1)?;
+            let output = peer.output(&own_topic, BYTES)?;
+            let input = peer.input(&other_topic)?;
+            return Ok(Self::Iceoryx2(Box::new((output, input))));
         }
-        let peer = Peer::join(place, 1)?;
-        let output = peer.output(&format!("from-{side}"), BYTES)?;
-        Ok(Self::Iceoryx2(Box::new((
-            output,
-            peer.input(&format!("from-{}", 1 - side))?,
-        ))))
+
+        let open = |topic: &str| {
+            let name = match medium {
+                Medium::OneStore => "both",
+                _ => topic,
+            };
+            Store::options().prefault().open_or_create(paths.path(name))
+        };
+        Ok(Self::Plancast {
+            side,
+            writer: open(&own_topic)?.writer()?,
+            reader: open(&other_topic)?.reader()?,
+        })
     }
 
     fn put(&self, trip: u64) -> Result<()> {
@@ -144,11 +135,8 @@ impl End {
         let sum = match self {
             Self::Plancast { side, reader, .. } => {
                 let key = Key::new(1 - side, trip, 0);
-                checksum(
-                    reader
-                        .wait_polling(key, Duration::ZERO, Deadline::NEVER)?
-                        .bytes()?,
-                )
+                let view = reader.wait_polling(key, Duration::ZERO, Deadline::NEVER)?;
+                checksum(view.bytes()?)
             }
             Self::Iceoryx2(ports) => loop {
                 if let Some(sample) = ports.1.receive()? {
@@ -171,26 +159,32 @@ impl Sender<()> for End {
     }
 
     fn send(&mut self, (): &(), round: u32) -> Result<()> {
-        trips(round).try_for_each(|trip| self.put(trip).and_then(|()| self.take(trip)))
+        for trip in trips(round) {
+            self.put(trip)?;
+            self.take(trip)?;
+        }
+        Ok(())
     }
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Poller {
-    place: Place,
+    paths: Paths,
     medium: Medium,
     core: usize,
 }
 
-impl Poller {
-    pub fn play(self) -> Result<()> {
+impl Role for Poller {
+    fn run(self) -> Result<()> {
         pin(self.core)?;
-        let (board, end) = (
-            Board::open(&self.place)?,
-            End::open(&self.place, self.medium, 1)?,
-        );
+        let board = Board::open(&self.paths)?;
+        let end = End::open(&self.paths, self.medium, 1)?;
+
         board.serve(|round| {
-            trips(round).try_for_each(|trip| end.take(trip).and_then(|()| end.put(trip)))?;
+            for trip in trips(round) {
+                end.take(trip)?;
+                end.put(trip)?;
+            }
             board.acknowledge(round.into());
             Ok(())
         })
