@@ -32,13 +32,15 @@ start_cluster() {
     cat >>"$run/data/postgresql.conf" <<END
 listen_addresses = ''
 unix_socket_directories = '$run'
-${destdir:+extension_destdir = '$destdir'}
 max_locks_per_transaction = 2048
 fsync = off
 autovacuum = off
 jit = off
 plancast.store = '$store'
 END
+    if [[ -n $destdir ]]; then
+        echo "extension_destdir = '$destdir'" >>"$run/data/postgresql.conf"
+    fi
 
     # The usual limit on descriptors, which a query over many partitions reaches.
     as_server prlimit --nofile=1024 "$bindir/pg_ctl" start --silent --pgdata "$run/data" --log "$run/server.log"
