@@ -1,5 +1,6 @@
 //! The `plancast` command, run as a user runs it.
 
+mod containers;
 mod deployment;
 mod dispatch;
 mod inspect;
