@@ -99,8 +99,9 @@ pub mod fuzzing;
 
 #[cfg(feature = "dispatch")]
 pub use coordinator::{
-    Coordinator, CoordinatorBuilder, CoordinatorStats, GroupTiming, Host, Link, LocalTask, Outcome,
-    Outcomes, Query, Round,
+    Coordinator, CoordinatorBuilder, CoordinatorStats, EdgeSizes, GroupTiming, Host, HostInfo,
+    HostState, Job, KeptOutputs, Link, LocalTask, Outcome, Outcomes, PartitionSize, Query, Relay,
+    Round, Selection, StageProgress, TaskEvent, TaskState, WorkerInfo,
 };
 pub use deadline::Deadline;
 pub use error::{Error, ErrorKind, Failure, Result};

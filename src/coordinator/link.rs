@@ -1,16 +1,19 @@
+//! A host that is reached over the engine's own transport.
+
 use std::io::Write;
 use std::sync::Arc;
 
-use super::Coordinator;
+use super::driver::Driver;
+use super::host::Host;
+use crate::Result;
 use crate::error::error;
 use crate::wire::frame::Unblocked;
-use crate::{Host, Result};
 
 /// A host that is reached over the engine's own transport.
 ///
 /// Carry what [`transmit`](Self::transmit) writes to [`Service::receive`](crate::Service::receive)
 /// on that host, and what the service transmits back to [`receive`](Self::receive): each way in
-/// order and without loss, split however you like. [`Coordinator::set_waker`] says when to transmit.
+/// order and without loss, split however you like. [`Coordinator::set_waker`](crate::Coordinator::set_waker) says when to transmit.
 ///
 /// Dropping the last clone retires the host: its queries fail, and rounds can no longer name it.
 /// In a forked child its methods give `Forked` or do nothing.
@@ -21,23 +24,22 @@ pub struct Link(Arc<Linked>);
 
 #[derive(Debug)]
 struct Linked {
-    coordinator: Coordinator,
+    driver: Arc<Driver>,
     host: Host,
 }
 
 impl Drop for Linked {
     fn drop(&mut self) {
         let _ = self
-            .coordinator
-            .0
-            .with(|dispatcher| dispatcher.retire(self.host));
+            .driver
+            .with(|dispatcher| dispatcher.remove_host(self.host, "its link was released"));
     }
 }
 
 impl Link {
-    pub(super) fn new(coordinator: &Coordinator, host: Host) -> Self {
+    pub(super) fn new(driver: &Arc<Driver>, host: Host) -> Self {
         Self(Arc::new(Linked {
-            coordinator: coordinator.clone(),
+            driver: Arc::clone(driver),
             host,
         }))
     }
@@ -54,10 +56,12 @@ impl Link {
     /// # Errors
     /// `Unreachable` if `sink` fails. The link has been [reset](Self::reset) then.
     pub fn transmit(&self, sink: &mut impl Write) -> Result<usize> {
-        self.0.coordinator.0.with(|dispatcher| {
-            dispatcher
-                .transmit(self.0.host, sink)
-                .inspect_err(|error| dispatcher.reset(self.0.host, error.clone()))
+        self.0.driver.with(|dispatcher| {
+            let written = dispatcher.transmit(self.0.host, sink);
+            if let Err(error) = &written {
+                dispatcher.reset(self.0.host, error.clone());
+            }
+            written
         })?
     }
 
@@ -65,8 +69,7 @@ impl Link {
     /// the sink would block: transmit again when it is writable.
     pub fn has_output(&self) -> bool {
         self.0
-            .coordinator
-            .0
+            .driver
             .with(|dispatcher| dispatcher.has_output(self.0.host))
             .unwrap_or(false)
     }
@@ -76,9 +79,12 @@ impl Link {
     /// # Errors
     /// `Protocol` or `WrongVersion`. The link has been [reset](Self::reset) then.
     pub fn receive(&self, bytes: &[u8]) -> Result<()> {
-        self.0.coordinator.0.with(|dispatcher| {
+        self.0.driver.with(|dispatcher| {
             let received = dispatcher.receive(self.0.host, &mut Unblocked(bytes));
-            received.inspect_err(|error| dispatcher.reset(self.0.host, error.clone()))
+            if let Err(error) = &received {
+                dispatcher.reset(self.0.host, error.clone());
+            }
+            received
         })?
     }
 
@@ -87,8 +93,7 @@ impl Link {
     pub fn reset(&self, reason: &str) {
         let _ = self
             .0
-            .coordinator
-            .0
+            .driver
             .with(|dispatcher| dispatcher.reset(self.0.host, error!(Unreachable, "{reason}")));
     }
 }

@@ -1,19 +1,23 @@
+//! The engine's handle to one dispatched round.
+
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::Coordinator;
-use super::dispatcher::{Dispatcher, LocalWork, QueryId};
+use super::core::{Dispatcher, Interest, QueryId};
+use super::driver::Driver;
+use super::local_task::LocalTask;
+use super::outcomes::{Outcome, Outcomes};
+use super::progress::{StageProgress, TaskEvent};
 use crate::error::error;
-use crate::mailbox::{Exchange, not_staged};
-use crate::worker::Ending;
-use crate::{Deadline, Error, ErrorKind, Failure, Key, Outcomes, Partition, Result, StageId};
+use crate::{Deadline, Error, ErrorKind, Key, Result};
 
 /// One dispatched round. Dropping it cancels the round. A statement that takes several rounds, as
 /// one with InitPlans does, has one of these for each.
 ///
 /// It is also a future with the result of [`wait`](Self::wait), for any async runtime. Something
-/// must then drive the coordinator: its thread, or calls of [`Coordinator::step`].
+/// must then drive the coordinator: its thread, or calls of [`Coordinator::step`](crate::Coordinator::step).
 ///
 /// In a forked child its methods give `Forked` or do nothing.
 ///
@@ -21,18 +25,18 @@ use crate::{Deadline, Error, ErrorKind, Failure, Key, Outcomes, Partition, Resul
 /// # use plancast::{ErrorKind, Plan, Round};
 /// # #[cfg(feature = "net")] {
 /// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
-/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let (cluster, timeout) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
 /// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
 /// # let (mut inbox, mut plan) = (store.inbox(4)?, Plan::builder());
 /// # let (scan, plan) = (plan.stage("scan orders")?, plan.build()?);
 /// let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [4]);
-/// let query = coordinator.dispatch(&plan, round, patience)?;
-/// let task = inbox.next(patience)?; // In the worker.
+/// let query = coordinator.dispatch(&plan, round, timeout)?;
+/// let task = inbox.next(timeout)?; // In the worker.
 ///
 /// query.finish(); // The LIMIT has been reached.
 ///
 /// // The worker hears of it, and ends early.
-/// assert_eq!(task.sleep(patience).unwrap_err().kind(), ErrorKind::Finished);
+/// assert_eq!(task.sleep(timeout).unwrap_err().kind(), ErrorKind::Finished);
 /// task.succeed(b"10 rows")?;
 ///
 /// assert_eq!(query.wait()?.tasks[0].data, b"10 rows");
@@ -42,15 +46,15 @@ use crate::{Deadline, Error, ErrorKind, Failure, Key, Outcomes, Partition, Resul
 #[derive(Debug)]
 #[must_use = "dropping a query cancels it"]
 pub struct Query {
-    coordinator: Coordinator,
+    driver: Arc<Driver>,
     id: QueryId,
     key: Key,
 }
 
 impl Query {
-    pub(super) fn new(coordinator: &Coordinator, id: QueryId, key: Key) -> Self {
+    pub(super) fn new(driver: &Arc<Driver>, id: QueryId, key: Key) -> Self {
         Self {
-            coordinator: coordinator.clone(),
+            driver: Arc::clone(driver),
             id,
             key,
         }
@@ -66,13 +70,21 @@ impl Query {
     /// [`wait_published`](Self::wait_published) and keep the query.
     ///
     /// # Errors
-    /// The query's first failure, with its [host](Error::host): `Failed` with a worker's
-    /// [`Failure`], `WorkerDied`, `TimedOut`, `Cancelled`, `Unreachable`, `Denied`, `Busy`, `Full`, `TooLarge`,
-    /// `AlreadyExists` and others. `InvalidInput` if [`next_local`](Self::next_local) has more to give.
+    /// The query's first failure, with its [host](Error::host) and [task](Error::task): `Failed` with a
+    /// worker's [`Failure`](crate::Failure), `WorkerDied`, `TimedOut`, `Cancelled`, `Unreachable`,
+    /// `Denied`, `Busy`, `Full`, `TooLarge`, `AlreadyExists`, `Unsupported` and others. `InvalidInput`
+    /// if [`next_local`](Self::next_local) has more to give.
     pub fn wait(self) -> Result<Outcomes> {
-        self.block_on(Deadline::NEVER, "to end", |dispatcher| {
-            dispatcher.poll_result(self.id)
-        })
+        self.block_on(
+            Interest::Milestones,
+            Deadline::NEVER,
+            "to end",
+            |dispatcher| {
+                // Nobody could take them any more.
+                dispatcher.refuse_untaken_locals(self.id);
+                dispatcher.poll_result(self.id)
+            },
+        )?
     }
 
     /// Waits for the query to end, but only until `deadline`, which does not affect it. Returns
@@ -82,17 +94,11 @@ impl Query {
     /// # Errors
     /// `Forked`.
     pub fn wait_done(&self, deadline: impl Into<Deadline>) -> Result<bool> {
-        let poll = |dispatcher: &mut Dispatcher| {
-            if dispatcher.is_done(self.id) {
-                Poll::Ready(())
-            } else {
-                Poll::Pending
-            }
-        };
+        let watched = Some((self.id, Interest::Milestones));
+        let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_done(self.id);
         Ok(self
-            .coordinator
-            .0
-            .block_on(Some(self.id), deadline.into(), poll)?
+            .driver
+            .block_on(watched, deadline.into(), poll)?
             .is_some())
     }
 
@@ -103,9 +109,12 @@ impl Query {
     /// As for [`wait`](Self::wait). `TimedOut` at `deadline` does not affect the query, whose
     /// [`error`](Self::error) is then `None`.
     pub fn wait_published(&self, deadline: impl Into<Deadline>) -> Result<()> {
-        self.block_on(deadline.into(), "to be published", |dispatcher| {
-            dispatcher.poll_published(self.id)
-        })
+        self.block_on(
+            Interest::Milestones,
+            deadline.into(),
+            "to be published",
+            |dispatcher| dispatcher.poll_published(self.id),
+        )?
     }
 
     /// Waits for the turn of the next stage that is placed in the coordinator. `None` if there are
@@ -114,187 +123,162 @@ impl Query {
     /// # Errors
     /// As for [`wait_published`](Self::wait_published).
     pub fn next_local(&self, deadline: impl Into<Deadline>) -> Result<Option<LocalTask>> {
-        let work = self.block_on(
+        let what = "to reach its next local stage";
+        let work = self.block_on(Interest::Milestones, deadline.into(), what, |dispatcher| {
+            dispatcher.poll_local(self.id)
+        })??;
+        work.map(|work| LocalTask::new(&self.driver, self.id, work))
+            .transpose()
+    }
+
+    /// Waits for a task to change its state. Events come in order, from the dispatch on, and none is
+    /// lost by asking late. `None` once the query has ended, however it did, and there are no more.
+    ///
+    /// # Errors
+    /// `TimedOut` at `deadline`, which does not affect the query.
+    pub fn next_event(&self, deadline: impl Into<Deadline>) -> Result<Option<TaskEvent>> {
+        self.block_on(
+            Interest::Events,
             deadline.into(),
-            "to reach its next local stage",
-            |dispatcher| dispatcher.poll_local(self.id),
-        )?;
-        Ok(work.map(|work| LocalTask::new(&self.coordinator, self.id, work)))
+            "to make progress",
+            |dispatcher| dispatcher.poll_event(self.id),
+        )
+    }
+
+    /// How many tasks are in each state just now, by stage and then host.
+    ///
+    /// # Errors
+    /// `Forked`.
+    pub fn progress(&self) -> Result<Vec<StageProgress>> {
+        self.driver.catch_up()?;
+        self.driver
+            .with(|dispatcher| dispatcher.progress(self.id))?
+    }
+
+    /// A copy of the successes that have arrived, by stage and then index. They stay after a failure:
+    /// [wait until it is done](Self::wait_done), and look at its [`error`](Self::error) and at these.
+    ///
+    /// # Errors
+    /// `Forked`.
+    pub fn outcomes(&self) -> Result<Vec<Outcome>> {
+        self.driver.catch_up()?;
+        self.driver
+            .with(|dispatcher| dispatcher.successes(self.id))?
     }
 
     /// Ends the query gracefully, as for a LIMIT or a closed cursor. Running tasks are asked to stop,
     /// and the rest never start. Their outcomes are still collected by [`wait`](Self::wait).
     pub fn finish(&self) {
-        let _ = self
-            .coordinator
-            .0
-            .with(|dispatcher| dispatcher.finish(self.id));
+        let _ = self.driver.with(|dispatcher| dispatcher.finish(self.id));
     }
 
     /// Cancels the query. Its workers and readers get `reason`.
     pub fn cancel(&self, reason: &str) {
         let _ = self
-            .coordinator
-            .0
+            .driver
             .with(|dispatcher| dispatcher.cancel(self.id, reason));
     }
 
     /// Replaces the query's deadline, as on each fetch from a cursor.
     pub fn set_deadline(&self, deadline: impl Into<Deadline>) {
-        let deadline = deadline.into();
+        let deadline = deadline.into().instant();
         let _ = self
-            .coordinator
-            .0
+            .driver
             .with(|dispatcher| dispatcher.set_deadline(self.id, deadline));
     }
 
     /// The query's failure, if one is known by now.
     pub fn error(&self) -> Option<Error> {
-        status(&self.coordinator, self.id)
-            .err()
-            .filter(|error| error.kind() != ErrorKind::Finished)
+        let error = self.driver.status(self.id).err();
+        error.filter(|error| error.kind() != ErrorKind::Finished)
     }
 
+    /// `what` completes the error for the end of `deadline`.
     fn block_on<T>(
         &self,
+        interest: Interest,
         deadline: Deadline,
         what: &str,
-        poll: impl FnMut(&mut Dispatcher) -> Poll<Result<T>>,
+        poll: impl FnMut(&mut Dispatcher) -> Poll<T>,
     ) -> Result<T> {
-        let polled = self.coordinator.0.block_on(Some(self.id), deadline, poll)?;
-        polled.unwrap_or_else(|| {
-            Err(error!(
-                TimedOut,
-                "timed out waiting for {} {what}", self.key
-            ))
-        })
+        let polled = self
+            .driver
+            .block_on(Some((self.id, interest)), deadline, poll)?;
+        polled.ok_or_else(|| error!(TimedOut, "timed out waiting for {} {what}", self.key))
+    }
+
+    fn poll_once<T>(
+        &self,
+        interest: Interest,
+        context: &Context<'_>,
+        poll: impl FnOnce(&mut Dispatcher) -> Poll<T>,
+    ) -> Poll<Result<T>> {
+        let polled = self.driver.with(|dispatcher| {
+            let polled = poll(dispatcher);
+            if polled.is_pending() {
+                dispatcher.watch(self.id, interest, context.waker());
+            }
+            polled
+        })?;
+        polled.map(Ok)
     }
 }
 
-fn status(coordinator: &Coordinator, id: QueryId) -> Result<()> {
-    coordinator.0.catch_up()?;
-    coordinator.0.with(|dispatcher| dispatcher.status(id))?
+/// The same waits as futures, for any runtime. The query's own deadline bounds them, and dropping
+/// one loses nothing.
+impl Query {
+    /// Like [`wait_done`](Self::wait_done). Awaiting the query itself then gives its result at once.
+    ///
+    /// # Errors
+    /// `Forked`.
+    pub async fn done(&self) -> Result<()> {
+        let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_done(self.id);
+        poll_fn(|context| self.poll_once(Interest::Milestones, context, poll)).await
+    }
+
+    /// Like [`wait_published`](Self::wait_published).
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait).
+    pub async fn published(&self) -> Result<()> {
+        let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_published(self.id);
+        poll_fn(|context| self.poll_once(Interest::Milestones, context, poll)).await?
+    }
+
+    /// Like [`next_local`](Self::next_local).
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait).
+    pub async fn next_local_async(&self) -> Result<Option<LocalTask>> {
+        let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_local(self.id);
+        let work = poll_fn(|context| self.poll_once(Interest::Milestones, context, poll)).await??;
+        work.map(|work| LocalTask::new(&self.driver, self.id, work))
+            .transpose()
+    }
+
+    /// Like [`next_event`](Self::next_event).
+    ///
+    /// # Errors
+    /// `Forked`.
+    pub async fn next_event_async(&self) -> Result<Option<TaskEvent>> {
+        let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_event(self.id);
+        poll_fn(|context| self.poll_once(Interest::Events, context, poll)).await
+    }
 }
 
+/// It stays pending while a [local stage](Query::next_local_async) is still to be taken, so it can
+/// be one branch of a `select` whose loop takes those.
 impl Future for Query {
     type Output = Result<Outcomes>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.coordinator.0.with(|dispatcher| {
-            let polled = dispatcher.poll_result(self.id);
-            dispatcher.watch(self.id, context.waker());
-            polled
-        })?
+        let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_result(self.id);
+        self.poll_once(Interest::Milestones, context, poll)?
     }
 }
 
 impl Drop for Query {
     fn drop(&mut self) {
-        let _ = self
-            .coordinator
-            .0
-            .with(|dispatcher| dispatcher.abandon(self.id));
-    }
-}
-
-/// A stage whose turn has come to run in the coordinator's process. Dropping it unfinished fails
-/// the query.
-///
-/// ```
-/// # use plancast::{Coordinator, Plan, Round};
-/// # let patience = std::time::Duration::from_secs(30);
-/// let coordinator = Coordinator::builder().build()?;
-/// let mut plan = Plan::builder();
-/// let (gather, plan) = (plan.stage("gather")?, plan.build()?);
-/// let round = Round::new(coordinator.key(7, 1, 0)).place_in_coordinator(gather);
-///
-/// let query = coordinator.dispatch(&plan, round, patience)?;
-/// while let Some(task) = query.next_local(patience)? {
-///     assert_eq!(plan.view().stage(task.stage_id())?.bytes(), b"gather");
-///     task.succeed(b"1 row")?;
-/// }
-/// assert_eq!(query.wait()?.tasks[0].data, b"1 row");
-/// # Ok::<(), plancast::Error>(())
-/// ```
-#[derive(Debug)]
-pub struct LocalTask {
-    coordinator: Coordinator,
-    query: QueryId,
-    /// `None` once it has ended.
-    task: Option<usize>,
-    stage: StageId,
-    exchange: Option<Arc<Exchange>>,
-}
-
-impl LocalTask {
-    fn new(coordinator: &Coordinator, query: QueryId, work: LocalWork) -> Self {
-        let watched = coordinator.clone();
-        let records = crate::mailbox::InputRecords::V1 {
-            handles: work.inputs,
-        };
-        let watch = Box::new(move || status(&watched, query));
-        let exchange = work
-            .locations
-            .map(|locations| Exchange::new(locations, work.stage, records, watch));
-        Self {
-            coordinator: coordinator.clone(),
-            query,
-            task: Some(work.task),
-            stage: work.stage,
-            exchange,
-        }
-    }
-
-    /// The stage to run. [`Plan::view`](crate::Plan::view) has its payload.
-    pub fn stage_id(&self) -> StageId {
-        self.stage
-    }
-
-    /// The mailboxes that the workers of stage `from` have committed for this task, in their order.
-    ///
-    /// # Errors
-    /// `InvalidInput` unless a materialized edge of a staged round leads here from there.
-    pub fn inputs(&self, from: StageId) -> Result<Vec<Partition>> {
-        self.exchange.as_ref().ok_or_else(not_staged)?.inputs(from)
-    }
-
-    /// Says whether the task should go on.
-    ///
-    /// # Errors
-    /// `Finished` after [`Query::finish`], or the query's failure.
-    pub fn check(&self) -> Result<()> {
-        status(&self.coordinator, self.query)
-    }
-
-    /// Reports success, with `data` for the query's [`Outcomes`].
-    ///
-    /// # Errors
-    /// `Forked`.
-    pub fn succeed(mut self, data: &[u8]) -> Result<()> {
-        self.end(|| Ending::Succeeded(crate::worker::Success::new(data)))
-    }
-
-    /// Reports a failure, which fails the query.
-    ///
-    /// # Errors
-    /// `Forked`.
-    pub fn fail(mut self, failure: impl Into<Failure>) -> Result<()> {
-        self.end(|| Ending::Failed(failure.into()))
-    }
-
-    fn end(&mut self, ending: impl FnOnce() -> Ending) -> Result<()> {
-        let Some(task) = self.task.take() else {
-            return Ok(());
-        };
-        let ending = ending();
-        self.coordinator
-            .0
-            .with(|dispatcher| dispatcher.end_local(self.query, task, ending))
-    }
-}
-
-impl Drop for LocalTask {
-    fn drop(&mut self) {
-        let _ = self.end(|| Ending::Failed(Failure::new(0, "the task was dropped")));
+        let _ = self.driver.with(|dispatcher| dispatcher.abandon(self.id));
     }
 }

@@ -1,20 +1,73 @@
-use std::collections::{BTreeMap, HashMap};
+//! What the engine asks a coordinator to run.
 
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+use std::time::Duration;
+
+use super::host::Host;
+use crate::error::error;
 use crate::plan::Private;
 use crate::wire::message::Blob;
 use crate::{Content, Error, Keep, Key, StageId};
 
-/// One host's writer, as one [`Coordinator`](crate::Coordinator) knows it.
-///
-/// One that comes from a [`Link`](crate::Link) is retired when the link's last clone is dropped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Host {
-    pub(crate) coordinator: u64,
-    pub(crate) index: usize,
+/// Where a task runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Place {
+    Coordinator,
+    Worker(Host, u32),
+    /// On any worker of one of the round's pools.
+    Pool(Host, usize),
 }
 
-/// A worker on a host, or `None` for the coordinator.
-pub(super) type Place = Option<(Host, u32)>;
+impl Place {
+    pub(crate) fn host(self) -> Option<Host> {
+        match self {
+            Self::Coordinator => None,
+            Self::Worker(host, _) | Self::Pool(host, _) => Some(host),
+        }
+    }
+}
+
+/// Names a job or its outputs, among those of every coordinator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HandleId {
+    pub(crate) coordinator: u64,
+    pub(crate) number: u64,
+}
+
+/// What one task reads of a stage's outputs.
+///
+/// ```
+/// use plancast::Selection;
+///
+/// let four_small_partitions = Selection::partitions(0..4);
+/// let half_of_a_skewed_one = Selection::partitions(4..5).producers(0..50);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Selection {
+    pub(crate) partitions: Range<u32>,
+    pub(crate) producers: Option<Range<u32>>,
+}
+
+impl Selection {
+    /// These partitions, of every producer. Give each task all of them to make a broadcast of a
+    /// shuffle.
+    pub fn partitions(partitions: Range<u32>) -> Self {
+        Self {
+            partitions,
+            producers: None,
+        }
+    }
+
+    /// Only what the producers with these indexes wrote.
+    pub fn producers(self, producers: Range<u32>) -> Self {
+        Self {
+            producers: Some(producers),
+            ..self
+        }
+    }
+}
 
 /// One execution of some of a plan's stages: where they run, and with what.
 ///
@@ -39,6 +92,9 @@ pub(super) type Place = Option<(Host, u32)>;
 pub struct Round {
     pub(super) key: Key,
     pub(super) placement: BTreeMap<StageId, Vec<Place>>,
+    /// Each is sorted, and differs from the others.
+    pub(super) pools: Vec<Vec<u32>>,
+    pub(super) only: BTreeMap<StageId, BTreeSet<u32>>,
     pub(super) readers: BTreeMap<Host, Keep>,
     pub(super) params: Blob,
     pub(super) context: Blob,
@@ -47,6 +103,13 @@ pub struct Round {
     pub(super) queue: bool,
     pub(super) wait_for_space: bool,
     pub(super) mailbox_quota: u64,
+    pub(super) attempts: u32,
+    pub(super) absent_timeout: Option<Duration>,
+    pub(super) job: Option<HandleId>,
+    /// By producer and consumer.
+    pub(super) kept: BTreeMap<(StageId, StageId), HandleId>,
+    /// By producer, consumer, and the index of the consumer's task.
+    pub(super) selections: BTreeMap<(StageId, StageId, u32), Selection>,
     pub(super) mistake: Option<Error>,
 }
 
@@ -65,6 +128,13 @@ impl Round {
             queue: false,
             wait_for_space: false,
             mailbox_quota: u64::MAX,
+            pools: Vec::new(),
+            only: BTreeMap::new(),
+            attempts: 1,
+            absent_timeout: None,
+            job: None,
+            kept: BTreeMap::new(),
+            selections: BTreeMap::new(),
             mistake: None,
         }
     }
@@ -78,15 +148,55 @@ impl Round {
         host: Host,
         workers: impl IntoIterator<Item = u32>,
     ) -> Self {
-        let places = workers.into_iter().map(|worker| Some((host, worker)));
+        let places = workers
+            .into_iter()
+            .map(|worker| Place::Worker(host, worker));
         self.placement.entry(stage).or_default().extend(places);
+        self
+    }
+
+    /// Adds `tasks` tasks of `stage` on `host`, each for whichever of `workers` is free first. There
+    /// can be any number of them. The round then [queues](Self::queue) its tasks.
+    ///
+    /// Tasks of stages that stream to each other must all run at once. So they need as many workers,
+    /// and the sets of workers that they use on one host must be equal or have no worker in common.
+    pub fn place_on_any(
+        mut self,
+        stage: StageId,
+        host: Host,
+        workers: impl IntoIterator<Item = u32>,
+        tasks: u32,
+    ) -> Self {
+        let mut workers: Vec<u32> = workers.into_iter().collect();
+        workers.sort_unstable();
+        workers.dedup();
+
+        let known = self.pools.iter().position(|pool| *pool == workers);
+        let pool = known.unwrap_or(self.pools.len());
+        if known.is_none() {
+            self.pools.push(workers);
+        }
+
+        let places = std::iter::repeat_n(Place::Pool(host, pool), tasks as usize);
+        self.placement.entry(stage).or_default().extend(places);
+        self.queue()
+    }
+
+    /// Runs only the tasks of `stage` with these indexes, such as those whose
+    /// [outputs are missing](crate::KeptOutputs::missing). Place the whole stage all the same: that
+    /// numbers its tasks, and the others' hosts hear nothing. There may be none to run.
+    pub fn only_tasks(mut self, stage: StageId, indexes: impl IntoIterator<Item = u32>) -> Self {
+        self.only.entry(stage).or_default().extend(indexes);
         self
     }
 
     /// Runs `stage` in this process: [`Query::next_local`](crate::Query::next_local) hands it over
     /// when its turn comes.
     pub fn place_in_coordinator(mut self, stage: StageId) -> Self {
-        self.placement.entry(stage).or_default().push(None);
+        self.placement
+            .entry(stage)
+            .or_default()
+            .push(Place::Coordinator);
         self
     }
 
@@ -138,6 +248,36 @@ impl Round {
         }
     }
 
+    /// Fails a [queued](Self::queue) task with `TimedOut` once no worker that may take it has had an
+    /// inbox open for this long. A busy worker is still waited for until the query's deadline. Hosts
+    /// look every 100 ms.
+    pub fn absent_worker_timeout(self, timeout: Duration) -> Self {
+        Self {
+            absent_timeout: Some(timeout),
+            ..self
+        }
+    }
+
+    /// Runs a task up to `count` times in all, if its worker dies or reports a
+    /// [retryable](crate::Failure::retryable) failure. The default is once.
+    ///
+    /// A task is tried again where it was placed, so the round [queues](Self::queue) its tasks. One
+    /// that streams to or from another stage, or runs in the coordinator, is never tried again.
+    pub fn attempts(self, count: u32) -> Self {
+        Self {
+            attempts: count,
+            queue: self.queue || count > 1,
+            ..self
+        }
+    }
+
+    /// Sets what the task with this index of stage `to` reads from stage `from`. Without it, a task
+    /// reads the partition that has its own index, from every producer.
+    pub fn select(mut self, from: StageId, to: StageId, index: u32, selection: Selection) -> Self {
+        self.selections.insert((from, to, index), selection);
+        self
+    }
+
     /// Lets the query wait for room in a full store, rather than failing.
     pub fn wait_for_space(self) -> Self {
         Self {
@@ -154,8 +294,20 @@ impl Round {
         }
     }
 
-    pub(crate) fn key(&self) -> Key {
-        self.key
+    pub(super) fn in_job(mut self, job: HandleId) -> Self {
+        if self.job.replace(job).is_some_and(|other| other != job) {
+            let error = error!(
+                InvalidInput,
+                "the round is given two jobs; take all its outputs from one"
+            );
+            self.mistake.get_or_insert(error);
+        }
+        self
+    }
+
+    pub(super) fn with_kept(mut self, from: StageId, to: StageId, outputs: HandleId) -> Self {
+        self.kept.insert((from, to), outputs);
+        self.staged()
     }
 
     fn encode(&mut self, content: &(impl Content + ?Sized)) -> Blob {

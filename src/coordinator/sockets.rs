@@ -1,14 +1,15 @@
 //! The coordinator's sockets: one for each host, opened when there is something to send.
 
 use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
 use socket2::SockAddr;
 
-use super::dispatcher::Dispatcher;
-use super::round::Host;
+use super::core::{Dispatcher, Route};
+use super::host::Host;
 use crate::net::{
     Address, CheckSchedule, Credentials, Dialer, Poller, Purpose, ReadyQueue, Stream, TURN_BYTES,
 };
@@ -80,14 +81,20 @@ impl Sockets {
         }
     }
 
-    /// The host at `address`, which is added if it is new.
-    pub(super) fn add(&mut self, dispatcher: &mut Dispatcher, address: Address) -> Result<Host> {
+    /// The host at `address`, which is added if it is new. `resolved` is where on TCP it leads now.
+    pub(super) fn add(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        address: Address,
+        resolved: Option<SocketAddr>,
+    ) -> Result<Host> {
         if let Some(host) = self.by_address.get(address.text()) {
             return Ok(*host);
         }
         self.options.credentials.check_for_client(&address)?;
 
         let host = dispatcher.add_host(address.text());
+        dispatcher.set_route(host, route_to(resolved));
         self.by_address.insert(address.text().into(), host);
         let socket = HostSocket {
             host,
@@ -96,6 +103,15 @@ impl Sockets {
         };
         self.sockets.insert(host.index, socket);
         Ok(host)
+    }
+
+    /// Closes and forgets the socket of `host`, if it has one.
+    pub(super) fn remove(&mut self, host: Host) {
+        if let Some(mut socket) = self.sockets.remove(&host.index) {
+            socket.close(&self.registry);
+            self.by_address.remove(socket.address.text());
+            self.unresolved.remove(&host.index);
+        }
     }
 
     /// Whether `host` is reached through a socket, and not through a link.
@@ -261,7 +277,11 @@ impl HostSocket {
                     return Ok(Need::Event);
                 }
                 SocketState::Dialing(dialer) => match dialer.advance()? {
-                    Some(stream) => self.state = SocketState::Open(stream),
+                    Some(stream) => {
+                        // Its name may have moved since it was last looked up.
+                        dispatcher.set_route(self.host, route_to(stream.peer_address()));
+                        self.state = SocketState::Open(stream);
+                    }
                     None => {
                         dialer.watch(registry, token)?;
                         return Ok(Need::Event);
@@ -282,6 +302,16 @@ impl HostSocket {
             SocketState::Dialing(dialer) => dialer.close(registry),
             SocketState::Open(stream) => stream.close(registry),
         }
+    }
+}
+
+/// Without an address on TCP, it is a Unix socket.
+fn route_to(resolved: Option<SocketAddr>) -> Route {
+    let is_local = resolved.is_none_or(|address| address.ip().is_loopback());
+    Route {
+        resolved,
+        is_local,
+        is_fast: is_local,
     }
 }
 

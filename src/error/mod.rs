@@ -185,7 +185,6 @@ impl Error {
     }
 
     #[cfg(feature = "dispatch")]
-    #[allow(dead_code)]
     pub(crate) fn about(mut self, task: TaskName) -> Self {
         self.0.task = Some(task);
         self

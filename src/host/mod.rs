@@ -1,9 +1,17 @@
-//! The writer's role on a host: the service, and the server that puts it on a socket.
+//! The writer's role on a host: it takes plans and rounds from coordinators, publishes them, hands
+//! tasks to workers, and reports how they ended.
+//!
+//! `core` is the state machine, which knows the store and the disk only as a `machine`. `local` is
+//! the real one, `service` joins the two, and `server` puts a service on a socket.
 
+pub(crate) mod core;
+mod local;
+pub(crate) mod machine;
 #[cfg(feature = "net")]
 mod server;
 mod service;
 
+pub use self::core::{Peer, ServiceStats};
 #[cfg(feature = "net")]
 pub use server::{Server, ServerBuilder, ServerHandle};
-pub use service::{Peer, Service, ServiceBuilder, ServiceStats};
+pub use service::{Service, ServiceBuilder};

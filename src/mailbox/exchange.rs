@@ -55,7 +55,6 @@ impl Exchange {
     }
 
     /// For a task of `stage` in the coordinator, with its encoded `Inputs` and `Sources`.
-    #[allow(dead_code)]
     pub(crate) fn for_consumer(
         locations: Locations,
         stage: StageId,

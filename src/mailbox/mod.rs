@@ -15,7 +15,6 @@ mod handle;
 mod id;
 #[cfg(feature = "net")]
 mod protocol;
-#[allow(dead_code)]
 pub(crate) mod records;
 
 // The two formats.
@@ -23,7 +22,6 @@ mod v1;
 mod v2;
 
 // The writer's side.
-#[allow(dead_code)]
 mod spool;
 #[cfg(feature = "net")]
 mod upload;

@@ -35,7 +35,6 @@ impl Address {
 
     /// The same address with its name taken to mean `ip`, so that dialing it needs no lookup. TLS
     /// still checks the certificate against the name. A socket's path stays as it is.
-    #[allow(dead_code)]
     pub(crate) fn at_ip(self, ip: IpAddr) -> Self {
         match split_port(&self.text) {
             Ok((_, port)) if self.fixed.is_none() => Self {

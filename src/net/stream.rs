@@ -169,6 +169,11 @@ impl Stream {
         }
     }
 
+    /// `None` for a Unix socket.
+    pub(crate) fn peer_address(&self) -> Option<std::net::SocketAddr> {
+        self.socket().peer_addr().ok()?.as_socket()
+    }
+
     pub(super) fn is_connected(&self) -> bool {
         self.socket().peer_addr().is_ok()
     }

@@ -19,9 +19,16 @@ const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 24;
 const ROW_BYTES: usize = 24;
 const ALIGNMENT: usize = 64;
-/// The most that a section takes beside its content. It covers the header too.
+
+/// What an envelope takes at most beside its sections.
 #[cfg(feature = "dispatch")]
-pub(super) const MAX_SECTION_OVERHEAD: usize = ALIGNMENT + ROW_BYTES;
+pub(super) const EMPTY_LEN: usize = HEADER_BYTES.next_multiple_of(ALIGNMENT);
+
+/// What a section of `len` bytes adds at most.
+#[cfg(feature = "dispatch")]
+pub(super) fn section_len(len: usize) -> usize {
+    len.next_multiple_of(ALIGNMENT) + ROW_BYTES
+}
 
 pub(crate) type Buffer = AlignedVec<ALIGNMENT>;
 

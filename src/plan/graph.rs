@@ -64,9 +64,8 @@ pub struct Plan(pub(crate) Arc<Serialized>);
 
 pub(crate) struct Serialized {
     pub(crate) bytes: Buffer,
-    /// What dispatch derives from the bytes, once. Its type belongs to a higher layer.
     #[cfg(feature = "dispatch")]
-    pub(crate) derived: std::sync::OnceLock<Arc<dyn std::any::Any + Send + Sync>>,
+    pub(crate) sending: super::sending::SendingCache,
 }
 
 impl Plan {
@@ -167,7 +166,7 @@ impl PlanBuilder {
         Ok(Plan(Arc::new(Serialized {
             bytes: self.envelope.finish(),
             #[cfg(feature = "dispatch")]
-            derived: std::sync::OnceLock::new(),
+            sending: Default::default(),
         })))
     }
 }

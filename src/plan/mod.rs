@@ -6,13 +6,14 @@ mod groups;
 mod key;
 mod payload;
 mod round;
+#[cfg(feature = "dispatch")]
+mod sending;
 
 #[cfg(feature = "dispatch")]
 pub(crate) use envelope::Buffer;
 pub use graph::{Edge, Plan, PlanBuilder, PlanView, StageId};
 pub use groups::Group;
 #[cfg(feature = "dispatch")]
-#[allow(unused_imports)]
 pub(crate) use groups::find_groups;
 pub use key::{Key, Session};
 pub use payload::{Content, Payload, Schema};
@@ -20,4 +21,6 @@ pub(crate) use payload::{Tag, sealed::Private};
 pub use round::RoundView;
 pub(crate) use round::{MailboxFormat, TaskView};
 #[cfg(feature = "dispatch")]
-pub(crate) use round::{SharedSections, encode_round};
+pub(crate) use round::{SharedSections, encode_round, shared_len, tasks_len};
+#[cfg(feature = "dispatch")]
+pub(crate) use sending::{Digest, DropListener};

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+#[cfg(feature = "dispatch")]
+use super::envelope::{Buffer, EMPTY_LEN, EnvelopeBuilder, encode_rows, section_len};
 use super::envelope::{Envelope, damaged};
 use super::{Payload, StageId};
 use crate::Result;
@@ -57,35 +59,37 @@ pub(crate) struct SharedSections<'a> {
     pub(crate) mailboxes: &'a [u8],
 }
 
+/// The most that [`encode_round`] gives for these and no tasks.
 #[cfg(feature = "dispatch")]
-#[allow(dead_code)]
-impl SharedSections<'_> {
-    /// At least what these add to a round's length.
-    pub(crate) fn encoded_len_bound(&self) -> usize {
-        let content = self.params.bytes.len()
-            + self.context.bytes.len()
-            + size_of_val(self.widths)
-            + self.mailboxes.len();
-        content + (FIRST_TASK + 1) * super::envelope::MAX_SECTION_OVERHEAD
-    }
+pub(crate) fn shared_len(shared: SharedSections<'_>) -> usize {
+    EMPTY_LEN
+        + section_len(shared.params.bytes.len())
+        + section_len(shared.context.bytes.len())
+        + section_len(size_of_val(shared.widths))
+        + section_len(shared.mailboxes.len())
 }
 
+/// The most that these tasks add to it.
 #[cfg(feature = "dispatch")]
-#[allow(dead_code)]
-impl TaskView<'_> {
-    /// At least what a task adds to a round's length, beside its own bytes, inputs and sources.
-    pub(crate) const OVERHEAD_BOUND: usize =
-        size_of::<[u32; 5]>() + (SECTIONS_PER_TASK + 1) * super::envelope::MAX_SECTION_OVERHEAD;
+pub(crate) fn tasks_len<'a>(tasks: impl IntoIterator<Item = TaskView<'a>>) -> usize {
+    let mut len = 0;
+    let mut last_table: &[u8] = &[];
+    for task in tasks {
+        len += section_len(size_of::<[u32; 5]>())
+            + section_len(task.bytes.bytes.len())
+            + section_len(task.inputs.len());
+
+        if !task.sources.is_empty() && !std::ptr::eq(last_table, task.sources) {
+            len += section_len(task.sources.len());
+            last_table = task.sources;
+        }
+    }
+    len
 }
 
 /// Serializes a round. Neighbouring tasks whose `sources` are the very same slice share one copy.
 #[cfg(feature = "dispatch")]
-pub(crate) fn encode_round(
-    shared: SharedSections<'_>,
-    tasks: &[TaskView<'_>],
-) -> Result<super::envelope::Buffer> {
-    use super::envelope::{EnvelopeBuilder, encode_rows};
-
+pub(crate) fn encode_round(shared: SharedSections<'_>, tasks: &[TaskView<'_>]) -> Result<Buffer> {
     let mut envelope = EnvelopeBuilder::new(FIRST_TASK);
     envelope.set(PARAMS, &shared.params)?;
     envelope.set(CONTEXT, &shared.context)?;

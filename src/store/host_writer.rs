@@ -1,11 +1,14 @@
 //! The store as the writer service sees it. The service reaches it in no other way.
 
+use std::os::unix::fs::FileExt;
+
 use super::attachment::{Attachment, Pace, Request, check_unused};
 use super::format::Cause;
 use super::handles::{Doorbell, Reservation, Store, Writer};
-use super::inbox::{Assigner, Assignment, Collected, Refusal};
+use super::inbox::{Assigner, Assignment, Collected, InboxState, Refusal};
 use super::mapped::MappedStore;
 use super::parts::EntryRef;
+use crate::error::error;
 use crate::{Deadline, Error, Key, Result, Session};
 
 /// A writer that owns its store, publishes plans and rounds, and hands tasks to inboxes.
@@ -13,13 +16,11 @@ use crate::{Deadline, Error, Key, Result, Session};
 /// It waits for nothing but the writers' lock, and for that only until the deadline given. No call
 /// takes longer for a larger entry: one in the overflow gets its memory as it is filled, and when
 /// this writer is the one to free it, that memory goes back only through [`Self::reclaim_some`].
-#[allow(dead_code)]
 #[derive(Debug)]
 pub(crate) struct HostWriter {
     writer: Writer,
 }
 
-#[allow(dead_code)]
 impl HostWriter {
     /// Attaches as the store's owner.
     pub(crate) fn attach(store: &Store) -> Result<Self> {
@@ -40,11 +41,6 @@ impl HostWriter {
     /// Fails in a forked child, which must call nothing else.
     pub(crate) fn check_process(&self) -> Result<()> {
         self.attachment().check_process()
-    }
-
-    /// Whether this is a forked child's copy.
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.attachment().is_inherited()
     }
 
     /// Sweeps for the dead and the expired if that is due. Fails if the service cannot go on.
@@ -72,6 +68,25 @@ impl HostWriter {
     /// Publishes a reservation from [`Self::try_reserve`], without looking for a removal.
     pub(crate) fn commit(&self, reservation: Reservation) -> Result<EntryRef> {
         reservation.commit_entry(&self.writer.attachment)
+    }
+
+    /// Copies bytes of an entry that this writer is filling or leasing. It goes through the file, so
+    /// a large entry need not be mapped.
+    pub(crate) fn read(&self, entry: EntryRef, offset: u64, target: &mut [u8]) -> Result<()> {
+        let entries = &self.store().entries;
+        let extent = entries.extent(entry.index);
+        if offset.saturating_add(target.len() as u64) <= extent.len {
+            let file = self.store().file.as_file();
+            file.read_exact_at(target, extent.offset.saturating_add(offset))
+                .map_err(|e| Error::os("read a plan", e))?;
+
+            // Someone else can cancel it at any time, and its bytes may then be another entry's.
+            let word = entries.word(entry.index);
+            if word.generation() == entry.generation && word.is_open() {
+                return Ok(());
+            }
+        }
+        Err(error!(NotFound, "the plan is gone"))
     }
 
     /// Closes `entry`, unless it has closed already.
@@ -129,9 +144,13 @@ impl HostWriter {
         self.writer.revoke_claim(entry, Some(position));
     }
 
-    /// Whether `len` bytes would fit the arena if it were empty.
-    pub(crate) fn fits_arena(&self, len: u64) -> bool {
-        len <= self.store().geometry.arena_bytes()
+    pub(crate) fn arena_bytes(&self) -> u64 {
+        self.store().geometry.arena_bytes()
+    }
+
+    /// The most that an entry could have even in an empty store.
+    pub(crate) fn max_entry_bytes(&self) -> u64 {
+        self.store().max_plan()
     }
 
     /// Whether the last reservation left, or found, no entry free.
@@ -149,13 +168,18 @@ impl HostWriter {
         self.writer.count_refusal();
     }
 
-    /// The id and the slot of each open inbox, and whether it has a task.
-    pub(crate) fn workers(&self) -> impl Iterator<Item = (u32, usize, bool)> {
+    /// The id and the slot of each open inbox.
+    pub(crate) fn workers(&self) -> impl Iterator<Item = (u32, usize)> {
         let store = self.store();
         store.slots.used().filter_map(|slot| {
-            let (id, is_busy) = store.inboxes.worker_in(slot)?;
-            Some((id, slot, is_busy))
+            let (id, _) = store.inboxes.worker_in(slot)?;
+            Some((id, slot))
         })
+    }
+
+    /// `None` unless `worker` is still in `slot`.
+    pub(crate) fn inbox(&self, slot: usize, worker: u32) -> Option<InboxState> {
+        self.assigner().inbox(slot, worker)
     }
 
     /// Gives `worker` the task at `position` of `round`. `slot` is where [`Self::workers`] saw it.
@@ -199,7 +223,7 @@ impl HostWriter {
     ///
     /// Any other call, and dropping a reservation, can leave more, so this comes last in a turn.
     pub(crate) fn reclaim_some(&self) -> bool {
-        !self.is_inherited() && self.attachment().settler().reclaim_some()
+        !self.attachment().is_inherited() && self.attachment().settler().reclaim_some()
     }
 
     /// Whether [`Self::reclaim_some`] is about to give back entries and room in the overflow.

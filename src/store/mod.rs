@@ -37,11 +37,10 @@ pub use handles::{Doorbell, Reader, Reservation, Store, StoreOptions, View, Writ
 pub use inspect::{Counters, EntryStat, EntryState, HandleStat, Role, Stat};
 pub use keep::Keep;
 #[cfg(feature = "dispatch")]
-#[allow(unused_imports)]
 pub(crate) use {
     attachment::Request,
     format::Cause,
     host_writer::HostWriter,
-    inbox::{Assignment, Collected, Refusal},
+    inbox::{Assignment, Collected, InboxState, Refusal},
     parts::EntryRef,
 };

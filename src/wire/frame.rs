@@ -7,10 +7,10 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, Read, Write};
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, BufMut, Bytes};
 use prost::Message as _;
 
-use super::message::{Body, Message};
+use super::message::Message;
 use crate::error::error;
 use crate::{Error, Result};
 
@@ -19,6 +19,10 @@ const HEADER_BYTES: usize = 20;
 /// Every chunk but a plan's last holds this many of its bytes.
 pub(crate) const CHUNK_BYTES: usize = 64 << 10;
 pub(crate) const MAX_CONTROL_BYTES: usize = 32 << 20;
+
+/// Copying this much costs less than a second piece in the queue.
+const INLINE_BYTES: usize = 512;
+const PIECES_PER_WRITE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -40,16 +44,15 @@ impl Header {
         HEADER_BYTES + self.len
     }
 
-    fn encode(self) -> Vec<u8> {
-        let (len, plan) = ((self.len as u32).to_le_bytes(), self.plan.to_le_bytes());
-        [
-            &MAGIC[..],
-            &[self.kind as u8],
-            &len,
-            &plan,
-            &self.chunk.to_le_bytes(),
-        ]
-        .concat()
+    /// Starts a frame, with room for `more` bytes of its body.
+    fn encode(self, more: usize) -> Vec<u8> {
+        let mut frame = Vec::with_capacity(HEADER_BYTES + more);
+        frame.put_slice(MAGIC);
+        frame.put_u8(self.kind as u8);
+        frame.put_u32_le(self.len as u32);
+        frame.put_u64_le(self.plan);
+        frame.put_u32_le(self.chunk);
+        frame
     }
 
     fn decode(header: &[u8; HEADER_BYTES]) -> Result<Self> {
@@ -65,6 +68,7 @@ impl Header {
                 ));
             }
         };
+
         let len = fields.get_u32_le() as usize;
         if len > limit {
             return Err(error!(
@@ -87,10 +91,9 @@ pub(crate) struct Unblocked<'a>(pub(crate) &'a [u8]);
 impl Read for Unblocked<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.0.is_empty() {
-            Err(io::ErrorKind::WouldBlock.into())
-        } else {
-            self.0.read(buffer)
+            return Err(io::ErrorKind::WouldBlock.into());
         }
+        self.0.read(buffer)
     }
 }
 
@@ -108,14 +111,19 @@ pub(crate) struct FrameReader {
 impl FrameReader {
     /// The current frame's header, however often it is asked for.
     pub(crate) fn header(&mut self, source: &mut impl Read) -> Result<Option<Header>> {
-        let whole = fill(source, &mut self.header, &mut self.header_read)?;
+        let is_whole = fill(source, &mut self.header, &mut self.header_read)?;
+
+        // Another protocol's greeting may be shorter than a header, so look at what there is.
         if !MAGIC.starts_with(&self.header[..self.header_read.min(MAGIC.len())]) {
             return Err(error!(
                 Protocol,
                 "the peer does not speak plancast's protocol"
             ));
         }
-        whole.then(|| Header::decode(&self.header)).transpose()
+        if !is_whole {
+            return Ok(None);
+        }
+        Header::decode(&self.header).map(Some)
     }
 
     /// Whether none of the current body has been read.
@@ -125,22 +133,29 @@ impl FrameReader {
 
     /// Reads the body into `target`, which has its length. True ends the frame.
     pub(crate) fn body_into(&mut self, source: &mut impl Read, target: &mut [u8]) -> Result<bool> {
-        let whole = fill(source, target, &mut self.body_read)?;
-        if whole {
-            (self.header_read, self.body_read) = (0, 0);
+        let is_whole = fill(source, target, &mut self.body_read)?;
+        if is_whole {
+            self.end_frame();
         }
-        Ok(whole)
+        Ok(is_whole)
     }
 
     /// Reads the body into memory, which grows with what arrives and not with what was announced.
     pub(crate) fn body(&mut self, source: &mut impl Read, len: usize) -> Result<Option<Vec<u8>>> {
         while self.body_read < len {
-            self.body.resize(len.min(self.body_read + CHUNK_BYTES), 0);
+            let end = len.min(self.body_read + CHUNK_BYTES);
+            if end > self.body.capacity() {
+                // Doubling stops at the length, as a message can be kept for its query's life.
+                self.body.reserve_exact(len.min(2 * end) - self.body.len());
+            }
+            self.body.resize(end, 0);
+
             if !fill(source, &mut self.body, &mut self.body_read)? {
                 return Ok(None);
             }
         }
-        (self.header_read, self.body_read) = (0, 0);
+
+        self.end_frame();
         Ok(Some(std::mem::take(&mut self.body)))
     }
 
@@ -149,11 +164,15 @@ impl FrameReader {
         source: &mut impl Read,
         len: usize,
     ) -> Result<Option<Message>> {
-        let decode = |body: Vec<u8>| {
-            Message::decode(Bytes::from(body))
-                .map_err(|e| error!(Protocol, "the peer sent a malformed message: {e}"))
-        };
-        self.body(source, len)?.map(decode).transpose()
+        match self.body(source, len)? {
+            Some(body) => Message::parse(body.into()).map(Some),
+            None => Ok(None),
+        }
+    }
+
+    fn end_frame(&mut self) {
+        self.header_read = 0;
+        self.body_read = 0;
     }
 }
 
@@ -164,20 +183,20 @@ fn fill(source: &mut impl Read, target: &mut [u8], filled: &mut usize) -> Result
             Ok(count) => *filled += count,
             Err(e) if e.kind() == io::ErrorKind::WouldBlock => return Ok(false),
             Err(e) if e.kind() == io::ErrorKind::Interrupted => {}
-            Err(e) => return Err(lost(&e)),
+            Err(e) => return Err(lost(e)),
         }
     }
     Ok(true)
 }
 
-fn lost(cause: &io::Error) -> Error {
-    error!(Unreachable, "the connection was lost: {cause}")
+fn lost(cause: io::Error) -> Error {
+    error!(Unreachable, "the connection was lost: {cause}").caused_by(cause)
 }
 
-/// Frames waiting to be written. Large parts are shared with other hosts' queues, not copied.
+/// Frames waiting to be written. Large pieces are shared with other hosts' queues, not copied.
 #[derive(Debug, Default)]
 pub(crate) struct Outbox {
-    parts: VecDeque<Bytes>,
+    pieces: VecDeque<Bytes>,
     len: usize,
 }
 
@@ -186,88 +205,94 @@ impl Outbox {
         self.len
     }
 
-    /// How many pieces are waiting. A control message is one, or two with a shared part.
-    pub(crate) fn parts(&self) -> usize {
-        self.parts.len()
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
-    pub(crate) fn send(&mut self, body: Body) {
-        self.send_with(
-            &Message {
-                body: Some(body),
-                common: None,
-            },
-            Bytes::new(),
-        );
+    /// How many pieces are waiting. A frame is one, or two with a large shared part.
+    pub(crate) fn pieces(&self) -> usize {
+        self.pieces.len()
+    }
+
+    pub(crate) fn send(&mut self, message: impl Into<Message>) {
+        self.send_with(&message.into(), &Bytes::new());
     }
 
     /// Sends `message` merged with `encoded`, which is another message's encoding.
-    pub(crate) fn send_with(&mut self, message: &Message, encoded: Bytes) {
-        let len = message.encoded_len() + encoded.len();
-        let mut frame = Header {
+    pub(crate) fn send_with(&mut self, message: &Message, encoded: &Bytes) {
+        let own_len = message.encoded_len();
+        let header = Header {
             kind: Kind::Control,
-            len,
+            len: own_len + encoded.len(),
             plan: 0,
             chunk: 0,
-        }
-        .encode();
-        frame.reserve_exact(len - encoded.len());
-        // A vector cannot run out of room, which is the only error.
-        let _ = message.encode(&mut frame);
-        self.push(frame.into());
-        self.push(encoded);
+        };
+
+        let mut frame = header.encode(own_len + inlined_len(encoded));
+        message.encode_raw(&mut frame);
+        self.push_frame(frame, encoded);
     }
 
-    pub(crate) fn send_chunk(&mut self, kind: Kind, plan: u64, chunk: u32, body: Bytes) {
-        self.push(
-            Header {
-                kind,
-                len: body.len(),
-                plan,
-                chunk,
-            }
-            .encode()
-            .into(),
-        );
-        self.push(body);
+    pub(crate) fn send_chunk(&mut self, kind: Kind, plan: u64, chunk: u32, body: &Bytes) {
+        let header = Header {
+            kind,
+            len: body.len(),
+            plan,
+            chunk,
+        };
+        self.push_frame(header.encode(inlined_len(body)), body);
     }
 
-    fn push(&mut self, part: Bytes) {
-        if !part.is_empty() {
-            self.len += part.len();
-            self.parts.push_back(part);
+    fn push_frame(&mut self, mut start: Vec<u8>, rest: &Bytes) {
+        self.len += start.len() + rest.len();
+        if inlined_len(rest) == rest.len() {
+            start.extend_from_slice(rest);
+            self.pieces.push_back(start.into());
+        } else {
+            self.pieces.push_back(start.into());
+            self.pieces.push_back(rest.clone());
         }
     }
 
     /// Makes one write. Zero means that there was nothing to send, or that `sink` is full.
     pub(crate) fn write_to(&mut self, sink: &mut impl Write) -> Result<usize> {
-        if self.parts.is_empty() {
+        if self.is_empty() {
             return Ok(0);
         }
-        let slices: Vec<_> = self
-            .parts
-            .iter()
-            .take(64)
-            .map(|part| IoSlice::new(part))
-            .collect();
+
+        let mut slices = [IoSlice::new(&[]); PIECES_PER_WRITE];
+        for (slice, piece) in slices.iter_mut().zip(&self.pieces) {
+            *slice = IoSlice::new(piece);
+        }
+        let slices = &slices[..self.pieces.len().min(PIECES_PER_WRITE)];
+
         let written = loop {
-            match sink.write_vectored(&slices) {
+            match sink.write_vectored(slices) {
                 Ok(written) => break written.min(self.len),
                 Err(e) if e.kind() == io::ErrorKind::WouldBlock => return Ok(0),
                 Err(e) if e.kind() == io::ErrorKind::Interrupted => {}
-                Err(e) => return Err(lost(&e)),
+                Err(e) => return Err(lost(e)),
             }
         };
+
         self.len -= written;
         let mut left = written;
-        while let Some(part) = self.parts.front_mut() {
-            if part.len() > left {
-                part.advance(left);
+        while let Some(piece) = self.pieces.front_mut() {
+            if piece.len() > left {
+                piece.advance(left);
                 break;
             }
-            left -= part.len();
-            self.parts.pop_front();
+            left -= piece.len();
+            self.pieces.pop_front();
         }
         Ok(written)
+    }
+}
+
+fn inlined_len(shared: &Bytes) -> usize {
+    if shared.len() <= INLINE_BYTES {
+        shared.len()
+    } else {
+        0
     }
 }

@@ -1,6 +1,14 @@
-//! What coordinators and writers say to each other: frames and messages. There is no socket, thread
-//! or clock here: bytes come in through `Read` and leave through `Write`.
+//! What coordinators and writers say to each other. There is no socket, thread or clock here: bytes
+//! come in through `Read` and leave through `Write`, and the time is an argument.
+//!
+//! `message` and `features` are the vocabulary, and `frame` puts it on a stream. `chunk` cuts a plan
+//! into frames, and `pacer` decides when those may leave.
 
+pub(crate) mod chunk;
+mod features;
 pub(crate) mod frame;
 pub(crate) mod message;
-pub(crate) mod wire_plan;
+mod pacer;
+
+pub(crate) use features::Features;
+pub(crate) use pacer::{Pacer, Receipts};

@@ -86,6 +86,7 @@ fn a_deadline_blames_a_wait_for_room_only_while_it_lasts() {
         writer
             .publish(key, &vec![0; 2 << 20], Keep::lease(), LONG)
             .unwrap();
+        let _inbox = bench.store.inbox(0).unwrap();
         let round = wire
             .round(1)
             .place(FIRST, wire.link.host(), [0])

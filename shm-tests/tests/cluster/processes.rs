@@ -63,8 +63,12 @@ fn a_write_past_the_file_size_limit_fails_and_kills_nobody() {
         const LIMIT: usize = 16 * MIB;
         setrlimit(Resource::RLIMIT_FSIZE, LIMIT as u64, LIMIT as u64)?;
         producing(me, |_service, mut output| {
-            output.write(0, &vec![0; LIMIT - 100])?;
-            assert_fails(output.write(0, &[0; 100]), ErrorKind::Full, "`ulimit -f`");
+            output.write(0, &vec![0; LIMIT / 2])?;
+            assert_fails(
+                output.write(0, &vec![0; LIMIT]),
+                ErrorKind::Full,
+                "`ulimit -f`",
+            );
             assert_fails(output.commit(), ErrorKind::Full, "`ulimit -f`");
             Ok(())
         })

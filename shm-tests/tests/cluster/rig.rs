@@ -223,16 +223,19 @@ fn below(dir: &Path, depth: u32) -> Vec<PathBuf> {
 }
 
 pub fn coordinator(setup: &Setup) -> Coordinator {
-    let builder = Coordinator::builder()
+    let mut builder = Coordinator::builder()
         .credentials(setup.coordinator.load())
         .peer_timeout(setup.peer_timeout);
     if setup.threadless {
-        builder.threadless()
-    } else {
-        builder
+        builder = builder.threadless();
     }
-    .build()
-    .unwrap()
+    if setup.compresses {
+        builder = builder.always_compress();
+    }
+    if setup.relays {
+        builder = builder.relay(plancast::Relay::Always);
+    }
+    builder.build().unwrap()
 }
 
 /// Runs an empty task on worker 0 at `address`.

@@ -179,7 +179,10 @@ fn a_plan_for_256_writers_is_hashed_and_compressed_once_and_never_copied() {
             // Half of it compresses. It differs each time, so that no writer has it yet.
             let padding = [noise(MIB / 4), vec![7; MIB / 4], hosts.to_le_bytes().into()];
             let plan = padded(&[], &padding.concat());
-            let coordinator = coordinator(&Setup::default());
+            let coordinator = coordinator(&Setup {
+                compresses: true,
+                ..Setup::default()
+            });
 
             let growth = heap::growth_during(|| {
                 let mut round = Round::new(coordinator.key(1, 1, 0));

@@ -137,7 +137,13 @@ fn concurrent_sends_of_one_plan_merge() -> Outcome {
 
 #[test]
 fn a_large_plan_is_compressed_once_where_it_pays_and_stored_as_it_was() -> Outcome {
-    let cluster = Cluster::new(&[0, 0]);
+    let cluster = Cluster::with(
+        Setup {
+            compresses: true,
+            ..Setup::default()
+        },
+        &[0, 0],
+    );
     for (bytes, pays) in [(b"SeqScan ".repeat(MIB / 8), true), (noise(MIB), false)] {
         let (plan, before) = (Plan::new(&bytes)?, cluster.coordinator.stats());
         let lease = |round: Round, site: &Site| round.readers(site.host, Keep::lease());

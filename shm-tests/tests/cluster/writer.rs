@@ -57,6 +57,9 @@ pub struct Setup {
     pub workers: Secrets,
     pub peer_timeout: Duration,
     pub threadless: bool,
+    /// On loopback, plans are otherwise sent as they are, and each straight from the coordinator.
+    pub compresses: bool,
+    pub relays: bool,
     pub lookahead: bool,
     pub max_plan: u64,
     pub max_overflow: u64,
@@ -74,6 +77,8 @@ impl Default for Setup {
             workers: secrets,
             peer_timeout: Duration::from_secs(10),
             threadless: false,
+            compresses: false,
+            relays: false,
             lookahead: false,
             max_plan: 64 << 20,
             max_overflow: 64 << 20,

@@ -17,7 +17,8 @@ use std::task::{Poll, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::dispatcher::{Dispatcher, QueryId};
+use super::core::{Compression, Dispatcher, Interest, QueryId, Settings};
+use super::host::{Host, Relay};
 #[cfg(feature = "net")]
 use super::sockets::{SocketOptions, Sockets};
 #[cfg(feature = "net")]
@@ -38,7 +39,8 @@ const MAX_CALLS_PER_FLUSH: u32 = 32;
 
 pub(super) struct DriverOptions {
     pub(super) threadless: bool,
-    pub(super) compress: bool,
+    pub(super) compression: Compression,
+    pub(super) relay: Relay,
     #[cfg(feature = "net")]
     pub(super) sockets: SocketOptions,
 }
@@ -77,8 +79,13 @@ impl Driver {
         let registry = Arc::new(poller.share_registry()?);
 
         let origin = crate::sys::random()?.max(1);
+        let settings = Settings {
+            origin,
+            compression: options.compression,
+            relay: options.relay,
+        };
         let state = State {
-            dispatcher: Dispatcher::new(origin, options.compress, Arc::clone(&waker).into()),
+            dispatcher: Dispatcher::new(settings, Arc::clone(&waker).into(), Instant::now()),
             #[cfg(feature = "net")]
             sockets: Sockets::new(Arc::clone(&registry), options.sockets),
             #[cfg(not(feature = "net"))]
@@ -111,6 +118,21 @@ impl Driver {
     /// Acts on the state machine, and then on whatever that has led to.
     pub(super) fn with<R>(&self, act: impl FnOnce(&mut Dispatcher) -> R) -> Result<R> {
         self.with_state(|state| act(&mut state.dispatcher))
+    }
+
+    /// Whether a task of this query should go on.
+    pub(super) fn status(&self, query: QueryId) -> Result<()> {
+        self.catch_up()?;
+        self.with(|dispatcher| dispatcher.status(query))?
+    }
+
+    pub(super) fn forget(&self, host: Host) -> Result<()> {
+        self.with_state(|state| {
+            state.dispatcher.host_info(host)?;
+            state.sockets.remove(host);
+            state.dispatcher.remove_host(host, "it was forgotten");
+            Ok(())
+        })?
     }
 
     pub(super) fn set_link_waker(&self, waker: Waker) {
@@ -147,7 +169,7 @@ impl Driver {
     /// without one, it looks again at short intervals.
     pub(super) fn block_on<T>(
         &self,
-        query: Option<QueryId>,
+        query: Option<(QueryId, Interest)>,
         deadline: Deadline,
         mut poll: impl FnMut(&mut Dispatcher) -> Poll<T>,
     ) -> Result<Option<T>> {
@@ -161,11 +183,11 @@ impl Driver {
         loop {
             let (polled, until_next_look) = self.with_state(|state| {
                 let polled = poll(&mut state.dispatcher);
-                let Some(query) = query else {
+                let Some((query, interest)) = query else {
                     return (polled, HANDOVER);
                 };
                 if polled.is_pending() && !is_last_look {
-                    state.dispatcher.watch(query, &waker);
+                    state.dispatcher.watch(query, interest, &waker);
                 } else {
                     state.dispatcher.unwatch(query, &waker);
                 }
@@ -194,7 +216,7 @@ impl Driver {
         self.arriving.fetch_sub(1, Relaxed);
 
         let had_unfinished = state.sockets.has_unfinished();
-        state.dispatcher.tick();
+        state.dispatcher.tick(Instant::now());
         let result = act(&mut state);
 
         let is_last = self.arriving.load(Relaxed) == 0;
@@ -256,8 +278,12 @@ impl Driver {
 
 #[cfg(feature = "net")]
 impl Driver {
-    pub(super) fn add_socket(&self, address: Address) -> Result<crate::Host> {
-        self.with_state(|state| state.sockets.add(&mut state.dispatcher, address))?
+    pub(super) fn add_socket(
+        &self,
+        address: Address,
+        resolved: Option<std::net::SocketAddr>,
+    ) -> Result<Host> {
+        self.with_state(|state| state.sockets.add(&mut state.dispatcher, address, resolved))?
     }
 
     pub(super) fn descriptor(&self) -> std::os::fd::BorrowedFd<'_> {
@@ -279,6 +305,14 @@ impl Driver {
     }
 }
 
+impl std::fmt::Debug for Driver {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Coordinator")
+            .field("origin", &self.origin)
+            .finish_non_exhaustive()
+    }
+}
+
 impl Drop for Driver {
     fn drop(&mut self) {
         if !self.waker.fork().inherited() {
@@ -296,8 +330,8 @@ impl State {
 
         // A failed write ends queries, which has other hosts told in turn.
         loop {
-            self.dispatcher.tick();
-            let mut hosts = self.dispatcher.take_stirred().peekable();
+            self.dispatcher.tick(Instant::now());
+            let mut hosts = self.dispatcher.take_hosts_with_output().peekable();
             if hosts.peek().is_none() {
                 return links_have_output;
             }

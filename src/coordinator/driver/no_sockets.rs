@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use crate::coordinator::dispatcher::Dispatcher;
+use crate::coordinator::core::Dispatcher;
 use crate::{Host, Result};
 
 pub(super) struct Poller(Receiver<()>);
@@ -37,6 +37,8 @@ impl Sockets {
     pub(super) fn contains(&self, _: Host) -> bool {
         false
     }
+
+    pub(super) fn remove(&mut self, _: Host) {}
 
     pub(super) fn has_unfinished(&self) -> bool {
         false

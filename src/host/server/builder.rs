@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::event_loop::Server;
+use super::sources::Sources;
 use crate::net::{Address, Credentials, DEFAULT_PEER_TIMEOUT, Listener};
 use crate::{Result, Service};
 
@@ -51,7 +52,8 @@ impl ServerBuilder {
     /// `Unreachable` if its name does not resolve; `NotFound`, `Denied` or `Io` if it cannot be bound.
     pub fn bind(self, service: Service, address: &str) -> Result<Server> {
         let address = Address::parse(address)?;
+        let sources = Sources::new(self.credentials.clone(), self.peer_timeout);
         let listener = Listener::bind(&address, self.credentials, self.peer_timeout)?;
-        Server::new(service, listener, self.peer_timeout)
+        Server::new(service, listener, sources, self.peer_timeout)
     }
 }

@@ -40,9 +40,9 @@ pub(super) enum Occasion {
 }
 
 /// How a turn ended.
-struct TurnEnd {
-    has_output: bool,
-    was_cut: bool,
+pub(super) struct TurnEnd {
+    pub(super) has_output: bool,
+    pub(super) was_cut: bool,
 }
 
 impl Client {
@@ -164,7 +164,7 @@ impl Client {
                     was_cut: false,
                 }),
             },
-            ClientRole::Coordinator(peer) => serve_coordinator(service, *peer, stream, occasion),
+            ClientRole::Coordinator(peer) => converse(service, *peer, stream, occasion),
             ClientRole::Consumer { upload, .. } => {
                 let state = upload.drive(stream, |ticket| service.mailbox_dir(ticket))?;
                 Ok(TurnEnd {
@@ -191,7 +191,7 @@ impl Client {
     }
 }
 
-fn serve_coordinator(
+pub(super) fn converse(
     service: &mut Service,
     peer: Peer,
     stream: &mut Stream,

@@ -110,8 +110,8 @@ impl Clients {
 
     /// Writes to the coordinators for which the service has something new.
     pub(super) fn send_pending_output(&mut self, cx: &mut Context<'_>) {
-        for peer in cx.service.take_stirred() {
-            // The others are the engine's own, over another transport.
+        for peer in cx.service.take_peers_with_output() {
+            // The others are sources, or the engine's own over another transport.
             if let Some(&token) = self.coordinators.get(&peer) {
                 self.serve(cx, token, Occasion::Output);
             }

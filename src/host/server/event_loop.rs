@@ -7,6 +7,7 @@ use mio::Token;
 
 use super::clients::{Clients, Context};
 use super::handle::{ServerHandle, StopMode};
+use super::sources::Sources;
 use crate::net::{CHECK_INTERVAL, Listener, Poller};
 use crate::{Deadline, Result, Service};
 
@@ -49,6 +50,7 @@ pub struct Server {
     /// `None` once the server has ended.
     listener: Option<Listener>,
     clients: Clients,
+    sources: Sources,
     poller: Poller,
     handle: ServerHandle,
     /// When the service needs its next step.
@@ -59,18 +61,22 @@ pub struct Server {
 
 impl Server {
     pub(super) fn new(
-        service: Service,
+        mut service: Service,
         listener: Listener,
+        sources: Sources,
         peer_timeout: Duration,
     ) -> Result<Self> {
         let (poller, waker) = Poller::new()?;
         poller.watch(listener.as_fd(), LISTENER)?;
         poller.watch(service.doorbell().as_fd(), DOORBELL)?;
+        service.allow_dialling();
+
         Ok(Self {
             service,
             address: listener.address().into(),
             listener: Some(listener),
             clients: Clients::new(FIRST_CLIENT, peer_timeout),
+            sources,
             poller,
             handle: ServerHandle::new(waker),
             step_at: Instant::now(),
@@ -102,7 +108,7 @@ impl Server {
     /// For a caller with an event loop of its own, which polls the server's [descriptor](AsFd): the
     /// longest that it may wait before it calls [`step`](Self::step) with a zero deadline.
     pub fn timeout(&self) -> Duration {
-        if self.service.is_step_due() {
+        if self.service.is_step_due() || self.sources.has_ready() {
             return Duration::ZERO;
         }
 
@@ -158,6 +164,7 @@ impl Server {
             match token {
                 LISTENER => self.accept_at = Some(Instant::now()),
                 DOORBELL => has_rung = true,
+                source if Sources::owns(source) => self.sources.mark_ready(source),
                 client => self.clients.mark_ready(client),
             }
         }
@@ -220,6 +227,7 @@ impl Server {
         let now = Instant::now();
         self.step_at = now + until_next_step;
 
+        self.sources.serve(cx);
         self.clients.expire_connections(cx, now);
         self.clients.send_pending_output(cx);
 
@@ -241,6 +249,7 @@ impl Drop for Server {
         // In a forked child, the connections are the parent's.
         if self.service.check_process().is_ok() {
             self.clients.shut_down();
+            self.sources.shut_down(self.poller.registry());
         }
     }
 }

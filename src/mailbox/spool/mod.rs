@@ -146,7 +146,7 @@ impl Spool {
         }
     }
 
-    fn has_work(&self) -> bool {
+    pub(crate) fn has_work(&self) -> bool {
         self.removal.is_some()
             || !self.ended.is_empty()
             || !self.discarded.is_empty()

@@ -123,7 +123,8 @@ fn try_once(store: &MappedStore, locker: &Locker, purpose: Purpose) -> Result<At
 fn try_slots(store: &MappedStore, locker: &Locker, purpose: Purpose) -> Result<Attempt> {
     let flags = match purpose {
         Purpose::Writer(_) => SlotWord::WRITER,
-        Purpose::Reader | Purpose::Worker(_) => 0,
+        Purpose::Worker(_) => SlotWord::MAILBOX_V2,
+        Purpose::Reader => 0,
     };
 
     // A slot that records a dead owner is used last, since using it erases the record.

@@ -27,6 +27,8 @@ pub(crate) struct Request<'a> {
     /// For a round, the plan that it holds.
     pub(crate) plan: Option<EntryRef>,
     pub(crate) may_overflow: bool,
+    /// The lengths of up to two more entries that must still fit afterwards.
+    pub(crate) headroom: [Option<u64>; 2],
 }
 
 impl<'a> Request<'a> {
@@ -39,6 +41,7 @@ impl<'a> Request<'a> {
             keep,
             plan: None,
             may_overflow: true,
+            headroom: [None; 2],
         }
     }
 }
@@ -73,6 +76,9 @@ impl<'a> Publisher<'a> {
 
         let allocator = self.guard.allocator();
         allocator.collect_freed();
+        if request.headroom != [None; 2] {
+            allocator.check_headroom(request.len, request.may_overflow, request.headroom)?;
+        }
         let allocation = allocator.allocate(request.len, request.may_overflow)?;
         let index = allocation.index;
 

@@ -52,6 +52,11 @@ impl Reservation {
     }
 
     #[cfg(feature = "dispatch")]
+    pub(crate) fn entry(&self) -> EntryRef {
+        self.room.entry()
+    }
+
+    #[cfg(feature = "dispatch")]
     pub(crate) fn is_overflow(&self) -> bool {
         self.room.is_overflow()
     }

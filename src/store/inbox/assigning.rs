@@ -2,13 +2,21 @@
 
 use crate::Result;
 use crate::store::attachment::Attachment;
-use crate::store::format::{InboxWord, Phase};
+use crate::store::format::{InboxWord, Phase, SlotWord};
 use crate::store::parts::EntryRef;
 
 /// A task in an inbox. The inbox is this writer's until it has collected or withdrawn it.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Assignment {
     slot: usize,
+}
+
+/// An open inbox.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct InboxState {
+    pub(crate) is_busy: bool,
+    /// Its worker is of the first release, and reads only mailboxes of format 1.
+    pub(crate) is_old: bool,
 }
 
 /// Why a worker cannot be given a task now.
@@ -29,6 +37,16 @@ pub(crate) enum Collected {
 pub(crate) struct Assigner<'a>(pub(in crate::store) &'a Attachment);
 
 impl Assigner<'_> {
+    /// `None` unless `worker` is in `slot`.
+    pub(crate) fn inbox(self, slot: usize, worker: u32) -> Option<InboxState> {
+        let store = &self.0.store;
+        let (found, is_busy) = store.inboxes.worker_in(slot)?;
+
+        // The slot was attached before the inbox was opened, so its flags are this worker's.
+        let is_old = !store.slots.word(slot).has(SlotWord::MAILBOX_V2);
+        (found == worker).then_some(InboxState { is_busy, is_old })
+    }
+
     /// Gives `worker` the task at `position` of a round, if it is still in `slot`.
     pub(crate) fn assign(
         self,

@@ -8,5 +8,5 @@ mod worker;
 #[cfg(feature = "dispatch")]
 pub(super) use assigning::Assigner;
 #[cfg(feature = "dispatch")]
-pub(crate) use assigning::{Assignment, Collected, Refusal};
+pub(crate) use assigning::{Assignment, Collected, InboxState, Refusal};
 pub(crate) use worker::Halt;

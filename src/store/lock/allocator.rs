@@ -187,6 +187,51 @@ impl Allocator {
         })
     }
 
+    /// Fails with `Busy` if `len` bytes would fit, but entries of the lengths in `headroom` would
+    /// then not. It places them all in the bitmap, as [`Self::allocate`] would, and takes them out.
+    #[cold]
+    pub(crate) fn check_headroom(
+        &self,
+        len: u64,
+        may_overflow: bool,
+        headroom: [Option<u64>; 2],
+    ) -> Result<()> {
+        let mut wanted = vec![(len, may_overflow)];
+        wanted.extend(headroom.into_iter().flatten().map(|len| (len, true)));
+        let free_entries = self.state.queue_len.load(Relaxed) as usize;
+        let mut overflow = self.state.overflow_bytes.load(Relaxed);
+
+        let mut marked = Vec::new();
+        let mut fitted = 0;
+        for &(len, may_overflow) in wanted.iter().take(free_entries) {
+            let blocks = len.div_ceil(BLOCK_BYTES) as usize;
+            if let Some(first) = self.first_fit(blocks) {
+                self.mark_blocks(first..first + blocks, Change::Take);
+                marked.push(first..first + blocks);
+            } else if may_overflow
+                && overflow.saturating_add(len) <= self.geometry.limits.max_overflow
+            {
+                overflow = overflow.saturating_add(len.next_multiple_of(REGION_ALIGNMENT));
+            } else {
+                break;
+            }
+            fitted += 1;
+        }
+        for blocks in marked {
+            self.mark_blocks(blocks, Change::GiveBack);
+        }
+
+        // If not even the first fits, `allocate` says so, with the sizes.
+        if fitted == 0 || fitted == wanted.len() {
+            return Ok(());
+        }
+        Err(error!(
+            Busy,
+            "the store {} has room for {len} bytes, but it is promised to a query that came earlier",
+            self.file.path().display()
+        ))
+    }
+
     #[inline(always)]
     fn find_room(&self, len: u64, may_overflow: bool) -> Result<(Extent, Padding)> {
         if let Some(block) = self.first_fit(len.div_ceil(BLOCK_BYTES) as usize) {

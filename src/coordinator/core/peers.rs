@@ -1,0 +1,416 @@
+//! All the hosts of a coordinator, and the link that their connections share.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io::Write;
+use std::time::Instant;
+
+use super::QueryId;
+use super::conversation::{
+    Compression, Conversation, Greeting, NeededPlan, Outgoing, Route, SentChunk,
+};
+use crate::coordinator::host::{Host, HostInfo, HostState};
+use crate::error::error;
+use crate::wire::chunk::HashedPlan;
+use crate::wire::message::{Body, WriterInfo};
+use crate::wire::{Features, Pacer};
+use crate::{Error, Result};
+
+/// What outlasts a connection.
+#[derive(Debug, Default)]
+pub(super) struct RemoteHost {
+    pub(super) address: String,
+    pub(super) route: Route,
+    /// The name that its writer must give: the engine's choice, or else the first that it gave.
+    pub(super) name: Option<String>,
+    pub(super) advertised: Option<String>,
+    /// Another host of this coordinator that has turned out to be the same writer.
+    pub(super) twin: Option<Host>,
+    last_error: Option<Error>,
+    pub(super) conversation: Conversation,
+}
+
+impl RemoteHost {
+    /// Where workers and other writers reach it.
+    pub(super) fn public_address(&self) -> &str {
+        self.advertised.as_deref().unwrap_or(&self.address)
+    }
+
+    pub(super) fn info(&self) -> HostInfo {
+        HostInfo {
+            address: self.address.clone(),
+            state: match self.conversation.greeting {
+                Greeting::NotSent => HostState::Disconnected,
+                Greeting::Sent(_) => HostState::Connecting,
+                Greeting::Welcomed(..) => HostState::Connected,
+            },
+            name: self.name.clone(),
+            advertised: self.advertised.clone(),
+            error: self.last_error.clone(),
+        }
+    }
+
+    fn offered_features(&self) -> Features {
+        if self.route.is_paced() {
+            Features::ALL
+        } else {
+            Features::ALL.without(Features::RECEIPTS)
+        }
+    }
+
+    /// Whether its chunks count against the shared link. Before the Welcome, they may.
+    fn sends_receipts(&self) -> bool {
+        match self.conversation.greeting {
+            Greeting::NotSent => false,
+            Greeting::Sent(features) | Greeting::Welcomed(features, _) => {
+                features.contains(Features::RECEIPTS)
+            }
+        }
+    }
+}
+
+/// What the sending of plans has come to.
+#[derive(Debug, Default)]
+pub(super) struct Traffic {
+    pub(super) bytes_sent: u64,
+    pub(super) plan_transfers: u64,
+    pub(super) chunks_compressed: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Peers {
+    origin: u64,
+    compression: Compression,
+    /// An index is not used again, so a stale [`Host`] names nobody.
+    hosts: BTreeMap<usize, Box<RemoteHost>>,
+    added: usize,
+    /// The host that each connected writer was first seen as.
+    instances: HashMap<u64, Host>,
+    pacer: Pacer<usize>,
+    /// Hosts that have had something to send since [`Self::take_with_output`].
+    with_output: BTreeSet<usize>,
+    /// Queries and questions whose message a writer cannot take.
+    refused: Vec<(QueryId, Error)>,
+    /// Plans of which a whole copy has gone out since [`Self::take_sent_plans`].
+    sent_plans: Vec<u64>,
+    pub(super) traffic: Traffic,
+}
+
+impl Peers {
+    pub(super) fn new(origin: u64, compression: Compression) -> Self {
+        Self {
+            origin,
+            compression,
+            hosts: BTreeMap::new(),
+            added: 0,
+            instances: HashMap::new(),
+            pacer: Pacer::new(),
+            with_output: BTreeSet::new(),
+            refused: Vec::new(),
+            sent_plans: Vec::new(),
+            traffic: Traffic::default(),
+        }
+    }
+
+    pub(super) fn add(&mut self, address: &str) -> Host {
+        let index = self.added;
+        self.added += 1;
+
+        let remote = RemoteHost {
+            address: address.into(),
+            ..RemoteHost::default()
+        };
+        self.hosts.insert(index, Box::new(remote));
+        self.host(index)
+    }
+
+    /// It must have been [reset](Self::reset), which takes it out of everything else.
+    pub(super) fn remove(&mut self, host: Host) {
+        self.hosts.remove(&host.index);
+    }
+
+    pub(super) fn host(&self, index: usize) -> Host {
+        Host {
+            coordinator: self.origin,
+            index,
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Host, &RemoteHost)> {
+        self.hosts
+            .iter()
+            .map(|(index, remote)| (self.host(*index), &**remote))
+    }
+
+    /// Any host that the engine names.
+    pub(super) fn find(&self, host: Host) -> Result<&RemoteHost> {
+        if host.coordinator != self.origin {
+            return Err(error!(
+                InvalidInput,
+                "that is a host of another coordinator"
+            ));
+        }
+        match self.hosts.get(&host.index) {
+            Some(remote) => Ok(remote),
+            None => Err(error!(
+                InvalidInput,
+                "that host has been forgotten, or its link has been released; keep a link while its \
+                 host is in use"
+            )),
+        }
+    }
+
+    /// A host that is in service.
+    pub(super) fn get(&mut self, host: Host) -> &mut RemoteHost {
+        let remote = self.hosts.get_mut(&host.index);
+        remote.expect("nothing is sent to a host that has been removed")
+    }
+
+    /// Says which host an error is from. A query can outlive a host that it is done with.
+    pub(super) fn blame(&self, host: Host, error: Error) -> Error {
+        match self.hosts.get(&host.index) {
+            Some(remote) => error.on_host(&remote.address),
+            None => error,
+        }
+    }
+
+    pub(super) fn send(&mut self, host: Host, outgoing: impl Into<Outgoing>) {
+        let outgoing = outgoing.into();
+        let owner = outgoing.owner;
+        self.with_output.insert(host.index);
+
+        let remote = self.get(host);
+        remote.conversation.greet(remote.offered_features());
+        if let Err(error) = remote.conversation.send(outgoing) {
+            self.refused.push((owner, self.blame(host, error)));
+        }
+    }
+
+    /// Sends what an older writer has no use for only to one that has `feature`, or may have.
+    pub(super) fn send_if_understood(&mut self, host: Host, feature: Features, body: Body) {
+        let features = self.get(host).conversation.features();
+        if features.is_none_or(|features| features.contains(feature)) {
+            self.send(host, body);
+        }
+    }
+
+    pub(super) fn renew(&mut self, host: Host, query: QueryId, deadline: Option<Instant>) {
+        self.get(host).conversation.renewals.insert(query, deadline);
+        self.with_output.insert(host.index);
+    }
+
+    /// An error ends the connection.
+    pub(super) fn on_welcome(
+        &mut self,
+        host: Host,
+        features: u64,
+        info: Option<Box<WriterInfo>>,
+    ) -> Result<()> {
+        let remote = self.get(host);
+        let Greeting::Sent(offered) = remote.conversation.greeting else {
+            return Err(error!(Protocol, "the peer sent a message out of turn"));
+        };
+
+        let text = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        let name = info.as_ref().and_then(|info| text(&info.name));
+        if let Some(expected) = &remote.name
+            && name.as_ref() != Some(expected)
+        {
+            return Err(wrong_writer(expected, name.as_deref()));
+        }
+        remote.name = name;
+        remote.advertised = info.as_ref().and_then(|info| text(&info.advertised));
+        remote.last_error = None;
+
+        let instance = info.as_ref().map(|info| info.instance);
+        let features = offered.agreed_with(features);
+        remote.conversation.greeting = Greeting::Welcomed(features, info);
+        for (owner, error) in remote.conversation.release_held() {
+            self.refused.push((owner, self.blame(host, error)));
+        }
+        self.with_output.insert(host.index);
+
+        if !features.contains(Features::RECEIPTS) {
+            self.pacer.remove(host.index);
+        }
+        if let Some(instance) = instance {
+            let first = *self.instances.entry(instance).or_insert(host);
+            if first != host {
+                self.get(host).twin = Some(first);
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets a connection that has ended. The next thing sent begins a new one.
+    pub(super) fn reset(&mut self, host: Host, cause: &Error) {
+        let remote = self.get(host);
+        remote.last_error = Some(cause.clone());
+        remote.twin = None;
+
+        let ended = std::mem::take(&mut remote.conversation);
+        remote.conversation.checks_name = remote.name.is_some();
+        self.with_output.remove(&host.index);
+        self.pacer.remove(host.index);
+
+        if let Some(info) = ended.info()
+            && self.instances.get(&info.instance) == Some(&host)
+        {
+            self.instances.remove(&info.instance);
+        }
+    }
+
+    /// Notes that a query needs a plan on `host`.
+    pub(super) fn need_plan(
+        &mut self,
+        host: Host,
+        id: u64,
+        plan: &HashedPlan,
+        source: Option<Host>,
+    ) {
+        let needed = self.get(host).conversation.needed.entry(id);
+        let needed = needed.or_insert_with(|| NeededPlan {
+            plan: plan.clone(),
+            queries: 0,
+            source: source.map(|source| source.index),
+        });
+        needed.queries += 1;
+    }
+
+    /// Undoes [`Self::need_plan`]. A transfer that nobody needs any more stops where it is.
+    pub(super) fn release_plan(&mut self, host: Host, id: u64) {
+        let conversation = &mut self.get(host).conversation;
+        let needed = conversation
+            .needed
+            .get_mut(&id)
+            .expect("the query has contacted the host");
+        needed.queries -= 1;
+
+        if needed.queries == 0 {
+            conversation.needed.remove(&id);
+            conversation.end_transfer(id);
+        }
+    }
+
+    pub(super) fn send_plan(&mut self, host: Host, id: u64, first_chunk: u32) {
+        let conversation = &mut self.get(host).conversation;
+        // If it is not needed, the `Stop` that says so is on its way.
+        let Some(needed) = conversation.needed.get(&id) else {
+            return;
+        };
+
+        let len = needed.plan.len();
+        let has_receipts = conversation
+            .features()
+            .is_some_and(|it| it.contains(Features::RECEIPTS));
+        let is_paced = has_receipts && !Pacer::<usize>::is_exempt(len);
+        conversation.begin_transfer(id, first_chunk, is_paced);
+
+        if is_paced {
+            self.pacer.request(host.index, len);
+        } else {
+            self.with_output.insert(host.index);
+        }
+    }
+
+    pub(super) fn on_receipt(&mut self, host: Host, total: u64, now: Instant) {
+        self.pacer.on_receipt(host.index, total, now);
+    }
+
+    pub(super) fn is_holding_chunks_back(&self) -> bool {
+        self.pacer.is_holding_back()
+    }
+
+    /// Queues the chunks that the shared link has room for.
+    pub(super) fn release_chunks(&mut self, now: Instant) {
+        if !self.pacer.is_holding_back() {
+            return;
+        }
+        self.pacer.suspend_silent(now);
+
+        while let Some(index) = self.pacer.grant() {
+            let host = self.host(index);
+            self.send_chunk(host, true, now);
+            self.with_output.insert(index);
+
+            if let Some(len) = self.get(host).conversation.next_paced_len() {
+                self.pacer.request(index, len);
+            }
+        }
+    }
+
+    /// False if no such transfer has a chunk to send.
+    fn send_chunk(&mut self, host: Host, is_paced: bool, now: Instant) -> bool {
+        let remote = self
+            .hosts
+            .get_mut(&host.index)
+            .expect("the host is in service");
+        let may_compress = match self.compression {
+            Compression::Never => false,
+            Compression::OnSlowLinks => !remote.route.is_fast,
+            Compression::Always => true,
+        };
+        let compressions = &mut self.traffic.chunks_compressed;
+        let Some(SentChunk {
+            plan,
+            bytes,
+            is_last,
+        }) = remote
+            .conversation
+            .send_chunk(is_paced, may_compress, compressions)
+        else {
+            return false;
+        };
+
+        if remote.sends_receipts() {
+            self.pacer.on_sent(host.index, bytes, now);
+        }
+        if is_last {
+            self.traffic.plan_transfers += 1;
+            self.sent_plans.push(plan);
+        }
+        true
+    }
+
+    /// Makes one write to `host`.
+    pub(super) fn transmit(
+        &mut self,
+        host: Host,
+        sink: &mut impl Write,
+        now: Instant,
+    ) -> Result<usize> {
+        self.find(host)?;
+        while self.get(host).conversation.wants_top_up() && self.send_chunk(host, false, now) {}
+
+        let written = self.get(host).conversation.write_to(sink, now)?;
+        self.traffic.bytes_sent += written as u64;
+        Ok(written)
+    }
+
+    pub(super) fn take_with_output(&mut self) -> impl Iterator<Item = Host> + use<> {
+        let coordinator = self.origin;
+        let indexes = std::mem::take(&mut self.with_output);
+        indexes
+            .into_iter()
+            .map(move |index| Host { coordinator, index })
+    }
+
+    pub(super) fn take_refused(&mut self) -> Vec<(QueryId, Error)> {
+        std::mem::take(&mut self.refused)
+    }
+
+    pub(super) fn take_sent_plans(&mut self) -> Vec<u64> {
+        std::mem::take(&mut self.sent_plans)
+    }
+}
+
+pub(super) fn wrong_writer(expected: &str, found: Option<&str>) -> Error {
+    let found = match found {
+        Some(name) => format!("is called {:?}", crate::error::prefix(name, 256)),
+        None => "gives no name".into(),
+    };
+    error!(
+        Unreachable,
+        "the writer at this address {found}, but {expected:?} was expected; correct the address or, \
+         if the host has been replaced, forget it"
+    )
+}

@@ -1,0 +1,208 @@
+//! Which hosts get a new plan from each other.
+//!
+//! They form a binary tree. The coordinator sends two copies, and each writer passes chunks on as
+//! they land, so the last host has the plan little later than the first. Only the bytes go that way:
+//! a writer whose source fails it asks the coordinator, and its query notices nothing.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::peers::{Peers, RemoteHost};
+use crate::coordinator::host::{Host, Relay};
+use crate::wire::Features;
+use crate::wire::message::PlanSource;
+
+const FAN_OUT: usize = 2;
+
+// Below any of these, the hops cost more than the copies that they save.
+const MIN_HOSTS: usize = 8;
+const MIN_PLAN_BYTES: u64 = 16 << 10;
+const MIN_TOTAL_BYTES: u64 = 512 << 10;
+
+/// How long a source may be silent. Each level waits longer than the one above it, so that when a
+/// writer fails, only its own children turn to the coordinator.
+const SILENCE: Duration = Duration::from_millis(200);
+const SILENCE_PER_LEVEL: Duration = Duration::from_millis(150);
+
+/// A source may also trickle. Once the coordinator's own first copy has gone out, the others get
+/// this many times as long again, and are then offered theirs directly.
+const SLOWNESS_FACTOR: u32 = 3;
+const MIN_SLOWNESS: Duration = Duration::from_secs(2);
+
+/// How long a host that has failed is left out.
+const AVOIDANCE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Default)]
+struct Reputation {
+    /// It did not deliver, so until then it is only a leaf.
+    poor_source_until: Option<Instant>,
+    /// The last source that did not deliver to it.
+    failed_source: Option<Host>,
+    /// Two different ones did not, so the fault is likely its own. Until then it is served directly.
+    poor_puller_until: Option<Instant>,
+}
+
+/// A plan on its way through a tree.
+#[derive(Debug)]
+struct Spreading {
+    began: Instant,
+    pullers: Vec<Host>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Relays {
+    policy: Relay,
+    reputations: BTreeMap<Host, Reputation>,
+    /// By plan id.
+    spreading: BTreeMap<u64, Spreading>,
+    offers: BTreeMap<(Instant, u64), Vec<Host>>,
+}
+
+impl Relays {
+    pub(super) fn new(policy: Relay) -> Self {
+        Self {
+            policy,
+            ..Self::default()
+        }
+    }
+
+    /// Chooses a source for those of `lacking` that should not get the plan from the coordinator.
+    pub(super) fn choose_sources(
+        &mut self,
+        peers: &Peers,
+        plan_id: u64,
+        plan_len: u64,
+        lacking: &[Host],
+        now: Instant,
+    ) -> BTreeMap<Host, (Host, PlanSource)> {
+        let mut sources = BTreeMap::new();
+        if !self.pays(lacking.len(), plan_len) {
+            return sources;
+        }
+
+        let mut members: Vec<_> = lacking
+            .iter()
+            .filter_map(|host| Some((*host, peers.find(*host).ok()?)))
+            .filter(|(host, remote)| self.can_pull(*host, remote, now))
+            .map(|(host, remote)| (host, self.as_source(host, remote, now)))
+            .collect();
+        if !self.pays(members.len(), plan_len) {
+            return sources;
+        }
+
+        // The tree is a heap, so those that come last are its leaves.
+        members.sort_by_key(|(_, as_source)| as_source.is_none());
+        for (position, (host, _)) in members.iter().enumerate().skip(FAN_OUT) {
+            let (parent, Some(source)) = &members[position / FAN_OUT - 1] else {
+                continue;
+            };
+            let levels_above = (position / FAN_OUT + 1).ilog2() - 1;
+            let source = PlanSource {
+                timeout_us: (SILENCE + SILENCE_PER_LEVEL * levels_above).as_micros() as u64,
+                ..source.clone()
+            };
+            sources.insert(*host, (*parent, source));
+        }
+
+        let spreading = Spreading {
+            began: now,
+            pullers: sources.keys().copied().collect(),
+        };
+        self.spreading.insert(plan_id, spreading);
+        sources
+    }
+
+    fn pays(&self, hosts: usize, plan_len: u64) -> bool {
+        match self.policy {
+            Relay::Never => false,
+            Relay::Always => hosts > FAN_OUT,
+            Relay::Auto => {
+                hosts >= MIN_HOSTS
+                    && plan_len >= MIN_PLAN_BYTES
+                    && hosts as u64 * plan_len >= MIN_TOTAL_BYTES
+            }
+        }
+    }
+
+    /// A host that has not said Welcome yet gets the benefit of the doubt: an old one ignores its
+    /// source, and turns its own pullers away.
+    fn can_pull(&self, host: Host, remote: &RemoteHost, now: Instant) -> bool {
+        let features = remote.conversation.features();
+        let until = self
+            .reputations
+            .get(&host)
+            .and_then(|it| it.poor_puller_until);
+
+        remote.route.resolved.is_some()
+            && (!remote.route.is_local || self.policy == Relay::Always)
+            && features.is_none_or(|features| features.contains(Features::RELAY))
+            && until.is_none_or(|until| until <= now)
+    }
+
+    fn as_source(&self, host: Host, remote: &RemoteHost, now: Instant) -> Option<PlanSource> {
+        let until = self
+            .reputations
+            .get(&host)
+            .and_then(|it| it.poor_source_until);
+        if until.is_some_and(|until| now < until) {
+            return None;
+        }
+
+        // Writers look up no names, so one that advertises a name can only be a leaf.
+        let resolved = match &remote.advertised {
+            Some(advertised) => advertised.parse::<SocketAddr>().ok()?,
+            None => remote.route.resolved?,
+        };
+        Some(PlanSource {
+            address: remote.public_address().into(),
+            resolved: resolved.to_string(),
+            timeout_us: 0,
+        })
+    }
+
+    pub(super) fn on_source_failed(&mut self, puller: Host, source: Host, now: Instant) {
+        let until = Some(now + AVOIDANCE);
+        self.reputations
+            .entry(source)
+            .or_default()
+            .poor_source_until = until;
+
+        let reputation = self.reputations.entry(puller).or_default();
+        let before = reputation.failed_source.replace(source);
+        if before.is_some_and(|before| before != source) {
+            reputation.poor_puller_until = until;
+            reputation.failed_source = None;
+        }
+    }
+
+    /// Notes that the coordinator has sent a whole copy of a plan.
+    pub(super) fn on_plan_sent(&mut self, plan_id: u64, now: Instant) {
+        if let Some(spreading) = self.spreading.remove(&plan_id) {
+            let wait = MIN_SLOWNESS.max((now - spreading.began) * SLOWNESS_FACTOR);
+            self.offers.insert((now + wait, plan_id), spreading.pullers);
+        }
+    }
+
+    pub(super) fn next_offer_at(&self) -> Option<Instant> {
+        self.offers.keys().next().map(|(due, _)| *due)
+    }
+
+    /// A plan that has had time enough, and the hosts that were to pull it.
+    pub(super) fn take_due_offer(&mut self, now: Instant) -> Option<(u64, Vec<Host>)> {
+        let first = self.offers.first_entry()?;
+        let (due, plan_id) = *first.key();
+        if now < due {
+            return None;
+        }
+        Some((plan_id, first.remove()))
+    }
+
+    pub(super) fn forget_plan(&mut self, plan_id: u64) {
+        self.spreading.remove(&plan_id);
+    }
+
+    pub(super) fn forget_host(&mut self, host: Host) {
+        self.reputations.remove(&host);
+    }
+}

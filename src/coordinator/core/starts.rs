@@ -1,0 +1,137 @@
+//! The `Start`s that carry a group's tasks to their hosts.
+
+use std::collections::{BTreeMap, HashMap};
+
+use bytes::Bytes;
+use prost::Message as _;
+
+use super::schedule::{Schedule, ScheduledTask};
+use super::shared::Shared;
+use super::wiring::Wiring;
+use crate::coordinator::host::Host;
+use crate::coordinator::outcomes::Outcome;
+use crate::coordinator::round::Place;
+use crate::wire::message::{self, Blob, Pool, Start};
+use crate::{Result, StageId};
+
+/// A `Start` takes no more tasks once it has this many or this much. So a wide stage fits a writer
+/// of the first release, and no message takes a writer long to read.
+const TASKS_PER_START: usize = 1024;
+const BYTES_PER_START: usize = 1 << 20;
+
+/// What a round gives to single tasks.
+#[derive(Debug, Default)]
+pub(super) struct TaskExtras {
+    pub(super) params: HashMap<(StageId, u32), Blob>,
+    pub(super) pools: Vec<Vec<u32>>,
+}
+
+/// A `Start` for one host that is still taking tasks.
+#[derive(Default)]
+struct OpenStart {
+    start: Start,
+    tasks: Vec<usize>,
+    /// The round's number for each of the start's pools.
+    pools: Vec<usize>,
+    bytes: usize,
+}
+
+impl OpenStart {
+    fn is_full(&self) -> bool {
+        self.tasks.len() >= TASKS_PER_START || self.bytes >= BYTES_PER_START
+    }
+
+    fn add(&mut self, number: usize, task: &ScheduledTask, inputs: Bytes, extras: &TaskExtras) {
+        let Outcome {
+            stage,
+            index,
+            attempt,
+            ..
+        } = task.outcome;
+        let mut spec = message::Task {
+            stage: stage.0,
+            index,
+            attempt,
+            bytes: extras.params.get(&(stage, index)).cloned(),
+            inputs,
+            ..message::Task::default()
+        };
+
+        match task.place {
+            Place::Worker(_, worker) => spec.worker = worker,
+            Place::Pool(_, pool) => spec.pool = Some(self.position_of(pool, extras)),
+            Place::Coordinator => unreachable!("it has a host"),
+        }
+        self.bytes += spec.encoded_len();
+        self.start.tasks.push(spec);
+        self.tasks.push(number);
+    }
+
+    fn position_of(&mut self, pool: usize, extras: &TaskExtras) -> u32 {
+        if let Some(position) = self.pools.iter().rposition(|other| *other == pool) {
+            return position as u32;
+        }
+
+        self.pools.push(pool);
+        self.start.pools.push(Pool {
+            workers: extras.pools[pool].clone(),
+        });
+        self.pools.len() as u32 - 1
+    }
+}
+
+/// Makes the `Start`s that carry `tasks` to their hosts, and marks those as queued.
+pub(super) fn build_starts(
+    shared: &mut Shared,
+    schedule: &mut Schedule,
+    wiring: Option<&Wiring>,
+    extras: &TaskExtras,
+    stages: &[StageId],
+    tasks: impl IntoIterator<Item = usize>,
+) -> Result<Vec<(Host, Start)>> {
+    let mut sources = Bytes::new();
+    let mut addresses = Vec::new();
+    if let Some(wiring) = wiring {
+        sources = wiring.sources(shared, stages)?;
+        if !sources.is_empty() {
+            addresses = wiring.addresses(shared);
+        }
+        if addresses == wiring.mailboxes.addresses {
+            addresses.clear();
+        }
+    }
+
+    let mut by_host: BTreeMap<Host, Vec<OpenStart>> = BTreeMap::new();
+    for number in tasks {
+        let task = &schedule.tasks[number];
+        let Some(host) = task.outcome.host else {
+            continue;
+        };
+        let inputs = match wiring {
+            Some(wiring) => wiring.inputs(shared, &task.outcome)?,
+            None => Bytes::new(),
+        };
+
+        let starts = by_host.entry(host).or_default();
+        if starts.last().is_none_or(OpenStart::is_full) {
+            starts.reserve_exact(1);
+            starts.push(OpenStart::default());
+        }
+        let open = starts.last_mut().expect("one has just been added");
+        open.add(number, task, inputs, extras);
+    }
+
+    let mut finished = Vec::with_capacity(by_host.len());
+    for (host, starts) in by_host {
+        for open in starts {
+            let start = Start {
+                part: Some(schedule.add_part(open.tasks)),
+                sources: sources.clone(),
+                addresses: addresses.clone(),
+                ..open.start
+            };
+            finished.push((host, start));
+        }
+    }
+    Ok(finished)
+}

@@ -1,0 +1,288 @@
+//! A query's mailboxes: its edges, what its producers commit, and what its consumers are told.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use prost::Message as _;
+
+use super::exchanges::{ExchangeId, Location};
+use super::schedule::Schedule;
+use super::shared::Shared;
+use crate::coordinator::host::Host;
+use crate::coordinator::outcomes::{EdgeSizes, Outcome};
+use crate::coordinator::round::Selection;
+use crate::error::error;
+use crate::mailbox::records::{Commits, Inputs, Piece, Sources};
+use crate::mailbox::{Handle, Locations, PartitionId};
+use crate::plan::MailboxFormat;
+use crate::wire::message::{Discard, Mailboxes};
+use crate::worker::Success;
+use crate::{Result, StageId};
+
+/// A materialized edge of a round.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct RoundEdge {
+    /// `None` once the consumers have ended, or the query has.
+    pub(super) exchange: Option<ExchangeId>,
+    pub(super) is_kept: bool,
+}
+
+/// A query's mailboxes.
+#[derive(Debug, Default)]
+pub(super) struct Wiring {
+    /// As the first `Start` to each host gave them.
+    pub(super) mailboxes: Mailboxes,
+    /// Every host that runs a task or has an input, in order. A source names one by its position.
+    pub(super) hosts: Vec<Host>,
+    /// By producer and consumer, and the other way round.
+    pub(super) edges: BTreeMap<(StageId, StageId), RoundEdge>,
+    pub(super) feeders: BTreeSet<(StageId, StageId)>,
+    pub(super) selections: BTreeMap<(StageId, StageId, u32), Selection>,
+    pub(super) sizes: Vec<EdgeSizes>,
+}
+
+impl Wiring {
+    /// The stages that `stage` reads.
+    fn producers_of(&self, stage: StageId) -> impl Iterator<Item = StageId> {
+        let feeders = self
+            .feeders
+            .range((stage, StageId(0))..=(stage, StageId(u32::MAX)));
+        feeders.map(|(_, from)| *from)
+    }
+
+    fn exchange(&self, from: StageId, to: StageId) -> ExchangeId {
+        let exchange = self.edges[&(from, to)].exchange;
+        exchange.expect("an edge has its exchange until its consumers have ended")
+    }
+
+    /// Where workers reach each host. A writer that advertises an address says so only in its
+    /// Welcome, which can come after the query's first `Start`s have gone.
+    pub(super) fn addresses(&self, shared: &Shared) -> Vec<String> {
+        let address = |(host, first): (&Host, &String)| match shared.peers.find(*host) {
+            Ok(remote) => remote.public_address().into(),
+            Err(_) => first.clone(),
+        };
+        self.hosts
+            .iter()
+            .zip(&self.mailboxes.addresses)
+            .map(address)
+            .collect()
+    }
+
+    /// For a task in the coordinator, which is on none of the hosts.
+    pub(super) fn local_locations(&self, shared: &Shared) -> Locations {
+        Locations {
+            ticket: self.mailboxes.ticket,
+            quota: self.mailboxes.quota,
+            host: u32::MAX,
+            dir: Default::default(),
+            addresses: self.addresses(shared),
+        }
+    }
+
+    /// The encoded `Sources` of all that `stages` read.
+    pub(super) fn sources(&self, shared: &mut Shared, stages: &[StageId]) -> Result<Bytes> {
+        let mut sources = Sources::default();
+        for &to in stages {
+            for from in self.producers_of(to) {
+                let exchange = shared.exchanges.get(self.exchange(from, to));
+                let runs = exchange.sources(from.0, to.0, &self.hosts).ok_or_else(|| {
+                    error!(
+                        InvalidInput,
+                        "another round has moved the outputs that stage {to} reads; run one round at \
+                         a time on them"
+                    )
+                })?;
+                sources.runs.extend(runs);
+            }
+        }
+        Ok(sources.encode_to_vec().into())
+    }
+
+    /// The encoded `Inputs` of one task.
+    pub(super) fn inputs(&self, shared: &mut Shared, task: &Outcome) -> Result<Bytes> {
+        let Outcome {
+            stage: to, index, ..
+        } = *task;
+        let mut inputs = Inputs::default();
+
+        for from in self.producers_of(to) {
+            let exchange = shared.exchanges.get(self.exchange(from, to));
+            let selection = self.selections.get(&(from, to, index));
+            let partitions = selection.map_or(index..index + 1, |it| it.partitions.clone());
+            let producers = selection.and_then(|it| it.producers.clone());
+            let producers = producers.unwrap_or(0..exchange.producers());
+
+            let input = exchange
+                .input(from.0, partitions, producers)
+                .map_err(|producer| {
+                    error!(
+                        NotFound,
+                        "the output of task {producer} of stage {from}, which stage {to} reads, is \
+                     missing; run that task again"
+                    )
+                })?;
+            inputs.stages.push(input);
+        }
+        Ok(inputs.encode_to_vec().into())
+    }
+
+    /// Records what a task has committed. Every edge that leaves its stage must have an output.
+    pub(super) fn commit(
+        &self,
+        shared: &mut Shared,
+        task: &Outcome,
+        success: &Success,
+    ) -> Result<()> {
+        let Outcome {
+            stage: from, index, ..
+        } = *task;
+        let foreign = || {
+            error!(
+                Protocol,
+                "task {index} of stage {from} reported a mailbox that is not its own"
+            )
+        };
+
+        let mut committed = match success.format {
+            MailboxFormat::V1 => self.read_handles(shared, task, &success.committed),
+            MailboxFormat::V2 => read_commits(&success.committed),
+        }
+        .ok_or_else(foreign)?;
+
+        let mut outputs = Vec::new();
+        for (&(_, to), edge) in self
+            .edges
+            .range((from, StageId(0))..=(from, StageId(u32::MAX)))
+        {
+            match (committed.remove(&to), edge.exchange) {
+                (Some(pieces), Some(exchange)) => outputs.push((to, exchange, pieces)),
+                // Its consumers were not chosen to run, or will not start any more.
+                (Some(_), None) => {}
+                (None, _) => {
+                    let id = PartitionId {
+                        from: from.0,
+                        producer: index,
+                        to: to.0,
+                        partition: 0,
+                    };
+                    return Err(error!(
+                        Failed,
+                        "{id} is missing; its producer succeeded without committing its output"
+                    ));
+                }
+            }
+        }
+        if !committed.is_empty() {
+            return Err(foreign());
+        }
+
+        for (to, exchange, pieces) in outputs {
+            let location = Location {
+                host: task.host.ok_or_else(foreign)?,
+                edge: self.files_of(from, to),
+                is_v1: success.format == MailboxFormat::V1,
+            };
+            if !shared
+                .exchanges
+                .get(exchange)
+                .commit(index, location, pieces)
+            {
+                return Err(foreign());
+            }
+        }
+        Ok(())
+    }
+
+    /// An older worker reports a handle for every partition, empty or not, in their order.
+    fn read_handles(
+        &self,
+        shared: &mut Shared,
+        task: &Outcome,
+        bytes: &[u8],
+    ) -> Option<BTreeMap<StageId, Vec<Piece>>> {
+        let mut committed = BTreeMap::new();
+        for handles in Handle::decode_all(bytes)?.chunk_by(|a, b| a.id.to == b.id.to) {
+            let to = StageId(handles[0].id.to);
+            let edge = self.edges.get(&(task.stage, to))?;
+
+            let is_own = |(partition, handle): (u32, &Handle)| {
+                handle.id.partition == partition
+                    && (handle.id.from, handle.id.producer) == (task.stage.0, task.index)
+                    && self.hosts.get(handle.host as usize).copied() == task.host
+            };
+            let is_whole = edge.exchange.is_none_or(|exchange| {
+                shared.exchanges.get(exchange).partitions() as usize == handles.len()
+            });
+            let pieces = handles.iter().filter_map(Piece::from_handle).collect();
+
+            let is_sound = is_whole && (0..).zip(handles).all(is_own);
+            if !is_sound || committed.insert(to, pieces).is_some() {
+                return None;
+            }
+        }
+        Some(committed)
+    }
+
+    pub(super) fn files_of(&self, from: StageId, to: StageId) -> Discard {
+        Discard {
+            ticket: self.mailboxes.ticket,
+            from: from.0,
+            to: to.0,
+        }
+    }
+
+    /// Whether consumers that have not ended read anything from `host`.
+    pub(super) fn has_inputs_on(&self, shared: &Shared, schedule: &Schedule, host: Host) -> bool {
+        let consumers: BTreeSet<_> = schedule.outstanding().map(|it| it.outcome.stage).collect();
+        let edges = self
+            .edges
+            .iter()
+            .filter(|((_, to), _)| consumers.contains(to));
+
+        let mut exchanges = edges.filter_map(|(_, edge)| shared.exchanges.find(edge.exchange?));
+        exchanges.any(|exchange| exchange.hosts().any(|other| other == host))
+    }
+
+    /// Lets go of what `stages` have read, and notes how much it was.
+    pub(super) fn on_consumed(&mut self, shared: &mut Shared, stages: &[StageId]) {
+        for &to in stages {
+            for from in self.producers_of(to).collect::<Vec<_>>() {
+                let edge = self
+                    .edges
+                    .get_mut(&(from, to))
+                    .expect("each feeder is an edge");
+                let exchange = edge.exchange.take().expect("a group ends once");
+
+                if !edge.is_kept {
+                    let partitions = shared.exchanges.get(exchange).sizes();
+                    self.sizes.push(EdgeSizes {
+                        from,
+                        to,
+                        partitions,
+                    });
+                }
+                shared.release_exchange(exchange);
+            }
+        }
+    }
+
+    pub(super) fn release_all(&mut self, shared: &mut Shared) {
+        for edge in self.edges.values_mut() {
+            if let Some(exchange) = edge.exchange.take() {
+                shared.release_exchange(exchange);
+            }
+        }
+    }
+}
+
+fn read_commits(bytes: &[u8]) -> Option<BTreeMap<StageId, Vec<Piece>>> {
+    let mut committed = BTreeMap::new();
+    for commit in Commits::decode(bytes).ok()?.outputs {
+        let pieces = Piece::unpack(&commit.pieces)?;
+        if committed.insert(StageId(commit.to), pieces).is_some() {
+            return None;
+        }
+    }
+    Some(committed)
+}
