@@ -17,9 +17,14 @@
 #ifndef PLANCAST_H
 #define PLANCAST_H
 
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+/* A program that defines `true` has a bool already, as Greenplum 6 has. Any one byte will do. */
+#if !defined(__cplusplus) && !defined(true)
+#include <stdbool.h>
+#endif
+typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
 
 /**
  * A timeout without a limit.
