@@ -596,6 +596,22 @@ typedef plancast_handle plancast_service;
 typedef plancast_handle plancast_server;
 
 /**
+ * A coordinator's traffic with all its hosts, since it was opened.
+ */
+typedef struct plancast_traffic {
+  size_t struct_size;
+  /**
+   * How many times a whole plan has been sent to a host.
+   */
+  uint64_t plan_transfers;
+  /**
+   * Protocol bytes, after compression.
+   */
+  uint64_t bytes_sent;
+  uint64_t bytes_received;
+} plancast_traffic;
+
+/**
  * One coordinator's conversation with a service. Releasing it cancels that coordinator's queries.
  */
 typedef plancast_handle plancast_peer;
@@ -999,6 +1015,12 @@ plancast_status plancast_server_step(plancast_server server, int64_t timeout_ms)
  * Makes a service or server refuse new queries with PLANCAST_BUSY, and let the open ones end.
  */
 plancast_status plancast_drain(plancast_handle handle);
+
+/**
+ * Counts a coordinator's traffic.
+ */
+plancast_status plancast_coordinator_traffic(plancast_coordinator coordinator,
+                                             struct plancast_traffic *traffic);
 
 /**
  * Starts a conversation with a coordinator's link.

@@ -29,4 +29,5 @@ mod coordinator;
 mod query;
 mod round;
 mod service;
+mod traffic;
 mod transport;

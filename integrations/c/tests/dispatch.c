@@ -129,6 +129,21 @@ static void a_task_reads_every_part_and_its_outcome_comes_back(void) {
         pump();
 }
 
+static void traffic_shows_that_a_plan_is_sent_once(void) {
+    plancast_traffic traffic = {.struct_size = sizeof traffic};
+    link_up();
+    for (uint64_t number = 1; number <= 2; number++) {
+        uint64_t sent_before = traffic.bytes_sent;
+        plancast_query query = dispatch(scan_round(number, 0));
+        OK(plancast_task_succeed(next_task(), text("")));
+        OK(end_of(query));
+
+        OK(plancast_coordinator_traffic(coordinator, &traffic));
+        REQUIRE(traffic.plan_transfers == 1);
+        REQUIRE(traffic.bytes_sent > sent_before && traffic.bytes_received > 0);
+    }
+}
+
 static void doorbells_ring_at_every_hop(void) {
     plancast_task task;
     link_up();
@@ -271,6 +286,7 @@ static void a_coordinator_with_a_thread_dispatches_over_tls(void) {
 
 int main(void) {
     RUN(a_task_reads_every_part_and_its_outcome_comes_back);
+    RUN(traffic_shows_that_a_plan_is_sent_once);
     RUN(doorbells_ring_at_every_hop);
     RUN(a_failure_reaches_the_coordinator_in_the_engines_terms);
     RUN(finish_cancel_and_release_stop_a_running_task);
