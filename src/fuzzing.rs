@@ -1,6 +1,7 @@
 //! The fuzz targets' way in to decoders that are not public. It exists only with `--cfg fuzzing`.
 
-use crate::mailbox::{Exchange, Handle, PartitionId, PartitionReader};
+pub use crate::mailbox::fuzzing::*;
+use crate::mailbox::{Exchange, Handle};
 use crate::plan::{MailboxFormat, SharedSections, TaskView, encode_round};
 use crate::worker::Ending;
 use crate::{Payload, Plan, PlanView, Result, RoundView, StageId};
@@ -50,20 +51,4 @@ pub fn envelopes(plan: &Plan) -> Result<[Vec<u8>; 2]> {
     };
     let round = encode_round(shared, &[task])?;
     Ok([plan.0.bytes.to_vec(), round.to_vec()])
-}
-
-/// Hands each batch of a mailbox to `sink`. The identity is that of the golden file in `tests`.
-pub fn mailbox(bytes: &[u8], mut sink: impl FnMut(&[u8])) -> Result<()> {
-    let id = PartitionId {
-        from: 1,
-        producer: 2,
-        to: 3,
-        partition: 4,
-    };
-    let mut reader = PartitionReader::new(bytes, id, 0x0123_4567_89ab_cdef, bytes.len() as u64);
-    let mut batch = Vec::new();
-    while reader.next(&mut batch)? {
-        sink(&batch);
-    }
-    Ok(())
 }

@@ -65,6 +65,12 @@ pub(super) struct Catalog {
 }
 
 impl Catalog {
+    /// Empty ones included.
+    pub(super) fn partition_count(&self) -> usize {
+        let producers: usize = self.producers.iter().map(|(run, _)| run.len()).sum();
+        producers.saturating_mul(self.partitions.len())
+    }
+
     /// For a task of format 1, in the round with `ticket`.
     pub(super) fn from_handles(handles: &[u8], ticket: u64, from: u32) -> Result<Self> {
         let mut handles = Handle::decode_all(handles).ok_or_else(damaged_list)?;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::id::PartitionId;
 
-/// A committed mailbox. It travels as five `u32` and a `u64`, little-endian, in this order.
+/// A committed mailbox of format 1. It travels as five `u32` and a `u64`, little-endian, in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle {
     pub(crate) id: PartitionId,
@@ -26,17 +26,16 @@ impl Handle {
             to,
             partition,
         } = self.id;
-        out.extend(
-            [from, producer, to, partition, self.host]
-                .into_iter()
-                .flat_map(u32::to_le_bytes),
-        );
+        let words = [from, producer, to, partition, self.host];
+        out.extend(words.map(u32::to_le_bytes).as_flattened());
         out.extend(self.len.to_le_bytes());
     }
 
     pub(crate) fn encode_all(handles: &[Self]) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(handles.len() * Self::BYTES);
-        handles.iter().for_each(|handle| handle.encode(&mut bytes));
+        for handle in handles {
+            handle.encode(&mut bytes);
+        }
         bytes
     }
 
@@ -44,6 +43,7 @@ impl Handle {
         let (records, []) = bytes.as_chunks::<{ Self::BYTES }>() else {
             return None;
         };
+
         let decode = |record: &[u8; Self::BYTES]| {
             let [from, producer, to, partition, host, low, high] =
                 std::array::from_fn(|i| u32::from_le_bytes(record.as_chunks().0[i]));
@@ -94,11 +94,13 @@ impl Locations {
         let (numbers, rest) = bytes.split_first_chunk::<24>()?;
         let [ticket, quota, host] =
             std::array::from_fn(|i| u64::from_le_bytes(numbers.as_chunks().0[i]));
+
         let mut names = rest.split(|byte| *byte == 0);
         let dir = OsStr::from_bytes(names.next()?).into();
         let addresses = names
             .map(|name| String::from_utf8_lossy(name).into_owned())
             .collect();
+
         Some(Self {
             ticket,
             quota,

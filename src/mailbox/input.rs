@@ -12,7 +12,7 @@ use crate::Result;
 use crate::error::error;
 
 /// The longest list of partitions that is made, at 32 bytes each.
-const MAX_PARTITIONS: u64 = 1 << 24;
+const MAX_PARTITIONS: usize = 1 << 24;
 
 /// All that a task reads from one stage. `Fetcher::read` has an example.
 ///
@@ -55,8 +55,7 @@ impl StageInput {
     /// Every partition, empty or not, in the same order.
     pub(crate) fn all_partitions(&self) -> Result<Vec<Partition>> {
         let catalog = &self.0.catalog;
-        let producer_count: usize = catalog.producers.iter().map(|(run, _)| run.len()).sum();
-        let count = (producer_count as u64).saturating_mul(catalog.partitions.len() as u64);
+        let count = catalog.partition_count();
         if count > MAX_PARTITIONS {
             return Err(error!(
                 TooLarge,
@@ -65,7 +64,7 @@ impl StageInput {
             ));
         }
 
-        let mut partitions = Vec::with_capacity(count as usize);
+        let mut partitions = Vec::with_capacity(count);
         if count == 0 {
             return Ok(partitions);
         }

@@ -44,6 +44,8 @@ mod output;
 #[cfg(feature = "net")]
 mod remote;
 
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 #[cfg(test)]
 mod testing;
 #[cfg(all(test, feature = "net"))]
@@ -62,5 +64,3 @@ pub use output::Output;
 pub(crate) use spool::Spool;
 #[cfg(feature = "net")]
 pub(crate) use upload::{Upload, UploadState};
-#[cfg(fuzzing)]
-pub(crate) use v1::PartitionReader;

@@ -136,6 +136,7 @@ impl Inbox {
         };
         let task = started
             .and_then(|(view, position)| Task::new(attachment, view, position, &mut self.settings));
+
         match task {
             Ok(task) => {
                 // A stop that came before the doorbell was armed has rung nothing.

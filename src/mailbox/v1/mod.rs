@@ -7,6 +7,6 @@ pub(super) mod tests;
 mod writer;
 
 pub(super) use layout::{VERSION, end_marker};
-pub(crate) use reader::PartitionReader;
+pub(super) use reader::PartitionReader;
 pub(super) use reader::check_len;
 pub(super) use writer::PartitionWriter;

@@ -9,7 +9,7 @@ use crate::mailbox::id::PartitionId;
 
 /// Hands out a batch only once its checksum has passed.
 #[derive(Debug)]
-pub(crate) struct PartitionReader<R> {
+pub(in crate::mailbox) struct PartitionReader<R> {
     frames: FrameReader<R>,
     ticket: u64,
     has_started: bool,
@@ -19,7 +19,7 @@ pub(crate) struct PartitionReader<R> {
 
 impl<R: io::Read> PartitionReader<R> {
     /// Does no I/O. `len` is what the producer's commit returned, and no more is ever read.
-    pub(crate) fn new(source: R, id: PartitionId, ticket: u64, len: u64) -> Self {
+    pub(in crate::mailbox) fn new(source: R, id: PartitionId, ticket: u64, len: u64) -> Self {
         Self {
             frames: FrameReader::new(source, id, Chain::new(VERSION, id, ticket), len),
             ticket,
@@ -30,7 +30,7 @@ impl<R: io::Read> PartitionReader<R> {
 
     /// Replaces `batch` with the next one. At the end it returns false; then, and after a failure,
     /// `batch` is empty.
-    pub(crate) fn next(&mut self, batch: &mut Vec<u8>) -> Result<bool> {
+    pub(in crate::mailbox) fn next(&mut self, batch: &mut Vec<u8>) -> Result<bool> {
         let outcome = match &self.outcome {
             Some(outcome) => outcome.clone(),
             None => self.decode(batch),

@@ -13,6 +13,6 @@ mod writer;
 pub(super) use as_v1::V1Stream;
 #[cfg(feature = "net")]
 pub(super) use index::RunCursor;
-pub(crate) use reader::PieceReader;
+pub(super) use reader::PieceReader;
 pub(super) use reader::{OutputFile, PieceBytes};
 pub(super) use writer::OutputWriter;

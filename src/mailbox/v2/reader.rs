@@ -15,14 +15,14 @@ const BUFFER_BYTES: u64 = 8 << 10;
 
 /// Hands out a batch only once its checksum has passed. It must not be used after a failure.
 #[derive(Debug)]
-pub(crate) struct PieceReader<R> {
+pub(in crate::mailbox) struct PieceReader<R> {
     pub(super) frames: FrameReader<R>,
     batches: u64,
 }
 
 impl<R: Read> PieceReader<R> {
     /// Does no I/O. `source` has the piece's frames and batches, and nothing else.
-    pub(crate) fn new(source: R, id: OutputId, ticket: u64, piece: &Piece) -> Self {
+    pub(in crate::mailbox) fn new(source: R, id: OutputId, ticket: u64, piece: &Piece) -> Self {
         let id = id.partition(piece.partition);
         let chain = Chain::new(VERSION, id, ticket);
         Self {
@@ -32,7 +32,7 @@ impl<R: Read> PieceReader<R> {
     }
 
     /// Replaces `batch` with the next one, or returns false at the end.
-    pub(crate) fn next(&mut self, batch: &mut Vec<u8>) -> Result<bool> {
+    pub(in crate::mailbox) fn next(&mut self, batch: &mut Vec<u8>) -> Result<bool> {
         let Some(frame) = self.next_frame()? else {
             return Ok(false);
         };
