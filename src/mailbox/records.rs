@@ -9,7 +9,6 @@
 use std::ops::Range;
 
 use super::handle::Handle;
-#[allow(unused_imports)]
 pub(crate) use super::id::BROADCAST;
 use super::id::PartitionId;
 

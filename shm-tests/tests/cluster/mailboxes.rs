@@ -77,7 +77,8 @@ fn a_consumer_with_wrong_credentials_gets_nothing() {
     assert_fails(query.wait(), ErrorKind::Denied, "refused these credentials");
 }
 
-/// Asks for the mailbox from task 0 of stage 0 to task 0 of stage 1. Returns the error's number.
+/// Asks for the mailbox from task 0 of stage 0 to task 0 of stage 1 in format 1, as an older
+/// consumer does. Returns the error's number.
 fn request(site: &Site, ticket: u64) -> (u32, std::os::unix::net::UnixStream) {
     let (mut socket, mut reply) = (enter(site, FETCH), [0; 12]);
     let handle = [0, 0, 1, 0, 0, 0, 0].map(u32::to_le_bytes).concat();
@@ -122,10 +123,7 @@ fn a_writer_keeps_a_stream_open_until_its_consumer_or_its_query_is_done() -> Out
     let query = cluster.start(&chain(&[&[Produce(1, 1)], &[Hold]]), cluster.relay(&[0, 0]));
     cluster[0].workers[0].started();
     let (_, mut socket) = request(&cluster[0], tickets(&cluster[0])[0]);
-    socket.read_exact(&mut vec![
-        0;
-        cluster[0].files()[0].metadata()?.len() as usize
-    ])?;
+    socket.read_exact(&mut vec![0; 64 + 12 + BATCH_BYTES])?;
     socket.set_read_timeout(Some(BRIEFLY))?;
     assert!(socket.read(&mut [0]).is_err(), "the writer hung up");
     drop(query);
@@ -241,12 +239,6 @@ fn a_truncated_or_altered_file_fails_the_query_before_or_while_it_is_read() -> O
             [&[Pause, Consume(0)][..], &[ConsumeHaltingly(0)]].map(|consumer| (site, consumer))
         }) {
             for (damage, words) in damages {
-                // A writer that is sending already makes up the length with zeroes.
-                let words = if (site, consumer.len()) == (1, 1) {
-                    "checksum"
-                } else {
-                    words
-                };
                 let query = paused_consumer(&cluster, site, consumer);
                 damage(&File::options().write(true).open(&cluster[0].files()[0])?)?;
                 cluster[site].workers[0].proceed();

@@ -21,6 +21,7 @@ mod processes;
 mod renewals;
 mod scale;
 mod shapes;
+mod shuffles;
 mod staged;
 mod workers;
 
