@@ -1,4 +1,4 @@
-//! Times a lookahead against a plain loop over the same source. `docs/lookahead.md` has the method.
+//! Times a lookahead against a plain loop over the same source. `bench/README.md` has the method.
 
 use std::hint::black_box;
 use std::thread;

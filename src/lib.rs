@@ -49,10 +49,14 @@
 //! | fetch a batch ahead | [`lookahead`] | |
 //! | dispatch to hosts over your own transport, in stages or at once | `Coordinator`, `Round`, `Link`, `Service` | `dispatch` |
 //! | do so over TCP or Unix sockets, and read remote mailboxes | `Server`, `Credentials`, `Fetcher` | `net` |
-//! | do so over TLS | `Credentials::trust_file`, `Credentials::identity_files` | `tls` or `tls-no-provider` |
+//! | retry tasks, or keep a stage's outputs for a later round | `Round::attempts`, `Job`, `KeptOutputs` | `dispatch` |
+//! | use TLS | `Credentials::trust_file`, `Credentials::identity_files` | `tls` or `tls-no-provider` |
 //!
 //! Stores, writers, readers and inboxes start no thread, install no signal handler and call no
 //! callback. Nothing in the crate prints.
+//!
+//! The manual is in the package's `docs` folder. `tutorial.md` there builds a cluster in five short
+//! programs, and `guide.md` defines the words that these pages use.
 
 #![warn(
     missing_docs,
@@ -96,6 +100,11 @@ mod coordinator;
 
 #[cfg(all(fuzzing, feature = "dispatch"))]
 pub mod fuzzing;
+
+// This has the guide's fragments compiled with the other doctests.
+#[cfg(all(doctest, feature = "net"))]
+#[doc = include_str!("../docs/guide.md")]
+mod guide {}
 
 #[cfg(feature = "dispatch")]
 pub use coordinator::{

@@ -1,4 +1,4 @@
-//! Measures plancast beside its peers, with real processes. `docs/benchmark.md` has the method.
+//! Measures plancast beside its peers, with real processes. `bench/README.md` has the method.
 //!
 //! Each module uses only those listed before it.
 

@@ -1,4 +1,4 @@
-# Needs libplancast where pkg-config finds it. See docs/postgres.md.
+# Needs libplancast where pkg-config finds it. See integrations/postgres/README.md.
 MODULE_big = pg_plancast
 OBJS = entry.o execute.o publish.o session.o
 EXTENSION = pg_plancast

@@ -27,7 +27,7 @@ PG_MODULE_MAGIC;
 #define CANCEL_TIMEOUT_MS 100
 
 /*
- * The most descriptors that each handle keeps; see docs/c.md.  A store's are
+ * The most descriptors that each handle keeps; see ../c/README.md.  A store's are
  * mostly the doorbells of other backends, which it has rung.
  */
 #define STORE_FDS 34

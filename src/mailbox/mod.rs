@@ -1,4 +1,4 @@
-//! The files behind materialized edges. `docs/mailbox-format.md` specifies their bytes.
+//! The files behind materialized edges. `docs/formats.md` specifies their bytes.
 //!
 //! An output is absent, being written (under a temporary name) or committed (renamed). A producer
 //! that is killed leaves a file that its next attempt replaces, or that goes with its round's

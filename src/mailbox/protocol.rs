@@ -1,4 +1,4 @@
-//! The bytes that a consumer and a writer exchange. `docs/protocol.md` specifies them.
+//! The bytes that a consumer and a writer exchange. `docs/formats.md` specifies them.
 //!
 //! A ticket is random and reaches only its query's own workers, so nobody can name another query's
 //! mailboxes. Their bytes travel as they are stored, and the consumer checks them.

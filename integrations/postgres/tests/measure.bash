@@ -1,4 +1,4 @@
-# Compares getting a plan with planning it again, and times interrupts. See docs/postgres.md.
+# Compares getting a plan with planning it again, and times interrupts. See integrations/postgres/README.md.
 # shellcheck shell=bash disable=SC2154 # cluster.bash and scenarios.bash set the variables.
 
 median() { sort -g | awk '{ value[NR] = $1 } END { print value[int((NR + 1) / 2)] }'; }

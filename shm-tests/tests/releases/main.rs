@@ -145,7 +145,7 @@ fn mailboxes_are_read_locally_and_remotely(cluster: &mut Cluster) {
 }
 
 fn inputs_of(consumer: u32, host: Option<u32>) -> String {
-    // From docs/mailbox-format.md.
+    // From docs/formats.md.
     const HEADER_BYTES: u32 = 36;
     const FRAME_BYTES: u32 = 12;
     const END_MARKER_BYTES: u32 = 28;

@@ -1,4 +1,4 @@
-//! Loom models of the store's protocols. `scripts/test-loom` runs them, and `docs/testing.md` gives
+//! Loom models of the store's protocols. `scripts/test-loom` runs them, and `CONTRIBUTING.md` gives
 //! their bounds.
 //!
 //! They drive the handles that ship. A thread with a handle of its own stands for a process. The
