@@ -1,0 +1,300 @@
+/*
+ * dispatch.c
+ *		Steering the server's dispatcher, on the coordinator.
+ *
+ * A plan and its InitPlans are dispatched inside ExecutorStart, each in the
+ * same steps:
+ *
+ * 1. create_gang, for the last gang: the route is picked. Unless it is stock,
+ *	  the plan is cut and a stub takes its place, for the server to serialize.
+ * 2. make_params: the plan is put back, and large slices go to the stores.
+ * 3. send_to_gang: each QE gets the server's command, and its slice or a key.
+ * 4. flush: QEs that missed their slice in the store get it after all.
+ *
+ * No other dispatch can begin between the first and the last. An error there
+ * unwinds through dispatch_during_start(), which ends the dispatch.
+ */
+#include "gp_plancast.h"
+
+#include "utils/memutils.h"
+
+/* The innermost query whose executor is starting. */
+typedef struct StartingQuery
+{
+	QueryDesc  *query;
+	bool		is_prepared;
+} StartingQuery;
+
+DispatcherSteps stock_steps;
+
+static StartingQuery starting;
+
+static bool is_dispatching;
+static Dispatch current;
+
+/* What is kept from the server while it builds its command. */
+static PlannedStmt *replaced_statement;
+static List *hidden_peers;
+
+/* For what a cut dispatch allocates. It is reset at the end of each. */
+static MemoryContext dispatch_context;
+
+/* Finds out whether to cut. If so it returns a survey, and if not it sets the reason. */
+static PlanSurvey *
+choose_route(PlannedStmt *statement, const List *slices, Outcome *outcome)
+{
+	PlanSurvey *survey = NULL;
+
+	if (route_setting == ROUTE_STOCK)
+		*outcome = STOCK_FORCED;
+	else if (route_setting == ROUTE_AUTO && plan_is_smaller_than(statement, min_plan_size_kb * 1024L))
+		*outcome = STOCK_SMALL_PLAN;
+	else if (!server_prunes_plans())
+		*outcome = STOCK_PRUNING_OFF;
+	else if (server_divides_memory_on_segments(statement))
+		*outcome = STOCK_MEMORY_ON_SEGMENTS;
+	else if (server_refuses_plan_size(statement))
+		*outcome = STOCK_PLAN_TOO_LARGE;
+	else if ((survey = survey_plan(statement, slices)) == NULL)
+		*outcome = STOCK_UNKNOWN_PLAN;
+	else
+		*outcome = route_setting == ROUTE_LIBPQ ? LIBPQ_FORCED : LIBPQ_SMALL_SLICES;
+
+	return survey;
+}
+
+/* Begins the dispatch of these Slices. Returns the stub, or NULL for the stock route. */
+static PlannedStmt *
+begin_dispatch(const List *slices)
+{
+	PlannedStmt *statement = starting.query->plannedstmt;
+	PlannedStmt *stub = NULL;
+	PlanSurvey *survey;
+	MemoryContext caller_context;
+
+	if (dispatch_context == NULL)
+		dispatch_context = AllocSetContextCreate(TopMemoryContext, "gp_plancast dispatch",
+												 ALLOCSET_DEFAULT_MINSIZE,
+												 ALLOCSET_DEFAULT_INITSIZE,
+												 ALLOCSET_DEFAULT_MAXSIZE);
+	caller_context = MemoryContextSwitchTo(dispatch_context);
+
+	is_dispatching = true;
+	current = (Dispatch) {.counters.dispatches = 1};
+	survey = choose_route(statement, slices, &current.outcome);
+
+	if (survey != NULL)
+	{
+		ListCell   *cell;
+
+		current.is_cut = true;
+		current.slice_table = starting.query->estate->es_sliceTable;
+		foreach(cell, slices)
+		{
+			Delivery   *delivery = palloc0(sizeof(Delivery));
+			char	   *bytes;
+			int			size;
+
+			delivery->slice = lfirst(cell);
+			bytes = cut_slice(survey, delivery->slice->sliceIndex, &size);
+			delivery->encoded = cache_intern(bytes, size, starting.is_prepared);
+			current.deliveries = lappend(current.deliveries, delivery);
+		}
+		stub = make_stub(statement);
+		hidden_peers = server_hide_peers(current.slice_table);
+	}
+
+	MemoryContextSwitchTo(caller_context);
+	return stub;
+}
+
+static void
+restore_statement(void)
+{
+	if (replaced_statement != NULL)
+		starting.query->plannedstmt = replaced_statement;
+	replaced_statement = NULL;
+
+	if (hidden_peers != NIL)
+		server_show_peers(current.slice_table, hidden_peers);
+	hidden_peers = NIL;
+}
+
+static void
+end_dispatch(void)
+{
+	is_dispatching = false;
+	restore_statement();
+
+	if (current.is_cut)
+	{
+		publish_release();
+		cache_end_dispatch();
+		current.counters.store_bytes = publish_flush();
+	}
+	MemoryContextReset(dispatch_context);
+	stats_add(current.outcome, &current.counters);
+}
+
+/* Whether every QE can fill a stub. If not, it sets the reason. */
+static bool
+executors_have_module(const List *slices, const Gang *last_gang, Outcome *outcome)
+{
+	ListCell   *cell;
+
+	foreach(cell, slices)
+	{
+		const Slice *slice = lfirst(cell);
+		const Gang *gang = slice->primaryGang ? slice->primaryGang : last_gang;
+
+		for (int i = 0; i < gang->size; i++)
+		{
+			const char *version = PQparameterStatus(gang->db_descriptors[i]->conn, PROTOCOL_SETTING);
+
+			if (version == NULL || strcmp(version, PROTOCOL_VERSION) != 0)
+			{
+				*outcome = version == NULL ? STOCK_MODULE_MISSING : STOCK_MODULE_DIFFERS;
+				return false;
+			}
+		}
+	}
+
+	return true;
+}
+
+static Gang *
+create_gang(List *segments, SegmentType type)
+{
+	List	   *slices = NIL;
+	PlannedStmt *stub = NULL;
+	Gang	   *gang;
+
+	if (starting.query != NULL && !is_dispatching)
+		slices = server_slices_at_last_gang(starting.query, segments);
+
+	/* What can fail comes first: an error would leak a gang that the server has not been given. */
+	if (slices != NIL)
+		stub = begin_dispatch(slices);
+	gang = stock_steps.create_gang(segments, type);
+
+	if (stub != NULL && executors_have_module(slices, gang, &current.outcome))
+	{
+		replaced_statement = starting.query->plannedstmt;
+		starting.query->plannedstmt = stub;
+	}
+	else if (stub != NULL)
+	{
+		restore_statement();
+		current.deliveries = NIL;
+	}
+
+	list_free(slices);
+	return gang;
+}
+
+/* Each QE is spared the slices of all the others. */
+static int64
+count_skipped_bytes(const List *deliveries)
+{
+	int64		all_slices = 0;
+	int64		skipped = 0;
+	ListCell   *cell;
+
+	foreach(cell, deliveries)
+		all_slices += ((Delivery *) lfirst(cell))->encoded->size;
+
+	foreach(cell, deliveries)
+	{
+		const Delivery *delivery = lfirst(cell);
+
+		skipped += (all_slices - delivery->encoded->size) * delivery->slice->primaryGang->size;
+	}
+
+	return skipped;
+}
+
+static void *
+make_params(int max_slices, int largest_gang, char *message, int size)
+{
+	if (is_dispatching)
+	{
+		restore_statement();
+		current.command = message;
+		current.command_size = size;
+		current.counters.skipped_bytes = count_skipped_bytes(current.deliveries);
+	}
+
+	if (is_dispatching && current.deliveries != NIL && route_setting != ROUTE_LIBPQ)
+	{
+		MemoryContext caller_context = MemoryContextSwitchTo(dispatch_context);
+
+		publish_slices(&current);
+		MemoryContextSwitchTo(caller_context);
+	}
+
+	return stock_steps.make_params(max_slices, largest_gang, message, size);
+}
+
+static void
+send_to_gang(CdbDispatcherState *state, Gang *gang, int slice_index)
+{
+	if (!is_dispatching)
+	{
+		stock_steps.send_to_gang(state, gang, slice_index);
+		return;
+	}
+
+	current.counters.executors += gang->size;
+	if (current.deliveries != NIL)
+		send_slice(&current, state, slice_index);
+	else
+	{
+		current.counters.libpq_bytes += (int64) current.command_size * gang->size;
+		stock_steps.send_to_gang(state, gang, slice_index);
+	}
+}
+
+static void
+flush(CdbDispatcherState *state)
+{
+	stock_steps.flush(state);
+	if (!is_dispatching)
+		return;
+
+	send_finish(&current, state);
+	end_dispatch();
+}
+
+/* Calls `start`, and steers the dispatches that it makes. */
+void
+dispatch_during_start(QueryDesc *query, int eflags, ExecutorStart_hook_type start)
+{
+	StartingQuery outer = starting;
+
+	/* Ask now: by the time of a dispatch, the server has copied the statement. */
+	starting.query = query;
+	starting.is_prepared = server_plan_is_cached(query->plannedstmt);
+
+	PG_TRY();
+	{
+		start(query, eflags);
+	}
+	PG_CATCH();
+	{
+		if (is_dispatching)
+			end_dispatch();
+		starting = outer;
+		PG_RE_THROW();
+	}
+	PG_END_TRY();
+
+	starting = outer;
+}
+
+void
+dispatch_install(void)
+{
+	DispatcherSteps steps = {create_gang, make_params, send_to_gang, flush};
+
+	stock_steps = server_replace_steps(steps);
+}
