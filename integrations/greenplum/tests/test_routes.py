@@ -1,0 +1,193 @@
+"""Each route gives stock's results, and the view says what it did."""
+
+import re
+from pathlib import Path
+
+import compare
+import queries
+from cluster import MAX_CONNECTIONS, ROUTES, program
+from hosts import wait_for
+from libpq import Row, ServerError
+from scenario import JOIN, JOIN_ROWS, Scenario
+
+
+class Routes(Scenario):
+    # It lets two updates of one row meet on a segment.
+    settings = {"gp_enable_global_deadlock_detector": "on"}
+
+    def check_every_shape_of_plan(self, optimizer: str) -> None:
+        self.observer.run("CREATE ROLE guest RESOURCE QUEUE pg_default")
+        self.addCleanup(self.observer.run, "DROP ROLE guest")
+
+        outputs = {}
+        for route in ROUTES:
+            self.observer.run("CREATE DATABASE shapes")
+            self.take_counters()
+            options = f"-c plancast.route={route} -c plancast.store_timeout=60s"
+            options += f" -c optimizer={optimizer}"
+            environment = {"PGDATABASE": "shapes", "PGOPTIONS": options}
+            outputs[route] = compare.run_file(
+                self.cluster, Path(__file__).with_name("plans.sql"), environment
+            )
+            outcomes = list(self.take_counters())
+            self.observer.run("DROP DATABASE shapes")
+
+            self.assertEqual(outputs[route], outputs["stock"], route)
+            if route != "auto":
+                self.assertEqual(outcomes, [f"{route}: forced"])
+
+        errors = [line.partition("ERROR:  ")[2] for line in outputs["stock"] if "ERROR:  " in line]
+        expected = ["new row violates", "division by zero", "permission denied"]
+        expected += ["permission denied", "cannot execute DELETE"]
+        self.assertEqual(len(errors), len(expected), errors)
+        for error, start in zip(errors, expected):
+            self.assertTrue(error.startswith(start), error)
+        self.wait_until_stores_are_empty()
+
+    def test_every_shape_of_the_planners_plans_is_cut_and_agrees(self) -> None:
+        self.check_every_shape_of_plan("off")
+
+    def test_every_shape_of_orcas_plans_is_cut_and_agrees(self) -> None:
+        try:
+            self.session.run("SET optimizer = on")
+        except ServerError:
+            self.skipTest("this server was built without ORCA")
+        self.check_every_shape_of_plan("on")
+
+    def test_auto_picks_by_the_size_of_the_plan_and_of_a_hosts_share(self) -> None:
+        self.session.run("SET plancast.route = auto")
+        self.assertEqual(self.run_join(queries.constants(10)), "stock: small plan")
+        self.assertEqual(self.run_join(), "libpq: small slices")
+
+        # Two QEs on each host share the slice of 180 kB.
+        self.session.run("SET plancast.min_store_size = '300kB'")
+        self.assertEqual(self.run_join(), "store: large slices")
+        self.session.run("SET plancast.min_store_size = '400kB'")
+        self.assertEqual(self.run_join(), "libpq: small slices")
+
+    def test_the_view_shows_what_each_route_sent(self) -> None:
+        for route in ["stock", "libpq", "store"]:
+            self.connect(route).run(JOIN)
+        stock, libpq, store = self.take_counters().values()
+
+        self.assertEqual([row["executors"] for row in (stock, libpq, store)], [12, 12, 12])
+        self.assertLess(libpq["libpq_bytes"], stock["libpq_bytes"] * 0.6)
+        self.assertLess(store["libpq_bytes"], libpq["libpq_bytes"] * 0.1)
+        self.assertEqual([stock["skipped_bytes"], libpq["store_bytes"]], [0, 0])
+        # Each of two hosts got the large slice once, and eight QEs were spared it.
+        self.assertAlmostEqual(store["store_bytes"], 2 * 180_000, delta=40_000)
+        self.assertAlmostEqual(store["skipped_bytes"], 8 * 180_000, delta=40_000)
+
+    def test_a_prepared_statement_sends_only_the_slices_that_changed(self) -> None:
+        self.session.prepare("again", JOIN + " AND b.tag <> statement_timestamp()::text")
+
+        sent = []
+        for _ in range(3):
+            self.assertEqual(self.session.execute("again"), JOIN_ROWS)
+            sent.append(self.take_counters()["store: forced"]["store_bytes"])
+        self.assertGreater(sent[0], 300_000)
+        self.assertLess(max(sent[1:]), 10_000)
+
+        self.assertGreater(self.count_entries(), 0)
+        self.session.close()
+        self.wait_until_stores_are_empty()
+
+    def test_an_ad_hoc_statement_leaves_nothing_in_the_stores(self) -> None:
+        self.assertEqual(self.run_join(), "store: forced")
+        self.wait_until_stores_are_empty()
+
+    def test_a_session_keeps_no_more_than_its_cache_size(self) -> None:
+        self.session.run(f"PREPARE again AS {JOIN}; EXECUTE again")
+        self.assertGreater(self.count_entries(), 0)
+        self.session.run("SET plancast.cache_size = 0; EXECUTE again")
+        self.wait_until_stores_are_empty()
+
+    def test_parameters_of_any_size_arrive_in_the_extended_protocol(self) -> None:
+        sql = "SELECT count(*) FROM small a JOIN small b USING (other) WHERE a.id < length($1)"
+        # A generic plan leaves the parameter in the command, and the sixth run may have one.
+        sql += " + (SELECT min(id) FROM small WHERE tag <> $1)"
+        for route in ["libpq", "store"]:
+            session = self.connect(route)
+            session.prepare("sized", sql)
+            for size, count in [(3, "6"), (1_000_000, "20")] * 4:
+                self.assertEqual(session.execute("sized", ["x" * size]), [(count,)])
+        self.assertEqual(list(self.take_counters()), ["libpq: forced", "store: forced"])
+
+    def test_explain_analyze_counts_the_same_rows(self) -> None:
+        sql = f"EXPLAIN ANALYZE {queries.constants(10)} AND b.id > (SELECT min(id) FROM small)"
+
+        def actual_rows(route: str) -> list[str]:
+            return re.findall(r"rows=(\d+) loops", str(self.connect(route).run(sql)))
+
+        expected = actual_rows("stock")
+        self.assertGreater(len(expected), 8)
+        self.assertEqual([actual_rows("libpq"), actual_rows("store")], [expected, expected])
+        self.assertEqual(len(self.take_counters()), 3)
+
+    def test_the_segments_take_the_same_locks(self) -> None:
+        self.observer.run("CREATE TABLE copied AS TABLE small DISTRIBUTED BY (id)")
+
+        def locks(route: str) -> list[Row]:
+            session = self.connect(route)
+            session.run("BEGIN")
+            session.run("UPDATE copied SET tag = '' FROM small WHERE small.other = copied.other")
+            session.run("SELECT * FROM small JOIN copied USING (other) FOR SHARE OF small")
+            held = self.observer.run(
+                "SELECT DISTINCT gp_segment_id, relation::regclass::text, mode FROM pg_locks"
+                f" WHERE mppsessionid = {session.value('SHOW gp_session_id')}"
+                " AND relation IN ('small'::regclass, 'copied'::regclass) ORDER BY 1, 2, 3"
+            )
+            session.run("ROLLBACK")
+            return held
+
+        expected = locks("stock")
+        self.assertIn(("3", "copied", "RowExclusiveLock"), expected)
+        self.assertEqual([locks("libpq"), locks("store")], [expected, expected])
+
+    def test_an_update_rechecks_a_row_that_another_has_changed(self) -> None:
+        self.observer.run("CREATE TABLE contended AS SELECT 1 AS id, 0 AS n DISTRIBUTED BY (id)")
+        other = self.connect("store")
+        other.run("BEGIN; UPDATE contended SET n = n + 1")
+
+        self.session.send("UPDATE contended SET n = n + 10 WHERE n < 5 RETURNING n")
+        waiting = "SELECT 1 FROM pg_locks WHERE NOT granted"
+        wait_for("the second update to wait", lambda: self.observer.run(waiting))
+        other.run("COMMIT")
+        self.assertEqual(self.session.rows(), [("11",)])
+
+    def test_gp_max_plan_size_still_refuses_a_large_plan(self) -> None:
+        self.session.run("SET gp_max_plan_size = '100kB'")
+        self.assertEqual(self.run_join(queries.constants(10)), "store: forced")
+        with self.assertRaisesRegex(ServerError, "Query plan size limit exceeded"):
+            self.session.run(JOIN)
+        self.assertEqual(list(self.take_counters()), ["stock: over gp_max_plan_size"])
+
+    def test_a_plan_that_is_not_to_be_pruned_goes_the_stock_way(self) -> None:
+        self.session.run("SET execute_pruned_plan = off")
+        self.assertEqual(self.run_join(), "stock: execute_pruned_plan is off")
+
+    def test_a_foreign_scan_goes_the_stock_way(self) -> None:
+        if not (program("..") / "lib/postgresql/file_fdw.so").exists():
+            self.skipTest("this server has no file_fdw")
+        self.session.run(
+            "CREATE EXTENSION file_fdw; CREATE SERVER files FOREIGN DATA WRAPPER file_fdw;"
+            "CREATE FOREIGN TABLE nothing (id int) SERVER files OPTIONS (filename '/dev/null')"
+        )
+        sql = JOIN + " UNION ALL SELECT id FROM nothing"
+        self.assertEqual(self.run_join(sql), "stock: plan not understood")
+
+    def test_each_host_has_one_writer_with_a_slot_for_each_connection(self) -> None:
+        for host, instances in zip(self.cluster.hosts, [1, 2, 2]):
+            self.assertEqual(len(self.cluster.workers(host, "serving")), 1)
+            slots = self.cluster.store(host)["slot_capacity"]
+            self.assertAlmostEqual(slots, instances * MAX_CONNECTIONS + 32, delta=32)
+
+    def test_only_the_coordinator_learns_a_hosts_token(self) -> None:
+        self.assertEqual(self.session.reported("plancast.writer_token"), "")
+
+        self.session.run("CREATE ROLE curious RESOURCE QUEUE pg_default; SET ROLE curious")
+        with self.assertRaisesRegex(ServerError, "must be superuser"):
+            self.session.run(
+                "SELECT current_setting('plancast.writer_' || left('token', 6 + gp_segment_id))"
+                " FROM gp_dist_random('gp_id')"
+            )
