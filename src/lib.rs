@@ -98,6 +98,9 @@ mod host;
 #[cfg(feature = "dispatch")]
 mod coordinator;
 
+#[cfg(all(test, feature = "dispatch", not(loom)))]
+mod simulation;
+
 #[cfg(all(fuzzing, feature = "dispatch"))]
 pub mod fuzzing;
 

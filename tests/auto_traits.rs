@@ -62,6 +62,7 @@ mod dispatch {
         Query
     );
     shareable!(GroupTiming, Host, Outcome, Outcomes, Round);
+    shareable!(HostInfo, Job, KeptOutputs, Selection, TaskEvent);
     shareable!(Peer, Service, ServiceBuilder, ServiceStats);
     shareable!(Output, Partition, StageInput);
     movable!(Batches);

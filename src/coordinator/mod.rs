@@ -20,8 +20,6 @@ mod round;
 mod sockets;
 
 pub use self::core::CoordinatorStats;
-#[cfg(test)]
-pub(crate) use self::core::{Compression, Dispatcher, QueryId, Route, Settings};
 pub use builder::CoordinatorBuilder;
 pub use handle::Coordinator;
 pub use host::{Host, HostInfo, HostState, Relay, WorkerInfo};
@@ -32,3 +30,8 @@ pub use outcomes::{EdgeSizes, GroupTiming, Outcome, Outcomes, PartitionSize};
 pub use progress::{StageProgress, TaskEvent, TaskState};
 pub use query::Query;
 pub use round::{Round, Selection};
+#[cfg(test)]
+pub(crate) use {
+    self::core::{Compression, Dispatcher, Interest, QueryId, Route, Settings},
+    round::HandleId,
+};

@@ -294,7 +294,7 @@ impl Round {
         }
     }
 
-    pub(super) fn in_job(mut self, job: HandleId) -> Self {
+    pub(crate) fn in_job(mut self, job: HandleId) -> Self {
         if self.job.replace(job).is_some_and(|other| other != job) {
             let error = error!(
                 InvalidInput,
@@ -305,7 +305,7 @@ impl Round {
         self
     }
 
-    pub(super) fn with_kept(mut self, from: StageId, to: StageId, outputs: HandleId) -> Self {
+    pub(crate) fn with_kept(mut self, from: StageId, to: StageId, outputs: HandleId) -> Self {
         self.kept.insert((from, to), outputs);
         self.staged()
     }

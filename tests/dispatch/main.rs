@@ -2,7 +2,12 @@
 //! Real processes and sockets are in `shm-tests`.
 #![cfg(feature = "dispatch")]
 
+mod crowds;
+mod hosts;
 mod limits;
+mod progress;
+mod releases;
+mod replanning;
 
 use std::time::Duration;
 

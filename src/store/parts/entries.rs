@@ -17,8 +17,8 @@ use crate::{Error, Key};
 /// One generation of one entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct EntryRef {
-    pub(in crate::store) index: usize,
-    pub(in crate::store) generation: u64,
+    pub(crate) index: usize,
+    pub(crate) generation: u64,
 }
 
 impl EntryRef {

@@ -1,0 +1,315 @@
+//! What each query was asked to do, what its workers did, and the invariants that join the two.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use crate::{Error, ErrorKind, Key, Outcomes, Plan, Result};
+
+/// A task: stage and index.
+pub(super) type TaskId = (u32, u32);
+
+#[derive(Clone, Debug)]
+pub(super) struct TaskSpec {
+    pub(super) host: usize,
+    pub(super) workers: Vec<u32>,
+}
+
+/// What a query is, in the simulation's own terms.
+#[derive(Clone, Debug)]
+pub(super) struct Spec {
+    pub(super) coordinator: usize,
+    pub(super) session: u64,
+    pub(super) plan: Plan,
+    pub(super) params_len: usize,
+    pub(super) tasks: BTreeMap<TaskId, TaskSpec>,
+    pub(super) keyed_hosts: Vec<usize>,
+    /// Whether none of its tasks can end before all have started.
+    pub(super) streams: bool,
+    pub(super) is_staged: bool,
+    pub(super) queues: bool,
+    pub(super) waits_for_space: bool,
+    pub(super) attempts: u32,
+    pub(super) timeout: Duration,
+    pub(super) task_time: Duration,
+    /// One task in this many reports a failure, of which half are worth retrying. 0 for none.
+    pub(super) failure_odds: u32,
+    /// The job whose kept outputs it writes or reads.
+    pub(super) job: Option<usize>,
+}
+
+impl Spec {
+    /// Far longer than any fault lasts, so that only a hang gets there.
+    pub(super) const LONG: Duration = Duration::from_secs(30);
+
+    /// A query with no tasks yet, which waits for whatever it needs.
+    pub(super) fn new(plan: Plan) -> Self {
+        Self {
+            coordinator: 0,
+            session: 0,
+            plan,
+            params_len: 0,
+            tasks: BTreeMap::new(),
+            keyed_hosts: Vec::new(),
+            streams: false,
+            is_staged: false,
+            queues: true,
+            waits_for_space: true,
+            attempts: 1,
+            timeout: Self::LONG,
+            task_time: Duration::from_millis(1),
+            failure_odds: 0,
+            job: None,
+        }
+    }
+
+    /// Adds the next task of `stage`.
+    pub(super) fn place(&mut self, stage: u32, host: usize, workers: &[u32]) {
+        let last = self.tasks.range((stage, 0)..=(stage, u32::MAX)).next_back();
+        let index = last.map_or(0, |((_, index), _)| index + 1);
+        let workers = workers.into();
+        self.tasks
+            .insert((stage, index), TaskSpec { host, workers });
+    }
+
+    pub(super) fn hosts(&self) -> impl Iterator<Item = usize> {
+        let of_tasks = self.tasks.values().map(|task| task.host);
+        of_tasks.chain(self.keyed_hosts.iter().copied())
+    }
+}
+
+/// One attempt of one task that a worker has taken.
+#[derive(Debug)]
+pub(super) struct Run {
+    /// Unique in the whole simulation. It is also the task's outcome, and marks its files.
+    pub(super) number: u64,
+    pub(super) worker: u32,
+    pub(super) was_killed: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Record {
+    pub(super) spec: Spec,
+    pub(super) key: Key,
+    pub(super) dispatched_at: Instant,
+    /// By task and attempt.
+    pub(super) runs: BTreeMap<(TaskId, u32), Run>,
+    /// The runs whose files consumers have read, by producer.
+    pub(super) runs_read: BTreeMap<TaskId, u64>,
+    /// The errors that something in the script has given it a right to.
+    pub(super) excuses: Vec<ErrorKind>,
+    pub(super) was_finished_early: bool,
+    pub(super) ended: Option<(Instant, Result<()>)>,
+}
+
+/// How often each thing of interest happened. A simulation in which it never does proves nothing.
+#[derive(Debug, Default)]
+pub(super) struct Coverage(BTreeMap<String, u64>);
+
+impl Coverage {
+    pub(super) fn note(&mut self, what: &str) {
+        *self.0.entry(what.into()).or_default() += 1;
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        for (what, count) in &other.0 {
+            *self.0.entry(what.clone()).or_default() += count;
+        }
+    }
+
+    pub(super) fn assert_everything_happened(&self) {
+        let expected = [
+            "success",
+            "retried",
+            "job done",
+            "job rerun",
+            "old consumer",
+            "relayed",
+            "drained",
+            "full store",
+            "lock wait",
+            "Busy",
+            "Cancelled",
+            "Failed",
+            "Full",
+            "TimedOut",
+            "Unreachable",
+            "WorkerDied",
+        ];
+        for what in expected {
+            assert!(
+                self.0.contains_key(what),
+                "never saw {what:?}: {:?}",
+                self.0
+            );
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Judge {
+    /// A key's query number is its position here.
+    pub(super) records: Vec<Record>,
+    /// The last query whose first tasks each worker has had from each coordinator.
+    last_started: HashMap<(usize, usize, u32), usize>,
+    last_run: u64,
+    /// A scenario that expects a refusal judges the errors itself.
+    pub(super) is_lenient: bool,
+    pub(super) coverage: Coverage,
+}
+
+impl Judge {
+    /// Gives the open queries that `applies` to a right to fail with `kind`.
+    pub(super) fn excuse(&mut self, kind: ErrorKind, applies: impl Fn(&Spec) -> bool) {
+        for record in &mut self.records {
+            if record.ended.is_none() && applies(&record.spec) {
+                record.excuses.push(kind);
+            }
+        }
+    }
+
+    /// A worker has taken a task. Returns the number of that run.
+    pub(super) fn on_start(
+        &mut self,
+        query: usize,
+        task: TaskId,
+        attempt: u32,
+        host: usize,
+        worker: u32,
+    ) -> u64 {
+        let record = &mut self.records[query];
+        let spec = &record.spec;
+
+        let placed = &spec.tasks[&task];
+        assert!(
+            placed.host == host && placed.workers.contains(&worker),
+            "task {task:?} of query {query} ran where it was not placed"
+        );
+        assert!(attempt < spec.attempts);
+
+        // Later stages and attempts are sent later, and a round that does not queue has no place in
+        // line. A pool's task that comes back from a dead worker finds the others further on.
+        let is_first = attempt == 0 && (task.0 == 0 || !spec.is_staged);
+        let may_have_come_back = placed.workers.len() > 1 && !record.excuses.is_empty();
+        if spec.queues && is_first && !may_have_come_back {
+            let last = self
+                .last_started
+                .entry((spec.coordinator, host, worker))
+                .or_default();
+            assert!(
+                *last <= query,
+                "worker {worker} of host {host} ran query {last} before {query}"
+            );
+            *last = query;
+        }
+
+        self.last_run += 1;
+        let run = Run {
+            number: self.last_run,
+            worker,
+            was_killed: false,
+        };
+        let earlier = record.runs.insert((task, attempt), run);
+        assert!(
+            earlier.is_none(),
+            "an attempt of task {task:?} of query {query} ran twice"
+        );
+        self.last_run
+    }
+
+    /// Whether every task of a query has been taken by a worker.
+    pub(super) fn have_all_started(&self, query: usize) -> bool {
+        let record = &self.records[query];
+        record.runs.len() == record.spec.tasks.len()
+    }
+
+    pub(super) fn on_end(&mut self, query: usize, result: Result<Outcomes>, now: Instant) {
+        let record = &mut self.records[query];
+        match &result {
+            Ok(outcomes) => {
+                check_success(record, outcomes);
+                self.coverage.note("success");
+                if outcomes.tasks.iter().any(|task| task.attempt != 0) {
+                    self.coverage.note("retried");
+                }
+            }
+            Err(error) => {
+                assert!(
+                    self.is_lenient || is_excused(record, error),
+                    "query {query} failed: {error:?}\n{record:#?}"
+                );
+                self.coverage.note(&format!("{:?}", error.kind()));
+            }
+        }
+
+        let is_in_time = now <= record.dispatched_at + record.spec.timeout;
+        assert!(is_in_time, "query {query} outlived its deadline");
+        record.ended = Some((now, result.map(drop)));
+    }
+
+    /// Every host that was told why a query failed was told the cause that its coordinator gave.
+    pub(super) fn check_causes(&self, verdicts: &HashMap<Key, Error>) {
+        let local_causes = BTreeSet::from([
+            "the connection was lost",
+            "its deadline passed",
+            "its key was cancelled on this host",
+        ]);
+
+        for record in &self.records {
+            let (Some(verdict), Some((_, result))) = (verdicts.get(&record.key), &record.ended)
+            else {
+                continue;
+            };
+            let told = verdict.to_string();
+            if verdict.kind() == ErrorKind::Finished || local_causes.contains(&*told) {
+                continue;
+            }
+
+            let cause = result.as_ref().err().map(Error::to_string);
+            assert!(
+                cause.as_ref().is_some_and(|it| it.starts_with(&told)),
+                "{told} for {cause:?}"
+            );
+        }
+    }
+}
+
+fn check_success(record: &Record, outcomes: &Outcomes) {
+    assert_eq!(outcomes.tasks.len(), record.spec.tasks.len());
+
+    for outcome in &outcomes.tasks {
+        let task = (outcome.stage.0, outcome.index);
+        let run = record.runs.get(&(task, outcome.attempt));
+        if record.was_finished_early && outcome.data.is_empty() {
+            assert_eq!(outcome.ran, run.is_some());
+            continue;
+        }
+
+        let run = run.unwrap_or_else(|| panic!("task {task:?} succeeded without running"));
+        assert_eq!(outcome.data, run.number.to_le_bytes());
+        assert_eq!(outcome.worker, Some(run.worker));
+        if let Some(read) = record.runs_read.get(&task) {
+            assert_eq!(
+                *read, run.number,
+                "a consumer read an attempt that did not count"
+            );
+        }
+    }
+}
+
+fn is_excused(record: &Record, error: &Error) -> bool {
+    let spec = &record.spec;
+    match error.kind() {
+        ErrorKind::Busy if !spec.queues => true,
+        ErrorKind::Full if !spec.waits_for_space => true,
+        ErrorKind::TimedOut => spec.timeout < Spec::LONG,
+        ErrorKind::Failed => error.failure().is_some_and(|failure| failure.code() != 0),
+
+        // A task that queues is lost with a worker only if that worker had taken it.
+        ErrorKind::WorkerDied if spec.queues => {
+            let task = (error.stage().unwrap().0, error.task().unwrap());
+            let mut attempts = record.runs.range((task, 0)..=(task, u32::MAX));
+            attempts.next_back().is_some_and(|(_, run)| run.was_killed)
+        }
+        kind => record.excuses.contains(&kind),
+    }
+}

@@ -1,0 +1,365 @@
+//! The writer's seam, over a simulated store.
+
+use std::cell::{RefCell, RefMut};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use super::store::{EntryState, FakeEntry, FakeStore, Halt, InboxPhase};
+use crate::error::error;
+use crate::host::machine::{Limits, Machine, Room};
+use crate::mailbox::Handle;
+use crate::store::{Cause, Collected, EntryRef, InboxState, Refusal, Request};
+use crate::{Error, ErrorKind, Key, Result, Session};
+
+pub(super) struct FakeMachine {
+    store: Rc<RefCell<FakeStore>>,
+    expansions: Vec<(u64, u64, Vec<Handle>)>,
+    expanded: Vec<(u64, Result<()>)>,
+}
+
+pub(super) struct FakeRoom {
+    store: Rc<RefCell<FakeStore>>,
+    index: usize,
+    remaining: usize,
+    /// What is being filled now. It moves to the entry when it is counted.
+    window: Vec<u8>,
+}
+
+impl Room for FakeRoom {
+    fn entry(&self) -> EntryRef {
+        EntryRef {
+            index: self.index,
+            generation: 0,
+        }
+    }
+
+    fn is_overflow(&self) -> bool {
+        false
+    }
+
+    fn remaining(&self) -> usize {
+        self.remaining
+    }
+
+    fn unfilled(&mut self, len: usize) -> Result<&mut [u8]> {
+        assert!(len <= self.remaining);
+        if self.window.len() != len {
+            self.window = vec![0xdd; len];
+        }
+        Ok(&mut self.window)
+    }
+
+    fn advance(&mut self, len: usize) {
+        self.remaining -= len;
+        let mut store = self.store.borrow_mut();
+        let entry = store.entries.get_mut(&self.index).unwrap();
+        entry.bytes.extend_from_slice(&self.window[..len]);
+    }
+}
+
+impl Drop for FakeRoom {
+    fn drop(&mut self) {
+        let mut store = self.store.borrow_mut();
+        if store.entries[&self.index].state == EntryState::Reserved {
+            store.close(self.index);
+        }
+        store.release(self.index);
+    }
+}
+
+impl FakeMachine {
+    pub(super) fn new(store: &Rc<RefCell<FakeStore>>) -> Self {
+        Self {
+            store: Rc::clone(store),
+            expansions: Vec::new(),
+            expanded: Vec::new(),
+        }
+    }
+
+    fn store(&self) -> RefMut<'_, FakeStore> {
+        let mut store = self.store.borrow_mut();
+        store.calls += 1;
+        store
+    }
+
+    fn lock(&self) -> Result<RefMut<'_, FakeStore>> {
+        let mut store = self.store();
+        if store.is_locked {
+            store.lock_waits += 1;
+            return Err(error!(TimedOut, "another writer holds the lock"));
+        }
+        Ok(store)
+    }
+}
+
+impl Machine for FakeMachine {
+    type Room = FakeRoom;
+    type Assignment = usize;
+
+    fn limits(&self) -> Limits {
+        let store = self.store();
+        Limits {
+            slots: store.inboxes.len(),
+            arena_bytes: store.max_bytes,
+            max_entry_bytes: store.max_bytes,
+            has_mailbox_dir: true,
+        }
+    }
+
+    fn work(&mut self) {
+        for (job, ticket, handles) in std::mem::take(&mut self.expansions) {
+            for Handle { id, .. } in handles {
+                let file = (id.from, id.to, id.producer);
+                self.store().expanded.insert((ticket, file, id.partition));
+            }
+            self.expanded.push((job, Ok(())));
+        }
+    }
+
+    fn has_work(&self) -> bool {
+        !self.expansions.is_empty()
+    }
+
+    fn reserve(&mut self, request: &Request<'_>) -> Result<FakeRoom> {
+        self.check_unused(request.key)?;
+        let mut store = self.lock()?;
+
+        let fits = |entries: usize, bytes: u64| {
+            store.entries.len() + entries <= store.max_entries
+                && store.used_bytes + bytes <= store.max_bytes
+        };
+        let headroom = request.headroom.iter().flatten();
+        if !fits(1, request.len) {
+            return Err(error!(Full, "{} bytes do not fit", request.len));
+        }
+        if !fits(
+            1 + headroom.clone().count(),
+            request.len + headroom.sum::<u64>(),
+        ) {
+            return Err(error!(Busy, "the room is promised"));
+        }
+
+        if let Some(plan) = request.plan {
+            let plan = store
+                .entries
+                .get_mut(&plan.index)
+                .expect("the writer leases it");
+            assert_eq!(plan.state, EntryState::Live);
+            plan.holders += 1;
+        }
+        let entry = FakeEntry {
+            key: request.key,
+            len: request.len,
+            bytes: Vec::with_capacity(request.len as usize),
+            state: EntryState::Reserved,
+            is_leased: request.keep.is_lease(),
+            claims: request.keep.names.iter().copied().collect(),
+            holders: 1,
+            plan: request.plan.map(|plan| plan.index),
+        };
+
+        store.last_index += 1;
+        let index = store.last_index;
+        store.entries.insert(index, entry);
+        store.used_keys.insert(request.key);
+        store.used_bytes += request.len;
+        store.most_entries = store.most_entries.max(store.entries.len());
+        store.most_bytes = store.most_bytes.max(store.used_bytes);
+
+        Ok(FakeRoom {
+            store: Rc::clone(&self.store),
+            index,
+            remaining: request.len as usize,
+            window: Vec::new(),
+        })
+    }
+
+    fn commit(&mut self, room: FakeRoom) -> Result<EntryRef> {
+        assert_eq!(room.remaining, 0);
+        let key = self.store().entries[&room.index].key;
+
+        let is_leased_copy = |it: &FakeEntry| it.key == key && it.state == EntryState::Live;
+        let has_copy = key.is_digest() && self.store().entries.values().any(is_leased_copy);
+        assert!(!has_copy, "a plan is in the store twice");
+
+        self.store().entries.get_mut(&room.index).unwrap().state = EntryState::Live;
+        Ok(room.entry())
+    }
+
+    fn read(&self, entry: EntryRef, offset: u64, target: &mut [u8]) -> Result<()> {
+        let store = self.store();
+        let bytes = &store.entries[&entry.index].bytes;
+        target.copy_from_slice(&bytes[offset as usize..][..target.len()]);
+        Ok(())
+    }
+
+    fn close(&mut self, entry: EntryRef, _: Cause) {
+        self.store().close(entry.index);
+    }
+
+    fn record_cancel(&mut self, key: Key, cause: Cause, reason: &str) -> Result<()> {
+        let kind = match cause {
+            Cause::Failed => ErrorKind::Failed,
+            Cause::Finished => ErrorKind::Finished,
+            _ => ErrorKind::Cancelled,
+        };
+        let mut store = self.lock()?;
+        store
+            .verdicts
+            .entry(key)
+            .or_insert_with(|| Error::new(kind, reason));
+        store.close_where(|entry| entry.key == key);
+        Ok(())
+    }
+
+    fn end_session(&mut self, session: Session, _: &str) -> Result<()> {
+        self.lock()?
+            .close_where(|entry| entry.key.session() == Some(session));
+        Ok(())
+    }
+
+    fn check_unused(&self, key: Key) -> Result<()> {
+        if let Some(verdict) = self.verdict(key) {
+            return Err(verdict);
+        }
+        if !key.is_digest() && self.store().used_keys.contains(&key) {
+            return Err(error!(AlreadyExists, "{key} has been published before"));
+        }
+        Ok(())
+    }
+
+    fn verdict(&self, key: Key) -> Option<Error> {
+        self.store().verdicts.get(&key).cloned()
+    }
+
+    fn look_for_removal(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn lacks_entries(&self) -> bool {
+        let store = self.store();
+        store.entries.len() == store.max_entries
+    }
+
+    fn is_reclaiming(&self) -> bool {
+        false
+    }
+
+    fn count_refusal(&mut self) {}
+
+    fn workers(&self) -> Vec<(u32, usize)> {
+        let store = self.store();
+        let inboxes = store.inboxes.iter().enumerate();
+        inboxes
+            .filter_map(|(slot, inbox)| Some((inbox.worker?, slot)))
+            .collect()
+    }
+
+    fn inbox(&self, slot: usize, worker: u32) -> Option<InboxState> {
+        let inbox = &self.store().inboxes[slot];
+        (inbox.worker == Some(worker)).then_some(InboxState {
+            is_busy: !matches!(inbox.phase, InboxPhase::Idle),
+            is_old: inbox.is_old,
+        })
+    }
+
+    fn assign(
+        &mut self,
+        slot: usize,
+        worker: u32,
+        round: EntryRef,
+        position: u32,
+    ) -> Result<usize, Refusal> {
+        if self.inbox(slot, worker).ok_or(Refusal::Absent)?.is_busy {
+            return Err(Refusal::Busy);
+        }
+
+        let inbox = &mut self.store().inboxes[slot];
+        inbox.phase = InboxPhase::Assigned(round, position);
+        inbox.is_woken = false;
+        inbox.halt = None;
+        Ok(slot)
+    }
+
+    fn wake(&mut self) {
+        for inbox in &mut self.store().inboxes {
+            inbox.is_woken = true;
+        }
+    }
+
+    fn collect(&mut self, slot: &usize) -> Option<Collected> {
+        let phase = &mut self.store().inboxes[*slot].phase;
+        match std::mem::take(phase) {
+            InboxPhase::Done(record) => Some(Collected::Outcome(Ok(record))),
+            InboxPhase::Lost => Some(Collected::WorkerGone),
+            InboxPhase::Idle => panic!("a task was collected twice"),
+            unfinished => {
+                *phase = unfinished;
+                None
+            }
+        }
+    }
+
+    fn stop_task(&mut self, slot: &usize, gracefully: bool) -> bool {
+        let inbox = &mut self.store().inboxes[*slot];
+        if matches!(inbox.phase, InboxPhase::Assigned(..)) {
+            inbox.phase = InboxPhase::Idle;
+            return true;
+        }
+
+        inbox.halt = Some(if gracefully {
+            Halt::Finish
+        } else {
+            Halt::Cancel
+        });
+        false
+    }
+
+    fn has_claim(&self, round: EntryRef, position: u32) -> bool {
+        let store = self.store();
+        let entry = store.entries.get(&round.index);
+        entry.is_some_and(|it| it.state == EntryState::Live && it.claims.contains(&position))
+    }
+
+    fn revoke_claim(&mut self, round: EntryRef, position: u32) {
+        let mut store = self.store();
+        if let Some(entry) = store.entries.get_mut(&round.index) {
+            entry.claims.remove(&position);
+            store.settle(round.index);
+        }
+    }
+
+    fn await_outcomes(&mut self, quorum: usize) {
+        self.store().quorum = quorum;
+    }
+
+    fn ring_self(&mut self) {
+        self.store().is_ringing = true;
+    }
+
+    fn create_dir(&mut self, ticket: u64) -> Result<PathBuf> {
+        assert!(self.store().directories.insert(ticket, [].into()).is_none());
+        Ok("/mailboxes".into())
+    }
+
+    fn discard_edge(&mut self, ticket: u64, from: u32, to: u32) {
+        let mut store = self.store();
+        let files = store
+            .directories
+            .get_mut(&ticket)
+            .expect("it has not been removed");
+        files.retain(|file, _| (file.0, file.1) != (from, to));
+    }
+
+    fn remove_dir(&mut self, ticket: u64) {
+        assert!(self.store().directories.remove(&ticket).is_some());
+    }
+
+    fn expand(&mut self, job: u64, ticket: u64, handles: Vec<Handle>) {
+        self.expansions.push((job, ticket, handles));
+    }
+
+    fn take_expanded(&mut self) -> Vec<(u64, Result<()>)> {
+        std::mem::take(&mut self.expanded)
+    }
+}

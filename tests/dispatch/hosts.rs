@@ -1,0 +1,185 @@
+//! Who a host's writer is, and hosts that come and go.
+
+use plancast::{HostState, ServiceBuilder};
+
+use super::*;
+
+/// Ends the connection, and has the link lead to a new writer.
+fn reconnect(bench: &mut Bench, wire: &mut Wire, writer: ServiceBuilder) {
+    wire.link.reset("it restarted");
+    bench.service = writer.build(&bench.store).unwrap();
+    wire.peer = bench.service.connect();
+}
+
+/// Carries the Hello and its Welcome, and returns what the link makes of that.
+fn greet(bench: &mut Bench, wire: &Wire) -> plancast::Result<()> {
+    let mut bytes = Vec::new();
+    while wire.link.transmit(&mut bytes).unwrap() != 0 {}
+    bench.service.receive(wire.peer, &bytes).unwrap();
+
+    bytes.clear();
+    while bench.service.transmit(wire.peer, &mut bytes).unwrap() != 0 {}
+    wire.link.receive(&bytes)
+}
+
+#[test]
+fn nothing_runs_on_a_writer_with_another_name_than_the_last() {
+    let mut bench = Bench::small();
+    let mut wire = bench.connect();
+    let plan = Plan::new("plan").unwrap();
+
+    for (number, name) in (0..).zip(["east", "east", "west"]) {
+        reconnect(&mut bench, &mut wire, Service::builder().name(name));
+        let query = wire.for_one_reader(&plan, number);
+
+        if name == "east" {
+            greet(&mut bench, &wire).unwrap();
+            bench.settle(&wire);
+            query.wait().unwrap();
+            continue;
+        }
+        greet(&mut bench, &wire).unwrap_err();
+        let error = query.wait().unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .contains(r#"is called "west", but "east" was expected"#),
+            "{error}"
+        );
+        assert_eq!(bench.service.stats().queries, 0);
+    }
+}
+
+#[test]
+fn an_expected_name_is_checked_before_the_first_query() {
+    let mut bench = Bench::small();
+    let wire = bench.connect();
+    wire.coordinator
+        .expect_name(wire.link.host(), "east")
+        .unwrap();
+
+    let query = wire.for_one_reader(&Plan::new("plan").unwrap(), 1);
+    greet(&mut bench, &wire).unwrap_err();
+    assert!(
+        query
+            .wait()
+            .unwrap_err()
+            .to_string()
+            .contains("gives no name")
+    );
+    assert_eq!(bench.store.stat().unwrap().counters.published, 0);
+}
+
+#[test]
+fn one_writer_under_two_names_is_noticed() {
+    let mut bench = Bench::small();
+    let wire = bench.connect();
+    let alias = Wire {
+        coordinator: wire.coordinator.clone(),
+        link: wire.coordinator.link("its alias").unwrap(),
+        peer: bench.service.connect(),
+    };
+
+    // The first time it shows in their Welcomes, and the second time it is known.
+    for number in 0..2 {
+        let round = wire.round(number).queue();
+        let round = round
+            .place(FIRST, wire.link.host(), [0])
+            .place(FIRST, alias.link.host(), [1]);
+        let query = wire.dispatch(&chain(1, Edge::Streaming), round);
+        bench.settle(&wire);
+        bench.settle(&alias);
+
+        let error = query.wait().unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .contains("the same writer as host the host"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_host_tells_its_address_and_state_until_it_is_forgotten() {
+    let mut bench = Bench::small();
+    let mut wire = bench.connect();
+    reconnect(
+        &mut bench,
+        &mut wire,
+        Service::builder().name("east").advertise("east.example:7"),
+    );
+    let host = wire.link.host();
+    let info = || wire.coordinator.host_info(host).unwrap();
+
+    assert_eq!(
+        (&*info().address, info().state),
+        ("the host", HostState::Disconnected)
+    );
+    assert!(info().error.unwrap().to_string().contains("it restarted"));
+    let round = wire.round(1).readers(host, Keep::lease());
+    let query = wire.dispatch(&Plan::new("plan").unwrap(), round);
+    assert_eq!(info().state, HostState::Connecting);
+
+    bench.settle(&wire);
+    assert_eq!(
+        (info().state, info().error.is_none()),
+        (HostState::Connected, true)
+    );
+    assert_eq!(info().name.as_deref(), Some("east"));
+    assert_eq!(info().advertised.as_deref(), Some("east.example:7"));
+
+    wire.coordinator.forget(host).unwrap();
+    assert_eq!(query.wait().unwrap_err().kind(), ErrorKind::Unreachable);
+    wire.coordinator
+        .end_session(wire.coordinator.session(1), "bye")
+        .unwrap();
+    assert!(!wire.link.has_output());
+    assert_eq!(
+        wire.coordinator.host_info(host).unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
+    wire.coordinator.close(Duration::ZERO).unwrap();
+}
+
+#[cfg(feature = "net")]
+#[test]
+fn a_consumer_fetches_from_the_address_that_the_producers_writer_advertises() {
+    let mut bench = Bench::small();
+    let socket = bench.dir.path().join("socket").to_str().unwrap().to_owned();
+    let writer = Service::builder()
+        .mailbox_dir(bench.dir.path().join("mail"))
+        .advertise(&socket);
+    bench.service = writer.build(&bench.store).unwrap();
+
+    // The link's own name is no address, and the round is dispatched before the Welcome.
+    let wire = bench.connect();
+    let mut inbox = bench.store.inbox(0).unwrap();
+    let round = wire
+        .round(1)
+        .place(FIRST, wire.link.host(), [0])
+        .place_in_coordinator(StageId(1));
+    let query = wire.dispatch(&chain(2, Edge::Materialized), round.staged());
+    bench.settle(&wire);
+
+    let producer = inbox.next(LONG).unwrap();
+    let mut output = producer.output(StageId(1)).unwrap();
+    output.write(0, b"rows").unwrap();
+    output.commit().unwrap();
+    producer.succeed(&[]).unwrap();
+    bench.settle(&wire);
+
+    let server = plancast::Server::builder()
+        .bind(bench.service, &socket)
+        .unwrap();
+    let handle = server.handle();
+    let serving = std::thread::spawn(move || server.run());
+
+    let consumer = query.next_local(LONG).unwrap().unwrap();
+    let fetcher = plancast::Fetcher::new(plancast::Credentials::new());
+    let mut batches = fetcher.open(&consumer.inputs(FIRST).unwrap()[0]).unwrap();
+    assert_eq!(batches.next_batch().unwrap(), Some(&b"rows"[..]));
+
+    handle.stop();
+    serving.join().unwrap().unwrap();
+}
