@@ -97,13 +97,18 @@ pub(crate) fn open_trusted(path: &Path, group: Option<u32>) -> Result<File> {
     let file = read_write()
         .custom_flags(flags)
         .open(path)
-        .map_err(|e| match e.raw_os_error() {
-            Some(libc::ENOENT) => error!(NotFound, "there is no store at {shown}; create it first"),
-            Some(libc::ELOOP) => refuse("it is a symbolic link; name the store itself"),
-            Some(libc::EACCES) => {
-                refuse("permission denied; run as its owner, or share it with a group")
-            }
-            _ => Error::os(format_args!("open {shown}"), e),
+        .map_err(|cause| {
+            let error = match cause.raw_os_error() {
+                Some(libc::ENOENT) => {
+                    error!(NotFound, "there is no store at {shown}; create it first")
+                }
+                Some(libc::ELOOP) => refuse("it is a symbolic link; name the store itself"),
+                Some(libc::EACCES) => {
+                    refuse("permission denied; run as its owner, or share it with a group")
+                }
+                _ => return Error::os(format_args!("open {shown}"), cause),
+            };
+            error.caused_by(cause)
         })?;
 
     let found = metadata(&file)?;

@@ -29,7 +29,8 @@ impl ForkGuard {
                 "MADV_WIPEONFORK was refused ({cause}). Sandboxes such as gVisor lack it, as does \
                  Linux before 4.14; run directly on a later kernel (Docker: --runtime=runc), with \
                  no filter on madvise"
-            ));
+            )
+            .caused_by(cause));
         }
 
         let guard = Self(page);
