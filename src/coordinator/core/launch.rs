@@ -493,11 +493,10 @@ fn send_first_starts(
             continue;
         }
 
-        let position = query
+        start.host = query
             .wiring
             .as_ref()
-            .and_then(|it| it.hosts.binary_search(&host).ok());
-        start.host = position.map_or(0, |position| position as u32);
+            .map_or(0, |wiring| wiring.position_of(host));
         let introduction = Introduction {
             lacks_plan: lacking.binary_search(&host).is_ok(),
             source: sources.remove(&host),

@@ -126,6 +126,7 @@ pub(super) fn build_starts(
         for open in starts {
             let start = Start {
                 part: Some(schedule.add_part(open.tasks)),
+                host: wiring.map_or(0, |wiring| wiring.position_of(host)),
                 sources: sources.clone(),
                 addresses: addresses.clone(),
                 ..open.start

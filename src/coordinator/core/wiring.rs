@@ -55,6 +55,14 @@ impl Wiring {
         exchange.expect("an edge has its exchange until its consumers have ended")
     }
 
+    /// A writer of the first release takes this from every `Start`, and not just from the first. A
+    /// host with only keyed readers has none.
+    pub(super) fn position_of(&self, host: Host) -> u32 {
+        self.hosts
+            .binary_search(&host)
+            .map_or(u32::MAX, |position| position as u32)
+    }
+
     /// Where workers reach each host. A writer that advertises an address says so only in its
     /// Welcome, which can come after the query's first `Start`s have gone.
     pub(super) fn addresses(&self, shared: &Shared) -> Vec<String> {
@@ -269,8 +277,11 @@ impl Wiring {
 
     pub(super) fn release_all(&mut self, shared: &mut Shared) {
         for edge in self.edges.values_mut() {
-            if let Some(exchange) = edge.exchange.take() {
-                shared.release_exchange(exchange);
+            match edge.exchange.take() {
+                Some(exchange) if edge.is_kept => shared.release_exchange(exchange),
+                // The end of the query takes its own files with it.
+                Some(exchange) => _ = shared.exchanges.remove_user(exchange),
+                None => {}
             }
         }
     }

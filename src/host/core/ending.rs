@@ -105,10 +105,12 @@ impl<M: Machine> HostCore<M> {
             _ => {}
         }
 
+        let is_eager = self.queries[id].reports_eagerly();
         let news = self.queries[id].parts.get_mut(&part);
         let news = news.expect("a part stays until its tasks have ended");
         let had_news = news.has_news();
-        if news.add_ending(ending) {
+        let is_due = news.add_ending(ending);
+        if is_due || is_eager {
             self.report_part(id, part);
         } else if !had_news {
             self.unreported.insert((id, part));

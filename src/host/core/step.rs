@@ -133,7 +133,11 @@ impl<M: Machine> HostCore<M> {
             let part = batch.tasks()[task.index].part;
             if last_part != Some((task.turn, part)) {
                 last_part = Some((task.turn, part));
-                let outstanding = self.queries[batch.query].parts[&part].outstanding();
+                let query = &self.queries[batch.query];
+                if query.reports_eagerly() {
+                    return 1;
+                }
+                let outstanding = query.parts[&part].outstanding();
                 fewest = fewest.min(outstanding).min(batch.assigned());
             }
         }

@@ -89,6 +89,13 @@ impl HostQuery {
         self.common.queue || self.common.wait_for_space
     }
 
+    /// Whether each success is reported at once. An output that is kept counts from the moment that
+    /// the coordinator hears of it, and would be made again if the round failed before that.
+    pub(crate) fn reports_eagerly(&self) -> bool {
+        let mailboxes = self.common.mailboxes.as_ref();
+        mailboxes.is_some_and(|mailboxes| !mailboxes.kept.is_empty())
+    }
+
     pub(crate) fn ticket(&self) -> Option<u64> {
         Some(self.common.mailboxes.as_ref()?.ticket)
     }
