@@ -166,6 +166,9 @@ fn a_large_plan_gets_its_turn_among_small_ones() {
             bytes: 1 << 20,
             ..ROOMY
         });
+        for id in [3, 4] {
+            world.start_worker(0, id, false);
+        }
 
         // They overlap, so the store is never empty unless newcomers are held back.
         for number in 0..300 {
@@ -173,14 +176,14 @@ fn a_large_plan_gets_its_turn_among_small_ones() {
                 queues: small_ones_wait,
                 waits_for_space: small_ones_wait,
                 params_len: 100_000,
-                task_time: ms(3),
-                ..task_for(number % 2, &plan(10, 0))
+                task_time: ms(5),
+                ..task_for(number % 4, &plan(10, 0))
             };
             world.after(ms(2) * number, Action::Dispatch(Box::new(small)));
         }
         world.run_for(ms(20));
 
-        let large = world.dispatch(task_for(2, &plan(1_000_000, 0)));
+        let large = world.dispatch(task_for(4, &plan(1_000_000, 0)));
         world.run_queries();
         assert!(
             world.duration_of(large) < ms(50),
@@ -270,13 +273,18 @@ fn many_groups_that_are_ready_at_once_take_memory_in_line_with_the_plan() {
         slots: 256,
         ..ROOMY
     });
+    let workers = 64;
+    for id in 3..workers {
+        world.start_worker(0, id, false);
+    }
+
     let mut spec = Spec {
         is_staged: true,
         task_time: Duration::from_micros(10),
         ..Spec::new(builder.build().unwrap())
     };
     for stage in 0..stages {
-        spec.place(stage, 0, &[stage % 3]);
+        spec.place(stage, 0, &[stage % workers]);
     }
 
     let plan_len = spec.plan.size() as u64;
