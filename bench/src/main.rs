@@ -10,6 +10,8 @@ mod grid;
 
 mod dispatch;
 
+mod shuffle;
+
 mod store;
 
 mod options;
@@ -66,6 +68,7 @@ fn run(options: &Options) -> Result<()> {
             Part::Sessions => dispatch::sessions::run(effort, report)?,
             Part::Barrier => dispatch::barrier::run(effort, report)?,
             Part::Mailbox => dispatch::mailbox::run(report)?,
+            Part::Shuffle => shuffle::run(effort, report)?,
             Part::Writers => dispatch::writers::run(report)?,
             Part::Overload => dispatch::overload::run(effort, report)?,
         }

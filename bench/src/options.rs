@@ -35,6 +35,8 @@ pub enum Part {
     Barrier,
     /// Memory while a 2 GiB partition is written and read
     Mailbox,
+    /// Shuffles across network namespaces, against an earlier release and a plain copy
+    Shuffle,
     /// The coordinator's work and memory with 256 writers
     Writers,
     /// A writer under too much load, with long queues, and beside 1 GiB plans and mailboxes
