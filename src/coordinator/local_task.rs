@@ -91,6 +91,14 @@ impl LocalTask {
         self.index
     }
 
+    /// How many tasks run the stage, here and on all hosts.
+    ///
+    /// # Errors
+    /// As for [`payload`](Self::payload).
+    pub fn task_count(&self) -> Result<u32> {
+        RoundView(&self.round).task_count(self.stage)
+    }
+
     /// The stage to run, as a checked `T`.
     ///
     /// # Errors
