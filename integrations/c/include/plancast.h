@@ -8,6 +8,8 @@
  * - Handles may be released in any order, and used from any thread.
  * - A struct that starts with struct_size can grow. Zero it, and set struct_size to its sizeof. A
  *   field that is 0 or NULL has its default, and so do all when the pointer to options is NULL.
+ * - A call with `capacity` and `count` gives a list. It writes at most `capacity` items, and sets
+ *   `count` to how many there are in all. With NULL and 0, it only counts.
  * - Pointers that are passed in must be valid or NULL, and are not kept after the call.
  * - Times are in milliseconds. A timeout of 0 or less does not wait. Signals do not end a wait.
  *
@@ -35,6 +37,12 @@ typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
  * The failure only echoes another, so the coordinator allows a moment for the real cause to come.
  */
 #define PLANCAST_FAILURE_CONSEQUENCE 1
+
+/**
+ * The failure is worth another try, such as a read that timed out. That makes a difference only in
+ * a round that allows several `attempts`.
+ */
+#define PLANCAST_FAILURE_RETRYABLE 2
 
 /**
  * Success.
@@ -162,6 +170,11 @@ typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
 #define PLANCAST_WORKER_DIED 24
 
 /**
+ * In place of a number that does not apply, or is not known.
+ */
+#define PLANCAST_NONE -1
+
+/**
  * How long to poll a doorbell for, so that deaths are still noticed within a second.
  */
 #define PLANCAST_PATIENCE_MS 400
@@ -257,8 +270,27 @@ typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
 #define PLANCAST_COORDINATOR_NO_COMPRESSION 2
 
 /**
+ * Send every host its plan directly, so that writers open no connections to each other. Otherwise
+ * they pass on a plan of 16 KiB or more that goes to at least 8 hosts on TCP, 512 KiB or more in all.
+ */
+#define PLANCAST_COORDINATOR_NO_RELAY 4
+
+/**
+ * Have writers pass on every plan that goes to more than two hosts on TCP. They connect to each
+ * other with their own credentials, and where that fails the plan comes from the coordinator.
+ */
+#define PLANCAST_COORDINATOR_ALWAYS_RELAY 8
+
+/**
+ * Let a threadless coordinator look up hosts' names on short-lived threads, which take no signals.
+ * Otherwise the call that connects to a host by name waits for the resolver, whatever its timeout.
+ */
+#define PLANCAST_COORDINATOR_LOOKUP_THREADS 16
+
+/**
  * Start a stage only when those that feed it through materialized edges have succeeded.
- * Every host needs a `mailbox_dir`. C tasks move their rows themselves, and leave empty mailboxes.
+ * Every host needs a `mailbox_dir`. Tasks pass rows on with plancast_output_open(), or by means of
+ * their own.
  */
 #define PLANCAST_ROUND_STAGED 1
 
@@ -271,6 +303,41 @@ typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
  * Let the query wait for room in a full store, rather than fail.
  */
 #define PLANCAST_ROUND_WAIT_FOR_SPACE 4
+
+/**
+ * There is no connection to the host. One is opened when there is something to send.
+ */
+#define PLANCAST_HOST_DISCONNECTED 0
+
+/**
+ * The host's writer has not answered yet.
+ */
+#define PLANCAST_HOST_CONNECTING 1
+
+/**
+ * The host's writer has answered.
+ */
+#define PLANCAST_HOST_CONNECTED 2
+
+/**
+ * The stages that feed the task have not finished.
+ */
+#define PLANCAST_TASK_WAITING 0
+
+/**
+ * The task has been sent to its host. If that happens again, it is for another attempt.
+ */
+#define PLANCAST_TASK_QUEUED 1
+
+/**
+ * A worker has taken the task. Hosts tell of that every 100 ms, so a short task may skip this state.
+ */
+#define PLANCAST_TASK_RUNNING 2
+
+/**
+ * The task has ended.
+ */
+#define PLANCAST_TASK_DONE 3
 
 /**
  * A run of bytes. `data` may be NULL if `size` is 0.
@@ -290,7 +357,7 @@ typedef struct plancast_failure {
    */
   int32_t code;
   /**
-   * PLANCAST_FAILURE_ flags. They are not passed on.
+   * PLANCAST_FAILURE_ flags. The coordinator sees only PLANCAST_FAILURE_RETRYABLE.
    */
   uint32_t flags;
   /**
@@ -304,14 +371,45 @@ typedef struct plancast_failure {
 } plancast_failure;
 
 /**
- * A handle of any kind. 0 is never one.
- */
-typedef uint64_t plancast_handle;
-
-/**
  * PLANCAST_OK or a cause. Later versions may add causes.
  */
 typedef int32_t plancast_status;
+
+/**
+ * What a failed call was about, as values.
+ */
+typedef struct plancast_error {
+  size_t struct_size;
+  /**
+   * What the call returned.
+   */
+  plancast_status status;
+  /**
+   * The errno of a system call that failed in this process, or 0.
+   */
+  int32_t os_error;
+  /**
+   * The address or link name of the host that reported the trouble or was lost, or NULL.
+   */
+  const char* host;
+  /**
+   * The stage of the task that failed, or that the query was still waiting for, or PLANCAST_NONE.
+   */
+  int64_t stage;
+  /**
+   * That task's position among those of its stage, or PLANCAST_NONE.
+   */
+  int64_t index;
+  /**
+   * The id of that task's worker, or PLANCAST_NONE.
+   */
+  int64_t worker;
+} plancast_error;
+
+/**
+ * A handle of any kind. 0 is never one.
+ */
+typedef uint64_t plancast_handle;
 
 /**
  * How to open a store. The sizes apply only when one is created.
@@ -455,8 +553,7 @@ typedef struct plancast_assignment {
   struct plancast_key key;
   uint32_t stage;
   /**
-   * The worker's position among all that run the stage, in the order of placement. It is 0 in
-   * the coordinator.
+   * The task's position among those of its stage, from 0, in the order of placement.
    */
   uint32_t index;
 } plancast_assignment;
@@ -491,6 +588,11 @@ typedef struct plancast_tcp_options {
    */
   const char* tls_cert_file;
   const char* tls_key_file;
+  /**
+   * A text file with a second token that a server lets in, so that a cluster can change its token
+   * one process at a time. It may be empty until then.
+   */
+  const char* accept_token_file;
 } plancast_tcp_options;
 
 /**
@@ -506,8 +608,8 @@ typedef struct plancast_coordinator_options {
 } plancast_coordinator_options;
 
 /**
- * Sends plans to hosts and follows their queries. Its connections close when it, its queries and
- * its links have all been released.
+ * Sends plans to hosts and follows their queries. Its connections close when it, its queries,
+ * links, jobs and kept outputs have all been released.
  */
 typedef plancast_handle plancast_coordinator;
 
@@ -543,6 +645,14 @@ typedef struct plancast_outcome {
    * What it returned, valid until the query is released.
    */
   struct plancast_bytes data;
+  /**
+   * How many times it had been tried before.
+   */
+  uint32_t attempt;
+  /**
+   * The handle with which the round first placed a stage on its host, or 0 in the coordinator.
+   */
+  plancast_host host;
 } plancast_outcome;
 
 /**
@@ -562,6 +672,21 @@ typedef struct plancast_round_options {
    * The context, such as a snapshot, which every reader gets.
    */
   struct plancast_bytes context;
+  /**
+   * The most bytes that each task may write to mailboxes. By default only the disk limits them.
+   */
+  uint64_t mailbox_quota;
+  /**
+   * How many times in all a task may run, if its worker dies or it reports a failure with
+   * PLANCAST_FAILURE_RETRYABLE. The default is 1, and more implies PLANCAST_ROUND_QUEUE. A task is
+   * tried again where it was placed, and never if it streams or runs in the coordinator.
+   */
+  uint32_t attempts;
+  /**
+   * Fails a queued task with PLANCAST_TIMED_OUT once no worker that may take it has had an inbox
+   * open for this long. By default, and for a busy worker, it waits until the query's limit.
+   */
+  uint32_t absent_worker_timeout_ms;
 } plancast_round_options;
 
 /**
@@ -582,6 +707,22 @@ typedef struct plancast_service_options {
    * For a server on TCP.
    */
   const struct plancast_tcp_options *tcp;
+  /**
+   * What the writer says that it is called. Keep it the same across restarts: a coordinator that
+   * finds another name at an address than it did before, or than it expects, runs nothing there.
+   */
+  const char* name;
+  /**
+   * The address at which workers and other writers reach this one, if that is not the one that
+   * coordinators dial.
+   */
+  const char* advertise;
+  /**
+   * The most bytes that open queries may take in this process: their parameters, about 400 for
+   * each queued task and about 2 KiB for each query. The default is 64 MiB. A new query that would
+   * pass it gets PLANCAST_BUSY, unless it is the only one.
+   */
+  size_t backlog_limit;
 } plancast_service_options;
 
 /**
@@ -616,6 +757,226 @@ typedef struct plancast_traffic {
  */
 typedef plancast_handle plancast_peer;
 
+/**
+ * What a coordinator knows of a host just now.
+ */
+typedef struct plancast_host_info {
+  size_t struct_size;
+  /**
+   * A PLANCAST_HOST_ value.
+   */
+  uint32_t state;
+  /**
+   * Why the last connection ended. PLANCAST_OK if none has, or there has been a new one since.
+   */
+  plancast_status error;
+  /**
+   * The message of `error`, or NULL.
+   */
+  const char* error_message;
+  /**
+   * The address that the coordinator dials, or the name of its link.
+   */
+  const char* address;
+  /**
+   * The name that its writer has given or is expected to give, or NULL.
+   */
+  const char* name;
+  /**
+   * The address that its writer has advertised, or NULL.
+   */
+  const char* advertised;
+} plancast_host_info;
+
+/**
+ * A worker that has its inbox open.
+ */
+typedef struct plancast_worker_info {
+  /**
+   * The id under which it opened it.
+   */
+  uint32_t id;
+  /**
+   * Whether it has no task, running or queued, of any coordinator.
+   */
+  bool is_free;
+} plancast_worker_info;
+
+/**
+ * Rounds that belong together, such as an InitPlan and its statement. A draining writer that has
+ * had one of them takes the later ones too, and does not exit, until the job, its kept outputs and
+ * its rounds have all been released.
+ */
+typedef plancast_handle plancast_job;
+
+/**
+ * A stage's outputs, which outlive the queries that write and read them. A producer's output is in
+ * here from the moment that its success arrives, whatever becomes of its query, until its host is
+ * lost or it is run again. The files go once this and the rounds that name it have been released,
+ * and no query is using them.
+ */
+typedef plancast_handle plancast_kept;
+
+/**
+ * What one task reads of a stage's outputs: a run of partitions, from a run of producers.
+ */
+typedef struct plancast_selection {
+  size_t struct_size;
+  uint32_t first_partition;
+  /**
+   * With 0, the task reads nothing.
+   */
+  uint32_t partition_count;
+  uint32_t first_producer;
+  /**
+   * 0 means every producer, and `first_producer` must then be 0.
+   */
+  uint32_t producer_count;
+} plancast_selection;
+
+/**
+ * How many tasks of one stage on one host are in each PLANCAST_TASK_ state.
+ */
+typedef struct plancast_progress {
+  /**
+   * The handle with which the round first placed a stage on the host, or 0 for the coordinator.
+   */
+  plancast_host host;
+  uint32_t stage;
+  uint32_t waiting;
+  uint32_t queued;
+  uint32_t running;
+  uint32_t done;
+} plancast_progress;
+
+/**
+ * A task has reached a new state.
+ */
+typedef struct plancast_event {
+  size_t struct_size;
+  /**
+   * A PLANCAST_TASK_ value.
+   */
+  uint32_t state;
+  uint32_t stage;
+  /**
+   * Its position among the stage's tasks.
+   */
+  uint32_t index;
+  /**
+   * How many times it had been tried before.
+   */
+  uint32_t attempt;
+  /**
+   * The handle with which the round first placed a stage on its host, or 0 in the coordinator.
+   */
+  plancast_host host;
+  /**
+   * Its worker's id, or PLANCAST_NONE while that is not known.
+   */
+  int64_t worker;
+} plancast_event;
+
+/**
+ * How much a partition holds. A broadcast counts in each. The batches from a worker of the first
+ * release are not counted, and each adds 12 to the bytes.
+ */
+typedef struct plancast_partition_size {
+  /**
+   * The sum of its batches' lengths.
+   */
+  uint64_t bytes;
+  uint64_t batches;
+} plancast_partition_size;
+
+/**
+ * How to make a fetcher.
+ */
+typedef struct plancast_fetcher_options {
+  size_t struct_size;
+  /**
+   * Credentials that the writers accept, as a coordinator has, if any writer is on TCP. Their
+   * `peer_timeout_ms` does not apply.
+   */
+  const struct plancast_tcp_options *tcp;
+  /**
+   * The most threads that read one batch ahead. They start when needed, and take no signals. By
+   * default the only thread is a short-lived one that looks up a host's name.
+   */
+  size_t threads;
+} plancast_fetcher_options;
+
+/**
+ * Reads mailboxes: from their files if they are on the task's host, and otherwise from their hosts'
+ * writers. One serves any number of tasks. A process keeps one connection to each writer for all its
+ * fetchers that have equal credentials.
+ */
+typedef plancast_handle plancast_fetcher;
+
+/**
+ * All that the tasks of one stage have committed for one task. It can be read, any number of times,
+ * until that task ends.
+ */
+typedef plancast_handle plancast_input;
+
+/**
+ * One reading of an input, or of one of its partitions. It may be released before its end.
+ */
+typedef plancast_handle plancast_batches;
+
+/**
+ * What one producer wrote under one partition's number, with what it broadcast.
+ */
+typedef struct plancast_partition {
+  size_t struct_size;
+  /**
+   * The producer's index in its stage.
+   */
+  uint32_t producer;
+  /**
+   * The number under which it was written: the task's index, unless the round selects others.
+   */
+  uint32_t number;
+  /**
+   * Whether it was written on the task's host. A task in the coordinator is on none.
+   */
+  bool is_local;
+  /**
+   * The bytes of its batches, plus 12 for each, plus 64.
+   */
+  uint64_t size;
+  /**
+   * How many batches it has, or PLANCAST_NONE if a process of the first release had a part in it.
+   */
+  int64_t batch_count;
+} plancast_partition;
+
+/**
+ * One batch, and where it comes from.
+ */
+typedef struct plancast_batch {
+  size_t struct_size;
+  /**
+   * Its producer's index.
+   */
+  uint32_t producer;
+  /**
+   * Its partition's number.
+   */
+  uint32_t partition;
+  /**
+   * What the producer wrote. It is valid until the next call on the handle, or its release.
+   */
+  struct plancast_bytes bytes;
+} plancast_batch;
+
+/**
+ * A task's mailboxes for one consumer stage: a partition for each of that stage's tasks, or as many
+ * as its kept outputs have. It keeps one file open, and buffers up to 8 MiB. Nobody sees it before
+ * the commit. Releasing it instead removes what it holds, and the task can then open it again.
+ */
+typedef plancast_handle plancast_output;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -631,6 +992,12 @@ const char* plancast_message(void);
  * that task reported and returns true. Its pointers are valid until the next call fails.
  */
 bool plancast_last_failure(struct plancast_failure *failure);
+
+/**
+ * Describes this thread's last failed call, and returns true if there has been one. The pointer in
+ * `error` is valid until the next call fails.
+ */
+bool plancast_last_error(struct plancast_error *error);
 
 /**
  * Releases a handle. It cannot fail, and ignores 0 and handles that are released or inherited.
@@ -783,6 +1150,7 @@ plancast_status plancast_reader_wait(plancast_reader reader,
 
 /**
  * Gives one part of a view or task, in place. `part` is a stage's number or a PLANCAST_PART_ value.
+ * A task in the coordinator has its own stage, the parameters, the context and its task parameters.
  *
  * The bytes are read-only and never change. They are valid until the handle is released or the task
  * ends, and not in a forked child.
@@ -795,7 +1163,7 @@ plancast_status plancast_read(plancast_handle handle, int64_t part, struct planc
 plancast_status plancast_count_stages(plancast_handle handle, size_t *count);
 
 /**
- * How many workers, on all hosts, run `stage` in the round of a view or task.
+ * How many tasks, on all hosts, run `stage` in the round of a view or of a worker's task.
  */
 plancast_status plancast_count_workers(plancast_handle handle, uint32_t stage, uint32_t *count);
 
@@ -821,21 +1189,42 @@ plancast_status plancast_task_assignment(plancast_task task,
                                          struct plancast_assignment *assignment);
 
 /**
+ * How many times the task has been tried before: 0, unless its round allows several `attempts`.
+ */
+plancast_status plancast_task_attempt(plancast_task task, uint32_t *attempt);
+
+/**
+ * How many tasks run the task's stage, on all hosts and in the coordinator. Ask before
+ * plancast_task_release_view().
+ */
+plancast_status plancast_task_width(plancast_task task, uint32_t *width);
+
+/**
  * Lets go of the plan, so that a long task does not keep it in memory. What plancast_read() gave is
- * no longer valid.
+ * no longer valid. Open the task's outputs first: those that it has not are committed empty now.
  */
 plancast_status plancast_task_release_view(plancast_task task);
 
 /**
  * Reports success, with `data` for the coordinator, and releases the task. After any status but
  * PLANCAST_INVALID_INPUT, such as PLANCAST_TOO_LARGE, it has been reported as failed and released.
+ *
+ * Outputs that the task never opened are committed empty. One that it opened and did not commit
+ * fails the query.
  */
 plancast_status plancast_task_succeed(plancast_task task, struct plancast_bytes data);
 
 /**
- * Reports a failure, which fails the query, and releases the task.
+ * Reports a failure, and releases the task. That fails the query, unless the task is tried again.
  */
 plancast_status plancast_task_fail(plancast_task task, const struct plancast_failure *failure);
+
+/**
+ * Like plancast_task_fail(), with this thread's last failed call as the failure. The query gets
+ * that call's status, such as PLANCAST_UNREACHABLE for an input whose host was lost. That one and
+ * PLANCAST_CANCELLED count as consequences. `flags` are PLANCAST_FAILURE_ flags.
+ */
+plancast_status plancast_task_fail_with_last_error(plancast_task task, uint32_t flags);
 
 /**
  * Makes a coordinator. Unless it is threadless, it has one thread, which takes no signals.
@@ -869,6 +1258,21 @@ plancast_status plancast_coordinator_link(plancast_coordinator coordinator,
  * it. Calls that wait for a query do the same.
  */
 plancast_status plancast_coordinator_step(plancast_coordinator coordinator, int64_t timeout_ms);
+
+/**
+ * For a threadless coordinator in the engine's own event loop: a descriptor that is readable when
+ * its sockets have something to do. It belongs to the handle: do not read or close it.
+ *
+ * Poll it for at most plancast_coordinator_timeout(), then call plancast_coordinator_step() with
+ * timeout 0, then look at the queries.
+ */
+plancast_status plancast_coordinator_descriptor(plancast_coordinator coordinator, int *fd);
+
+/**
+ * The longest that the engine may poll plancast_coordinator_descriptor() before the next step. Ask
+ * just before each poll.
+ */
+plancast_status plancast_coordinator_timeout(plancast_coordinator coordinator, int32_t *timeout_ms);
 
 /**
  * Cancels a round: one that runs, one that was left to its readers, or one not dispatched yet.
@@ -914,11 +1318,19 @@ plancast_status plancast_query_next_local(plancast_query query,
 
 /**
  * One outcome of a query that is done. They are ordered by stage and then index, from position 0.
- * PLANCAST_NOT_FOUND past the last.
+ * PLANCAST_NOT_FOUND past the last. For a query that failed, it gives that failure.
  */
 plancast_status plancast_query_outcome(plancast_query query,
                                        size_t position,
                                        struct plancast_outcome *outcome);
+
+/**
+ * Like plancast_query_outcome(), but once plancast_query_wait() has given the query's failure, it
+ * gives the successes that had arrived by then.
+ */
+plancast_status plancast_query_partial_outcome(plancast_query query,
+                                               size_t position,
+                                               struct plancast_outcome *outcome);
 
 /**
  * Ends the query gracefully, as for a LIMIT. Running tasks are asked to stop, and the rest never
@@ -946,6 +1358,30 @@ plancast_status plancast_round_place(plancast_round round,
                                      plancast_host host,
                                      const uint32_t *workers,
                                      size_t worker_count);
+
+/**
+ * Adds `task_count` tasks of `stage` on `host`, each for whichever of `workers` is free first. One
+ * call can add up to 16,777,216. It implies PLANCAST_ROUND_QUEUE.
+ *
+ * Tasks of stages that stream to each other must all run at once. So they need as many workers, and
+ * the sets of workers that they use on one host must be equal or have no worker in common.
+ */
+plancast_status plancast_round_place_on_any(plancast_round round,
+                                            uint32_t stage,
+                                            plancast_host host,
+                                            const uint32_t *workers,
+                                            size_t worker_count,
+                                            uint32_t task_count);
+
+/**
+ * Runs only the tasks of `stage` with these indexes, such as those from plancast_kept_missing().
+ * There may be none, and a second call adds more. Place the whole stage all the same: that numbers
+ * its tasks, and the others' hosts hear nothing.
+ */
+plancast_status plancast_round_only_tasks(plancast_round round,
+                                          uint32_t stage,
+                                          const uint32_t *indexes,
+                                          size_t index_count);
 
 /**
  * Runs `stage` in the coordinator's process. plancast_query_next_local() hands it over.
@@ -1012,7 +1448,8 @@ plancast_status plancast_server_address(plancast_server server, const char* *add
 plancast_status plancast_server_step(plancast_server server, int64_t timeout_ms);
 
 /**
- * Makes a service or server refuse new queries with PLANCAST_BUSY, and let the open ones end.
+ * Makes a service or server refuse new queries with PLANCAST_BUSY, and let the open ones end. It
+ * still takes the later rounds of a job that has had one here.
  */
 plancast_status plancast_drain(plancast_handle handle);
 
@@ -1048,6 +1485,258 @@ plancast_status plancast_receive(plancast_handle handle,
  * and what it transmits next is for a new peer.
  */
 plancast_status plancast_link_reset(plancast_host link, const char* reason);
+
+/**
+ * A host's address, and the state of the connection to it. The pointers in `info` are valid until
+ * this thread calls this again. PLANCAST_INVALID_INPUT for a host that has been forgotten, or is
+ * another coordinator's.
+ */
+plancast_status plancast_coordinator_host_info(plancast_coordinator coordinator,
+                                               plancast_host host,
+                                               struct plancast_host_info *info);
+
+/**
+ * Has nothing run on `host` unless its writer gives this `name`: its queries fail with
+ * PLANCAST_UNREACHABLE, as does this call if it is connected to another already. Without it, the
+ * first name that the host's writer gives is expected from then on.
+ */
+plancast_status plancast_coordinator_expect_name(plancast_coordinator coordinator,
+                                                 plancast_host host,
+                                                 const char* name);
+
+/**
+ * Asks a host which workers have an inbox open, and waits for the answer. One that has been killed
+ * can stay on the list for a second. After PLANCAST_TIMED_OUT, the next call asks anew.
+ * PLANCAST_UNSUPPORTED if the host's writer is of the first release.
+ */
+plancast_status plancast_coordinator_workers(plancast_coordinator coordinator,
+                                             plancast_host host,
+                                             int64_t timeout_ms,
+                                             struct plancast_worker_info *workers,
+                                             size_t capacity,
+                                             size_t *count);
+
+/**
+ * Closes the connection to a host and never dials it again. Queries that depend on it fail with
+ * PLANCAST_UNREACHABLE, and rounds can no longer name it. Its handle must still be released, and
+ * plancast_coordinator_host() can add its address anew.
+ */
+plancast_status plancast_coordinator_forget(plancast_coordinator coordinator, plancast_host host);
+
+/**
+ * Starts a job.
+ */
+plancast_status plancast_job_new(plancast_coordinator coordinator, plancast_job *job);
+
+/**
+ * Makes a place for the outputs of a stage of `producer_count` tasks, each of which writes
+ * `partition_count` partitions. Both are from 1 to 1,048,576. plancast_round_keep() fills it.
+ */
+plancast_status plancast_kept_new(plancast_job job,
+                                  uint32_t producer_count,
+                                  uint32_t partition_count,
+                                  plancast_kept *kept);
+
+/**
+ * The indexes of the producers that have not succeeded yet, or whose host has been lost since, in
+ * ascending order. plancast_round_only_tasks() runs just those.
+ */
+plancast_status plancast_kept_missing(plancast_kept kept,
+                                      uint32_t *producers,
+                                      size_t capacity,
+                                      size_t *count);
+
+/**
+ * Makes it a round of `job`.
+ */
+plancast_status plancast_round_job(plancast_round round, plancast_job job);
+
+/**
+ * Has the mailboxes from stage `from` to stage `to` be `kept`. It implies PLANCAST_ROUND_STAGED, and
+ * the round belongs to their job.
+ *
+ * If `from` is placed, its tasks write them, and the plan needs that materialized edge. If `to` is
+ * placed, its tasks read them as their input from `from`, which in a new plan can be any number that
+ * is not placed. Unless there is a task for each partition, say what each reads with
+ * plancast_round_select(). If some are missing that no task of the round writes, plancast_dispatch()
+ * or the query gives PLANCAST_NOT_FOUND.
+ */
+plancast_status plancast_round_keep(plancast_round round,
+                                    uint32_t from,
+                                    uint32_t to,
+                                    plancast_kept kept);
+
+/**
+ * Sets what the task with this index of stage `to` reads from stage `from`: several small
+ * partitions, a part of a skewed one, or all of them as a broadcast. Without it, a task reads the
+ * partition that has its own index, from every producer.
+ */
+plancast_status plancast_round_select(plancast_round round,
+                                      uint32_t from,
+                                      uint32_t to,
+                                      uint32_t index,
+                                      const struct plancast_selection *selection);
+
+/**
+ * How many tasks are in each state just now, by stage and then host. It does not wait, and works
+ * also once the query has ended, however it did.
+ */
+plancast_status plancast_query_progress(plancast_query query,
+                                        struct plancast_progress *progress,
+                                        size_t capacity,
+                                        size_t *count);
+
+/**
+ * Waits for a task to change its state. Events come in order, from the dispatch on, and none is lost
+ * by asking late. If only `timeout_ms` passes, it gives PLANCAST_OK with `found` false.
+ * PLANCAST_FINISHED once the query has ended, however it did, and there are no more:
+ * plancast_query_wait() then has its result.
+ */
+plancast_status plancast_query_next_event(plancast_query query,
+                                          int64_t timeout_ms,
+                                          struct plancast_event *event,
+                                          bool *found);
+
+/**
+ * The size of each partition, summed over the producers that are not missing.
+ */
+plancast_status plancast_kept_sizes(plancast_kept kept,
+                                    struct plancast_partition_size *sizes,
+                                    size_t capacity,
+                                    size_t *count);
+
+/**
+ * What each producer has written for one partition, for splitting one that is skewed. A producer
+ * that is missing has written nothing.
+ */
+plancast_status plancast_kept_sizes_by_producer(plancast_kept kept,
+                                                uint32_t partition,
+                                                struct plancast_partition_size *sizes,
+                                                size_t capacity,
+                                                size_t *count);
+
+/**
+ * For a query that is done: the size of each partition that passed from stage `from` to stage `to`.
+ * PLANCAST_NOT_FOUND unless that is a materialized edge of a staged round, whose consumer started.
+ * Kept outputs tell their own sizes.
+ */
+plancast_status plancast_query_sizes(plancast_query query,
+                                     uint32_t from,
+                                     uint32_t to,
+                                     struct plancast_partition_size *sizes,
+                                     size_t capacity,
+                                     size_t *count);
+
+/**
+ * Makes a fetcher. It connects to nothing yet.
+ */
+plancast_status plancast_fetcher_open(const struct plancast_fetcher_options *options,
+                                      plancast_fetcher *fetcher);
+
+/**
+ * Opens a task's input from stage `from`, in a worker or in the coordinator. That takes no I/O.
+ * PLANCAST_INVALID_INPUT unless a materialized edge of a staged round, or kept outputs, lead from
+ * there to the task's stage.
+ */
+plancast_status plancast_input_open(plancast_task task, uint32_t from, plancast_input *input);
+
+/**
+ * Starts to read all of an input, from up to 16 hosts at once. A partition's batches keep their
+ * order, but those of different partitions are interleaved as they arrive. About 12 MiB at most are
+ * asked for ahead, however large the input is.
+ */
+plancast_status plancast_input_read(plancast_input input,
+                                    plancast_fetcher fetcher,
+                                    plancast_batches *batches);
+
+/**
+ * How many of an input's partitions hold at least one batch. The empty ones are left out.
+ */
+plancast_status plancast_input_count_partitions(plancast_input input, size_t *count);
+
+/**
+ * Describes one of the partitions that hold a batch, without any I/O. They are ordered by producer
+ * and then number, from position 0. PLANCAST_NOT_FOUND past the last.
+ */
+plancast_status plancast_input_partition(plancast_input input,
+                                         size_t position,
+                                         struct plancast_partition *partition);
+
+/**
+ * Starts to read the partition at `position`, in the order that it was written. Any number can be
+ * read at once, as for a merge. It can wait and fail as plancast_batches_next() does.
+ */
+plancast_status plancast_input_read_partition(plancast_input input,
+                                              size_t position,
+                                              plancast_fetcher fetcher,
+                                              plancast_batches *batches);
+
+/**
+ * Gives the next batch, after verifying its checksum. At the end it gives PLANCAST_OK with `found`
+ * false. It waits for other hosts' writers until plancast_check() on the task would fail, and then
+ * gives that status. So PLANCAST_FINISHED means that the query needs no more rows.
+ *
+ * PLANCAST_UNREACHABLE or PLANCAST_DENIED for a host, and PLANCAST_NOT_FOUND or PLANCAST_DAMAGED for
+ * a file; after those, every call fails. PLANCAST_INVALID_INPUT once the task has ended, or if a host
+ * is on TCP and the fetcher has no credentials. PLANCAST_BUSY while another thread is in this call.
+ */
+plancast_status plancast_batches_next(plancast_batches batches,
+                                      struct plancast_batch *batch,
+                                      bool *found);
+
+/**
+ * The stages for which the task has an output, in ascending order. There are none unless the round
+ * is staged, and none in the coordinator. Ask before plancast_task_release_view().
+ */
+plancast_status plancast_task_consumers(plancast_task task,
+                                        uint32_t *stages,
+                                        size_t capacity,
+                                        size_t *count);
+
+/**
+ * Starts the task's output for stage `to`, which it must then commit before it succeeds.
+ * PLANCAST_INVALID_INPUT unless a materialized edge of a staged round leads there, if that output is
+ * open or committed, and after plancast_task_release_view().
+ */
+plancast_status plancast_output_open(plancast_task task,
+                                     uint32_t to,
+                                     plancast_output *output);
+
+/**
+ * How many partitions the output has. Unless its round selects others, the consumer's task with
+ * index n reads partition n.
+ */
+plancast_status plancast_output_count_partitions(plancast_output output, uint32_t *count);
+
+/**
+ * Appends a batch of at most 64 MiB to one partition. It also fails as plancast_check() on the task
+ * would. After PLANCAST_TOO_LARGE, or PLANCAST_FULL for a full disk or a spent `mailbox_quota`, the
+ * output can only be released.
+ */
+plancast_status plancast_output_write(plancast_output output,
+                                      uint32_t partition,
+                                      struct plancast_bytes batch);
+
+/**
+ * Like plancast_output_write(), for a batch that is in every partition. It is stored, and counts
+ * against the quota, once. A consumer gets it before anything that is written later, and may get it
+ * before what was written earlier.
+ */
+plancast_status plancast_output_broadcast(plancast_output output, struct plancast_bytes batch);
+
+/**
+ * Ends every partition, and releases the output whether that succeeds or not. Consumers learn of it
+ * through plancast_task_succeed(). It fails as plancast_output_write() does, but never with
+ * PLANCAST_FINISHED.
+ */
+plancast_status plancast_output_commit(plancast_output output);
+
+/**
+ * Has a coordinator, server or fetcher read the files of its plancast_tcp_options again, on this
+ * thread. New connections use what they hold now, and open ones stay. If it fails, nothing has
+ * changed. It is not for a signal handler.
+ */
+plancast_status plancast_reload_credentials(plancast_handle handle);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -78,6 +78,11 @@ impl Text {
         Self(text.as_ptr())
     }
 
+    /// As [`lend`](Self::lend), with NULL for `None`.
+    pub(crate) fn lend_optional(text: Option<&CStr>) -> Self {
+        Self(text.map_or(std::ptr::null(), CStr::as_ptr))
+    }
+
     fn bytes(&self) -> Option<&[u8]> {
         if self.0.is_null() {
             return None;
@@ -94,6 +99,14 @@ impl Text {
     pub(crate) fn exact(&self, name: &str) -> Result<&str> {
         str::from_utf8(required(self.bytes(), name)?)
             .map_err(|_| invalid(format!("`{name}` is not UTF-8")))
+    }
+
+    /// As [`exact`](Self::exact), for what may be left out.
+    pub(crate) fn optional(&self, name: &str) -> Result<Option<&str>> {
+        if self.0.is_null() {
+            return Ok(None);
+        }
+        self.exact(name).map(Some)
     }
 
     /// Something for people to read. An error report is never refused for its encoding.
@@ -134,6 +147,44 @@ pub(crate) fn deadline(timeout_ms: i64) -> Deadline {
         PLANCAST_FOREVER => Deadline::NEVER,
         _ => Duration::from_millis(timeout_ms.max(0).unsigned_abs()).into(),
     }
+}
+
+/// For `poll(2)`. It is rounded up, or the caller would spin through the last millisecond.
+pub(crate) fn poll_timeout_ms(timeout: Duration) -> i32 {
+    let ms = timeout.as_micros().div_ceil(1000);
+    ms.try_into().unwrap_or(i32::MAX)
+}
+
+/// Writes as much of the list from `work` as there is room for, and its whole length to `count`.
+///
+/// # Safety
+/// Unless it is null, `first` points to room for `capacity` values.
+pub(crate) unsafe fn give_list<T: Copy>(
+    first: *mut T,
+    capacity: usize,
+    count: Option<&mut MaybeUninit<usize>>,
+    work: impl FnOnce() -> Result<Vec<T>>,
+) -> Result<()> {
+    if capacity > isize::MAX as usize / size_of::<T>() {
+        return Err(invalid(format!(
+            "`capacity` is {capacity}; was it negative?"
+        )));
+    }
+    if first.is_null() && capacity != 0 {
+        return Err(invalid(format!(
+            "the pointer for the list is NULL, but `capacity` is {capacity}"
+        )));
+    }
+
+    give(count, || {
+        let list = work()?;
+        let fitting = list.len().min(capacity);
+        if fitting != 0 {
+            // SAFETY: the caller's promise, and the checks above.
+            unsafe { first.copy_from_nonoverlapping(list.as_ptr(), fitting) };
+        }
+        Ok(list.len())
+    })
 }
 
 /// # Safety
@@ -189,17 +240,26 @@ pub(crate) unsafe trait Growable: Copy {
         Ok(unsafe { value.assume_init() })
     }
 
+    /// Fails if [`write`](Self::write) would, for a call whose result could not be had again.
+    ///
+    /// # Safety
+    /// As for `write`.
+    unsafe fn check_writable(to: *mut Self) -> Result<()> {
+        if to.is_null() {
+            return Err(invalid("the pointer for the result is NULL"));
+        }
+        // SAFETY: it is not null, and the caller vouches for the rest.
+        unsafe { struct_size(to) }.map(drop)
+    }
+
     /// Writes the fields that both versions have, and leaves `struct_size` as it is.
     ///
     /// # Safety
     /// Unless it is null, `to` points to `struct_size` writable bytes.
     unsafe fn write(self, to: *mut Self) -> Result<()> {
-        if to.is_null() {
-            return Err(invalid("the pointer for the result is NULL"));
-        }
-
         // SAFETY: the words copied are within both structs.
         unsafe {
+            Self::check_writable(to)?;
             let words = struct_size(to)?.min(size_of::<Self>()) / size_of::<usize>();
             let from = (&raw const self).cast::<usize>();
             from.add(1)

@@ -27,6 +27,9 @@ pub struct plancast_tcp_options {
     /// PEM files of this end's certificate and its key.
     tls_cert_file: Text,
     tls_key_file: Text,
+    /// A text file with a second token that a server lets in, so that a cluster can change its token
+    /// one process at a time. It may be empty until then.
+    accept_token_file: Text,
 }
 
 // SAFETY: it starts with its size and ends with a whole word, and its pointers may be null.
@@ -49,6 +52,10 @@ impl plancast_tcp_options {
             (token, None) => Credentials::new().token(token)?,
             (_, Some(_)) => return Err(invalid("set `token` or `token_file`, not both")),
         };
+
+        if let Some(file) = self.accept_token_file.path() {
+            credentials = credentials.accept_token_file(file)?;
+        }
 
         if let Some(file) = self.tls_ca_file.path() {
             credentials = credentials.trust_file(file)?;

@@ -1,18 +1,23 @@
 //! The coordinator and its hosts.
 
+use std::ffi::c_int;
 use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, OnceLock};
 
-use plancast::{Coordinator, Host, Link, Result, Session};
+use plancast::{Coordinator, CoordinatorBuilder, Credentials, Host, Link, Relay, Result, Session};
 
-use crate::args::{Growable, Text, check_flags, deadline, give, plancast_key};
+use crate::args::{
+    Growable, Text, check_flags, deadline, give, invalid, plancast_key, poll_timeout_ms,
+};
 use crate::bell::{LinkBell, on_demand};
 use crate::connection::plancast_tcp_options;
+use crate::signals::with_signals_blocked;
 use crate::status::{call, plancast_status};
 use crate::table::{self, Kind, plancast_handle};
 
-/// Sends plans to hosts and follows their queries. Its connections close when it, its queries and
-/// its links have all been released.
+/// Sends plans to hosts and follows their queries. Its connections close when it, its queries,
+/// links, jobs and kept outputs have all been released.
 pub type plancast_coordinator = plancast_handle;
 /// One host's writer, as one coordinator knows it.
 pub type plancast_host = plancast_handle;
@@ -21,6 +26,15 @@ pub type plancast_host = plancast_handle;
 pub const PLANCAST_COORDINATOR_THREADLESS: u32 = 1;
 /// Never compress a plan. That is quicker on a link faster than about 1 GB/s.
 pub const PLANCAST_COORDINATOR_NO_COMPRESSION: u32 = 2;
+/// Send every host its plan directly, so that writers open no connections to each other. Otherwise
+/// they pass on a plan of 16 KiB or more that goes to at least 8 hosts on TCP, 512 KiB or more in all.
+pub const PLANCAST_COORDINATOR_NO_RELAY: u32 = 4;
+/// Have writers pass on every plan that goes to more than two hosts on TCP. They connect to each
+/// other with their own credentials, and where that fails the plan comes from the coordinator.
+pub const PLANCAST_COORDINATOR_ALWAYS_RELAY: u32 = 8;
+/// Let a threadless coordinator look up hosts' names on short-lived threads, which take no signals.
+/// Otherwise the call that connects to a host by name waits for the resolver, whatever its timeout.
+pub const PLANCAST_COORDINATOR_LOOKUP_THREADS: u32 = 16;
 
 /// How to make a coordinator.
 #[repr(C)]
@@ -37,6 +51,8 @@ unsafe impl Growable for plancast_coordinator_options {}
 
 pub(crate) struct CoordinatorObject {
     pub(crate) coordinator: Coordinator,
+    pub(crate) credentials: Credentials,
+    is_threadless: bool,
     bell: OnceLock<Arc<LinkBell>>,
 }
 
@@ -61,27 +77,50 @@ impl CoordinatorObject {
     }
 }
 
-fn get(coordinator: plancast_coordinator) -> Result<Coordinator> {
+pub(crate) fn get(coordinator: plancast_coordinator) -> Result<Coordinator> {
     let object = table::get::<CoordinatorObject>(coordinator)?;
     Ok(object.coordinator.clone())
 }
 
-/// The coordinator's thread inherits a mask that blocks every signal, so that the engine's handlers
-/// never run on it.
-fn with_signals_blocked<R>(work: impl FnOnce() -> R) -> R {
-    let mut all = MaybeUninit::uninit();
-    let mut before = MaybeUninit::uninit();
-    // SAFETY: each set is filled before it is read. With these arguments neither call can fail.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+fn get_threadless(coordinator: plancast_coordinator) -> Result<Coordinator> {
+    let object = table::get::<CoordinatorObject>(coordinator)?;
+    if !object.is_threadless {
+        return Err(invalid(
+            "this coordinator has a thread; only one with PLANCAST_COORDINATOR_THREADLESS is polled",
+        ));
     }
+    Ok(object.coordinator.clone())
+}
 
-    let result = work();
+fn builder_with_flags(flags: u32) -> Result<CoordinatorBuilder> {
+    let relay_flags = PLANCAST_COORDINATOR_NO_RELAY | PLANCAST_COORDINATOR_ALWAYS_RELAY;
+    let other_flags = PLANCAST_COORDINATOR_THREADLESS
+        | PLANCAST_COORDINATOR_NO_COMPRESSION
+        | PLANCAST_COORDINATOR_LOOKUP_THREADS;
+    check_flags(flags, relay_flags | other_flags)?;
 
-    // SAFETY: `before` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    result
+    let relay = match flags & relay_flags {
+        0 => Relay::Auto,
+        PLANCAST_COORDINATOR_NO_RELAY => Relay::Never,
+        PLANCAST_COORDINATOR_ALWAYS_RELAY => Relay::Always,
+        _ => {
+            return Err(invalid(
+                "set PLANCAST_COORDINATOR_NO_RELAY or PLANCAST_COORDINATOR_ALWAYS_RELAY, not both",
+            ));
+        }
+    };
+
+    let mut builder = Coordinator::builder().relay(relay);
+    if flags & PLANCAST_COORDINATOR_NO_COMPRESSION != 0 {
+        builder = builder.no_compression();
+    }
+    if flags & PLANCAST_COORDINATOR_THREADLESS != 0 {
+        builder = builder.threadless();
+    }
+    if flags & PLANCAST_COORDINATOR_LOOKUP_THREADS != 0 {
+        builder = builder.lookup_threads();
+    }
+    Ok(builder)
 }
 
 /// Makes a coordinator. Unless it is threadless, it has one thread, which takes no signals.
@@ -95,16 +134,9 @@ pub unsafe extern "C" fn plancast_coordinator_open(
         let given = unsafe { Growable::read(options) }?;
         // SAFETY: likewise.
         let tcp = unsafe { Growable::read(given.tcp) }?;
-        let known = PLANCAST_COORDINATOR_THREADLESS | PLANCAST_COORDINATOR_NO_COMPRESSION;
-        check_flags(given.flags, known)?;
 
-        let mut builder = Coordinator::builder().credentials(tcp.credentials()?);
-        if given.flags & PLANCAST_COORDINATOR_NO_COMPRESSION != 0 {
-            builder = builder.no_compression();
-        }
-        if given.flags & PLANCAST_COORDINATOR_THREADLESS != 0 {
-            builder = builder.threadless();
-        }
+        let credentials = tcp.credentials()?;
+        let mut builder = builder_with_flags(given.flags)?.credentials(credentials.clone());
         if let Some(timeout) = tcp.peer_timeout() {
             builder = builder.peer_timeout(timeout);
         }
@@ -113,6 +145,8 @@ pub unsafe extern "C" fn plancast_coordinator_open(
             let coordinator = with_signals_blocked(|| builder.build())?;
             table::insert(CoordinatorObject {
                 coordinator,
+                credentials,
+                is_threadless: given.flags & PLANCAST_COORDINATOR_THREADLESS != 0,
                 bell: OnceLock::new(),
             })
         })
@@ -171,6 +205,33 @@ pub extern "C" fn plancast_coordinator_step(
     timeout_ms: i64,
 ) -> plancast_status {
     call(|| get(coordinator)?.step(deadline(timeout_ms)))
+}
+
+/// For a threadless coordinator in the engine's own event loop: a descriptor that is readable when
+/// its sockets have something to do. It belongs to the handle: do not read or close it.
+///
+/// Poll it for at most plancast_coordinator_timeout(), then call plancast_coordinator_step() with
+/// timeout 0, then look at the queries.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_coordinator_descriptor(
+    coordinator: plancast_coordinator,
+    fd: Option<&mut MaybeUninit<c_int>>,
+) -> plancast_status {
+    call(|| give(fd, || Ok(get_threadless(coordinator)?.as_fd().as_raw_fd())))
+}
+
+/// The longest that the engine may poll plancast_coordinator_descriptor() before the next step. Ask
+/// just before each poll.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_coordinator_timeout(
+    coordinator: plancast_coordinator,
+    timeout_ms: Option<&mut MaybeUninit<i32>>,
+) -> plancast_status {
+    call(|| {
+        give(timeout_ms, || {
+            Ok(poll_timeout_ms(get_threadless(coordinator)?.timeout()))
+        })
+    })
 }
 
 /// Cancels a round: one that runs, one that was left to its readers, or one not dispatched yet.

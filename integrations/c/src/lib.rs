@@ -11,6 +11,7 @@
 mod args;
 mod bell;
 mod failure;
+mod signals;
 mod status;
 mod table;
 
@@ -31,3 +32,14 @@ mod round;
 mod service;
 mod traffic;
 mod transport;
+
+mod host;
+mod job;
+mod progress;
+mod sizes;
+
+mod fetcher;
+mod input;
+mod output;
+
+mod reload;

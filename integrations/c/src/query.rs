@@ -2,14 +2,19 @@
 //!
 //! A query can itself fail with `TimedOut`, so its waits report the end of a slice separately.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::mem::MaybeUninit;
-use std::sync::{OnceLock, PoisonError, RwLock};
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
+use std::time::Duration;
 
-use plancast::{Error, ErrorKind, Outcomes, Query, Result};
+use plancast::{
+    Error, ErrorKind, Host, Outcome, Outcomes, Query, Result, StageProgress, TaskEvent,
+};
 
 use crate::args::{Growable, deadline, give, invalid, plancast_bytes};
+use crate::coordinator::plancast_host;
 use crate::status::{call, plancast_status};
-use crate::table::{self, Kind, plancast_handle};
+use crate::table::{self, Kind, lock, plancast_handle};
 use crate::worker::{TaskObject, plancast_task};
 
 /// One dispatched round. Releasing it before its end cancels it.
@@ -29,16 +34,75 @@ pub struct plancast_outcome {
     ran: bool,
     /// What it returned, valid until the query is released.
     data: plancast_bytes,
+    /// How many times it had been tried before.
+    attempt: u32,
+    /// The handle with which the round first placed a stage on its host, or 0 in the coordinator.
+    host: plancast_host,
 }
 
 // SAFETY: it starts with its size and ends with a whole word, and zeroes suit every field.
 unsafe impl Growable for plancast_outcome {}
 
+/// The handles by which a round has named its hosts.
+#[derive(Clone, Default)]
+pub(crate) struct HostHandles(BTreeMap<Host, plancast_host>);
+
+impl HostHandles {
+    pub(crate) fn note(&mut self, host: Host, handle: plancast_host) {
+        self.0.entry(host).or_insert(handle);
+    }
+
+    /// 0 stands for the coordinator.
+    pub(crate) fn handle(&self, host: Option<Host>) -> plancast_host {
+        host.and_then(|host| self.0.get(&host).copied())
+            .unwrap_or(0)
+    }
+}
+
+/// All that an ended query had to tell. Taking its result makes the coordinator forget the rest.
+struct Ended {
+    result: Result<Outcomes>,
+    /// Empty unless it failed.
+    successes: Vec<Outcome>,
+    progress: Vec<StageProgress>,
+    unread_events: Mutex<VecDeque<TaskEvent>>,
+}
+
+impl Ended {
+    /// The query has ended, so nothing here waits. Only a fork could make its methods fail, and then
+    /// the result says so.
+    fn collect(query: Query) -> Self {
+        let mut unread_events = VecDeque::new();
+        while let Ok(Some(event)) = query.next_event(Duration::ZERO) {
+            unread_events.push_back(event);
+        }
+        let successes = match query.error() {
+            Some(_) => query.outcomes().unwrap_or_default(),
+            None => Vec::new(),
+        };
+
+        Self {
+            successes,
+            progress: query.progress().unwrap_or_default(),
+            unread_events: Mutex::new(unread_events),
+            result: query.wait(),
+        }
+    }
+}
+
+/// What a wait for an event has found.
+pub(crate) enum NextEvent {
+    Found(TaskEvent),
+    NotYet,
+    NoMore,
+}
+
 pub(crate) struct QueryObject {
     /// Shared by all calls. It is taken only once the query has ended, when no call waits any more.
     running: RwLock<Option<Query>>,
     /// Set while `running` is being taken.
-    result: OnceLock<Result<Outcomes>>,
+    ended: OnceLock<Ended>,
+    pub(crate) hosts: HostHandles,
 }
 
 impl Kind for QueryObject {
@@ -46,10 +110,11 @@ impl Kind for QueryObject {
 }
 
 impl QueryObject {
-    pub(crate) fn new(query: Query) -> Self {
+    pub(crate) fn new(query: Query, hosts: HostHandles) -> Self {
         Self {
             running: RwLock::new(Some(query)),
-            result: OnceLock::new(),
+            ended: OnceLock::new(),
+            hosts,
         }
     }
 
@@ -61,14 +126,53 @@ impl QueryObject {
         }
     }
 
-    fn outcomes(&self) -> Result<&Outcomes> {
-        match self.result.get() {
-            Some(Ok(outcomes)) => Ok(outcomes),
-            Some(Err(error)) => Err(error.clone()),
-            None => Err(invalid(
-                "wait until plancast_query_wait() says that the query is done",
-            )),
+    fn ended(&self) -> Result<&Ended> {
+        let too_early = || invalid("wait until plancast_query_wait() says that the query is done");
+        self.ended.get().ok_or_else(too_early)
+    }
+
+    pub(crate) fn outcomes(&self) -> Result<&Outcomes> {
+        self.ended()?.result.as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) fn progress(&self) -> Result<Vec<StageProgress>> {
+        match &*self.running.read().unwrap_or_else(PoisonError::into_inner) {
+            Some(query) => query.progress(),
+            None => Ok(self.ended()?.progress.clone()),
         }
+    }
+
+    pub(crate) fn next_event(&self, timeout_ms: i64) -> Result<NextEvent> {
+        let next = match &*self.running.read().unwrap_or_else(PoisonError::into_inner) {
+            Some(query) => query.next_event(deadline(timeout_ms)),
+            None => Ok(lock(&self.ended()?.unread_events).pop_front()),
+        };
+
+        match next {
+            Ok(Some(event)) => Ok(NextEvent::Found(event)),
+            Ok(None) => Ok(NextEvent::NoMore),
+            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(NextEvent::NotYet),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// For C to read, for as long as `tasks` last.
+    fn lend_outcome(&self, tasks: &[Outcome], position: usize) -> Result<plancast_outcome> {
+        let Some(task) = tasks.get(position) else {
+            let why = format!("the query has {} outcomes", tasks.len());
+            return Err(Error::new(ErrorKind::NotFound, why));
+        };
+
+        Ok(plancast_outcome {
+            struct_size: 0,
+            stage: task.stage.0,
+            index: task.index,
+            worker: task.worker.unwrap_or(0),
+            ran: task.ran,
+            data: plancast_bytes::lend(&task.data),
+            attempt: task.attempt,
+            host: self.hosts.handle(task.host),
+        })
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -80,10 +184,9 @@ impl QueryObject {
             return Ok(false);
         }
 
-        // The query has ended, so this wait only collects its result.
         let mut running = self.running.write().unwrap_or_else(PoisonError::into_inner);
         if let Some(query) = running.take() {
-            let _ = self.result.set(query.wait());
+            let _ = self.ended.set(Ended::collect(query));
         }
         self.outcomes()?;
         Ok(true)
@@ -160,7 +263,7 @@ pub extern "C" fn plancast_query_next_local(
 }
 
 /// One outcome of a query that is done. They are ordered by stage and then index, from position 0.
-/// PLANCAST_NOT_FOUND past the last.
+/// PLANCAST_NOT_FOUND past the last. For a query that failed, it gives that failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn plancast_query_outcome(
     query: plancast_query,
@@ -169,22 +272,29 @@ pub unsafe extern "C" fn plancast_query_outcome(
 ) -> plancast_status {
     call(|| {
         let query = table::get::<QueryObject>(query)?;
-        let tasks = &query.outcomes()?.tasks;
-        let task = tasks.get(position).ok_or_else(|| {
-            Error::new(
-                ErrorKind::NotFound,
-                format!("the query has {} outcomes", tasks.len()),
-            )
-        })?;
+        let found = query.lend_outcome(&query.outcomes()?.tasks, position)?;
+        // SAFETY: the header's contract.
+        unsafe { found.write(outcome) }
+    })
+}
 
-        let found = plancast_outcome {
-            struct_size: 0,
-            stage: task.stage.0,
-            index: task.index,
-            worker: task.worker.unwrap_or(0),
-            ran: task.ran,
-            data: plancast_bytes::lend(&task.data),
+/// Like plancast_query_outcome(), but once plancast_query_wait() has given the query's failure, it
+/// gives the successes that had arrived by then.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_query_partial_outcome(
+    query: plancast_query,
+    position: usize,
+    outcome: *mut plancast_outcome,
+) -> plancast_status {
+    call(|| {
+        let query = table::get::<QueryObject>(query)?;
+        let ended = query.ended()?;
+        let tasks = match &ended.result {
+            Ok(outcomes) => &outcomes.tasks,
+            Err(_) => &ended.successes,
         };
+
+        let found = query.lend_outcome(tasks, position)?;
         // SAFETY: the header's contract.
         unsafe { found.write(outcome) }
     })

@@ -2,27 +2,32 @@
 
 use std::mem::{self, MaybeUninit};
 use std::sync::Mutex;
+use std::time::Duration;
 
-use plancast::{Key, Plan, Result, Round, StageId};
+use plancast::{Error, ErrorKind, Host, Key, Plan, Result, Round, StageId};
 
 use crate::args::{Growable, array, check_flags, deadline, give, plancast_bytes, plancast_key};
 use crate::coordinator::{CoordinatorObject, HostObject, plancast_coordinator, plancast_host};
 use crate::plan::plancast_plan;
-use crate::query::{QueryObject, plancast_query};
+use crate::query::{HostHandles, QueryObject, plancast_query};
 use crate::status::{call, plancast_status};
-use crate::table::{self, Kind, lock, plancast_handle};
+use crate::table::{self, Kind, Object, lock, plancast_handle};
 use crate::writer::{plancast_keep, read_keep};
 
 /// One execution of some of a plan's stages: where they run, and with what.
 pub type plancast_round = plancast_handle;
 
 /// Start a stage only when those that feed it through materialized edges have succeeded.
-/// Every host needs a `mailbox_dir`. C tasks move their rows themselves, and leave empty mailboxes.
+/// Every host needs a `mailbox_dir`. Tasks pass rows on with plancast_output_open(), or by means of
+/// their own.
 pub const PLANCAST_ROUND_STAGED: u32 = 1;
 /// Let a task wait for a worker that is busy or absent, rather than fail the query.
 pub const PLANCAST_ROUND_QUEUE: u32 = 2;
 /// Let the query wait for room in a full store, rather than fail.
 pub const PLANCAST_ROUND_WAIT_FOR_SPACE: u32 = 4;
+
+/// Each task takes memory at once, so a count that was negative must not get that far.
+const MAX_TASKS_AT_ONCE: u32 = 1 << 24;
 
 /// What applies to a whole round.
 #[repr(C)]
@@ -35,25 +40,61 @@ pub struct plancast_round_options {
     params: plancast_bytes,
     /// The context, such as a snapshot, which every reader gets.
     context: plancast_bytes,
+    /// The most bytes that each task may write to mailboxes. By default only the disk limits them.
+    mailbox_quota: u64,
+    /// How many times in all a task may run, if its worker dies or it reports a failure with
+    /// PLANCAST_FAILURE_RETRYABLE. The default is 1, and more implies PLANCAST_ROUND_QUEUE. A task is
+    /// tried again where it was placed, and never if it streams or runs in the coordinator.
+    attempts: u32,
+    /// Fails a queued task with PLANCAST_TIMED_OUT once no worker that may take it has had an inbox
+    /// open for this long. By default, and for a busy worker, it waits until the query's limit.
+    absent_worker_timeout_ms: u32,
 }
 
 // SAFETY: it starts with its size and ends with a whole word, and its pointers may be null.
 unsafe impl Growable for plancast_round_options {}
 
-struct RoundObject(Mutex<Round>);
+struct RoundObject(Mutex<Draft>);
+
+pub(crate) struct Draft {
+    round: Round,
+    hosts: HostHandles,
+    /// The jobs and kept outputs that it names, whose handles may be released before the dispatch.
+    pub(crate) held: Vec<Object>,
+}
+
+impl Draft {
+    pub(crate) fn change(&mut self, change: impl FnOnce(Round) -> Round) {
+        // A round's methods take it by value, so an empty one holds its place meanwhile.
+        let taken = mem::replace(&mut self.round, Round::new(Key::new(0, 0, 0)));
+        self.round = change(taken);
+    }
+}
 
 impl Kind for RoundObject {
     const NAME: &'static str = "a round";
 }
 
-fn change(round: plancast_round, change: impl FnOnce(Round) -> Round) -> Result<()> {
-    let object = table::get::<RoundObject>(round)?;
-    let mut round = lock(&object.0);
-
-    // A round's methods take it by value, so an empty one holds its place meanwhile.
-    let taken = mem::replace(&mut *round, Round::new(Key::new(0, 0, 0)));
-    *round = change(taken);
+pub(crate) fn with_draft(round: plancast_round, act: impl FnOnce(&mut Draft)) -> Result<()> {
+    act(&mut lock(&table::get::<RoundObject>(round)?.0));
     Ok(())
+}
+
+pub(crate) fn change(round: plancast_round, change: impl FnOnce(Round) -> Round) -> Result<()> {
+    with_draft(round, |draft| draft.change(change))
+}
+
+/// Also notes the handle, by which the query will name the host.
+fn place(
+    round: plancast_round,
+    handle: plancast_host,
+    place: impl FnOnce(Round, Host) -> Round,
+) -> Result<()> {
+    let host = table::get::<HostObject>(handle)?.host;
+    with_draft(round, |draft| {
+        draft.hosts.note(host, handle);
+        draft.change(|round| place(round, host));
+    })
 }
 
 /// Makes a round that runs nothing yet. plancast_dispatch() reports mistakes in its placement.
@@ -82,7 +123,23 @@ pub unsafe extern "C" fn plancast_round_new(
             new = new.wait_for_space();
         }
 
-        give(round, || table::insert(RoundObject(Mutex::new(new))))
+        if given.mailbox_quota != 0 {
+            new = new.mailbox_quota(given.mailbox_quota);
+        }
+        if given.attempts != 0 {
+            new = new.attempts(given.attempts);
+        }
+        if given.absent_worker_timeout_ms != 0 {
+            let timeout = Duration::from_millis(given.absent_worker_timeout_ms.into());
+            new = new.absent_worker_timeout(timeout);
+        }
+
+        let draft = Draft {
+            round: new,
+            hosts: HostHandles::default(),
+            held: Vec::new(),
+        };
+        give(round, || table::insert(RoundObject(Mutex::new(draft))))
     })
 }
 
@@ -96,11 +153,59 @@ pub unsafe extern "C" fn plancast_round_place(
     worker_count: usize,
 ) -> plancast_status {
     call(|| {
-        let host = table::get::<HostObject>(host)?.host;
         // SAFETY: the header's contract.
         let workers = unsafe { array(workers, worker_count, "workers") }?;
-        change(round, |round| {
+        place(round, host, |round, host| {
             round.place(StageId(stage), host, workers.iter().copied())
+        })
+    })
+}
+
+/// Adds `task_count` tasks of `stage` on `host`, each for whichever of `workers` is free first. One
+/// call can add up to 16,777,216. It implies PLANCAST_ROUND_QUEUE.
+///
+/// Tasks of stages that stream to each other must all run at once. So they need as many workers, and
+/// the sets of workers that they use on one host must be equal or have no worker in common.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_round_place_on_any(
+    round: plancast_round,
+    stage: u32,
+    host: plancast_host,
+    workers: *const u32,
+    worker_count: usize,
+    task_count: u32,
+) -> plancast_status {
+    call(|| {
+        // SAFETY: the header's contract.
+        let workers = unsafe { array(workers, worker_count, "workers") }?;
+        if task_count > MAX_TASKS_AT_ONCE {
+            let why = format!(
+                "`task_count` is {task_count}, over the limit of {MAX_TASKS_AT_ONCE}; was it negative?"
+            );
+            return Err(Error::new(ErrorKind::TooLarge, why));
+        }
+
+        place(round, host, |round, host| {
+            round.place_on_any(StageId(stage), host, workers.iter().copied(), task_count)
+        })
+    })
+}
+
+/// Runs only the tasks of `stage` with these indexes, such as those from plancast_kept_missing().
+/// There may be none, and a second call adds more. Place the whole stage all the same: that numbers
+/// its tasks, and the others' hosts hear nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_round_only_tasks(
+    round: plancast_round,
+    stage: u32,
+    indexes: *const u32,
+    index_count: usize,
+) -> plancast_status {
+    call(|| {
+        // SAFETY: the header's contract.
+        let indexes = unsafe { array(indexes, index_count, "indexes") }?;
+        change(round, |round| {
+            round.only_tasks(StageId(stage), indexes.iter().copied())
         })
     })
 }
@@ -157,9 +262,15 @@ pub extern "C" fn plancast_dispatch(
         give(query, || {
             let coordinator = &table::get::<CoordinatorObject>(coordinator)?.coordinator;
             let plan = table::get::<Plan>(plan)?;
-            let round = lock(&table::get::<RoundObject>(round)?.0).clone();
+            let object = table::get::<RoundObject>(round)?;
+
+            let draft = lock(&object.0);
+            let round = draft.round.clone();
+            let hosts = draft.hosts.clone();
+            drop(draft);
+
             let query = coordinator.dispatch(&plan, round, deadline(limit_ms))?;
-            table::insert(QueryObject::new(query))
+            table::insert(QueryObject::new(query, hosts))
         })
     })
 }

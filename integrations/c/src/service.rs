@@ -4,9 +4,9 @@ use std::ffi::CString;
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
 
-use plancast::{Error, ErrorKind, Result, Server, ServerHandle, Service, Store};
+use plancast::{Credentials, Error, ErrorKind, Result, Server, ServerHandle, Service, Store};
 
-use crate::args::{Growable, Text, deadline, give};
+use crate::args::{Growable, Text, deadline, give, poll_timeout_ms};
 use crate::connection::plancast_tcp_options;
 use crate::status::{c_string, call, plancast_status};
 use crate::store::plancast_store;
@@ -27,9 +27,19 @@ pub struct plancast_service_options {
     mailbox_dir: Text,
     /// For a server on TCP.
     tcp: *const plancast_tcp_options,
+    /// What the writer says that it is called. Keep it the same across restarts: a coordinator that
+    /// finds another name at an address than it did before, or than it expects, runs nothing there.
+    name: Text,
+    /// The address at which workers and other writers reach this one, if that is not the one that
+    /// coordinators dial.
+    advertise: Text,
+    /// The most bytes that open queries may take in this process: their parameters, about 400 for
+    /// each queued task and about 2 KiB for each query. The default is 64 MiB. A new query that would
+    /// pass it gets PLANCAST_BUSY, unless it is the only one.
+    backlog_limit: usize,
 }
 
-// SAFETY: it starts with its size, and the rest is pointers that may be null.
+// SAFETY: it starts with its size, and the rest is whole words that may be zero.
 unsafe impl Growable for plancast_service_options {}
 
 pub(crate) struct ServiceObject(pub(crate) Mutex<Service>);
@@ -38,10 +48,11 @@ impl Kind for ServiceObject {
     const NAME: &'static str = "a service";
 }
 
-struct ServerObject {
+pub(crate) struct ServerObject {
     server: Mutex<Server>,
     handle: ServerHandle,
     address: CString,
+    pub(crate) credentials: Credentials,
 }
 
 impl Kind for ServerObject {
@@ -52,6 +63,15 @@ fn build(store: plancast_store, options: &plancast_service_options) -> Result<Se
     let mut builder = Service::builder();
     if let Some(dir) = options.mailbox_dir.path() {
         builder = builder.mailbox_dir(dir);
+    }
+    if let Some(name) = options.name.optional("name")? {
+        builder = builder.name(name);
+    }
+    if let Some(address) = options.advertise.optional("advertise")? {
+        builder = builder.advertise(address);
+    }
+    if options.backlog_limit != 0 {
+        builder = builder.backlog_limit(options.backlog_limit);
     }
     builder.build(&*table::get::<Store>(store)?)
 }
@@ -88,12 +108,11 @@ pub extern "C" fn plancast_service_step(
             let object = table::get::<ServiceObject>(service)?;
             let mut service = lock(&object.0);
 
-            // Rounded up, or the caller would spin through the last millisecond.
-            let next_ms = service.step()?.as_micros().div_ceil(1000);
+            let timeout = service.step()?;
             if service.is_drained() {
                 return Err(drained());
             }
-            Ok(next_ms.try_into().unwrap_or(i32::MAX))
+            Ok(poll_timeout_ms(timeout))
         })
     })
 }
@@ -114,7 +133,8 @@ pub unsafe extern "C" fn plancast_server_open(
         let tcp = unsafe { Growable::read(options.tcp) }?;
         let address = address.exact("address")?;
 
-        let mut builder = Server::builder().credentials(tcp.credentials()?);
+        let credentials = tcp.credentials()?;
+        let mut builder = Server::builder().credentials(credentials.clone());
         if let Some(timeout) = tcp.peer_timeout() {
             builder = builder.peer_timeout(timeout);
         }
@@ -125,6 +145,7 @@ pub unsafe extern "C" fn plancast_server_open(
                 handle: server.handle(),
                 address: c_string(server.address()),
                 server: Mutex::new(server),
+                credentials,
             })
         })
     })
@@ -161,7 +182,8 @@ pub extern "C" fn plancast_server_step(
     })
 }
 
-/// Makes a service or server refuse new queries with PLANCAST_BUSY, and let the open ones end.
+/// Makes a service or server refuse new queries with PLANCAST_BUSY, and let the open ones end. It
+/// still takes the later rounds of a job that has had one here.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_drain(handle: plancast_handle) -> plancast_status {
     const WANTED: &str = "a service or server";

@@ -2,7 +2,9 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::error::Error as _;
 use std::ffi::CString;
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use plancast::{Error, ErrorKind, Result};
@@ -92,10 +94,40 @@ const _: () = {
     assert!(PLANCAST_WORKER_DIED == ErrorKind::WorkerDied as i32);
 };
 
+/// In place of a number that does not apply, or is not known.
+pub const PLANCAST_NONE: i64 = -1;
+
+pub(crate) fn number_or_none(number: Option<u32>) -> i64 {
+    number.map_or(PLANCAST_NONE, i64::from)
+}
+
+/// What a failed call was about, as values.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct plancast_error {
+    struct_size: usize,
+    /// What the call returned.
+    status: plancast_status,
+    /// The errno of a system call that failed in this process, or 0.
+    os_error: i32,
+    /// The address or link name of the host that reported the trouble or was lost, or NULL.
+    host: Text,
+    /// The stage of the task that failed, or that the query was still waiting for, or PLANCAST_NONE.
+    stage: i64,
+    /// That task's position among those of its stage, or PLANCAST_NONE.
+    index: i64,
+    /// The id of that task's worker, or PLANCAST_NONE.
+    worker: i64,
+}
+
+// SAFETY: it starts with its size and ends with a whole word, and its pointer may be null.
+unsafe impl Growable for plancast_error {}
+
 struct LastError {
     error: Error,
     message: CString,
     failure_message: CString,
+    host: Option<CString>,
 }
 
 thread_local! {
@@ -119,6 +151,7 @@ pub(crate) fn call(body: impl FnOnce() -> Result<()>) -> plancast_status {
     let last = LastError {
         message: c_string(&error.to_string()),
         failure_message: c_string(error.failure().map_or("", |failure| failure.message())),
+        host: error.host().map(c_string),
         error,
     };
     let _ = LAST.try_with(|cell| cell.replace(Some(last)));
@@ -141,6 +174,14 @@ fn read_last_error<R>(read: impl FnOnce(&LastError) -> Option<R>) -> Option<R> {
     LAST.try_with(|last| read(last.borrow().as_ref()?)).ok()?
 }
 
+pub(crate) fn last_error() -> Option<Error> {
+    read_last_error(|last| Some(last.error.clone()))
+}
+
+fn os_error(error: &Error) -> Option<i32> {
+    error.source()?.downcast_ref::<io::Error>()?.raw_os_error()
+}
+
 /// The cause of this thread's last failed call, in UTF-8 and never NULL. It is valid until the next
 /// call fails. It can quote text from another process.
 #[unsafe(no_mangle)]
@@ -160,6 +201,29 @@ pub unsafe extern "C" fn plancast_last_failure(failure: *mut plancast_failure) -
     match found {
         // SAFETY: the header's contract.
         Some(found) => unsafe { found.write(failure) }.is_ok(),
+        None => false,
+    }
+}
+
+/// Describes this thread's last failed call, and returns true if there has been one. The pointer in
+/// `error` is valid until the next call fails.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_last_error(error: *mut plancast_error) -> bool {
+    let found = read_last_error(|last| {
+        Some(plancast_error {
+            struct_size: 0,
+            status: last.error.kind() as i32,
+            os_error: os_error(&last.error).unwrap_or(0),
+            host: Text::lend_optional(last.host.as_deref()),
+            stage: number_or_none(last.error.stage().map(|stage| stage.0)),
+            index: number_or_none(last.error.task()),
+            worker: number_or_none(last.error.worker()),
+        })
+    });
+
+    match found {
+        // SAFETY: the header's contract.
+        Some(found) => unsafe { found.write(error) }.is_ok(),
         None => false,
     }
 }

@@ -3,13 +3,15 @@
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
-use plancast::{Doorbell, Error, ErrorKind, Key, Reader, Result, StageId, Store, Task, View};
+use plancast::{
+    Doorbell, Error, ErrorKind, Key, LocalTask, Payload, Reader, Result, StageId, Store, Task, View,
+};
 
 use crate::args::{deadline, give, invalid, plancast_bytes, plancast_key};
 use crate::status::{call, plancast_status};
 use crate::store::plancast_store;
 use crate::table::{self, Kind, plancast_handle};
-use crate::worker::TaskObject;
+use crate::worker::{TaskObject, Work};
 
 /// Takes views of entries.
 pub type plancast_reader = plancast_handle;
@@ -95,19 +97,71 @@ pub extern "C" fn plancast_reader_wait(
     })
 }
 
-fn with_view<R>(handle: u64, read: impl FnOnce(&View, Option<&Task>) -> Result<R>) -> Result<R> {
-    const WANTED: &str = "a view or task";
-    let object = table::find(handle, WANTED)?;
+const VIEW_OR_TASK: &str = "a view or task";
+
+fn with_view<R>(handle: u64, read: impl FnOnce(&View) -> Result<R>) -> Result<R> {
+    let object = table::find(handle, VIEW_OR_TASK)?;
     if let Some(view) = object.downcast_ref::<View>() {
-        read(view, None)
+        read(view)
     } else if let Some(task) = object.downcast_ref::<TaskObject>() {
-        task.with_worker(|task| read(task.view()?, Some(task)))
+        task.with_worker(|worker| read(worker.task.view()?))
     } else {
-        Err(table::wrong_kind(WANTED))
+        Err(table::wrong_kind(VIEW_OR_TASK))
+    }
+}
+
+fn part_of_view(view: &View, part: i64) -> Result<Payload<'_>> {
+    match (part, u32::try_from(part)) {
+        (_, Ok(stage)) => view.plan()?.stage(StageId(stage)),
+        (PLANCAST_PART_COMMON, _) => view.payload(),
+        (PLANCAST_PART_PARAMS, _) => view.round()?.params(),
+        (PLANCAST_PART_CONTEXT, _) => view.round()?.context(),
+        (PLANCAST_PART_TASK_PARAMS, _) => Err(table::wrong_kind(TaskObject::NAME)),
+        _ => Err(invalid(format!(
+            "{part} is not a stage's number or a PLANCAST_PART_ value"
+        ))),
+    }
+}
+
+fn part_of_task(task: &Task, part: i64) -> Result<Payload<'_>> {
+    match part {
+        PLANCAST_PART_TASK_PARAMS => task.task_params(),
+        _ => part_of_view(task.view()?, part),
+    }
+}
+
+fn part_of_local_task(task: &LocalTask, part: i64) -> Result<Payload<'_>> {
+    let stage = task.stage_id();
+    match part {
+        PLANCAST_PART_PARAMS => task.params(),
+        PLANCAST_PART_CONTEXT => task.context(),
+        PLANCAST_PART_TASK_PARAMS => task.task_params(),
+        _ if part == i64::from(stage.0) => task.payload(),
+        _ => Err(invalid(format!(
+            "a task in the coordinator cannot read part {part}: of the plan, it has only its own \
+             stage, {stage}"
+        ))),
+    }
+}
+
+fn lend_part(handle: u64, part: i64) -> Result<plancast_bytes> {
+    let lend = |payload: Payload<'_>| plancast_bytes::lend(payload.bytes());
+
+    let object = table::find(handle, VIEW_OR_TASK)?;
+    if let Some(view) = object.downcast_ref::<View>() {
+        part_of_view(view, part).map(lend)
+    } else if let Some(task) = object.downcast_ref::<TaskObject>() {
+        task.with(|work| match work {
+            Work::Worker(worker) => part_of_task(&worker.task, part).map(lend),
+            Work::Local(task, _) => part_of_local_task(task, part).map(lend),
+        })
+    } else {
+        Err(table::wrong_kind(VIEW_OR_TASK))
     }
 }
 
 /// Gives one part of a view or task, in place. `part` is a stage's number or a PLANCAST_PART_ value.
+/// A task in the coordinator has its own stage, the parameters, the context and its task parameters.
 ///
 /// The bytes are read-only and never change. They are valid until the handle is released or the task
 /// ends, and not in a forked child.
@@ -117,22 +171,7 @@ pub extern "C" fn plancast_read(
     part: i64,
     bytes: Option<&mut MaybeUninit<plancast_bytes>>,
 ) -> plancast_status {
-    let read = |view: &View, task: Option<&Task>| {
-        let payload = match (part, u32::try_from(part)) {
-            (_, Ok(stage)) => view.plan()?.stage(StageId(stage)),
-            (PLANCAST_PART_COMMON, _) => view.payload(),
-            (PLANCAST_PART_PARAMS, _) => view.round()?.params(),
-            (PLANCAST_PART_CONTEXT, _) => view.round()?.context(),
-            (PLANCAST_PART_TASK_PARAMS, _) => task
-                .ok_or_else(|| table::wrong_kind(TaskObject::NAME))?
-                .task_params(),
-            _ => Err(invalid(format!(
-                "{part} is not a stage's number or a PLANCAST_PART_ value"
-            ))),
-        };
-        Ok(plancast_bytes::lend(payload?.bytes()))
-    };
-    call(|| give(bytes, || with_view(handle, read)))
+    call(|| give(bytes, || lend_part(handle, part)))
 }
 
 /// How many stages the plan of a view or task has.
@@ -143,12 +182,12 @@ pub extern "C" fn plancast_count_stages(
 ) -> plancast_status {
     call(|| {
         give(count, || {
-            with_view(handle, |view, _| view.plan()?.stage_count())
+            with_view(handle, |view| view.plan()?.stage_count())
         })
     })
 }
 
-/// How many workers, on all hosts, run `stage` in the round of a view or task.
+/// How many tasks, on all hosts, run `stage` in the round of a view or of a worker's task.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_count_workers(
     handle: plancast_handle,
@@ -157,7 +196,7 @@ pub extern "C" fn plancast_count_workers(
 ) -> plancast_status {
     call(|| {
         give(count, || {
-            with_view(handle, |view, _| view.round()?.worker_count(StageId(stage)))
+            with_view(handle, |view| view.round()?.task_count(StageId(stage)))
         })
     })
 }

@@ -1,13 +1,17 @@
 //! A worker's inbox, its tasks and their outcomes.
 
+use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
 use std::sync::{Mutex, OnceLock};
 
-use plancast::{Doorbell, Edge, Error, ErrorKind, Inbox, Key, LocalTask, Result, Store, Task};
+use plancast::{
+    Doorbell, Error, ErrorKind, Failure, Inbox, Key, LocalTask, Output, Result, StageId, Store,
+    Task,
+};
 
 use crate::args::{Growable, deadline, give, invalid, plancast_bytes, plancast_key};
-use crate::failure::plancast_failure;
-use crate::status::{call, plancast_status};
+use crate::failure::{plancast_failure, with_flags};
+use crate::status::{call, last_error, plancast_status};
 use crate::store::plancast_store;
 use crate::table::{self, Kind, lock, plancast_handle};
 
@@ -32,17 +36,48 @@ pub struct plancast_assignment {
     struct_size: usize,
     key: plancast_key,
     stage: u32,
-    /// The worker's position among all that run the stage, in the order of placement. It is 0 in
-    /// the coordinator.
+    /// The task's position among those of its stage, from 0, in the order of placement.
     index: u32,
 }
 
 // SAFETY: it starts with its size, and is integers that fill their last word.
 unsafe impl Growable for plancast_assignment {}
 
-enum Work {
-    Worker(Task),
+pub(crate) enum Work {
+    Worker(WorkerTask),
     Local(LocalTask, Key),
+}
+
+pub(crate) struct WorkerTask {
+    pub(crate) task: Task,
+    /// The stages for which an output has ever been opened.
+    opened: BTreeSet<StageId>,
+}
+
+impl WorkerTask {
+    pub(crate) fn open_output(&mut self, to: StageId) -> Result<Output> {
+        let output = self.task.output(to);
+        // Even a try counts: the engine had rows to pass on. A later one may still succeed.
+        self.opened.insert(to);
+        output
+    }
+
+    /// In a staged round, a consumer starts only with an output from each producer. An engine that
+    /// moves its rows itself opens none, so its outputs are empty. One that was opened and then
+    /// abandoned stays missing, which fails the query rather than lose its rows.
+    fn commit_unopened_outputs(&self) -> Result<()> {
+        // Without a view, this was done before its release.
+        if self.task.view().is_err() {
+            return Ok(());
+        }
+
+        for to in self.task.consumers()? {
+            if !self.opened.contains(&to) {
+                self.task.output(to)?.commit()?;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// `None` once some thread has ended it.
@@ -57,20 +92,25 @@ impl TaskObject {
         Self(Mutex::new(Some(Work::Local(task, key))))
     }
 
-    fn with<R>(&self, act: impl FnOnce(&mut Work) -> Result<R>) -> Result<R> {
+    pub(crate) fn with<R>(&self, act: impl FnOnce(&mut Work) -> Result<R>) -> Result<R> {
         act(lock(&self.0).as_mut().ok_or_else(ended)?)
     }
 
-    pub(crate) fn with_worker<R>(&self, act: impl FnOnce(&mut Task) -> Result<R>) -> Result<R> {
+    pub(crate) fn with_worker<R>(
+        &self,
+        act: impl FnOnce(&mut WorkerTask) -> Result<R>,
+    ) -> Result<R> {
         self.with(|work| match work {
-            Work::Worker(task) => act(task),
-            Work::Local(..) => Err(invalid("a task in the coordinator has no view of the plan")),
+            Work::Worker(worker) => act(worker),
+            Work::Local(..) => Err(invalid(
+                "a task in the coordinator has no view of the plan, and no outputs",
+            )),
         })
     }
 
     pub(crate) fn check(&self) -> Result<()> {
         self.with(|work| match work {
-            Work::Worker(task) => task.check(),
+            Work::Worker(worker) => worker.task.check(),
             Work::Local(task, _) => task.check(),
         })
     }
@@ -88,22 +128,11 @@ fn take(handle: plancast_task) -> Result<Work> {
     work.ok_or_else(ended)
 }
 
-/// In a staged round, a consumer starts only with a mailbox from each producer. A C engine moves its
-/// rows itself, so its mailboxes are empty.
-fn commit_empty_mailboxes(task: &Task) -> Result<()> {
-    // Without a view, this was done before its release.
-    let Ok(view) = task.view() else { return Ok(()) };
-
-    for (from, to, kind) in view.plan()?.edges()? {
-        if from == task.stage_id() && kind == Edge::Materialized {
-            match task.output(to) {
-                // The round is not staged, or the edge is a repeat.
-                Err(error) if error.kind() == ErrorKind::InvalidInput => {}
-                output => output?.commit()?,
-            }
-        }
+fn fail(task: plancast_task, failure: Failure) -> Result<()> {
+    match take(task)? {
+        Work::Worker(worker) => worker.task.fail(failure),
+        Work::Local(task, _) => task.fail(failure),
     }
-    Ok(())
 }
 
 /// Opens the inbox of the worker with this id, which the engine chooses. `max_outcome` is the most
@@ -146,7 +175,11 @@ pub extern "C" fn plancast_inbox_next(
                 ..=0 => inbox.try_next()?.ok_or_else(missed)?,
                 _ => inbox.next(deadline(timeout_ms))?,
             };
-            table::insert(TaskObject(Mutex::new(Some(Work::Worker(task)))))
+            let work = Work::Worker(WorkerTask {
+                task,
+                opened: BTreeSet::new(),
+            });
+            table::insert(TaskObject(Mutex::new(Some(work))))
         })
     })
 }
@@ -159,8 +192,10 @@ pub unsafe extern "C" fn plancast_task_assignment(
 ) -> plancast_status {
     call(|| {
         let (key, stage, index) = table::get::<TaskObject>(task)?.with(|work| match work {
-            Work::Worker(task) => Ok((task.key(), task.stage_id(), task.index())),
-            Work::Local(task, key) => Ok((*key, task.stage_id(), 0)),
+            Work::Worker(WorkerTask { task, .. }) => {
+                Ok((task.key(), task.stage_id(), task.index()))
+            }
+            Work::Local(task, key) => Ok((*key, task.stage_id(), task.index())),
         })?;
 
         let found = plancast_assignment {
@@ -174,14 +209,41 @@ pub unsafe extern "C" fn plancast_task_assignment(
     })
 }
 
+/// How many times the task has been tried before: 0, unless its round allows several `attempts`.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_task_attempt(
+    task: plancast_task,
+    attempt: Option<&mut MaybeUninit<u32>>,
+) -> plancast_status {
+    let read = |work: &mut Work| match work {
+        Work::Worker(worker) => Ok(worker.task.attempt()),
+        Work::Local(..) => Ok(0),
+    };
+    call(|| give(attempt, || table::get::<TaskObject>(task)?.with(read)))
+}
+
+/// How many tasks run the task's stage, on all hosts and in the coordinator. Ask before
+/// plancast_task_release_view().
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_task_width(
+    task: plancast_task,
+    width: Option<&mut MaybeUninit<u32>>,
+) -> plancast_status {
+    let read = |work: &mut Work| match work {
+        Work::Worker(worker) => worker.task.task_count(),
+        Work::Local(task, _) => task.task_count(),
+    };
+    call(|| give(width, || table::get::<TaskObject>(task)?.with(read)))
+}
+
 /// Lets go of the plan, so that a long task does not keep it in memory. What plancast_read() gave is
-/// no longer valid.
+/// no longer valid. Open the task's outputs first: those that it has not are committed empty now.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_task_release_view(task: plancast_task) -> plancast_status {
     call(|| {
-        table::get::<TaskObject>(task)?.with_worker(|task| {
-            commit_empty_mailboxes(task)?;
-            task.release_view();
+        table::get::<TaskObject>(task)?.with_worker(|worker| {
+            worker.commit_unopened_outputs()?;
+            worker.task.release_view();
             Ok(())
         })
     })
@@ -189,6 +251,9 @@ pub extern "C" fn plancast_task_release_view(task: plancast_task) -> plancast_st
 
 /// Reports success, with `data` for the coordinator, and releases the task. After any status but
 /// PLANCAST_INVALID_INPUT, such as PLANCAST_TOO_LARGE, it has been reported as failed and released.
+///
+/// Outputs that the task never opened are committed empty. One that it opened and did not commit
+/// fails the query.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_task_succeed(
     task: plancast_task,
@@ -199,19 +264,19 @@ pub extern "C" fn plancast_task_succeed(
         let data = data.get("data")?.to_vec();
 
         match take(task)? {
-            Work::Worker(task) => {
-                if let Err(error) = commit_empty_mailboxes(&task) {
-                    task.fail(error.clone())?;
+            Work::Worker(worker) => {
+                if let Err(error) = worker.commit_unopened_outputs() {
+                    worker.task.fail(error.clone())?;
                     return Err(error);
                 }
-                task.succeed(&data)
+                worker.task.succeed(&data)
             }
             Work::Local(task, _) => task.succeed(&data),
         }
     })
 }
 
-/// Reports a failure, which fails the query, and releases the task.
+/// Reports a failure, and releases the task. That fails the query, unless the task is tried again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn plancast_task_fail(
     task: plancast_task,
@@ -223,10 +288,22 @@ pub unsafe extern "C" fn plancast_task_fail(
         }
         // SAFETY: the header's contract.
         let failure = unsafe { Growable::read(failure) }?.to_failure()?;
+        fail(task, failure)
+    })
+}
 
-        match take(task)? {
-            Work::Worker(task) => task.fail(failure),
-            Work::Local(task, _) => task.fail(failure),
-        }
+/// Like plancast_task_fail(), with this thread's last failed call as the failure. The query gets
+/// that call's status, such as PLANCAST_UNREACHABLE for an input whose host was lost. That one and
+/// PLANCAST_CANCELLED count as consequences. `flags` are PLANCAST_FAILURE_ flags.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_task_fail_with_last_error(
+    task: plancast_task,
+    flags: u32,
+) -> plancast_status {
+    call(|| {
+        let error = last_error().ok_or_else(|| {
+            invalid("no call has failed on this thread; use plancast_task_fail()")
+        })?;
+        fail(task, with_flags(error.into(), flags)?)
     })
 }

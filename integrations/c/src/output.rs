@@ -1,0 +1,127 @@
+//! Writing a task's mailboxes.
+
+use std::mem::MaybeUninit;
+use std::sync::Mutex;
+
+use plancast::{Error, Output, Result, StageId};
+
+use crate::args::{give, give_list, invalid, plancast_bytes};
+use crate::status::{call, plancast_status};
+use crate::table::{self, Kind, lock, plancast_handle};
+use crate::worker::{TaskObject, Work, plancast_task};
+
+/// A task's mailboxes for one consumer stage: a partition for each of that stage's tasks, or as many
+/// as its kept outputs have. It keeps one file open, and buffers up to 8 MiB. Nobody sees it before
+/// the commit. Releasing it instead removes what it holds, and the task can then open it again.
+pub type plancast_output = plancast_handle;
+
+/// `None` once some thread has committed it.
+struct OutputObject(Mutex<Option<Output>>);
+
+impl Kind for OutputObject {
+    const NAME: &'static str = "an output";
+}
+
+fn committed() -> Error {
+    invalid("the output has been committed")
+}
+
+fn with_output<R>(
+    output: plancast_output,
+    act: impl FnOnce(&mut Output) -> Result<R>,
+) -> Result<R> {
+    let object = table::get::<OutputObject>(output)?;
+    act(lock(&object.0).as_mut().ok_or_else(committed)?)
+}
+
+/// The stages for which the task has an output, in ascending order. There are none unless the round
+/// is staged, and none in the coordinator. Ask before plancast_task_release_view().
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_task_consumers(
+    task: plancast_task,
+    stages: *mut u32,
+    capacity: usize,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> plancast_status {
+    let find = || {
+        let consumers = table::get::<TaskObject>(task)?.with(|work| match work {
+            Work::Worker(worker) => worker.task.consumers(),
+            Work::Local(..) => Ok(Vec::new()),
+        })?;
+        Ok(consumers.into_iter().map(|stage| stage.0).collect())
+    };
+    // SAFETY: the header's contract.
+    call(|| unsafe { give_list(stages, capacity, count, find) })
+}
+
+/// Starts the task's output for stage `to`, which it must then commit before it succeeds.
+/// PLANCAST_INVALID_INPUT unless a materialized edge of a staged round leads there, if that output is
+/// open or committed, and after plancast_task_release_view().
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_output_open(
+    task: plancast_task,
+    to: u32,
+    output: Option<&mut MaybeUninit<plancast_output>>,
+) -> plancast_status {
+    call(|| {
+        give(output, || {
+            let task = table::get::<TaskObject>(task)?;
+            let output = task.with_worker(|worker| worker.open_output(StageId(to)))?;
+            table::insert(OutputObject(Mutex::new(Some(output))))
+        })
+    })
+}
+
+/// How many partitions the output has. Unless its round selects others, the consumer's task with
+/// index n reads partition n.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_output_count_partitions(
+    output: plancast_output,
+    count: Option<&mut MaybeUninit<u32>>,
+) -> plancast_status {
+    call(|| {
+        give(count, || {
+            with_output(output, |output| Ok(output.partition_count()))
+        })
+    })
+}
+
+/// Appends a batch of at most 64 MiB to one partition. It also fails as plancast_check() on the task
+/// would. After PLANCAST_TOO_LARGE, or PLANCAST_FULL for a full disk or a spent `mailbox_quota`, the
+/// output can only be released.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_output_write(
+    output: plancast_output,
+    partition: u32,
+    batch: plancast_bytes,
+) -> plancast_status {
+    call(|| {
+        with_output(output, |output| {
+            output.write(partition, batch.get("batch")?)
+        })
+    })
+}
+
+/// Like plancast_output_write(), for a batch that is in every partition. It is stored, and counts
+/// against the quota, once. A consumer gets it before anything that is written later, and may get it
+/// before what was written earlier.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_output_broadcast(
+    output: plancast_output,
+    batch: plancast_bytes,
+) -> plancast_status {
+    call(|| with_output(output, |output| output.broadcast(batch.get("batch")?)))
+}
+
+/// Ends every partition, and releases the output whether that succeeds or not. Consumers learn of it
+/// through plancast_task_succeed(). It fails as plancast_output_write() does, but never with
+/// PLANCAST_FINISHED.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_output_commit(output: plancast_output) -> plancast_status {
+    call(|| {
+        let object = table::get::<OutputObject>(output)?;
+        table::remove(output);
+        let taken = lock(&object.0).take();
+        taken.ok_or_else(committed)?.commit()
+    })
+}
