@@ -1,5 +1,6 @@
 //! `plancast writer`: a host's writer service.
 
+use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -8,7 +9,7 @@ use std::{fs, io};
 
 use anyhow::{Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use plancast::{Credentials, Server, ServerHandle, Service, Store};
+use plancast::{Credentials, Server, ServerHandle, Service, ServiceBuilder, Store};
 use sha2::{Digest, Sha256};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -17,7 +18,7 @@ use tracing_subscriber::field::MakeExt;
 
 use crate::credentials::{self, Reach, parse_address};
 use crate::output::printable;
-use crate::units::{parse_time, parse_timeout};
+use crate::units::{parse_size, parse_time, parse_timeout};
 use crate::{output, store, systemd, threads};
 
 #[derive(clap::Args)]
@@ -25,6 +26,13 @@ pub struct Args {
     /// host:port, or a socket path if it has a slash; port 0 picks a free one
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     listen: String,
+    /// Where workers and other writers reach this one [default: the address that the coordinator dials]
+    #[arg(long, value_name = "ADDR", value_parser = parse_advertised)]
+    advertise: Option<String>,
+    /// What this writer calls itself; a coordinator runs nothing here if it expects another name, or
+    /// has met another at this address, so keep it across restarts
+    #[arg(long, value_parser = parse_name)]
+    name: Option<String>,
     #[command(flatten)]
     credentials: credentials::Args,
     /// Also admit this token, during a change of token; the file may be empty until then
@@ -36,6 +44,10 @@ pub struct Args {
     /// Where mailboxes go [default: a directory under $TMPDIR or /tmp, removed on exit]
     #[arg(long, value_name = "DIR")]
     mailbox_dir: Option<PathBuf>,
+    /// Memory for open queries' parameters and queued tasks; past it a new query is refused as busy,
+    /// unless it is the only one [default: 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    backlog_limit: Option<u64>,
     /// How long running queries get after SIGTERM or SIGINT, or `never`
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = parse_timeout)]
     drain_timeout: Duration,
@@ -115,8 +127,22 @@ impl Args {
         Ok(store)
     }
 
+    fn service_builder(&self) -> ServiceBuilder {
+        let mut builder = Service::builder();
+        if let Some(name) = &self.name {
+            builder = builder.name(name);
+        }
+        if let Some(address) = &self.advertise {
+            builder = builder.advertise(address);
+        }
+        if let Some(bytes) = self.backlog_limit {
+            builder = builder.backlog_limit(bytes.try_into().unwrap_or(usize::MAX));
+        }
+        builder
+    }
+
     fn start_service(&self, store: &Store, mailbox_dir: &Path) -> Result<Service> {
-        let builder = Service::builder();
+        let builder = self.service_builder();
         match builder.clone().mailbox_dir(mailbox_dir).build(store) {
             Ok(service) => Ok(service),
             // If it starts without mailboxes, they were the trouble.
@@ -124,6 +150,33 @@ impl Args {
             Err(error) => bail!("{error}"),
         }
     }
+}
+
+/// An empty name would mean none, and is likelier to be a shell variable that was not set.
+fn parse_name(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() {
+        return Err("write a name, such as db1, or leave the flag out");
+    }
+    Ok(text.into())
+}
+
+/// What makes sense only to listen at would send the others to the wrong place.
+fn parse_advertised(text: &str) -> Result<String, &'static str> {
+    let address = parse_address(text)?;
+    if address.contains('/') {
+        return Ok(address);
+    }
+
+    let is_any_port = address.rsplit(':').next().map(str::parse) == Some(Ok(0_u16));
+    let is_any_host = address
+        .parse()
+        .is_ok_and(|at: SocketAddr| at.ip().is_unspecified());
+    if is_any_port || is_any_host {
+        return Err(
+            "nobody can dial that; write this host's own name or address, and its real port",
+        );
+    }
+    Ok(address)
 }
 
 /// Each connection and each mailbox being read takes a descriptor. The soft limit is often 1,024,

@@ -7,3 +7,4 @@ mod inspect;
 mod run;
 mod sandbox;
 mod store;
+mod writer;
