@@ -6,12 +6,14 @@
 //!
 //! `PLANCAST_SEEDS=1000000` runs more seeds, and `PLANCAST_SEED=7` only that one.
 
+mod actions;
 mod judge;
 mod machine;
 mod network;
 mod scenarios;
 mod script;
 mod store;
+mod turns;
 mod workers;
 mod world;
 

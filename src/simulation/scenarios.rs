@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::actions::{Action, chain, padding};
 use super::judge::Spec;
-use super::script::{Action, chain, padding};
 use super::world::{Hardware, World};
 use crate::{Edge, Error, ErrorKind, Plan, Relay};
 

@@ -1,30 +1,23 @@
-//! Finds the query that a call or a message is for, and afterwards sets its timer and wakes whoever
-//! waits for it.
+//! Joins the coordinator's parts: keeps the time, and takes each host's messages to whom they are for.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use super::QueryId;
-use super::contacts::brief;
-use super::conversation::{Greeting, Outgoing, Route};
-use super::exchanges::Exchange;
-use super::launch::{check_twin, launch, round_key};
+use super::conversation::{Outgoing, Route};
+use super::demands::check_twin;
 use super::peers::wrong_writer;
-use super::query::{LocalWork, Phase, QueryState};
+use super::query::QueryState;
 use super::shared::{Settings, Shared};
+use super::table::QueryTable;
 use crate::coordinator::host::{Host, HostInfo, WorkerInfo};
-use crate::coordinator::outcomes::{Outcome, Outcomes};
-use crate::coordinator::progress::{StageProgress, TaskEvent};
-use crate::coordinator::round::{HandleId, Round};
 use crate::error::error;
 use crate::wire::Features;
-use crate::wire::chunk::HashedPlan;
 use crate::wire::frame::Kind;
-use crate::wire::message::{Body, Cancel, Message, VERSIONS, WireKey, Workers};
-use crate::worker::Ending;
-use crate::{Error, Key, Result, Session};
+use crate::wire::message::{Body, Message, VERSIONS, Workers};
+use crate::{Error, Result};
 
 /// What a [`Coordinator`](crate::Coordinator) has done, and what it holds now.
 #[derive(Clone, Debug, Default)]
@@ -48,31 +41,6 @@ pub struct CoordinatorStats {
     pub plans: usize,
 }
 
-/// What a waiter wants to be woken for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Interest {
-    /// The query's end, its publication, a local task's turn, or a change of its timer.
-    Milestones,
-    /// Those, and every event of its tasks.
-    Events,
-}
-
-/// What waiters can see of a query. They are woken when it changes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Milestones {
-    has_ended: bool,
-    is_published: bool,
-    ready_locals: usize,
-    locals_left: usize,
-    timer: Option<Instant>,
-}
-
-struct Tracked {
-    state: QueryState,
-    seen: Milestones,
-    waiters: Vec<(Interest, Waker)>,
-}
-
 /// A request for a host's workers.
 struct Question {
     host: Host,
@@ -80,27 +48,21 @@ struct Question {
 }
 
 pub(crate) struct Dispatcher {
-    shared: Shared,
-    queries: BTreeMap<QueryId, Box<Tracked>>,
-    timers: BTreeSet<(Instant, QueryId)>,
+    pub(super) shared: Shared,
+    pub(super) queries: QueryTable,
     questions: BTreeMap<u64, Question>,
-    /// To be woken once the caller has let go of its lock.
-    wakers: Vec<Waker>,
     bytes_received: u64,
-    plans_hashed: u64,
-    is_closed: bool,
+    pub(super) plans_hashed: u64,
+    pub(super) is_closed: bool,
 }
 
-/// Time, and the bookkeeping after every change.
 impl Dispatcher {
     /// `on_plan_drop` is woken when a plan is dropped; [`Self::tick`] then ends its leases.
     pub(crate) fn new(settings: Settings, on_plan_drop: Waker, now: Instant) -> Self {
         Self {
             shared: Shared::new(settings, on_plan_drop, now),
-            queries: BTreeMap::new(),
-            timers: BTreeSet::new(),
+            queries: QueryTable::default(),
             questions: BTreeMap::new(),
-            wakers: Vec::new(),
             bytes_received: 0,
             plans_hashed: 0,
             is_closed: false,
@@ -111,10 +73,9 @@ impl Dispatcher {
     pub(crate) fn tick(&mut self, now: Instant) {
         self.shared.now = now;
 
-        while let Some(&(due, id)) = self.timers.first()
-            && due <= now
-        {
-            self.update(id, QueryState::on_timer);
+        while let Some(id) = self.queries.first_due(now) {
+            self.queries
+                .update(id, |query| query.on_timer(&mut self.shared));
         }
         for (id, error) in self.shared.peers.take_refused() {
             match self.questions.get_mut(&id) {
@@ -126,12 +87,12 @@ impl Dispatcher {
     }
 
     pub(crate) fn next_timer(&self) -> Option<Instant> {
-        let first = self.timers.first().map(|(due, _)| *due);
+        let first = self.queries.next_timer();
         first.into_iter().chain(self.shared.next_timer()).min()
     }
 
     pub(crate) fn take_wakers(&mut self) -> Vec<Waker> {
-        std::mem::take(&mut self.wakers)
+        self.queries.take_wakers()
     }
 
     pub(crate) fn stats(&self) -> CoordinatorStats {
@@ -147,46 +108,12 @@ impl Dispatcher {
         }
     }
 
-    /// Acts on a query. `None` if it is gone, as it may be for a late report or a local task.
-    fn update<T>(
-        &mut self,
-        id: QueryId,
-        act: impl FnOnce(&mut QueryState, &mut Shared) -> T,
-    ) -> Option<T> {
-        let query = self.queries.get_mut(&id)?;
-        let result = act(&mut query.state, &mut self.shared);
-
-        let now_seen = milestones(&query.state);
-        let seen = std::mem::replace(&mut query.seen, now_seen);
-        if seen.timer != now_seen.timer {
-            if let Some(due) = seen.timer {
-                self.timers.remove(&(due, id));
-            }
-            self.timers.extend(now_seen.timer.map(|due| (due, id)));
-        }
-
-        let has_events = query.state.schedule.has_events();
-        let woken = query.waiters.extract_if(.., |(interest, _)| {
-            seen != now_seen || (has_events && *interest == Interest::Events)
-        });
-        self.wakers.extend(woken.map(|(_, waker)| waker));
-        Some(result)
+    pub(super) fn abort(&mut self, id: QueryId, error: Error) {
+        self.queries
+            .update(id, |query| query.abort(&mut self.shared, error));
     }
 
-    fn abort(&mut self, id: QueryId, error: Error) {
-        self.update(id, |query, shared| query.abort(shared, error));
-    }
-
-    /// The open queries that `wanted` picks.
-    fn open_queries(&self, wanted: impl Fn(&QueryState) -> bool) -> Vec<QueryId> {
-        let queries = self.queries.iter();
-        queries
-            .filter(|(_, query)| query.state.is_open() && wanted(&query.state))
-            .map(|(id, _)| *id)
-            .collect()
-    }
-
-    fn check_not_closed(&self) -> Result<()> {
+    pub(super) fn check_not_closed(&self) -> Result<()> {
         if self.is_closed {
             return Err(error!(InvalidInput, "the coordinator has been closed"));
         }
@@ -243,13 +170,11 @@ impl Dispatcher {
         let cause = self.shared.peers.blame(host, cause);
         tracing::debug!(%cause, "connection ended");
 
-        let doomed = self.open_queries(|query| query.depends_on(&self.shared, host));
+        let doomed = self
+            .queries
+            .open_where(|query| query.depends_on(&self.shared, host));
         self.shared.on_host_lost(host, &cause);
-        for query in self.queries.values_mut() {
-            if let Some(contacts) = &mut query.state.contacts {
-                contacts.on_host_lost(host);
-            }
-        }
+        self.queries.on_host_lost(host);
 
         for id in doomed {
             self.abort(id, cause.clone());
@@ -304,9 +229,8 @@ impl Dispatcher {
         let shared = &mut self.shared;
         match message.body {
             Some(Body::Report(report)) => {
-                self.update(report.query, |query, shared| {
-                    query.on_report(shared, host, report)
-                });
+                self.queries
+                    .update(report.query, |query| query.on_report(shared, host, report));
             }
             Some(Body::Want(plan)) => shared.peers.send_plan(host, plan, message.first_chunk),
             Some(Body::Received(total)) => shared.peers.on_receipt(host, total, shared.now),
@@ -352,7 +276,7 @@ impl Dispatcher {
             let contacts = query.contacts.as_ref();
             contacts.is_some_and(|it| it.has_contacted(host) && it.has_contacted(twin))
         };
-        for id in self.open_queries(names_both) {
+        for id in self.queries.open_where(names_both) {
             self.abort(id, error.clone());
         }
     }
@@ -411,304 +335,5 @@ impl Dispatcher {
 
     pub(crate) fn forget_question(&mut self, question: u64) {
         self.questions.remove(&question);
-    }
-}
-
-/// What the coordinator's own handle asks for.
-impl Dispatcher {
-    /// `ticket` is a random number. It is used only if the round has mailboxes.
-    pub(crate) fn dispatch(
-        &mut self,
-        plan: HashedPlan,
-        round: Round,
-        deadline: Option<Instant>,
-        ticket: u64,
-    ) -> Result<QueryId> {
-        self.plans_hashed += u64::from(plan.was_hashed_now);
-        self.check_not_closed()?;
-
-        let (id, state) = launch(&mut self.shared, plan, round, deadline, ticket)?;
-        let seen = milestones(&state);
-        self.timers.extend(seen.timer.map(|due| (due, id)));
-
-        let waiters = Vec::new();
-        self.queries.insert(
-            id,
-            Box::new(Tracked {
-                state,
-                seen,
-                waiters,
-            }),
-        );
-        Ok(id)
-    }
-
-    /// Cancels `key` on the hosts of its query or, if it has none just now, on every host.
-    pub(crate) fn cancel_key(&mut self, key: Key, reason: &str) -> Result<()> {
-        let wire_key = round_key(key)?;
-        let running = self.open_queries(|query| query.key == key);
-
-        if running.is_empty() {
-            self.broadcast(&Body::CancelKey(Cancel {
-                key: wire_key,
-                reason: brief(reason),
-            }));
-        }
-        for id in running {
-            self.cancel(id, reason);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn end_session(&mut self, session: Session, reason: &str) {
-        for id in self.open_queries(|query| query.key.session() == Some(session)) {
-            self.cancel(id, reason);
-        }
-        self.broadcast(&Body::EndSession(Cancel {
-            key: WireKey::of_session(session),
-            reason: brief(reason),
-        }));
-    }
-
-    fn broadcast(&mut self, body: &Body) {
-        if self.is_closed {
-            return;
-        }
-
-        // A host that reads nothing is left to its times to live.
-        let peers = self.shared.peers.iter();
-        let hosts: Vec<_> = peers
-            .filter(|(_, it)| !it.conversation.is_hopeless())
-            .map(|(host, _)| host)
-            .collect();
-        for host in hosts {
-            self.shared.peers.send(host, body.clone());
-        }
-    }
-
-    /// Cancels every query, and says goodbye to every host that has heard from us.
-    pub(crate) fn close(&mut self) {
-        if self.is_closed {
-            return;
-        }
-        self.is_closed = true;
-
-        for id in self.open_queries(|_| true) {
-            self.cancel(id, "the coordinator closed");
-        }
-        self.shared.plans.clear();
-
-        let peers = self.shared.peers.iter();
-        let greeted: Vec<_> = peers
-            .filter(|(_, remote)| !matches!(remote.conversation.greeting, Greeting::NotSent))
-            .map(|(host, _)| host)
-            .collect();
-        for host in greeted {
-            self.shared.forget_kept_on(host);
-            self.shared.peers.get(host).conversation.awaits_goodbye = true;
-            self.shared.peers.send(host, Body::Goodbye(()));
-        }
-    }
-
-    /// The address of a host that has not answered [`Self::close`] yet.
-    pub(crate) fn unanswered_goodbye(&self) -> Option<&str> {
-        let mut peers = self.shared.peers.iter();
-        let (_, remote) = peers.find(|(_, remote)| remote.conversation.awaits_goodbye)?;
-        Some(&remote.address)
-    }
-}
-
-/// What the handles of jobs and their outputs ask for.
-impl Dispatcher {
-    pub(crate) fn begin_job(&mut self) -> HandleId {
-        let job = self.new_handle();
-        self.shared.jobs.insert(job.number, BTreeSet::new());
-        job
-    }
-
-    pub(crate) fn end_job(&mut self, job: HandleId) {
-        self.shared.end_job(job.number);
-    }
-
-    pub(crate) fn keep_outputs(&mut self, producers: u32, partitions: u32) -> HandleId {
-        let outputs = self.new_handle();
-        self.shared
-            .exchanges
-            .create(outputs.number, producers, partitions);
-        outputs
-    }
-
-    pub(crate) fn kept_outputs(&mut self, outputs: HandleId) -> &Exchange {
-        self.shared.exchanges.get(outputs.number)
-    }
-
-    pub(crate) fn drop_outputs(&mut self, outputs: HandleId) {
-        self.shared.release_exchange(outputs.number);
-    }
-
-    fn new_handle(&mut self) -> HandleId {
-        HandleId {
-            coordinator: self.shared.origin,
-            number: self.shared.next_id(),
-        }
-    }
-}
-
-/// What the handles of a query and of its local tasks ask for.
-impl Dispatcher {
-    fn get(&self, id: QueryId) -> Result<&QueryState> {
-        match self.queries.get(&id) {
-            Some(query) => Ok(&query.state),
-            None => Err(error!(Cancelled, "the query has ended")),
-        }
-    }
-
-    /// Has `waker` woken once, when what the `poll` methods look at may have changed.
-    pub(crate) fn watch(&mut self, id: QueryId, interest: Interest, waker: &Waker) {
-        let Some(query) = self.queries.get_mut(&id) else {
-            return;
-        };
-        let is_same =
-            |(other, waiting): &(_, Waker)| *other == interest && waiting.will_wake(waker);
-        if !query.waiters.iter().any(is_same) {
-            query.waiters.push((interest, waker.clone()));
-        }
-    }
-
-    pub(crate) fn unwatch(&mut self, id: QueryId, waker: &Waker) {
-        if let Some(query) = self.queries.get_mut(&id) {
-            query
-                .waiters
-                .retain(|(_, waiting)| !waiting.will_wake(waker));
-        }
-    }
-
-    pub(crate) fn cancel(&mut self, id: QueryId, reason: &str) {
-        self.abort(id, error!(Cancelled, "{reason}"));
-    }
-
-    pub(crate) fn finish(&mut self, id: QueryId) {
-        self.update(id, QueryState::finish);
-    }
-
-    pub(crate) fn set_deadline(&mut self, id: QueryId, deadline: Option<Instant>) {
-        self.update(id, |query, shared| query.set_deadline(shared, deadline));
-    }
-
-    /// Whether a task of this query should go on.
-    pub(crate) fn status(&self, id: QueryId) -> Result<()> {
-        let query = self.get(id)?;
-        match &query.phase {
-            Phase::Finishing => Err(error!(Finished, "{} needs no more rows", query.key)),
-            _ => query.check_not_failed(),
-        }
-    }
-
-    pub(crate) fn progress(&self, id: QueryId) -> Result<Vec<StageProgress>> {
-        Ok(self.get(id)?.schedule.progress())
-    }
-
-    pub(crate) fn successes(&self, id: QueryId) -> Result<Vec<Outcome>> {
-        Ok(self.get(id)?.schedule.successes())
-    }
-
-    /// `None` once the query has ended and all its events have been given.
-    pub(crate) fn poll_event(&mut self, id: QueryId) -> Poll<Option<TaskEvent>> {
-        let Some(query) = self.queries.get_mut(&id) else {
-            return Poll::Ready(None);
-        };
-        match query.state.schedule.next_event() {
-            None if !query.state.has_ended() => Poll::Pending,
-            event => Poll::Ready(event),
-        }
-    }
-
-    pub(crate) fn poll_published(&self, id: QueryId) -> Poll<Result<()>> {
-        let query = self.get(id)?;
-        query.check_not_failed()?;
-        if query.unpublished.is_empty() {
-            Poll::Ready(Ok(()))
-        } else {
-            Poll::Pending
-        }
-    }
-
-    pub(crate) fn poll_done(&self, id: QueryId) -> Poll<()> {
-        match self.get(id) {
-            Ok(query) if !query.has_ended() => Poll::Pending,
-            _ => Poll::Ready(()),
-        }
-    }
-
-    /// Gives the result and forgets the query.
-    pub(crate) fn poll_result(&mut self, id: QueryId) -> Poll<Result<Outcomes>> {
-        if !self.get(id)?.has_ended() {
-            return Poll::Pending;
-        }
-        let query = self.remove(id).expect("it has just been found");
-        Poll::Ready(query.into_result(&mut self.shared))
-    }
-
-    /// Fails a query whose owner is about to block on it, with local tasks still to be taken.
-    pub(crate) fn refuse_untaken_locals(&mut self, id: QueryId) {
-        if self.get(id).is_ok_and(|query| query.locals_left != 0) {
-            let error = error!(
-                InvalidInput,
-                "a stage is placed in the coordinator; take its local task and run it before waiting"
-            );
-            self.abort(id, error);
-        }
-    }
-
-    pub(crate) fn abandon(&mut self, id: QueryId) {
-        if self.queries.contains_key(&id) {
-            self.cancel(id, "the query was dropped");
-            self.remove(id);
-        }
-    }
-
-    fn remove(&mut self, id: QueryId) -> Option<QueryState> {
-        let query = self.queries.remove(&id)?;
-        if let Some(due) = query.seen.timer {
-            self.timers.remove(&(due, id));
-        }
-        Some(query.state)
-    }
-
-    pub(crate) fn poll_local(&mut self, id: QueryId) -> Poll<Result<Option<LocalWork>>> {
-        let query = self.get(id)?;
-        query.check_not_failed()?;
-        if query.locals_left == 0 {
-            return Poll::Ready(Ok(None));
-        }
-
-        match self
-            .update(id, QueryState::take_local)
-            .expect("it has just been found")
-        {
-            Ok(None) => Poll::Pending,
-            Ok(work) => Poll::Ready(Ok(work)),
-            Err(error) => {
-                self.abort(id, error.clone());
-                Poll::Ready(Err(error))
-            }
-        }
-    }
-
-    pub(crate) fn end_local(&mut self, id: QueryId, task: usize, ending: Ending) {
-        self.update(id, |query, shared| {
-            query.on_ending(shared, task, ending);
-            query.advance(shared);
-        });
-    }
-}
-
-fn milestones(query: &QueryState) -> Milestones {
-    Milestones {
-        has_ended: query.has_ended(),
-        is_published: query.unpublished.is_empty(),
-        ready_locals: query.ready_locals.len(),
-        locals_left: query.locals_left,
-        timer: query.timer(),
     }
 }

@@ -11,20 +11,20 @@ use prost::Message as _;
 
 use super::QueryId;
 use super::contacts::{Contacts, Introduction};
-use super::conversation::check_features;
+use super::demands::{foresee_refusal, needed_features, widest_by_host};
+use super::edges::{check_handle, widths, wire};
 use super::query::{Phase, QueryState, RoundContent, check_message_len};
 use super::schedule::Schedule;
 use super::shape::Shape;
 use super::shared::Shared;
 use super::starts::TaskExtras;
-use super::wiring::{RoundEdge, Wiring};
+use super::wiring::Wiring;
 use crate::coordinator::host::Host;
-use crate::coordinator::round::{HandleId, Place, Round};
+use crate::coordinator::round::{Place, Round};
 use crate::error::error;
-use crate::wire::Features;
 use crate::wire::chunk::HashedPlan;
-use crate::wire::message::{Common, Mailboxes, Message, Start, WireKey};
-use crate::{Error, Key, Result, StageId};
+use crate::wire::message::{Common, Message, Start, WireKey};
+use crate::{Key, Result};
 
 /// `ticket` is a random number, which only the query's own processes will learn.
 pub(super) fn launch(
@@ -104,226 +104,6 @@ pub(super) fn round_key(key: Key) -> Result<WireKey> {
     })
 }
 
-fn check_handle(shared: &Shared, handle: HandleId, exists: bool) -> Result<()> {
-    if handle.coordinator != shared.origin || !exists {
-        return Err(error!(
-            InvalidInput,
-            "the round names a job or outputs that have been dropped, or are another coordinator's"
-        ));
-    }
-    Ok(())
-}
-
-/// Each stage followed by its number of tasks, after checking that the edges fit them. A producer
-/// makes as many partitions as its consumer has tasks, so a consumer that is not placed gets the
-/// width of the outputs that are kept for it.
-fn widths(shared: &Shared, round: &Round, shape: &Shape) -> Result<Vec<u32>> {
-    let placed = |stage| Some(round.placement.get(&stage)?.len() as u32);
-    let mut widths: BTreeMap<StageId, u32> = round
-        .placement
-        .iter()
-        .map(|(stage, places)| (*stage, places.len() as u32))
-        .collect();
-
-    for &(from, to) in &shape.edges {
-        let (producers, partitions) = match round.kept.get(&(from, to)) {
-            None => (widths[&from], widths[&to]),
-            Some(&handle) => {
-                let exchange = shared.exchanges.find(handle.number);
-                check_handle(shared, handle, exchange.is_some())?;
-                exchange.map_or((0, 0), |it| (it.producers(), it.partitions()))
-            }
-        };
-
-        if let Some(tasks) = placed(from) {
-            let consumers = *widths.entry(to).or_insert(partitions);
-            if (tasks, consumers) != (producers, partitions) {
-                return Err(error!(
-                    InvalidInput,
-                    "stage {from} has {tasks} tasks that write for {consumers} of stage {to}, but the \
-                     kept outputs have {producers} producers and {partitions} partitions; make them \
-                     match, or run the stages in separate rounds"
-                ));
-            }
-        }
-        if let Some(consumers) = placed(to) {
-            check_selections(round, (from, to), consumers, producers, partitions)?;
-        }
-    }
-    Ok(widths
-        .into_iter()
-        .flat_map(|(stage, width)| [stage.0, width])
-        .collect())
-}
-
-fn check_selections(
-    round: &Round,
-    (from, to): (StageId, StageId),
-    consumers: u32,
-    producers: u32,
-    partitions: u32,
-) -> Result<()> {
-    let mut selected = 0;
-    for ((.., index), selection) in round.selections.range((from, to, 0)..=(from, to, u32::MAX)) {
-        selected += 1;
-        let chosen = selection.producers.clone().unwrap_or(0..producers);
-        let fits = |range: &std::ops::Range<u32>, count| !range.is_empty() && range.end <= count;
-
-        if !fits(&selection.partitions, partitions) || !fits(&chosen, producers) {
-            return Err(error!(
-                InvalidInput,
-                "task {index} of stage {to} selects partitions {:?} of producers {chosen:?}, but stage \
-                 {from} has {partitions} partitions and {producers} producers; select some of those",
-                selection.partitions
-            ));
-        }
-    }
-
-    // By default a task reads the partition with its index, which would leave some unread.
-    if consumers != partitions && selected != consumers {
-        return Err(error!(
-            InvalidInput,
-            "stage {to} has {consumers} tasks for the {partitions} partitions of stage {from}; select \
-             what each task reads"
-        ));
-    }
-    Ok(())
-}
-
-/// Also finds a worker that would get two tasks at once in a round that does not queue.
-fn widest_by_host(
-    schedule: &Schedule,
-    queues: bool,
-) -> (BTreeMap<Host, u32>, Option<(Host, Error)>) {
-    let mut widest = BTreeMap::new();
-    let mut clash = None;
-
-    for group in &schedule.groups {
-        let mut tasks: Vec<_> = schedule.tasks[group.tasks.clone()].iter().collect();
-        tasks.sort_by_key(|task| (task.outcome.host, task.place));
-
-        for on_host in tasks.chunk_by(|a, b| a.outcome.host == b.outcome.host) {
-            let Some(host) = on_host[0].outcome.host else {
-                continue;
-            };
-
-            let mut at_once = 0;
-            for sharers in on_host.chunk_by(|a, b| a.place == b.place) {
-                match (sharers[0].place, sharers.get(1)) {
-                    (Place::Worker(_, worker), Some(second)) if !queues && clash.is_none() => {
-                        let error = error!(
-                            Busy,
-                            "worker {worker} is busy with another task of the same group, so stage {} \
-                             cannot start; have the round queue its tasks to wait for it",
-                            second.outcome.stage
-                        );
-                        clash = Some((host, error.about(second.name())));
-                    }
-                    (Place::Worker(..), _) => at_once += 1,
-                    // Several gangs can take turns in one pool, so only a lone one is counted.
-                    _ if sharers[0].streams && group.gangs == 1 => {
-                        at_once += sharers.len() as u32;
-                    }
-                    _ => {}
-                }
-            }
-
-            let most: &mut u32 = widest.entry(host).or_default();
-            *most = at_once.max(*most);
-        }
-    }
-    (widest, clash)
-}
-
-fn needed_features(round: &Round) -> Features {
-    let uses = [
-        (!round.pools.is_empty(), Features::POOLS),
-        (round.attempts > 1, Features::ATTEMPTS),
-        (round.job.is_some(), Features::JOBS),
-        (round.absent_timeout.is_some(), Features::ABSENT_TIMEOUT),
-        (!round.selections.is_empty(), Features::MAILBOX_V2),
-    ];
-    let used = uses.into_iter().filter(|(is_used, _)| *is_used);
-    used.fold(Features::NONE, |all, (_, feature)| all | feature)
-}
-
-/// Gives each edge its exchange. `None` if the round has no mailboxes.
-fn wire(
-    shared: &mut Shared,
-    round: &mut Round,
-    shape: &Shape,
-    schedule: &Schedule,
-    ticket: u64,
-) -> Option<Wiring> {
-    if shape.edges.is_empty() {
-        return None;
-    }
-
-    let mut hosts_of: BTreeMap<StageId, BTreeSet<Host>> = BTreeMap::new();
-    for task in &schedule.tasks {
-        hosts_of
-            .entry(task.outcome.stage)
-            .or_default()
-            .extend(task.outcome.host);
-    }
-    let mut hosts: BTreeSet<Host> = hosts_of.values().flatten().copied().collect();
-
-    let mut wiring = Wiring {
-        mailboxes: Mailboxes {
-            ticket,
-            quota: round.mailbox_quota,
-            ..Mailboxes::default()
-        },
-        selections: std::mem::take(&mut round.selections),
-        ..Wiring::default()
-    };
-
-    for &(from, to) in &shape.edges {
-        let kept = round.kept.get(&(from, to));
-        let id = match kept {
-            Some(handle) => {
-                shared.exchanges.add_user(handle.number);
-                handle.number
-            }
-            None => {
-                let id = shared.next_id();
-                let width = |stage| round.placement[&stage].len() as u32;
-                shared.exchanges.create(id, width(from), width(to));
-                id
-            }
-        };
-
-        // Every host of the round hears of a kept edge, so each must hear when it may go.
-        let files = wiring.files_of(from, to);
-        let exchange = shared.exchanges.get(id);
-        if kept.is_some() && round.placement.contains_key(&from) {
-            wiring.mailboxes.kept.extend([from.0, to.0]);
-            for host in hosts_of.values().flatten().chain(round.readers.keys()) {
-                exchange.expect_files(*host, files);
-            }
-        } else {
-            for host in hosts_of.get(&from).into_iter().flatten() {
-                exchange.expect_files(*host, files);
-            }
-        }
-
-        if round.placement.contains_key(&to) {
-            hosts.extend(exchange.hosts());
-            wiring.feeders.insert((to, from));
-        }
-        let edge = RoundEdge {
-            exchange: Some(id),
-            is_kept: kept.is_some(),
-        };
-        wiring.edges.insert((from, to), edge);
-    }
-
-    let address = |host: &Host| shared.peers.get(*host).public_address().into();
-    wiring.mailboxes.addresses = hosts.iter().map(address).collect();
-    wiring.hosts = hosts.into_iter().collect();
-    Some(wiring)
-}
-
 fn encode_common(
     round: &Round,
     contacts: &Contacts,
@@ -352,53 +132,6 @@ fn encode_common(
         ..Message::default()
     };
     message.encode_to_vec().into()
-}
-
-/// Fails if a writer's Welcome has shown that it would refuse the query, now or in a later group.
-fn foresee_refusal(
-    shared: &Shared,
-    hosts: &BTreeMap<Host, u32>,
-    contacts: &Contacts,
-) -> Result<()> {
-    for (&host, &widest) in hosts {
-        let remote = shared.peers.find(host)?;
-        let check = || {
-            if let Some(features) = remote.conversation.features() {
-                check_features(features, contacts.needs)?;
-            }
-            let Some(info) = remote.conversation.info() else {
-                return Ok(());
-            };
-
-            if let Some(twin) = remote.twin.filter(|twin| hosts.contains_key(twin)) {
-                check_twin(shared, twin, info.instance)?;
-            }
-            info.check_width(widest as usize)?;
-            info.check_size("the plan", contacts.plan.len())?;
-            if contacts.ticket.is_some() {
-                info.check_mailbox_dir()?;
-            }
-            Ok(())
-        };
-        check().map_err(|error| shared.peers.blame(host, error))?;
-    }
-    Ok(())
-}
-
-/// Fails if `twin` is still connected to the writer with this `instance`.
-pub(super) fn check_twin(shared: &Shared, twin: Host, instance: u64) -> Result<()> {
-    let other = shared.peers.find(twin)?;
-    if other
-        .conversation
-        .info()
-        .is_some_and(|info| info.instance == instance)
-    {
-        return Err(error!(
-            AlreadyExists,
-            "it is the same writer as host {}; name each writer once in a round", other.address
-        ));
-    }
-    Ok(())
 }
 
 fn new_query(

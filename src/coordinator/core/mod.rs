@@ -5,9 +5,12 @@
 //!
 //! | File | Job |
 //! | --- | --- |
-//! | `dispatcher` | Joins it all: finds the query that a call or a message is for, and keeps its timer |
-//! | `launch` | Turns a round into a query |
-//! | `query` | A query's phases, from its first reports to its end |
+//! | `calls` | What the engine's handles ask for |
+//! | `dispatcher` | Joins the parts: keeps the time, and takes each message to whom it is for |
+//! | `table` | The queries, with their timers and waiters |
+//! | `launch`, `edges`, `demands` | A round becomes a query, unless it cannot run |
+//! | `reports`, `timeout` | What ends its tasks, and what ends its wait |
+//! | `query` | Its phases |
 //! | `contacts` | What each of a query's hosts has been told |
 //! | `starts` | The messages that carry a group's tasks |
 //! | `wiring` | A query's mailboxes |
@@ -18,28 +21,35 @@
 //! | `schedule` | One query's tasks and barriers |
 //! | `shape` | Checks a round, and finds its groups |
 
+mod calls;
 mod contacts;
 mod conversation;
+mod demands;
 mod dispatcher;
+mod edges;
 mod exchanges;
 mod launch;
 mod peers;
 mod plans;
 mod query;
 mod relay;
+mod reports;
 mod schedule;
 mod shape;
 mod shared;
 mod starts;
+mod table;
+mod timeout;
 mod wiring;
 
 pub(crate) use conversation::Compression;
 #[cfg(any(test, feature = "net"))]
 pub(crate) use conversation::Route;
 pub use dispatcher::CoordinatorStats;
-pub(crate) use dispatcher::{Dispatcher, Interest};
+pub(crate) use dispatcher::Dispatcher;
 pub(crate) use query::LocalWork;
 pub(crate) use shared::Settings;
+pub(crate) use table::Interest;
 
 /// A query's number. Plans, jobs and questions take theirs from the same counter.
 pub(crate) type QueryId = u64;

@@ -12,7 +12,7 @@
 //! be cancelled until the query is waited for.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use prost::Message as _;
@@ -29,12 +29,9 @@ use crate::coordinator::round::Place;
 use crate::error::error;
 use crate::mailbox::Locations;
 use crate::wire::frame::MAX_CONTROL_BYTES;
-use crate::wire::message::{Blob, Report, Start, StopMode};
-use crate::worker::{Ending, Success};
-use crate::{Error, ErrorKind, Failure, Key, Plan, Result, StageId};
+use crate::wire::message::{Blob, Start, StopMode};
+use crate::{Error, ErrorKind, Key, Plan, Result, StageId};
 
-/// How long a mere consequence waits for its cause. It covers finding a dead worker.
-const CAUSE_GRACE: Duration = Duration::from_millis(500);
 /// Room for the fields of a `Start` that are filled in as it is sent.
 const START_MARGIN: usize = 1024;
 
@@ -151,7 +148,7 @@ impl QueryState {
         Ok(starts)
     }
 
-    fn build(
+    pub(super) fn build(
         &mut self,
         shared: &mut Shared,
         stages: &[StageId],
@@ -174,7 +171,7 @@ impl QueryState {
         Ok(starts)
     }
 
-    fn send(&self, shared: &mut Shared, starts: Vec<(Host, Start)>) {
+    pub(super) fn send(&self, shared: &mut Shared, starts: Vec<(Host, Start)>) {
         let contacts = self
             .contacts
             .as_ref()
@@ -220,180 +217,6 @@ impl QueryState {
             if let Some(wiring) = &mut self.wiring {
                 wiring.on_consumed(shared, &self.schedule.groups[group].stages);
             }
-        }
-    }
-
-    pub(super) fn on_report(&mut self, shared: &mut Shared, host: Host, report: Report) {
-        let Some(contacts) = self.contacts.as_mut().filter(|it| it.is_open_on(host)) else {
-            return;
-        };
-        if report.is_released {
-            contacts.on_released(shared, host);
-        }
-        if let Some(problem) = report.problem {
-            let error = shared.peers.blame(host, problem.into());
-            return self.abort(shared, error);
-        }
-
-        match report.delay {
-            Some(lack) if lack.is_empty() => _ = self.lacks.remove(&host),
-            Some(lack) => _ = self.lacks.insert(host, lack),
-            None => {}
-        }
-        match report.absence.map(Error::from) {
-            Some(absence) if absence.stage().is_none() => _ = self.absences.remove(&host),
-            Some(absence) => _ = self.absences.insert(host, absence),
-            None => {}
-        }
-
-        let Some(part) = report.part else {
-            if report.is_last {
-                self.unpublished.remove(&host);
-            }
-            return self.advance(shared);
-        };
-
-        for &[position, worker] in report.started.as_chunks().0 {
-            if let Some(task) = self.schedule.awaited(host, part, position)
-                && self.schedule.tasks[task].state == TaskState::Queued
-            {
-                self.schedule.tasks[task].outcome.worker = Some(worker);
-                self.schedule.set_state(task, TaskState::Running);
-            }
-        }
-
-        for ending in report.endings {
-            let Some(task) = self.schedule.awaited(host, part, ending.position) else {
-                continue;
-            };
-            if ending.worker.is_some() {
-                self.schedule.tasks[task].outcome.worker = ending.worker;
-            }
-            let malformed = || Ending::Failed(error!(Protocol, "its outcome is malformed").into());
-            self.on_ending(
-                shared,
-                task,
-                Ending::decode(&ending.record).unwrap_or_else(malformed),
-            );
-        }
-        self.advance(shared);
-    }
-
-    pub(super) fn on_ending(&mut self, shared: &mut Shared, task: usize, ending: Ending) {
-        // An earlier ending in the same report may have failed the query.
-        if self.has_ended() {
-            return;
-        }
-
-        let is_finishing = matches!(self.phase, Phase::Finishing);
-        let failure = match ending {
-            Ending::Succeeded(success) => match self.on_success(shared, task, success) {
-                Ok(()) => return,
-                Err(error) => error.into(),
-            },
-            Ending::Skipped if is_finishing => return self.schedule.end_task(task, shared.now),
-            Ending::Skipped => {
-                Failure::new(0, "its round ended before it could start").consequence()
-            }
-            // A worker that passes on the request to finish, or trips over a peer's, has done right.
-            Ending::Failed(failure)
-                if is_finishing
-                    && (failure.kind == ErrorKind::Finished || failure.is_consequence) =>
-            {
-                self.schedule.tasks[task].outcome.ran = true;
-                return self.schedule.end_task(task, shared.now);
-            }
-            Ending::Failed(failure) => failure,
-        };
-
-        if self.may_retry(task, &failure) {
-            return self.retry(shared, task);
-        }
-        let is_consequence = failure.is_consequence;
-        let error = self.task_error(shared, task, failure);
-        if !is_consequence {
-            return self.abort(shared, error);
-        }
-
-        // Nothing more may start, and the query can no longer succeed.
-        self.schedule.halt();
-        self.schedule.end_task(task, shared.now);
-        if matches!(self.phase, Phase::Running) {
-            self.phase = Phase::Failing {
-                provisional_error: error,
-                until: shared.now + CAUSE_GRACE,
-            };
-        }
-    }
-
-    fn on_success(&mut self, shared: &mut Shared, task: usize, success: Success) -> Result<()> {
-        let outcome = &mut self.schedule.tasks[task].outcome;
-        let committed = match &self.wiring {
-            Some(wiring) => wiring.commit(shared, outcome, &success),
-            None => Ok(()),
-        };
-
-        // Once the query is finishing, no consumer is going to miss an output.
-        match committed {
-            Err(error)
-                if error.kind() == ErrorKind::Failed && matches!(self.phase, Phase::Finishing) => {}
-            committed => committed?,
-        }
-
-        outcome.ran = true;
-        outcome.set_data(success.data, success.tag);
-        self.schedule.end_task(task, shared.now);
-        Ok(())
-    }
-
-    fn may_retry(&self, task: usize, failure: &Failure) -> bool {
-        let task = &self.schedule.tasks[task];
-        matches!(self.phase, Phase::Running)
-            && (failure.is_retryable || failure.kind == ErrorKind::WorkerDied)
-            && task.outcome.attempt + 1 < self.attempts
-            && task.place != Place::Coordinator
-            && !task.streams
-    }
-
-    fn retry(&mut self, shared: &mut Shared, task: usize) {
-        self.schedule.begin_attempt(task);
-        let Outcome {
-            stage,
-            index,
-            attempt,
-            ..
-        } = self.schedule.tasks[task].outcome;
-        tracing::info!(parent: &self.span, %stage, index, attempt, "trying a task again");
-
-        match self.build(shared, &[stage], [task]) {
-            Ok(starts) => self.send(shared, starts),
-            Err(error) => self.abort(shared, error),
-        }
-    }
-
-    fn task_error(&self, shared: &Shared, task: usize, failure: Failure) -> Error {
-        let task = &self.schedule.tasks[task];
-        let Outcome {
-            stage,
-            host,
-            worker,
-            attempt,
-            ..
-        } = task.outcome;
-
-        let mut what = match (host, worker) {
-            (None, _) => format!("stage {stage} in the coordinator"),
-            (Some(_), Some(worker)) => format!("stage {stage} on worker {worker}"),
-            (Some(_), None) => format!("stage {stage}"),
-        };
-        if attempt != 0 {
-            what += &format!(", after {} attempts", attempt + 1);
-        }
-
-        let error = Error::of_task(what, failure).about(task.name());
-        match host {
-            Some(host) => shared.peers.blame(host, error),
-            None => error,
         }
     }
 
@@ -458,68 +281,6 @@ impl QueryState {
         if let Some(contacts) = &self.contacts {
             self.deadline = deadline;
             contacts.renew(shared, deadline);
-        }
-    }
-
-    pub(super) fn on_timer(&mut self, shared: &mut Shared) {
-        let error = match &self.phase {
-            Phase::Failing {
-                provisional_error, ..
-            } => provisional_error.clone(),
-            _ => self.deadline_error(shared),
-        };
-        self.abort(shared, error);
-    }
-
-    /// Names what the query was waiting for, the likeliest culprit first.
-    fn deadline_error(&self, shared: &Shared) -> Error {
-        let waited = |what: &str| {
-            error!(
-                TimedOut,
-                "the deadline passed while {} waited {what}", self.key
-            )
-        };
-
-        if let Some((host, lack)) = self.lacks.first_key_value() {
-            return shared
-                .peers
-                .blame(*host, waited(&format!("for room: {lack}")));
-        }
-        if let Some((host, absence)) = self.absences.first_key_value()
-            && let Some(task) = absence.task_name()
-        {
-            let what = format!("for task {} of stage {}: {absence}", task.index, task.stage);
-            return shared.peers.blame(*host, waited(&what).about(task));
-        }
-        if let Some(host) = self.unpublished.first() {
-            return shared
-                .peers
-                .blame(*host, waited("for the round to be published"));
-        }
-
-        let mut started = self.schedule.outstanding();
-        let Some(task) = started.find(|task| task.state != TaskState::Waiting) else {
-            return waited("to be collected");
-        };
-        let Outcome {
-            stage,
-            index,
-            host,
-            worker,
-            ..
-        } = task.outcome;
-        let place = match (host, worker) {
-            (None, _) if task.state == TaskState::Queued => {
-                " to be taken in the coordinator".into()
-            }
-            (_, Some(worker)) => format!(" on worker {worker}"),
-            (_, None) => String::new(),
-        };
-
-        let error = waited(&format!("for task {index} of stage {stage}{place}")).about(task.name());
-        match host {
-            Some(host) => shared.peers.blame(host, error),
-            None => error,
         }
     }
 

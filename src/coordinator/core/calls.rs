@@ -1,0 +1,283 @@
+//! What the engine's handles ask of the core.
+
+use std::collections::BTreeSet;
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use super::QueryId;
+use super::contacts::brief;
+use super::conversation::Greeting;
+use super::dispatcher::Dispatcher;
+use super::exchanges::Exchange;
+use super::launch::{launch, round_key};
+use super::query::{LocalWork, Phase};
+use super::table::Interest;
+use crate::coordinator::outcomes::{Outcome, Outcomes};
+use crate::coordinator::progress::{StageProgress, TaskEvent};
+use crate::coordinator::round::{HandleId, Round};
+use crate::error::error;
+use crate::wire::chunk::HashedPlan;
+use crate::wire::message::{Body, Cancel, WireKey};
+use crate::worker::Ending;
+use crate::{Key, Result, Session};
+
+/// What the coordinator's own handle asks for.
+impl Dispatcher {
+    /// `ticket` is a random number. It is used only if the round has mailboxes.
+    pub(crate) fn dispatch(
+        &mut self,
+        plan: HashedPlan,
+        round: Round,
+        deadline: Option<Instant>,
+        ticket: u64,
+    ) -> Result<QueryId> {
+        self.plans_hashed += u64::from(plan.was_hashed_now);
+        self.check_not_closed()?;
+
+        let (id, state) = launch(&mut self.shared, plan, round, deadline, ticket)?;
+        self.queries.insert(id, state);
+        Ok(id)
+    }
+
+    /// Cancels `key` on the hosts of its query or, if it has none just now, on every host.
+    pub(crate) fn cancel_key(&mut self, key: Key, reason: &str) -> Result<()> {
+        let wire_key = round_key(key)?;
+        let running = self.queries.open_where(|query| query.key == key);
+
+        if running.is_empty() {
+            self.broadcast(&Body::CancelKey(Cancel {
+                key: wire_key,
+                reason: brief(reason),
+            }));
+        }
+        for id in running {
+            self.cancel(id, reason);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn end_session(&mut self, session: Session, reason: &str) {
+        for id in self
+            .queries
+            .open_where(|query| query.key.session() == Some(session))
+        {
+            self.cancel(id, reason);
+        }
+        self.broadcast(&Body::EndSession(Cancel {
+            key: WireKey::of_session(session),
+            reason: brief(reason),
+        }));
+    }
+
+    fn broadcast(&mut self, body: &Body) {
+        if self.is_closed {
+            return;
+        }
+
+        // A host that reads nothing is left to its times to live.
+        let peers = self.shared.peers.iter();
+        let hosts: Vec<_> = peers
+            .filter(|(_, it)| !it.conversation.is_hopeless())
+            .map(|(host, _)| host)
+            .collect();
+        for host in hosts {
+            self.shared.peers.send(host, body.clone());
+        }
+    }
+
+    /// Cancels every query, and says goodbye to every host that has heard from us.
+    pub(crate) fn close(&mut self) {
+        if self.is_closed {
+            return;
+        }
+        self.is_closed = true;
+
+        for id in self.queries.open_where(|_| true) {
+            self.cancel(id, "the coordinator closed");
+        }
+        self.shared.plans.clear();
+
+        let peers = self.shared.peers.iter();
+        let greeted: Vec<_> = peers
+            .filter(|(_, remote)| !matches!(remote.conversation.greeting, Greeting::NotSent))
+            .map(|(host, _)| host)
+            .collect();
+        for host in greeted {
+            self.shared.forget_kept_on(host);
+            self.shared.peers.get(host).conversation.awaits_goodbye = true;
+            self.shared.peers.send(host, Body::Goodbye(()));
+        }
+    }
+
+    /// The address of a host that has not answered [`Self::close`] yet.
+    pub(crate) fn unanswered_goodbye(&self) -> Option<&str> {
+        let mut peers = self.shared.peers.iter();
+        let (_, remote) = peers.find(|(_, remote)| remote.conversation.awaits_goodbye)?;
+        Some(&remote.address)
+    }
+}
+
+/// What the handles of jobs and their outputs ask for.
+impl Dispatcher {
+    pub(crate) fn begin_job(&mut self) -> HandleId {
+        let job = self.new_handle();
+        self.shared.jobs.insert(job.number, BTreeSet::new());
+        job
+    }
+
+    pub(crate) fn end_job(&mut self, job: HandleId) {
+        self.shared.end_job(job.number);
+    }
+
+    pub(crate) fn keep_outputs(&mut self, producers: u32, partitions: u32) -> HandleId {
+        let outputs = self.new_handle();
+        self.shared
+            .exchanges
+            .create(outputs.number, producers, partitions);
+        outputs
+    }
+
+    pub(crate) fn kept_outputs(&mut self, outputs: HandleId) -> &Exchange {
+        self.shared.exchanges.get(outputs.number)
+    }
+
+    pub(crate) fn drop_outputs(&mut self, outputs: HandleId) {
+        self.shared.release_exchange(outputs.number);
+    }
+
+    fn new_handle(&mut self) -> HandleId {
+        HandleId {
+            coordinator: self.shared.origin,
+            number: self.shared.next_id(),
+        }
+    }
+}
+
+/// What the handles of a query and of its local tasks ask for.
+impl Dispatcher {
+    /// Has `waker` woken once, when what the `poll` methods look at may have changed.
+    pub(crate) fn watch(&mut self, id: QueryId, interest: Interest, waker: &Waker) {
+        self.queries.watch(id, interest, waker);
+    }
+
+    pub(crate) fn unwatch(&mut self, id: QueryId, waker: &Waker) {
+        self.queries.unwatch(id, waker);
+    }
+
+    pub(crate) fn cancel(&mut self, id: QueryId, reason: &str) {
+        self.abort(id, error!(Cancelled, "{reason}"));
+    }
+
+    pub(crate) fn finish(&mut self, id: QueryId) {
+        self.queries
+            .update(id, |query| query.finish(&mut self.shared));
+    }
+
+    pub(crate) fn set_deadline(&mut self, id: QueryId, deadline: Option<Instant>) {
+        self.queries
+            .update(id, |query| query.set_deadline(&mut self.shared, deadline));
+    }
+
+    /// Whether a task of this query should go on.
+    pub(crate) fn status(&self, id: QueryId) -> Result<()> {
+        let query = self.queries.get(id)?;
+        match &query.phase {
+            Phase::Finishing => Err(error!(Finished, "{} needs no more rows", query.key)),
+            _ => query.check_not_failed(),
+        }
+    }
+
+    pub(crate) fn progress(&self, id: QueryId) -> Result<Vec<StageProgress>> {
+        Ok(self.queries.get(id)?.schedule.progress())
+    }
+
+    pub(crate) fn successes(&self, id: QueryId) -> Result<Vec<Outcome>> {
+        Ok(self.queries.get(id)?.schedule.successes())
+    }
+
+    /// `None` once the query has ended and all its events have been given.
+    pub(crate) fn poll_event(&mut self, id: QueryId) -> Poll<Option<TaskEvent>> {
+        let polled = self
+            .queries
+            .update(id, |query| match query.schedule.next_event() {
+                None if !query.has_ended() => Poll::Pending,
+                event => Poll::Ready(event),
+            });
+        polled.unwrap_or(Poll::Ready(None))
+    }
+
+    pub(crate) fn poll_published(&self, id: QueryId) -> Poll<Result<()>> {
+        let query = self.queries.get(id)?;
+        query.check_not_failed()?;
+        if query.unpublished.is_empty() {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
+    }
+
+    pub(crate) fn poll_done(&self, id: QueryId) -> Poll<()> {
+        match self.queries.get(id) {
+            Ok(query) if !query.has_ended() => Poll::Pending,
+            _ => Poll::Ready(()),
+        }
+    }
+
+    /// Gives the result and forgets the query.
+    pub(crate) fn poll_result(&mut self, id: QueryId) -> Poll<Result<Outcomes>> {
+        if !self.queries.get(id)?.has_ended() {
+            return Poll::Pending;
+        }
+        let query = self.queries.remove(id).expect("it has just been found");
+        Poll::Ready(query.into_result(&mut self.shared))
+    }
+
+    /// Fails a query whose owner is about to block on it, with local tasks still to be taken.
+    pub(crate) fn refuse_untaken_locals(&mut self, id: QueryId) {
+        if self
+            .queries
+            .get(id)
+            .is_ok_and(|query| query.locals_left != 0)
+        {
+            let error = error!(
+                InvalidInput,
+                "a stage is placed in the coordinator; take its local task and run it before waiting"
+            );
+            self.abort(id, error);
+        }
+    }
+
+    pub(crate) fn abandon(&mut self, id: QueryId) {
+        if self.queries.get(id).is_ok() {
+            self.cancel(id, "the query was dropped");
+            self.queries.remove(id);
+        }
+    }
+
+    pub(crate) fn poll_local(&mut self, id: QueryId) -> Poll<Result<Option<LocalWork>>> {
+        let query = self.queries.get(id)?;
+        query.check_not_failed()?;
+        if query.locals_left == 0 {
+            return Poll::Ready(Ok(None));
+        }
+
+        let taken = self
+            .queries
+            .update(id, |query| query.take_local(&mut self.shared));
+        match taken.expect("it has just been found") {
+            Ok(None) => Poll::Pending,
+            Ok(work) => Poll::Ready(Ok(work)),
+            Err(error) => {
+                self.abort(id, error.clone());
+                Poll::Ready(Err(error))
+            }
+        }
+    }
+
+    pub(crate) fn end_local(&mut self, id: QueryId, task: usize, ending: Ending) {
+        self.queries.update(id, |query| {
+            query.on_ending(&mut self.shared, task, ending);
+            query.advance(&mut self.shared);
+        });
+    }
+}
