@@ -10,6 +10,7 @@ mod writer;
 
 mod connections;
 mod credentials;
+mod crowds;
 mod cutoffs;
 mod deaths;
 mod endings;
