@@ -137,11 +137,19 @@ impl KeptOutputs {
     /// What each producer has written for one partition, for splitting one that is skewed.
     ///
     /// # Errors
-    /// `Forked`.
+    /// `InvalidInput` if there is no such partition; `Forked`.
     pub fn sizes_by_producer(&self, partition: u32) -> Result<Vec<PartitionSize>> {
-        self.0
-            .driver()
-            .with(|dispatcher| dispatcher.kept_outputs(self.0.id).sizes_of(partition))
+        self.0.driver().with(|dispatcher| {
+            let outputs = dispatcher.kept_outputs(self.0.id);
+            let count = outputs.partitions();
+            if partition >= count {
+                return Err(error!(
+                    InvalidInput,
+                    "there is no partition {partition}: the outputs have {count}"
+                ));
+            }
+            Ok(outputs.sizes_of(partition))
+        })?
     }
 }
 

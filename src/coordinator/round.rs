@@ -10,6 +10,9 @@ use crate::plan::Private;
 use crate::wire::message::Blob;
 use crate::{Content, Error, Keep, Key, StageId};
 
+/// The coordinator keeps a few hundred bytes for each task.
+const MAX_TASKS_PER_STAGE: usize = 1 << 24;
+
 /// Where a task runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Place {
@@ -156,7 +159,7 @@ impl Round {
     }
 
     /// Adds `tasks` tasks of `stage` on `host`, each for whichever of `workers` is free first. There
-    /// can be any number of them. The round then [queues](Self::queue) its tasks.
+    /// can be up to 16,777,216 in a stage. The round then [queues](Self::queue) its tasks.
     ///
     /// Tasks of stages that stream to each other must all run at once. So they need as many workers,
     /// and the sets of workers that they use on one host must be equal or have no worker in common.
@@ -167,6 +170,16 @@ impl Round {
         workers: impl IntoIterator<Item = u32>,
         tasks: u32,
     ) -> Self {
+        let placed = self.placement.get(&stage).map_or(0, Vec::len);
+        if placed + tasks as usize > MAX_TASKS_PER_STAGE {
+            let error = error!(
+                TooLarge,
+                "stage {stage} would have more than {MAX_TASKS_PER_STAGE} tasks; give each more to do"
+            );
+            self.mistake.get_or_insert(error);
+            return self;
+        }
+
         let mut workers: Vec<u32> = workers.into_iter().collect();
         workers.sort_unstable();
         workers.dedup();

@@ -67,8 +67,15 @@ impl ServiceBuilder {
     /// Attaches to `store` as its [owner](crate::Writer::own_store).
     ///
     /// # Errors
-    /// Those of [`Store::writer`]; `Denied` or `Io` for the mailbox directory or the doorbell's pipe.
+    /// Those of [`Store::writer`]; `Denied` or `Io` for the mailbox directory or the doorbell's pipe;
+    /// `InvalidInput` for a malformed advertised address.
     pub fn build(self, store: &Store) -> Result<Service> {
+        // A mistake would otherwise show only when some consumer tries to fetch.
+        #[cfg(feature = "net")]
+        if !self.advertised.is_empty() {
+            crate::net::Address::parse(&self.advertised)?;
+        }
+
         let spool = self.mailbox_dir.as_deref().map(Spool::open).transpose()?;
         let writer = HostWriter::attach(store)?;
         let doorbell = writer.doorbell()?;

@@ -183,3 +183,12 @@ fn a_consumer_fetches_from_the_address_that_the_producers_writer_advertises() {
     handle.stop();
     serving.join().unwrap().unwrap();
 }
+
+#[cfg(feature = "net")]
+#[test]
+fn a_malformed_advertised_address_is_refused_at_once() {
+    let refusal = Service::builder()
+        .advertise("east.example")
+        .build(&Bench::small().store);
+    assert!(refusal.unwrap_err().to_string().contains("it has no port"));
+}

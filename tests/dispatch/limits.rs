@@ -139,3 +139,15 @@ fn a_plan_for_the_overflow_evicts_one_from_the_arena_for_its_entry() {
         .unwrap();
     prepare(&mut bench, &wire, &plans[2], 2).unwrap();
 }
+
+#[test]
+fn a_stage_of_too_many_tasks_is_refused_without_placing_them() {
+    let wire = Bench::small().connect();
+    let round = wire
+        .round(1)
+        .place_on_any(FIRST, wire.link.host(), [0], u32::MAX);
+    let refusal = wire
+        .coordinator
+        .dispatch(&chain(1, Edge::Streaming), round, LONG);
+    assert_eq!(refusal.unwrap_err().kind(), ErrorKind::TooLarge);
+}

@@ -85,6 +85,10 @@ fn a_later_round_merges_splits_and_broadcasts_partitions() {
         .collect();
     assert_eq!(sizes, [(9, 3), (9, 3), (9, 3), (0, 0)]);
     assert_eq!(engine.scanned.sizes_by_producer(1).unwrap()[2].bytes, 3);
+    assert_eq!(
+        engine.scanned.sizes_by_producer(4).unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
 
     let selections = [
         Selection::partitions(0..2),
