@@ -46,6 +46,7 @@
 //! | share bytes, values or [`Plan`]s on one host | [`Store`], [`Writer`], [`Reader`] | |
 //! | run tasks in a pool of workers | [`Inbox`], [`Task`] | |
 //! | wait in an event loop | [`Doorbell`] | |
+//! | await readers, inboxes and tasks, on any runtime | [`Watcher`] | |
 //! | fetch a batch ahead | [`lookahead`] | |
 //! | dispatch to hosts over your own transport, in stages or at once | `Coordinator`, `Round`, `Link`, `Service` | `dispatch` |
 //! | do so over TCP or Unix sockets, and read remote mailboxes | `Server`, `Credentials`, `Fetcher` | `net` |
@@ -91,6 +92,8 @@ mod mailbox;
 mod wire;
 
 mod worker;
+
+mod watcher;
 
 #[cfg(feature = "dispatch")]
 mod host;
@@ -139,4 +142,5 @@ pub use store::{
 };
 #[cfg(crash_points)]
 pub use sys::crash;
+pub use watcher::Watcher;
 pub use worker::{Inbox, Task};

@@ -40,7 +40,7 @@ shareable!(
     Writer
 );
 shareable!(Counters, EntryStat, EntryState, HandleStat, Role, Stat);
-shareable!(Inbox, Task);
+shareable!(Inbox, Task, Watcher);
 shareable!(Canceller, Pool);
 // A batch need only be `Send`, which is all that a `Cell` is.
 movable!(

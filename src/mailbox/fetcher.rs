@@ -223,6 +223,19 @@ impl StageBatches {
             bytes: &buffer.bytes,
         }))
     }
+
+    /// Like [`next_batch`](Self::next_batch), for any runtime, in the way of
+    /// [`Batches::next_batch_async`]. [`Fetcher::read`] does no I/O, so nothing blocks the caller.
+    ///
+    /// # Errors
+    /// As for [`next_batch`](Self::next_batch).
+    pub async fn next_batch_async(
+        &mut self,
+        spawner: &(impl Spawner + ?Sized),
+    ) -> Result<Option<Batch<'_>>> {
+        self.batches.read_on(spawner).await?;
+        self.next_batch()
+    }
 }
 
 impl fmt::Debug for StageBatches {

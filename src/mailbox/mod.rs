@@ -27,6 +27,7 @@ mod spool;
 mod upload;
 
 // A task's side.
+mod background;
 mod batches;
 mod catalog;
 mod context;

@@ -4,6 +4,7 @@ pub(crate) mod bell;
 #[allow(unsafe_code)]
 pub(crate) mod cache;
 pub(crate) mod clock;
+pub(crate) mod epoll;
 pub(crate) mod file;
 #[allow(unsafe_code)]
 pub(crate) mod fork;
@@ -15,7 +16,6 @@ pub(crate) mod liveness;
 pub(crate) mod map;
 #[allow(unsafe_code)]
 pub(crate) mod records;
-#[cfg(feature = "net")]
 #[allow(unsafe_code)]
 pub(crate) mod signals;
 pub(crate) mod sync;

@@ -11,7 +11,7 @@ use crate::mailbox::{Output, Partition, StageInput, not_staged};
 use crate::plan::{MailboxFormat, Private, Tag, TaskView};
 use crate::store::inbox::Halt;
 use crate::store::{Attachment, INLINE_OUTCOME_BYTES, WAIT_SLICE};
-use crate::{Content, Deadline, Failure, Key, Payload, Result, Schema, StageId, View};
+use crate::{Content, Deadline, Doorbell, Failure, Key, Payload, Result, Schema, StageId, View};
 
 /// What an inbox keeps for its tasks.
 #[derive(Debug)]
@@ -233,6 +233,11 @@ impl Task {
             };
             self.attachment.sleep_on_inbox(slice, || self.should_stop());
         }
+    }
+
+    /// That of its inbox.
+    pub(crate) fn doorbell(&self) -> Result<Doorbell> {
+        Doorbell::new(&self.attachment)
     }
 
     /// Reports success, with `data` for the coordinator.
