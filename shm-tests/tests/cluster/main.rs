@@ -14,15 +14,18 @@ mod crowds;
 mod cutoffs;
 mod deaths;
 mod endings;
+mod futures;
 mod mailboxes;
 mod names;
 mod peers;
 mod pressure;
 mod processes;
+mod recovery;
 mod renewals;
 mod scale;
 mod shapes;
 mod shuffles;
+mod soak;
 mod staged;
 mod workers;
 

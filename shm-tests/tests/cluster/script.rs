@@ -42,6 +42,11 @@ pub enum Step {
     Produce(u32, u32),
     /// Like `Produce`, but takes no notice of a write that fails.
     ProduceHeedlessly(u32, u32),
+    /// In a first attempt only: writes more junk than an output buffers, and then does a `Pause`.
+    JunkThenPause {
+        to: u32,
+        commits: bool,
+    },
     /// Starts an output, tells the test, and writes until it is stopped.
     Trickle(u32),
     /// Checks every batch from a stage, and returns how many there were.
@@ -93,7 +98,7 @@ pub fn noise(len: usize) -> Vec<u8> {
     bytes
 }
 
-fn batch(producer: u32, consumer: u32, number: u32) -> Vec<u8> {
+pub fn batch(producer: u32, consumer: u32, number: u32) -> Vec<u8> {
     [producer, consumer, number, 0]
         .map(u32::to_le_bytes)
         .concat()
@@ -204,6 +209,17 @@ fn perform(
                 }
             }
             output.commit()?;
+        }
+        Step::JunkThenPause { .. } if task.attempt() > 0 => {}
+        Step::JunkThenPause { to, commits } => {
+            let mut output = task.output(StageId(to))?;
+            for number in 0..150 {
+                output.write(number % output.partition_count(), &[0xff; BATCH_BYTES])?;
+            }
+            if commits {
+                output.commit()?;
+            }
+            me.pause();
         }
         Step::Trickle(to) => {
             let mut output = task.output(StageId(to))?;
