@@ -7,6 +7,7 @@
 pub mod child;
 mod children;
 mod cluster;
+mod progress;
 mod replay;
 mod report;
 mod task;
@@ -42,7 +43,8 @@ pub struct Args {
     /// Replay the shape of a Greenplum or Cloudberry EXPLAIN
     #[arg(long, value_name = "FILE", conflicts_with = "files")]
     explain: Option<PathBuf>,
-    /// Materialize its redistribute motions, and start its groups in waves
+    /// Materialize its redistribute motions, and start its groups in waves; on a terminal, with a
+    /// progress bar
     #[arg(long, requires = "explain")]
     staged: bool,
     /// Print a line of JSON for each plan

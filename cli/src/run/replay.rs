@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use plancast::{Deadline, Edge, GroupTiming, Outcomes, Plan, Query, Round, StageId};
+use plancast::{Deadline, Edge, GroupTiming, Plan, Query, Round, StageId};
 
 use super::cluster::Cluster;
+use super::progress;
 use super::report::{Measurement, Shape, TimedGroup};
 use super::task::{self, Operator, Params, Slice};
 use crate::explain::{Placement, Statement};
@@ -97,7 +98,14 @@ impl<'a> Replay<'a> {
             let round = self.round(cluster, index).params(&Params(params));
             let offset = began.elapsed();
             let query = cluster.coordinator.dispatch(plan, round, deadline)?;
-            let outcomes = complete(cluster, plan, query, params, deadline)?;
+            let work = || complete(cluster, plan, &query, params, deadline);
+            if self.staged && progress::can_draw() {
+                let title = format!("Round {} of {}", index + 1, self.rounds.len());
+                progress::show_during(&query, &title, work)?;
+            } else {
+                work()?;
+            }
+            let outcomes = query.wait()?;
 
             let reports = measurement.add(&outcomes)?;
             ensure!(
@@ -184,10 +192,10 @@ impl<'a> Replay<'a> {
 fn complete(
     cluster: &Cluster,
     plan: &Plan,
-    query: Query,
+    query: &Query,
     params: u64,
     deadline: Deadline,
-) -> plancast::Result<Outcomes> {
+) -> plancast::Result<()> {
     while let Some(local) = query.next_local(deadline)? {
         let stage = plan.view().stage(local.stage_id())?;
         let inputs = |from| local.inputs(from);
@@ -196,5 +204,8 @@ fn complete(
             Err(error) => local.fail(error)?,
         }
     }
-    query.wait()
+
+    // The query has a deadline of its own, and a better error for it.
+    query.wait_done(Deadline::NEVER)?;
+    Ok(())
 }

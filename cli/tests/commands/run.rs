@@ -1,6 +1,7 @@
 //! `plancast run`.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 
@@ -227,6 +228,44 @@ fn a_staged_replay_starts_each_group_after_its_producers() {
 
     let text = sandbox.text("run --dir . --explain plan --staged");
     assert!(text.contains("TIMELINE"), "{text}");
+}
+
+/// What a command writes to a terminal that is its standard error.
+fn on_a_terminal(sandbox: &Sandbox, line: &str, term: &str) -> String {
+    let pty = nix::pty::openpty(None, None).unwrap();
+    let mut command = sandbox.command(line);
+    command
+        .env("TERM", term)
+        .stderr(pty.slave.try_clone().unwrap());
+    assert!(command.output().unwrap().status.success());
+
+    // Other tests' children may have inherited the terminal, so a mark stands for its end.
+    fs::File::from(pty.slave).write_all(b"\0").unwrap();
+    let mut shown = Vec::new();
+    let mut terminal = BufReader::new(fs::File::from(pty.master));
+    terminal.read_until(0, &mut shown).unwrap();
+    shown.pop();
+    String::from_utf8(shown).unwrap()
+}
+
+#[test]
+fn a_staged_replay_shows_a_progress_bar_on_a_terminal_and_nowhere_else() {
+    let sandbox = Sandbox::new();
+    sandbox.write("plan", PLAN);
+    let plain = "run --dir . --explain plan";
+    let staged = &format!("{plain} --staged");
+
+    let shown = on_a_terminal(&sandbox, staged, "xterm");
+    assert!(shown.contains("Round 2 of 2 ["), "{shown:?}");
+    assert!(shown.contains("/13 tasks"), "{shown:?}");
+    assert!(shown.ends_with("\r\x1b[K"), "{shown:?}");
+
+    assert_eq!(on_a_terminal(&sandbox, staged, "dumb"), "");
+    assert_eq!(on_a_terminal(&sandbox, plain, "xterm"), "");
+
+    let piped = sandbox.command(staged).output().unwrap();
+    assert!(piped.status.success() && piped.stderr.is_empty());
+    assert!(!piped.stdout.contains(&b'\r'));
 }
 
 #[test]
