@@ -36,6 +36,7 @@ fn main() -> ExitCode {
         KnownRole::of::<dispatch::worker::Worker>(),
         KnownRole::of::<dispatch::baseline::SocketWorker>(),
         KnownRole::of::<dispatch::barrier::Echo>(),
+        KnownRole::of::<dispatch::pool::Replier>(),
         KnownRole::of::<dispatch::writers::MeasuredCoordinator>(),
     ]);
 
@@ -66,6 +67,7 @@ fn run(options: &Options) -> Result<()> {
             Part::Prepared => dispatch::prepared::run(effort, report)?,
             Part::Scaling => dispatch::scaling::run(effort, report)?,
             Part::Sessions => dispatch::sessions::run(effort, report)?,
+            Part::Pool => dispatch::pool::run(effort, report)?,
             Part::Barrier => dispatch::barrier::run(effort, report)?,
             Part::Mailbox => dispatch::mailbox::run(report)?,
             Part::Shuffle => shuffle::run(effort, report)?,

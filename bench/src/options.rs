@@ -31,6 +31,8 @@ pub enum Part {
     Scaling,
     /// Plans per second with 1, 8 and 64 sessions
     Sessions,
+    /// 100,000 empty tasks, and uneven ones, on any free worker
+    Pool,
     /// From a group's last outcome to its consumer waking
     Barrier,
     /// Memory while a 2 GiB partition is written and read

@@ -8,6 +8,7 @@ mod exchange;
 pub mod mailbox;
 pub mod overload;
 mod plan_file;
+pub mod pool;
 pub mod prepared;
 mod probe;
 pub mod scaling;

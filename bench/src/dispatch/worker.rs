@@ -14,6 +14,9 @@ use crate::harness::board::Board;
 use crate::harness::processes::Role;
 use crate::harness::{checksum, sys};
 
+/// In [`Job::Uneven`], the last of this many tasks is slow.
+pub const SLOW_TASK_EVERY: u32 = 64;
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Job {
     /// Adds the first word of its stage to the round's parameter, and acknowledges.
@@ -26,6 +29,10 @@ pub enum Job {
     Opaque,
     /// Sleeps for this long, and then answers.
     Sleep(Duration),
+    /// Does nothing.
+    Empty,
+    /// Sleeps for this long, or ten times as long in a slow task, and gives the time that it took.
+    Uneven(Duration),
     /// Gives the time at which it ends a producer's task, or begins a consumer's.
     Barrier,
     /// Writes this many batches to a mailbox, or reads them.
@@ -80,10 +87,19 @@ impl Worker {
                 task.sleep(time)?;
                 touch(task)
             }
+            Job::Empty => Ok(0),
+            Job::Uneven(usual) => Ok(sleep_unevenly(task, usual).as_nanos() as u64),
             Job::Barrier => exchange::time_barrier(task, board),
             Job::Mailbox { batches } => exchange::move_batches(task, &self.site.paths, batches),
         }
     }
+}
+
+fn sleep_unevenly(task: &Task, usual: Duration) -> Duration {
+    let is_slow = (task.index() + 1).is_multiple_of(SLOW_TASK_EVERY);
+    let start = sys::now();
+    std::thread::sleep(if is_slow { usual * 10 } else { usual });
+    sys::now() - start
 }
 
 fn touch(task: &Task) -> Result<u64> {
