@@ -1,14 +1,13 @@
 //! Bytes that know their type: opaque, or an rkyv archive with a schema id.
 
+mod serializer;
+
 use std::fmt;
 use std::num::NonZeroUsize;
 
-use rkyv::api::high::{HighSerializer, HighValidator};
+use rkyv::api::high::HighValidator;
 use rkyv::bytecheck::CheckBytes;
-use rkyv::primitive::FixedIsize;
 use rkyv::rancor::{BoxedError, Failure, Source};
-use rkyv::ser::allocator::ArenaHandle;
-use rkyv::ser::{Positional, Writer};
 use rkyv::validation::{Validator, archive::ArchiveValidator, shared::SharedValidator};
 use rkyv::{Archive, Archived, Serialize};
 
@@ -17,6 +16,7 @@ use crate::Result;
 use crate::error::error;
 use crate::sys::cache;
 use sealed::Private;
+use serializer::Serializer;
 
 /// As much as a first-level cache holds.
 const PREFETCHED_LINES: usize = 512;
@@ -33,19 +33,43 @@ const PREFETCHED_LINES: usize = 512;
 ///     const NAME: &str = "engine.Scan/1";
 /// }
 /// ```
+///
+/// # Caveats
+///
+/// **Use `u64` and `i64`, not `usize` and `isize`.** rkyv keeps only the low 32 bits of those,
+/// without an error, unless its `pointer_width_64` feature is on in every program.
+///
+/// ```
+/// #[derive(rkyv::Archive, rkyv::Serialize)]
+/// struct Estimate {
+///     cut_short: usize,
+///     rows: u64,
+/// }
+/// # impl plancast::Schema for Estimate { const NAME: &str = "engine.Estimate/1"; }
+///
+/// let plan = plancast::Plan::new(&Estimate { cut_short: 5_000_000_000, rows: 5_000_000_000 })?;
+/// let estimate = plan.view().common()?.get::<Estimate>()?;
+/// assert_eq!(estimate.cut_short, 705_032_704);
+/// assert_eq!(estimate.rows, 5_000_000_000);
+/// # Ok::<(), plancast::Error>(())
+/// ```
+///
+/// **Keep a tree's children in a `Vec`, or bound its depth.** Serializing recurses. Through vectors
+/// and maps, a value that is too deep for the thread's stack gives `TooLarge`. Down a chain of bare
+/// `Box`es rkyv makes no call in which to refuse it, so some thousands of those overflow the stack
+/// and end the process.
 pub trait Schema:
     Archive<
         Archived: for<'a> CheckBytes<HighValidator<'a, BoxedError>>
                       + for<'a> CheckBytes<HighValidator<'a, Failure>>,
-    > + for<'a, 'b> Serialize<HighSerializer<sealed::Section<'b>, ArenaHandle<'a>, BoxedError>>
+    > + for<'a, 'b> Serialize<Serializer<'a, 'b>>
 {
     /// Identifies the type between programs; change it whenever the fields change. Validation
     /// proves only that bytes have the right shape, and two types can share a shape.
     const NAME: &str;
 
     /// How many boxes, vectors and strings may nest. Checking recurses, so the limit is what
-    /// keeps a deep archive from overflowing a reader's stack. Serializing recurses too, like dropping
-    /// the value, and has no limit.
+    /// keeps a deep archive from overflowing a reader's stack.
     const MAX_DEPTH: usize = 512;
 }
 
@@ -104,14 +128,6 @@ pub(crate) mod sealed {
     #[derive(Debug)]
     pub struct Private;
 
-    /// The end of a buffer, as rkyv's output. Positions count from its own start, since rkyv cuts
-    /// them down to the width of its pointers.
-    #[derive(Debug)]
-    pub struct Section<'a> {
-        pub(super) buffer: &'a mut Buffer,
-        pub(super) start: usize,
-    }
-
     pub trait Encode {
         /// Lends the encoded form to `sink`.
         #[doc(hidden)]
@@ -154,42 +170,9 @@ impl<T: Schema> sealed::Encode for T {
     }
 
     fn append_payload(&self, _: Private, buffer: &mut Buffer) -> Result<Tag> {
-        let section = sealed::Section {
-            start: buffer.len(),
-            buffer,
-        };
-        rkyv::api::high::to_bytes_in::<_, BoxedError>(self, section)
-            .map_err(|e| error!(InvalidInput, "cannot serialize a {}: {e}", T::NAME))?;
+        serializer::append(self, T::NAME, buffer)?;
         Ok(Tag::of::<T>())
     }
-}
-
-impl Positional for sealed::Section<'_> {
-    #[inline]
-    fn pos(&self) -> usize {
-        self.buffer.len() - self.start
-    }
-}
-
-impl<E: Source> Writer<E> for sealed::Section<'_> {
-    /// rkyv would panic on a pointer that cannot reach its target.
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) -> Result<(), E> {
-        if self.pos() + bytes.len() > FixedIsize::MAX as usize {
-            return Err(past_reach());
-        }
-        self.buffer.extend_from_slice(bytes);
-        Ok(())
-    }
-}
-
-#[cold]
-fn past_reach<E: Source>() -> E {
-    let reach = FixedIsize::MAX;
-    E::new(error!(
-        TooLarge,
-        "it passes the {reach} bytes that rkyv's pointers reach; split it"
-    ))
 }
 
 /// One piece of a plan or round, borrowed in place.
@@ -220,11 +203,12 @@ impl<'a> Payload<'a> {
     /// `Damaged` if the archive is malformed.
     pub fn get<T: Schema>(self) -> Result<&'a Archived<T>> {
         self.expect::<T>()?;
+
         // The check jumps about, and would wait for one cache line at a time.
-        self.bytes
-            .chunks(64)
-            .take(PREFETCHED_LINES)
-            .for_each(|line| cache::will_read(line.as_ptr()));
+        for line in self.bytes.chunks(64).take(PREFETCHED_LINES) {
+            cache::will_read(line.as_ptr());
+        }
+
         // Checking is quicker with an error that says nothing, so only a refusal is done again.
         self.check::<T, Failure>()
             .or_else(|_| self.check::<T, BoxedError>().map_err(refusal::<T>))
@@ -256,7 +240,8 @@ impl<'a> Payload<'a> {
     }
 
     fn expect<T: Schema>(self) -> Result<()> {
-        let (wanted, name) = (Tag::of::<T>(), T::NAME);
+        let wanted = Tag::of::<T>();
+        let name = T::NAME;
         if self.tag == wanted {
             Ok(())
         } else if self.tag == Tag::OPAQUE && self.bytes.is_empty() {
@@ -291,7 +276,8 @@ fn refusal<T: Schema>(error: BoxedError) -> crate::Error {
     let chain = std::iter::successors(Some(BoxedError::inner(&error)), |error| error.source());
     let chain: Vec<_> = chain.collect();
     if matches!(chain[..], [.., trace, _] if format!("{trace:?}").contains("MaximumSubtreeDepth")) {
-        let (name, limit) = (T::NAME, T::MAX_DEPTH);
+        let name = T::NAME;
+        let limit = T::MAX_DEPTH;
         return error!(
             TooLarge,
             "the {name} is nested deeper than the limit of {limit}; flatten it, or raise \
@@ -310,16 +296,4 @@ impl fmt::Debug for Payload<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Payload({} bytes)", self.bytes.len())
     }
-}
-
-#[test]
-fn an_archive_counts_positions_from_its_own_start() {
-    let mut buffer = Buffer::new();
-    buffer.resize(128, 0);
-    let mut section = sealed::Section {
-        buffer: &mut buffer,
-        start: 128,
-    };
-    Writer::<Failure>::write(&mut section, b"scan").unwrap();
-    assert_eq!(section.pos(), 4);
 }

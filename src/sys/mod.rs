@@ -18,6 +18,8 @@ pub(crate) mod map;
 pub(crate) mod records;
 #[allow(unsafe_code)]
 pub(crate) mod signals;
+#[allow(unsafe_code)]
+pub(crate) mod stack;
 pub(crate) mod sync;
 #[cfg(feature = "net")]
 #[allow(unsafe_code)]
