@@ -21,6 +21,8 @@ const SYSTEMD_DIRS: [&str; 4] = [
     "/run/systemd",
     "/etc/systemd",
 ];
+/// How the file of a store that is known by a name begins.
+const STORE_PREFIX: &str = "plancast.";
 /// logind leaves the files of system users alone.
 const LAST_SYSTEM_UID: u32 = 999;
 
@@ -84,6 +86,8 @@ impl Args {
     pub fn run(&self) -> Result<()> {
         let mut findings = vec![kernel()?, self.space(), self.trial(), remove_ipc()];
         findings.extend(self.limits()?);
+        findings.push(self.leaks());
+
         if self.json {
             output::json(&serde_json::json!({ "checks": findings }))?;
         } else {
@@ -95,9 +99,12 @@ impl Args {
             } in &findings
             {
                 output::line(&format!("{status:<4}  {check:<13}  {found}"))?;
-                remedy.map_or(Ok(()), |remedy| output::line(&format!("{:21}{remedy}", "")))?;
+                if let Some(remedy) = remedy {
+                    output::line(&format!("{:21}{remedy}", ""))?;
+                }
             }
         }
+
         let failed = findings
             .iter()
             .filter(|finding| finding.status == "fail")
@@ -124,6 +131,7 @@ impl Args {
             )
             .fail_if(true, "Use a tmpfs, such as /dev/shm.");
         }
+
         let [total, free] = [found.blocks(), found.blocks_available()]
             .map(|blocks| blocks.saturating_mul(found.block_size() as u64));
         let is_tmpfs = found.filesystem_type() == TMPFS_MAGIC;
@@ -136,6 +144,7 @@ impl Args {
             },
             size(self.size)
         );
+
         Finding::new("tmpfs", text)
             .warn_if(
                 !is_tmpfs,
@@ -148,26 +157,8 @@ impl Args {
             )
     }
 
-    /// Uses a small store for real, as a sandbox can refuse calls that the kernel's version promises.
     fn trial(&self) -> Finding {
-        let attempt = || -> Result<()> {
-            let dir = tempfile::Builder::new()
-                .prefix("plancast-doctor-")
-                .tempdir_in(&self.dir)?;
-            let store = Store::options()
-                .size(256 << 10)
-                .create(dir.path().join("store"))?;
-            let (key, timeout) = (Key::new(1, 1, 0), Duration::from_secs(5));
-            store
-                .writer()?
-                .publish(key, b"plan", Keep::claims(1), timeout)?;
-            ensure!(
-                store.reader()?.wait(key, timeout)?.bytes()? == b"plan",
-                "the plan changed"
-            );
-            Ok(store.check(timeout)?)
-        };
-        match attempt() {
+        match try_a_store(&self.dir) {
             Ok(()) => Finding::new(
                 "store",
                 "a trial store was created, written, read and removed",
@@ -175,9 +166,45 @@ impl Args {
             Err(error) => Finding::new("store", format!("{error:#}")).fail_if(
                 true,
                 "A store needs a writable directory that is not on overlayfs, /proc, O_TMPFILE, \
-                 OFD locks and MADV_WIPEONFORK. Check the mount and the sandbox's policy.",
+                 OFD locks and MADV_WIPEONFORK, which gVisor lacks. Check the mount and the \
+                 sandbox's policy.",
             ),
         }
+    }
+
+    /// Compares the memory that each store in the directory takes with what its entries account for.
+    fn leaks(&self) -> Finding {
+        let mut examined = 0;
+        let mut leaks = Vec::new();
+        for file in fs::read_dir(&self.dir).into_iter().flatten().flatten() {
+            let file_name = file.file_name();
+            let Some(name) = file_name
+                .to_str()
+                .and_then(|it| it.strip_prefix(STORE_PREFIX))
+            else {
+                continue;
+            };
+            // Another user's store, or a damaged one, is a matter for `plancast check`.
+            let Ok(stat) = Store::open(file.path()).and_then(|store| store.stat()) else {
+                continue;
+            };
+
+            examined += 1;
+            if stat.leaked_bytes != 0 {
+                leaks.push(format!("{} in {name:?}", size(stat.leaked_bytes)));
+            }
+        }
+
+        leaks.sort();
+        let found = match &leaks[..] {
+            [] => format!("none; stores examined: {examined}"),
+            _ => format!("memory that belongs to no entry: {}", leaks.join(", ")),
+        };
+        Finding::new("leaks", found).warn_if(
+            !leaks.is_empty(),
+            "Older releases lose overflow memory on huge pages and under mlockall. Upgrade every \
+             process, then remove the store and create it again.",
+        )
     }
 
     fn limits(&self) -> Result<[Finding; 4]> {
@@ -190,10 +217,12 @@ impl Args {
             };
             Ok((Finding::new(check, found), soft))
         };
+
         let (files, most_files) = limit("open files", Resource::RLIMIT_NOFILE, |n| n.to_string())?;
         let (tasks, most_tasks) = limit("processes", Resource::RLIMIT_NPROC, |n| n.to_string())?;
         let (length, longest) = limit("file size", Resource::RLIMIT_FSIZE, size)?;
         let (space, most_space) = limit("address space", Resource::RLIMIT_AS, size)?;
+
         let unlimited_size = "The store's file grows, sparsely, with every plan that overflows. \
                               Set `ulimit -f unlimited` (systemd: LimitFSIZE=infinity).";
         Ok([
@@ -217,14 +246,38 @@ impl Args {
     }
 }
 
+/// Uses a small store for real, as a sandbox can refuse calls that the kernel's version promises.
+fn try_a_store(parent: &Path) -> Result<()> {
+    const STORE_BYTES: usize = 256 << 10;
+    let timeout = Duration::from_secs(5);
+    let dir = tempfile::TempDir::with_prefix_in("plancast-doctor-", parent)?;
+    let options = Store::options().size(STORE_BYTES as u64);
+    let store = options.create(dir.path().join("store"))?;
+
+    // The last two go to the overflow, whose memory `check` then expects to be back.
+    for (query, len) in (1..).zip([100, STORE_BYTES, STORE_BYTES]) {
+        let key = Key::new(1, query, 0);
+        let plan = vec![query as u8; len];
+        store
+            .writer()?
+            .publish(key, &plan, Keep::claims(1), timeout)?;
+        let view = store.reader()?.wait(key, timeout)?;
+        ensure!(view.bytes()? == plan, "the plan changed");
+    }
+    Ok(store.check(timeout)?)
+}
+
 fn kernel() -> Result<Finding> {
     let names = nix::sys::utsname::uname().context("cannot read the kernel's version")?;
     let release = names.release().to_string_lossy();
     let numbers = release
         .split(|c: char| !c.is_ascii_digit())
         .map_while(|n| n.parse::<u32>().ok());
-    Ok(Finding::new("kernel", format!("Linux {release}"))
-        .fail_if(numbers.lt([4, 14]), "Use Linux 4.14 or later."))
+    Ok(Finding::new("kernel", format!("Linux {release}")).fail_if(
+        numbers.lt([4, 14]),
+        "Use Linux 4.14 or later. gVisor reports an old version whatever the host runs, and is not \
+         supported: use another container runtime.",
+    ))
 }
 
 fn remove_ipc() -> Finding {
@@ -269,6 +322,7 @@ fn removes_ipc(dirs: &[&Path]) -> bool {
         .chain(drop_ins.into_values())
         .flat_map(fs::read);
     let text = files.collect::<Vec<_>>().join(&b'\n');
+
     let setting = |line: &str| {
         let (_, value) = line
             .split_once('=')
@@ -292,7 +346,8 @@ mod tests {
 
     #[test]
     fn remove_ipc_is_on_until_the_strongest_setting_turns_it_off() {
-        let (vendor, local) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let vendor = tempfile::tempdir().unwrap();
+        let local = tempfile::tempdir().unwrap();
         let dirs = [vendor.path(), local.path()];
         let after = |dir: usize, file: &str, text: &str| {
             fs::create_dir_all(dirs[dir].join("logind.conf.d")).unwrap();

@@ -253,3 +253,29 @@ fn completions_offer_the_public_commands_only() {
     let script = Sandbox::new().text("completions bash");
     assert!(script.contains("--prometheus") && !script.contains("run-writer"));
 }
+
+#[test]
+fn doctor_and_check_report_memory_that_belongs_to_no_entry() {
+    use std::os::unix::fs::FileExt;
+
+    let sandbox = Sandbox::new();
+    let path = sandbox.path("plancast.old");
+    plancast::Store::options()
+        .size(2 << 20)
+        .create(&path)
+        .unwrap();
+    let doctor = || sandbox.text("doctor --dir . --size 1MiB");
+    assert!(doctor().contains("none; stores examined: 1"));
+
+    let file = std::fs::File::options().write(true).open(&path).unwrap();
+    file.write_all_at(&vec![0; 4 << 20], 2 << 20).unwrap();
+    let report = doctor();
+    assert!(
+        report.contains("warn  leaks") && report.contains("MiB in \"old\""),
+        "{report}"
+    );
+
+    let (status, _, complaint) = sandbox.spawn("check ./plancast.old").finish();
+    assert_eq!(status.code(), Some(1));
+    assert!(complaint.contains("4194304 bytes of memory"), "{complaint}");
+}
