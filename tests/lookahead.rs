@@ -32,7 +32,9 @@ fn manual() -> (impl Spawner, Receiver<Job>) {
 }
 
 fn run_all(jobs: &Receiver<Job>) {
-    jobs.try_iter().for_each(|job| job());
+    for job in jobs.try_iter() {
+        job();
+    }
 }
 
 /// Counts from 0 and reports each fetch. Closing it disconnects the receiver.
@@ -114,6 +116,7 @@ fn an_error_surfaces_at_its_batch_and_closes_the_source() {
             Ok(n)
         }
     };
+
     let mut batches = eager(source.map(move |n| n.and_then(fail)), Pool::new(1)).build();
     assert_eq!(drain(batches.by_ref().take(3)), [0, 1, 2]);
     assert_eq!(batches.next().unwrap().unwrap_err().to_string(), "page 3");
@@ -169,7 +172,10 @@ fn a_fetch_on_another_thread_has_the_callers_context() {
 #[test]
 fn a_context_can_neither_skip_nor_repeat_a_fetch_unnoticed() {
     let numbers = || Lookahead::<u32>::builder((0..3).map(Ok));
-    let twice = numbers().context(|fetch| (0..2).for_each(|_| fetch()));
+    let twice = numbers().context(|fetch| {
+        fetch();
+        fetch();
+    });
     assert_eq!(drain(twice.build()), [0, 1, 2]);
     let never = numbers().context(|_| {}).build().next();
     assert_eq!(never.unwrap().unwrap_err().kind(), ErrorKind::InvalidInput);
@@ -282,6 +288,7 @@ fn a_cancel_at_any_moment_leaves_a_prefix_and_then_an_error() {
                 .zip(0..)
                 .all(|(item, n)| item.unwrap() == n)
         );
+
         while fetches.recv_timeout(STUCK).is_ok() {}
         assert_closes(&fetches);
     }
@@ -290,7 +297,8 @@ fn a_cancel_at_any_moment_leaves_a_prefix_and_then_an_error() {
 #[test]
 fn a_pool_grows_to_its_size_and_its_threads_end_with_it() {
     thread_local!(static ALIVE: Cell<Option<Sender<u32>>> = const { Cell::new(None) });
-    let (pool, together) = (Pool::new(3), Arc::new(Barrier::new(3)));
+    let pool = Pool::new(3);
+    let together = Arc::new(Barrier::new(3));
     let (alive, threads) = mpsc::channel();
     for (alive, together) in iter::repeat_n((alive, together), 3) {
         pool.spawn(Box::new(move || {

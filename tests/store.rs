@@ -60,10 +60,8 @@ fn the_last_release_frees_the_entry_and_one_reader_more_is_told() {
             .writer()?
             .publish(KEY, "plan", Keep::claims(2), LONG)?;
         let reader = store.reader()?;
-        let (first, second) = (
-            reader.wait(KEY, LONG)?,
-            reader.wait_polling(KEY, LONG, LONG)?,
-        );
+        let first = reader.wait(KEY, LONG)?;
+        let second = reader.wait_polling(KEY, LONG, LONG)?;
         refused(
             reader.try_view(KEY),
             ErrorKind::Consumed,
@@ -72,6 +70,7 @@ fn the_last_release_frees_the_entry_and_one_reader_more_is_told() {
         drop(first);
         assert_eq!(store.stat()?.entries[0].holders.len(), 1);
         assert_eq!(second.bytes()?, b"plan");
+
         drop(second);
         assert!(store.stat()?.entries.is_empty());
         refused(
@@ -86,15 +85,14 @@ fn the_last_release_frees_the_entry_and_one_reader_more_is_told() {
 #[test]
 fn plans_of_every_size_come_back_whole() {
     with_store(small(), |store| {
-        let (writer, reader) = (store.writer()?, store.reader()?);
+        let writer = store.writer()?;
+        let reader = store.reader()?;
         for (query, len) in [0, 1, 511, 512, 513, 600_000, 5_000_000]
             .into_iter()
             .enumerate()
         {
-            let (key, bytes) = (
-                Key::new(1, query as u64, 0),
-                Vec::from_iter((0..len).map(|i| (i % 251) as u8)),
-            );
+            let key = Key::new(1, query as u64, 0);
+            let bytes = Vec::from_iter((0..len).map(|i| (i % 251) as u8));
             writer.publish(key, &bytes, Keep::claims(1), LONG)?;
             assert!(reader.wait(key, LONG)?.bytes()? == bytes);
         }
@@ -107,7 +105,8 @@ fn plans_of_every_size_come_back_whole() {
 #[test]
 fn a_value_is_viewed_only_as_its_own_type() {
     with_store(small(), |store| {
-        let (writer, reader) = (store.writer()?, store.reader()?);
+        let writer = store.writer()?;
+        let reader = store.reader()?;
         writer.publish(
             KEY,
             &Scan {
@@ -118,6 +117,7 @@ fn a_value_is_viewed_only_as_its_own_type() {
         )?;
         let view = reader.wait(KEY, LONG)?;
         assert_eq!(view.get::<Scan>()?.table, "orders");
+
         refused(view.get::<Sort>(), ErrorKind::WrongType, "test.Sort");
         refused(view.plan(), ErrorKind::WrongType, "not a plan");
         assert!(writer.end_lease(KEY)?);
@@ -187,7 +187,8 @@ fn a_damaged_archive_is_an_error() {
 #[test]
 fn the_first_verdict_stands_before_or_after_the_publish() {
     with_store(small(), |store| {
-        let (writer, reader) = (store.writer()?, store.reader()?);
+        let writer = store.writer()?;
+        let reader = store.reader()?;
         writer.cancel(KEY, "user pressed ^C", LONG)?;
         writer.fail(KEY, "too late", LONG)?;
         refused(
@@ -215,7 +216,8 @@ fn the_first_verdict_stands_before_or_after_the_publish() {
 #[test]
 fn bad_publishes_disturb_nothing() {
     with_store(small().max_plan(800_000).max_overflow(0), |store| {
-        let (writer, other) = (store.writer()?, Key::new(7, 2, 0));
+        let writer = store.writer()?;
+        let other = Key::new(7, 2, 0);
         writer.publish(KEY, &vec![1; 400_000], Keep::claims(1), LONG)?;
         refused(
             writer.publish(KEY, "again", Keep::claims(1), LONG),
@@ -250,8 +252,11 @@ fn bad_publishes_disturb_nothing() {
 #[test]
 fn a_writer_can_wait_for_the_space_that_a_reader_frees() {
     with_store(small().max_overflow(0), |store| {
-        let (writer, reader, next) = (store.writer()?, store.reader()?, Key::new(7, 2, 0));
+        let writer = store.writer()?;
+        let reader = store.reader()?;
+        let next = Key::new(7, 2, 0);
         writer.publish(KEY, &vec![1; 400_000], Keep::claims(1), LONG)?;
+
         std::thread::scope(|scope| {
             let waiting = scope.spawn(|| {
                 writer.publish(
@@ -264,6 +269,7 @@ fn a_writer_can_wait_for_the_space_that_a_reader_frees() {
             drop(reader.wait(KEY, LONG)?);
             waiting.join().unwrap()
         })?;
+
         assert_eq!(reader.wait(next, LONG)?.bytes()?, vec![2; 400_000]);
         Ok(())
     });
@@ -272,7 +278,9 @@ fn a_writer_can_wait_for_the_space_that_a_reader_frees() {
 #[test]
 fn a_reservation_never_shows_an_earlier_plan() {
     with_store(small(), |store| {
-        let (writer, reader, next) = (store.writer()?, store.reader()?, Key::new(7, 2, 0));
+        let writer = store.writer()?;
+        let reader = store.reader()?;
+        let next = Key::new(7, 2, 0);
         writer.publish(KEY, "secret", Keep::claims(1), LONG)?;
         drop(reader.wait(KEY, LONG)?);
         let mut reservation = writer.reserve(next, 6, Keep::claims(1), LONG)?;
@@ -360,7 +368,8 @@ fn a_worker_that_finds_no_slot_is_told_that_the_store_is_full() {
 #[test]
 fn a_claim_on_a_digest_is_found_behind_a_newer_entry_of_that_digest() {
     with_store(small(), |store| {
-        let (writer, digest) = (store.writer()?, Key::from_digest([7; 32]));
+        let writer = store.writer()?;
+        let digest = Key::from_digest([7; 32]);
         for name in [1, 2, 3] {
             writer.publish(digest, "plan", Keep::named([name]), LONG)?;
         }

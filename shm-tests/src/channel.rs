@@ -19,9 +19,9 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    pub(crate) fn new(socket: UnixStream, patience: Option<Duration>) -> Self {
-        socket.set_read_timeout(patience).unwrap();
-        socket.set_write_timeout(patience).unwrap();
+    pub(crate) fn new(socket: UnixStream, timeout: Option<Duration>) -> Self {
+        socket.set_read_timeout(timeout).unwrap();
+        socket.set_write_timeout(timeout).unwrap();
         Self {
             output: socket.try_clone().unwrap().into(),
             input: BufReader::new(socket).into(),
@@ -35,7 +35,8 @@ impl Channel {
     }
 
     pub(crate) fn recv<T: DeserializeOwned>(&self) -> Message<T> {
-        let (mut line, wanted) = (String::new(), type_name::<T>());
+        let mut line = String::new();
+        let wanted = type_name::<T>();
         let read = self.input.lock().unwrap().read_line(&mut line);
         match read {
             Ok(1..) => serde_json::from_str(&line)

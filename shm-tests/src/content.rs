@@ -47,8 +47,10 @@ pub fn publish(writer: &Writer, key: Key, len: usize, readers: u32) {
 /// Asserts that every byte of a view is its key's [`content`], and returns their number.
 #[track_caller]
 pub fn verify(view: &View) -> usize {
-    let (key, bytes) = (view.key(), view.bytes().unwrap());
-    let (len, head) = (bytes.len(), bytes.len().min(PERIOD));
+    let key = view.key();
+    let bytes = view.bytes().unwrap();
+    let len = bytes.len();
+    let head = bytes.len().min(PERIOD);
     let intact = bytes[..head] == pattern(key, len)[..head] && bytes[head..] == bytes[..len - head];
     assert!(
         intact,

@@ -31,34 +31,35 @@ pub fn privileged() -> bool {
     static ALLOWED: OnceLock<bool> = OnceLock::new();
     let allowed = *ALLOWED.get_or_init(|| {
         let probe = Scene::empty().spawn(|me| {
-            let root = nix::unistd::geteuid().is_root();
-            me.send(
-                &(root
-                    && unshare(CloneFlags::CLONE_NEWNS)
-                        .and_then(hide_mounts)
-                        .is_ok()),
-            );
+            let is_root = nix::unistd::geteuid().is_root();
+            me.send(&(is_root && unshare_mounts().is_ok()));
             Ok(())
         });
         probe.recv()
     });
     if !allowed {
-        let test = std::thread::current().name().unwrap_or("a test").to_owned();
-        let why = format!("{test} needs root with CAP_SYS_ADMIN, for namespaces, mounts or users");
+        let why = "needs root with CAP_SYS_ADMIN, for namespaces, mounts or users";
         let required = std::env::var_os("PLANCAST_REQUIRE_PRIVILEGED").is_some_and(|on| on == "1");
         assert!(
             !required,
-            "{why}, and PLANCAST_REQUIRE_PRIVILEGED=1 forbids skipping it"
+            "this test {why}, and PLANCAST_REQUIRE_PRIVILEGED=1 forbids skipping it"
         );
-        // The test runner would swallow `eprintln!`.
-        std::io::stderr()
-            .write_all(format!("\nSKIPPED: {why}\n").as_bytes())
-            .unwrap();
+        skipped(why);
     }
     allowed
 }
 
-fn hide_mounts((): ()) -> nix::Result<()> {
+/// Says that the calling test is skipped. `why` follows its name, as in "needs root".
+pub fn skipped(why: &str) {
+    let thread = std::thread::current();
+    let notice = format!("\nSKIPPED: {} {why}\n", thread.name().unwrap_or("a test"));
+    // The test runner would swallow `eprintln!`.
+    std::io::stderr().write_all(notice.as_bytes()).unwrap();
+}
+
+/// Gives this process mounts of its own, which no other sees.
+fn unshare_mounts() -> nix::Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS)?;
     mount(
         None::<&str>,
         "/",
@@ -68,25 +69,27 @@ fn hide_mounts((): ()) -> nix::Result<()> {
     )
 }
 
+/// Puts the monotonic clock of this process's future children `seconds` ahead of the host's.
+pub fn unshare_time(seconds: i64) {
+    unshare(CloneFlags::from_bits_retain(libc::CLONE_NEWTIME)).unwrap();
+    std::fs::write(
+        "/proc/self/timens_offsets",
+        format!("monotonic {seconds} 0"),
+    )
+    .unwrap();
+}
+
 /// Moves a new child into its namespaces, and tells the test its id as the test sees it.
 pub(crate) fn enter(me: &Child, namespaces: &[Namespace]) {
     for namespace in namespaces {
         match namespace {
             Namespace::Pid => unshare(CloneFlags::CLONE_NEWPID).unwrap(),
-            Namespace::Mount => unshare(CloneFlags::CLONE_NEWNS)
-                .and_then(hide_mounts)
-                .unwrap(),
+            Namespace::Mount => unshare_mounts().unwrap(),
             Namespace::Net => unshare(CloneFlags::CLONE_NEWNET).unwrap(),
-            Namespace::Time(seconds) => {
-                unshare(CloneFlags::from_bits_retain(libc::CLONE_NEWTIME)).unwrap();
-                std::fs::write(
-                    "/proc/self/timens_offsets",
-                    format!("monotonic {seconds} 0"),
-                )
-                .unwrap();
-            }
+            Namespace::Time(seconds) => unshare_time(*seconds),
         }
     }
+
     // These two kinds apply only to children, so this process stays behind and relays the ending.
     if namespaces
         .iter()
@@ -99,6 +102,7 @@ pub(crate) fn enter(me: &Child, namespaces: &[Namespace]) {
             Some(other) => panic!("unexpected {other:?}"),
         }
     }
+
     // This /proc is still the test's.
     let pid = std::fs::read_link("/proc/self").unwrap();
     me.send(&pid.to_str().unwrap().parse::<i32>().unwrap());

@@ -1,4 +1,4 @@
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ pub fn small_store() -> StoreOptions {
 /// One scenario's directory on `/dev/shm`. Declare it first, so that it is dropped last.
 ///
 /// When it, its clones and its processes are gone, every store in the directory must pass
-/// [`assert_clean`], and no doorbell may be left. The directory goes even if the test panics.
+/// [`assert_clean`], and no doorbell or probe file may be left. The directory goes even if the test panics.
 #[derive(Clone, Debug)]
 pub struct Scene(Arc<Directory>);
 
@@ -120,20 +120,23 @@ impl Drop for Directory {
                 assert_clean(&Store::open(file.path()).unwrap());
             }
         }
-        let pipes: Vec<_> = files()
-            .filter(|file| file.file_type().unwrap().is_fifo())
+
+        let names = files().map(|file| file.file_name().to_string_lossy().into_owned());
+        let left: Vec<_> = names
+            .filter(|name| name.starts_with(".plancast-"))
             .collect();
-        assert!(pipes.is_empty(), "doorbells are left: {pipes:?}");
+        assert!(
+            left.is_empty(),
+            "doorbells or probe files are left: {left:?}"
+        );
     }
 }
 
 fn header_word(path: &Path, index: u64) -> Option<[u8; 8]> {
+    let file = std::fs::File::open(path).ok()?;
     let mut word = [0; 8];
-    std::fs::File::open(path)
-        .ok()?
-        .read_exact_at(&mut word, index * 8)
-        .ok()
-        .map(|()| word)
+    file.read_exact_at(&mut word, index * 8).ok()?;
+    Some(word)
 }
 
 /// The memory that the kernel charges to a store's file, overflow included.
@@ -145,6 +148,7 @@ pub fn backed_bytes(store: &Store) -> u64 {
 #[track_caller]
 pub fn assert_clean(store: &Store) {
     store.check(PATIENCE).unwrap();
+
     // The kernel ends a killed process's locks a moment after it closes its sockets.
     let start = std::time::Instant::now();
     eventually("every handle is gone", || {
@@ -157,6 +161,7 @@ pub fn assert_clean(store: &Store) {
         "{} is not empty: {stat:#?}",
         store.path().display()
     );
+
     let size = u64::from_le_bytes(header_word(store.path(), 3).unwrap());
     let backed = backed_bytes(store);
     assert!(

@@ -93,13 +93,15 @@ kinds! {
 /// # use plancast::{ErrorKind, Key};
 /// # let dir = tempfile::tempdir_in("/dev/shm")?;
 /// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
-/// # let patience = std::time::Duration::from_secs(30);
-/// # let (reader, writer, key) = (store.reader()?, store.writer()?, Key::new(7, 1, 0));
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # let reader = store.reader()?;
+/// # let writer = store.writer()?;
+/// # let key = Key::new(7, 1, 0);
 /// let error = reader.wait(key, Duration::ZERO).unwrap_err();
 /// assert_eq!(error.kind(), ErrorKind::TimedOut);
 ///
-/// writer.fail(key, "the planner ran out of memory", patience)?;
-/// let error = reader.wait(key, patience).unwrap_err();
+/// writer.fail(key, "the planner ran out of memory", timeout)?;
+/// let error = reader.wait(key, timeout).unwrap_err();
 /// assert_eq!(error.kind(), ErrorKind::Failed);
 /// assert!(error.to_string().contains("the planner ran out of memory"));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -235,9 +237,9 @@ impl std::error::Error for Error {
 
 /// The longest start of `text` that has at most `bytes` bytes.
 pub(crate) fn prefix(text: &str, bytes: usize) -> &str {
-    &text[..(0..=bytes.min(text.len()))
-        .rfind(|end| text.is_char_boundary(*end))
-        .unwrap_or(0)]
+    let mut ends = 0..=bytes.min(text.len());
+    let end = ends.rfind(|end| text.is_char_boundary(*end));
+    &text[..end.unwrap_or(0)]
 }
 
 /// `error!(Kind, "format", …)` makes an [`Error`].

@@ -46,7 +46,10 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Builder<T, E> {
         self.source = Box::new(iter::from_fn(move || {
             let mut item = None;
             enter(&mut || {
-                item.get_or_insert_with(|| source.next());
+                // A context that calls twice must not lose a batch.
+                if item.is_none() {
+                    item = Some(source.next());
+                }
             });
             item.unwrap_or_else(|| {
                 let skipped = error!(InvalidInput, "a lookahead's context must call its argument");

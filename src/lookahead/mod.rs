@@ -28,7 +28,7 @@ mod spawner;
 use std::iter::FusedIterator;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
-use std::{fmt, mem, panic};
+use std::{fmt, panic};
 
 pub use builder::Builder;
 pub use spawner::{Pool, Spawner};
@@ -39,7 +39,7 @@ use pace::Pace;
 use slot::{Cancel, Slot};
 
 /// How long a consumer that a cancel could not wake from its own fetch waits for the spawner.
-const PATIENCE: Duration = Duration::from_millis(20);
+const SPAWNER_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// An iterator that stays at most one batch ahead of its consumer.
 ///
@@ -109,42 +109,46 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Iterator for Lookahead<
             return None;
         }
         let may_wait = !self.interruptible && !slot::inside_job();
+
         // Nothing says yet that the source is quick, so keep the consumer where a cancel reaches it.
-        if !mem::replace(&mut self.started, true) && may_wait {
+        if !self.started && may_wait {
             self.hand_off();
         }
-        let patience = if may_wait && !self.starved {
-            PATIENCE
+        self.started = true;
+
+        let timeout = if may_wait && !self.starved {
+            SPAWNER_TIMEOUT
         } else {
             Duration::ZERO
         };
-        let asked = (self.spawner.is_some() && self.pace.due()).then(Instant::now);
+        let is_timed = self.spawner.is_some() && self.pace.due();
+        let asked = is_timed.then(Instant::now);
         if let Some(asked) = asked
             && let Some(longest) = self.pace.nearly_fetched(asked)
         {
             self.slot.spin(asked, longest);
         }
+
+        // Every way out but a batch ends the iterator, a panic included.
         self.ended = true;
-        let Some(taken) = self.slot.take(patience, asked.is_some()) else {
+        let Some(taken) = self.slot.take(timeout, is_timed) else {
             return Some(Err(error!(Cancelled, "the lookahead was cancelled").into()));
         };
-        let batch = match taken
-            .fetched
-            .item
-            .unwrap_or_else(|panic| panic::resume_unwind(panic))
-        {
-            Some(Ok(batch)) => batch,
-            last => return last,
+        let batch = match taken.fetched.item {
+            Ok(Some(Ok(batch))) => batch,
+            Ok(last) => return last,
+            Err(panic) => panic::resume_unwind(panic),
         };
         self.ended = false;
         self.starved = taken.reclaimed;
 
-        let wanted = self
-            .limit
-            .as_mut()
-            .is_none_or(|limit| limit.wants_more_after(&batch));
+        let wants_more = match &mut self.limit {
+            Some(limit) => limit.wants_more_after(&batch),
+            None => true,
+        };
         if let Some(asked) = asked {
-            if self.pace.record(asked, taken.fetched.took) && wanted {
+            let is_worth_it = self.pace.record(asked, taken.fetched.took);
+            if is_worth_it && wants_more {
                 self.hand_off();
             }
             self.pace.leave(Instant::now());

@@ -59,6 +59,7 @@ impl Pace {
     /// fetch the next one ahead.
     pub(super) fn record(&mut self, asked: Instant, fetch: Duration) -> bool {
         self.last_fetch = fetch;
+
         // Only the overlap is hidden. Until the consumer has been timed, assume that it is slow.
         let overlap = self.left_at.map_or(fetch, |left| fetch.min(asked - left));
         let gain_ns = nanos(overlap.max(fetch / SLOW)) - self.cost_ns;
@@ -67,6 +68,7 @@ impl Pace {
             .balance_ns
             .saturating_add(gain_ns)
             .clamp(-bound_ns, bound_ns);
+
         if self.balance_ns == -bound_ns && nanos(fetch) < self.cost_ns {
             self.untimed = UNTIMED;
         }
@@ -84,7 +86,8 @@ mod tests {
 
     /// The decision after each batch, given its microseconds to fetch and to consume.
     fn decisions(batches: &[(u64, u64)]) -> Vec<bool> {
-        let (mut pace, mut now) = (Pace::new(DEFAULT_HANDOFF_COST), Instant::now());
+        let mut pace = Pace::new(DEFAULT_HANDOFF_COST);
+        let mut now = Instant::now();
         let decide = |&(fetch, consume)| {
             let timed = pace.due();
             let ahead = timed && pace.record(now, Duration::from_micros(fetch));
@@ -128,7 +131,8 @@ mod tests {
     #[test]
     fn it_spins_only_for_a_fetch_that_is_about_to_end() {
         let spin = |fetch, consume| {
-            let (mut pace, now) = (Pace::new(DEFAULT_HANDOFF_COST), Instant::now());
+            let mut pace = Pace::new(DEFAULT_HANDOFF_COST);
+            let now = Instant::now();
             pace.record(now, Duration::from_micros(fetch));
             pace.leave(now);
             pace.nearly_fetched(now + Duration::from_micros(consume))

@@ -81,19 +81,22 @@ impl<T, E> Slot<T, E> {
             Phase::Idle(source) => Phase::Requested(source),
             other => other,
         };
-        let needed = matches!(state.phase, Phase::Requested(_)) && !state.job_queued;
-        state.job_queued |= needed;
-        needed.then(|| Job(Some(Arc::clone(self))))
+
+        if !matches!(state.phase, Phase::Requested(_)) || state.job_queued {
+            return None;
+        }
+        state.job_queued = true;
+        Some(Job(Some(Arc::clone(self))))
     }
 
-    /// The next item, or `None` after a cancel. The spawner has `patience` to start on a request.
+    /// The next item, or `None` after a cancel. The spawner has `timeout` to start on a request.
     /// A fetch on this thread reads the clock only if `timed`.
-    pub(super) fn take(&self, patience: Duration, timed: bool) -> Option<Taken<T, E>> {
+    pub(super) fn take(&self, timeout: Duration, timed: bool) -> Option<Taken<T, E>> {
         let mut state = self.lock();
         let unstarted = |state: &mut State<T, E>| matches!(state.phase, Phase::Requested(_));
         let reclaimed = unstarted(&mut state);
         if reclaimed {
-            let waited = self.settled.wait_timeout_while(state, patience, unstarted);
+            let waited = self.settled.wait_timeout_while(state, timeout, unstarted);
             state = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
         let waited = self
@@ -124,16 +127,16 @@ impl<T, E> Slot<T, E> {
     pub(super) fn spin(&self, since: Instant, longest: Duration) {
         while matches!(self.lock().phase, Phase::Fetching) && since.elapsed() < longest {
             // Leave the lock free for the thread that fetches.
-            (0..32).for_each(|_| hint::spin_loop());
+            for _ in 0..32 {
+                hint::spin_loop();
+            }
         }
     }
 
     pub(super) fn close(&self) {
         let mut state = self.lock();
-        let (phase, interrupt) = (
-            mem::replace(&mut state.phase, Phase::Closed),
-            state.interrupt.take(),
-        );
+        let phase = mem::replace(&mut state.phase, Phase::Closed);
+        let interrupt = state.interrupt.take();
         drop(state);
         self.settled.notify_one();
         if let (Phase::Fetching, Some(interrupt)) = (phase, interrupt) {
@@ -165,16 +168,16 @@ fn fetch<T, E>(mut source: Source<T, E>, timed: bool) -> (Fetched<T, E>, Option<
     // A source that panicked is dropped, so nobody sees its broken state.
     let item = panic::catch_unwind(AssertUnwindSafe(|| {
         let item = source.next();
-        rest = Some(source).filter(|_| matches!(item, Some(Ok(_))));
+        if let Some(Ok(_)) = item {
+            rest = Some(source);
+        } else {
+            drop(source);
+        }
         item
     }));
-    (
-        Fetched {
-            item,
-            took: start.map_or(Duration::ZERO, |start| start.elapsed()),
-        },
-        rest,
-    )
+
+    let took = start.map_or(Duration::ZERO, |start| start.elapsed());
+    (Fetched { item, took }, rest)
 }
 
 /// What a spawner runs.
@@ -193,9 +196,11 @@ impl<T, E> Job<T, E> {
             }
         };
         drop(state);
+
         let outer = INSIDE_JOB.replace(true);
         let (fetched, source) = fetch(source, true);
         INSIDE_JOB.set(outer);
+
         slot.settle(Phase::Ready(fetched, source));
         slot.settled.notify_one();
     }

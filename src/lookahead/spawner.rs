@@ -68,7 +68,10 @@ impl Spawner for Pool {
             let shared = Arc::clone(shared);
             let thread = thread::Builder::new().name("plancast-fetch".into());
             // Without a new thread the job waits for an old one, or for its consumer.
-            queue.threads += usize::from(thread.spawn(move || shared.serve()).is_ok());
+            let spawned = thread.spawn(move || shared.serve());
+            if spawned.is_ok() {
+                queue.threads += 1;
+            }
         }
         drop(queue);
         shared.work.notify_one();
@@ -86,6 +89,7 @@ impl Shared {
             let Some(job) = queue.jobs.pop_front() else {
                 return;
             };
+
             queue.busy += 1;
             drop(queue);
             // The panic hook has reported it, and other lookaheads still need this thread.

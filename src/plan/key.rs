@@ -145,11 +145,12 @@ impl Session {
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some((origin, session, query, round)) = self.parts() else {
-            return self
-                .words
-                .iter()
-                .try_for_each(|word| write!(f, "{word:016x}"));
+            for word in self.words {
+                write!(f, "{word:016x}")?;
+            }
+            return Ok(());
         };
+
         if origin != 0 {
             write!(f, "{origin}.")?;
         }
@@ -189,8 +190,11 @@ fn parse(text: &str) -> Option<Key> {
             is_digest: true,
         });
     }
+
+    // A group has to be a number, and is then left out.
     let (text, group) = text.split_once('/').unwrap_or((text, "0"));
     group.parse::<u32>().ok()?;
+
     let numbers: Vec<u64> = text
         .splitn(5, '.')
         .map(|n| n.parse().ok())

@@ -1,5 +1,10 @@
 //! The store as the writer service sees it. The service reaches it in no other way.
 
+#[cfg(all(test, not(loom)))]
+mod tests;
+#[cfg(all(test, not(loom)))]
+mod timing;
+
 use std::os::unix::fs::FileExt;
 
 use super::attachment::{Attachment, Pace, Request, check_unused};

@@ -41,7 +41,7 @@ pub(crate) struct MappedStore {
     prefault: bool,
 }
 
-/// Making and mapping.
+/// Making and mapping. The result is boxed, because the model runs on very small stacks.
 impl MappedStore {
     /// Lays out a new store in `file`, which nobody else can see yet.
     pub(super) fn format(
@@ -49,7 +49,7 @@ impl MappedStore {
         path: PathBuf,
         geometry: Geometry,
         prefault: bool,
-    ) -> Result<Self> {
+    ) -> Result<Box<Self>> {
         file::reserve(&file, 0, geometry.tail)?;
         crash_point!("create.reserved");
         file.write_all_at(&geometry.encode(), 0)
@@ -71,7 +71,7 @@ impl MappedStore {
         Ok(store)
     }
 
-    pub(super) fn open(file: File, path: PathBuf, prefault: bool) -> Result<Self> {
+    pub(super) fn open(file: File, path: PathBuf, prefault: bool) -> Result<Box<Self>> {
         let shown = path.display();
         let len = file::metadata(&file)?.len();
 
@@ -98,7 +98,7 @@ impl MappedStore {
         file.read_exact_at(&mut magic, 0).is_ok() && magic == MAGIC.to_le_bytes()
     }
 
-    fn map(file: File, path: PathBuf, geometry: Geometry, prefault: bool) -> Result<Self> {
+    fn map(file: File, path: PathBuf, geometry: Geometry, prefault: bool) -> Result<Box<Self>> {
         let tables = Tables::map(&file, &geometry, prefault)?;
         let arena = Arena::map(&file, &geometry, Access::Read, prefault)?;
         let file = StoreFile::new(file, path, geometry.id, tables.record(geometry.status)?);
@@ -131,7 +131,7 @@ impl MappedStore {
         let chains = Chains::new(buckets.clone(), entries.clone(), file.clone());
         let inboxes = tables.records(geometry.inboxes)?;
 
-        Ok(Self {
+        Ok(Box::new(Self {
             table: Table::new(buckets, file.clone()),
             inboxes: Inboxes::new(inboxes, tail.clone(), file.clone()),
             owners: Owners::new(slots.clone(), file.clone()),
@@ -147,7 +147,7 @@ impl MappedStore {
             totals,
             geometry,
             prefault,
-        })
+        }))
     }
 
     /// Maps the arena once more, for a writer.

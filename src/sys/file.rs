@@ -63,7 +63,8 @@ pub(super) fn share(file: &File, group: Option<u32>) -> Result<()> {
 
 /// The group that may use a file, if any.
 pub(crate) fn shared_group(metadata: &Metadata) -> Option<u32> {
-    (metadata.mode() & 0o060 != 0).then(|| metadata.gid())
+    let is_shared = metadata.mode() & 0o060 != 0;
+    is_shared.then_some(metadata.gid())
 }
 
 /// Names a file from [`create_unnamed`]. False if the name is taken.

@@ -30,7 +30,9 @@ pub fn image(dir: &Path) -> Result<Vec<u8>> {
         .slots(7)
         .max_plan(LARGE as u64);
     let store = options.create(dir.join("original"))?;
-    let (writer, reader, _inbox) = (store.writer()?, store.reader()?, store.inbox(4)?);
+    let writer = store.writer()?;
+    let reader = store.reader()?;
+    let _inbox = store.inbox(4)?;
     writer.own_session(Session::new(2))?;
     writer.publish(key(0), "shared", Keep::claims(3), NOW)?;
     writer.publish(key(1), &Plan::new("common")?, Keep::claims(2), NOW)?;
@@ -71,7 +73,9 @@ fn use_store(store: &Store, note: &mut impl FnMut(Result<()>)) -> Result<()> {
             .inbox(4)
             .and_then(|mut inbox| inbox.try_next().map(drop)),
     );
-    let (writer, readers) = (store.writer()?, [store.reader()?, store.named_reader(1)?]);
+    let writer = store.writer()?;
+    let readers = [store.reader()?, store.named_reader(1)?];
+
     let read = |which: usize, query| {
         let Some(view) = readers[which].try_view(key(query))? else {
             return Ok(());
@@ -81,6 +85,7 @@ fn use_store(store: &Store, note: &mut impl FnMut(Result<()>)) -> Result<()> {
         std::hint::black_box((bytes.first().copied(), bytes.last().copied()));
         view.check()
     };
+
     for query in 0..7 {
         note(read(query as usize % 2, query));
         note(
@@ -89,6 +94,7 @@ fn use_store(store: &Store, note: &mut impl FnMut(Result<()>)) -> Result<()> {
                 .map(drop),
         );
     }
+
     // Enough to recycle every entry.
     for query in 7..18 {
         let len = if query == 9 { LARGE } else { 700 };
@@ -100,6 +106,7 @@ fn use_store(store: &Store, note: &mut impl FnMut(Result<()>)) -> Result<()> {
         ));
         note(read(0, query));
     }
+
     for query in 0..7 {
         note(writer.end_lease(key(query)).map(drop));
         note(writer.cancel(key(query), "enough", NOW));

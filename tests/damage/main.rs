@@ -19,6 +19,7 @@ fn damage(image: &mut [u8], rng: &mut Rng) {
         at ^ [0, rng.usize(..8)][rng.usize(..2)]
     });
     let old = u32::from_le_bytes(cells[at]);
+
     let new = match rng.u8(..5) {
         0 => rng.u32(..),
         1 => u32::MAX,
@@ -52,6 +53,7 @@ fn survive<I: Iterator<Item = Vec<u8>> + Send + 'static>(copies: impl FnOnce(Vec
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let copies = copies(image(dir.path()).unwrap());
     let (path, (report, reports)) = (dir.path().to_owned(), channel());
+
     let worker = std::thread::spawn(move || {
         for copy in copies {
             report
@@ -59,7 +61,9 @@ fn survive<I: Iterator<Item = Vec<u8>> + Send + 'static>(copies: impl FnOnce(Vec
                 .unwrap();
         }
     });
-    let (mut done, mut noticed) = (0, 0);
+
+    let mut done = 0;
+    let mut noticed = 0;
     loop {
         match reports.recv_timeout(Duration::from_secs(60)) {
             Ok(damaged) => (done, noticed) = (done + 1, noticed + u32::from(damaged)),
@@ -67,6 +71,7 @@ fn survive<I: Iterator<Item = Vec<u8>> + Send + 'static>(copies: impl FnOnce(Vec
             Err(RecvTimeoutError::Disconnected) => break,
         }
     }
+
     assert!(worker.join().is_ok(), "copy {done} panics");
     assert!(noticed > done / 5, "only {noticed} of {done} were noticed");
 }
@@ -76,8 +81,11 @@ fn random_damage_gives_errors_and_never_a_panic_or_a_hang() {
     let seeds = std::env::var("PLANCAST_SEEDS").map_or(1000, |seeds| seeds.parse().unwrap());
     survive(|whole| {
         (0..seeds).map(move |seed| {
-            let (mut copy, mut rng) = (whole.clone(), Rng::with_seed(seed));
-            (0..1 << rng.u8(..5)).for_each(|_| damage(&mut copy, &mut rng));
+            let mut copy = whole.clone();
+            let mut rng = Rng::with_seed(seed);
+            for _ in 0..1 << rng.u8(..5) {
+                damage(&mut copy, &mut rng);
+            }
             if seed % 50 == 0 {
                 copy.truncate(rng.usize(..copy.len()));
             }

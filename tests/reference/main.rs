@@ -76,9 +76,10 @@ impl Run {
 
     fn likely_key(&mut self) -> Key {
         let present = self.rng.choice(&self.model.entries).map(|entry| entry.key);
-        present
-            .filter(|_| self.rng.u8(..4) != 0)
-            .unwrap_or_else(|| self.any_key())
+        match present {
+            Some(key) if self.rng.u8(..4) != 0 => key,
+            _ => self.any_key(),
+        }
     }
 
     fn reserve(&mut self, which: usize) {
@@ -91,7 +92,9 @@ impl Run {
             1..4 => self.rng.usize(..=MAX_PLAN),
             _ => self.rng.usize(..ARENA / 4),
         };
-        let (claims, names) = (self.rng.u32(1..4), &[0, 65, 3][..self.rng.usize(1..4)]);
+
+        let claims = self.rng.u32(1..4);
+        let names = &[0, 65, 3][..self.rng.usize(1..4)];
         let (keep, readers) = match self.rng.u8(..3) {
             0 => (Keep::claims(claims), Readers::Anonymous(claims)),
             1 => (
@@ -100,10 +103,12 @@ impl Run {
             ),
             _ => (Keep::lease(), Readers::Lease),
         };
+
         let (number, writer) = self.writers[which].clone();
         let real = kind(writer.reserve(key, len, keep, LONG));
         let expected = self.model.reserve(number, key, len, readers);
         self.agree("reserve", real.as_ref().err(), expected.as_ref().err());
+
         if let (Ok(reservation), Ok(id)) = (real, expected) {
             self.reservations.push((id, number, reservation));
             if self.rng.u8(..4) != 0 {
@@ -135,6 +140,7 @@ impl Run {
             });
             expected = expected.or(Ok(None));
         }
+
         self.agree(
             "view",
             real.as_ref().map(Option::is_some),
@@ -172,12 +178,13 @@ impl Run {
     }
 
     fn step(&mut self) {
-        let (key, which, reader) = (self.likely_key(), self.rng.usize(..2), self.rng.usize(..3));
+        let key = self.likely_key();
+        let which = self.rng.usize(..2);
+        let reader = self.rng.usize(..3);
         let number = self.writers[which].0;
-        let (view, reservation) = (
-            self.rng.choice(0..self.views.len()),
-            self.rng.choice(0..self.reservations.len()),
-        );
+        let view = self.rng.choice(0..self.views.len());
+        let reservation = self.rng.choice(0..self.reservations.len());
+
         match (self.rng.u8(..100), view, reservation) {
             (0..25, ..) => self.reserve(which),
             (25..45, ..) => self.view(key, reader),
@@ -250,6 +257,7 @@ impl Run {
                 entry.leased,
             )
         });
+
         let expected = self.model.entries.iter().map(|entry| {
             let open = entry.state() != EntryState::Closed;
             let claims = if open { entry.readers.claims() } else { 0 };
@@ -261,24 +269,32 @@ impl Run {
                 open && entry.readers == Readers::Lease,
             )
         });
+
         let [mut real, mut expected]: [Vec<_>; 2] = [real.collect(), expected.collect()];
         real.sort();
         expected.sort();
         assert_eq!(real, expected);
+
         let used: usize = self.model.entries.iter().map(model::Entry::footprint).sum();
         assert_eq!(
             [stat.capacity_bytes, stat.used_bytes, stat.overflow_bytes],
             [ARENA, used, self.model.overflow_bytes()].map(|bytes| bytes as u64)
         );
+
         if stat.overflow_bytes != 0 {
             self.met.insert("the overflow is used".into());
         }
     }
 
     fn drain(&mut self) {
-        (0..self.views.len()).for_each(|_| self.release(0));
-        (0..2).for_each(|which| self.replace_writer(which));
+        while !self.views.is_empty() {
+            self.release(0);
+        }
+        for which in 0..2 {
+            self.replace_writer(which);
+        }
         self.settle();
+
         while let Some(key) = self.model.entries.first().map(|entry| entry.key) {
             self.writers[0].1.cancel(key, "", LONG).unwrap();
             self.model
@@ -300,6 +316,7 @@ fn a_store_answers_as_the_reference_model_does() {
         .max_plan(MAX_PLAN as u64)
         .max_overflow(MAX_OVERFLOW as u64);
     let mut met = BTreeSet::new();
+
     for seed in 0..seeds {
         println!("seed {seed}");
         let dir = tempfile::tempdir_in("/dev/shm").unwrap();
@@ -313,6 +330,7 @@ fn a_store_answers_as_the_reference_model_does() {
         run.drain();
         met.append(&mut run.met);
     }
+
     // Otherwise a change to the odds above could quietly stop testing one of these.
     for case in [
         "a key is forgotten",

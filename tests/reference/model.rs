@@ -122,10 +122,11 @@ impl Model {
 
     /// Why a round's key gives no more views.
     fn ending(&mut self, key: Key) -> Option<ErrorKind> {
+        if is_digest(key) {
+            return None;
+        }
         let closed = self.newest_first(key).find_map(|entry| entry.ending);
-        closed
-            .or(self.tombstone(key).map(|tombstone| tombstone.ending))
-            .filter(|_| !is_digest(key))
+        closed.or(self.tombstone(key).map(|tombstone| tombstone.ending))
     }
 
     pub fn overflow_bytes(&self) -> usize {
@@ -159,6 +160,7 @@ impl Model {
         if len > MAX_PLAN {
             return Err(ErrorKind::TooLarge);
         }
+
         match self.ending(key) {
             Some(WriterDied) => {}
             Some(kind) if is_verdict(kind) => return Err(kind),
@@ -168,6 +170,7 @@ impl Model {
             }
             None => {}
         }
+
         let first_block = self.first_fit(len);
         let has_room = first_block.is_some() || self.overflow_bytes() + len <= MAX_OVERFLOW;
         if !has_room || self.entries.len() == ENTRIES {
@@ -178,7 +181,11 @@ impl Model {
         }
         self.recycled = self.entries.len() + self.tombstones.len() == ENTRIES;
         self.made += 1;
-        let (id, ending, committed, holds) = (self.made, None, false, 1);
+        let id = self.made;
+        let ending = None;
+        let committed = false;
+        let holds = 1;
+
         let entry = Entry {
             id,
             key,
@@ -190,14 +197,19 @@ impl Model {
             holds,
             first_block,
         };
+
         self.entries.push(entry);
         Ok(id)
     }
 
     pub fn commit(&mut self, id: u64) -> Result<(), ErrorKind> {
         let entry = self.entry(id);
-        (entry.committed, entry.holds) = (true, entry.holds - 1);
-        entry.ending.map_or(Ok(()), Err)
+        entry.committed = true;
+        entry.holds -= 1;
+        match entry.ending {
+            Some(kind) => Err(kind),
+            None => Ok(()),
+        }
     }
 
     pub fn abandon(&mut self, id: u64) {
@@ -217,7 +229,10 @@ impl Model {
             }
             refusal = Some(Consumed);
         }
-        refusal.map_or(Ok(None), Err)
+        match refusal {
+            Some(kind) => Err(kind),
+            None => Ok(None),
+        }
     }
 
     pub fn release(&mut self, id: u64) {
@@ -300,19 +315,24 @@ impl Model {
                 .remove(gone.expect("an oldest tombstone should go"))
                 .key;
         }
+
         for key in self.tombstones.iter().filter_map(|tombstone| tombstone.key) {
             assert!(is_remembered(key), "{key} was forgotten before its turn");
         }
+
         for entry in &mut self.entries {
             if entry.readers != Readers::Lease && entry.readers.claims() == 0 {
                 entry.ending.get_or_insert(Consumed);
             }
         }
+
         for entry in self
             .entries
             .extract_if(.., |entry| entry.ending.is_some() && entry.holds == 0)
         {
-            if let Some(ending) = entry.ending.filter(|_| !is_digest(entry.key)) {
+            if let Some(ending) = entry.ending
+                && !is_digest(entry.key)
+            {
                 self.tombstones.push(Tombstone {
                     key: Some(entry.key),
                     ending,

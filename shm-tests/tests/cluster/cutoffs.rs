@@ -122,7 +122,7 @@ fn a_cut_that_is_shorter_than_the_timeout_fails_nothing() {
 #[test]
 fn a_consumer_gives_up_on_a_source_that_is_cut_off() {
     if !is_long_run() {
-        return println!("skipped: it needs PLANCAST_LONG_TESTS=1");
+        return shm_tests::skipped("needs PLANCAST_LONG_TESTS=1");
     }
     if privileged() {
         alone(&[Namespace::Net], |_| {

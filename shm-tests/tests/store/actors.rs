@@ -79,6 +79,7 @@ pub fn slow_writer(scene: &Scene, len: usize) -> Process {
         me.send(&room.commit().map_err(|error| format!("{error:?}")));
         Ok(())
     });
+
     process.send(&len);
     process.paused();
     process

@@ -8,24 +8,32 @@ use plancast::{ErrorKind, Keep};
 use shm_tests::*;
 
 use crate::actors::*;
+use crate::probes::refuse_wipe_on_fork;
+
+const MINUTE: Duration = Duration::from_secs(60);
+const DAY_SECONDS: i64 = 86_400;
 
 #[test]
 fn of_two_readers_with_equal_pids_only_the_killed_one_is_reaped() -> Outcome {
     if !privileged() {
         return Ok(());
     }
+
     let scene = Scene::new();
     let store = scene.store();
     publish(&store.writer()?, KEY, SMALL, 2);
+
     let [victim, survivor] = [(); 2].map(|()| {
         let reader = scene.spawn_in(&[Namespace::Pid], hold);
         reader.paused();
         reader
     });
+
     let before = store.stat()?.handles;
     assert_eq!([before[0].pid, before[1].pid], [1, 1]);
     victim.kill();
     assert_eq!(store.stat()?.entries[0].holders, [before[1].slot]);
+
     survivor.finish();
     Ok(())
 }
@@ -35,7 +43,7 @@ fn a_time_to_live_means_the_same_in_every_time_namespace() -> Outcome {
     if !privileged() {
         return Ok(());
     }
-    const MINUTE: Duration = Duration::from_secs(60);
+
     let scene = Scene::new();
     let store = scene.store();
     store.writer()?.publish(
@@ -44,13 +52,15 @@ fn a_time_to_live_means_the_same_in_every_time_namespace() -> Outcome {
         Keep::claims(1).ttl(MINUTE),
         PATIENCE,
     )?;
-    let a_day_ahead = scene.spawn_in(&[Namespace::Time(86_400)], |me| {
+
+    let a_day_ahead = scene.spawn_in(&[Namespace::Time(DAY_SECONDS)], |me| {
         assert_eq!(me.store().stat()?.counters.expired, 0);
         verify(&me.store().reader()?.wait(KEY, PATIENCE)?);
         let writer = me.store().writer()?;
         writer.publish(key(1), "", Keep::claims(1).ttl(MINUTE), PATIENCE)?;
         Ok(writer.publish(key(2), "", Keep::claims(1).ttl(BRIEFLY), PATIENCE)?)
     });
+
     a_day_ahead.join();
     eventually("the brief entry expires", || scene.keys() == [key(1)]);
     assert!(
@@ -58,8 +68,68 @@ fn a_time_to_live_means_the_same_in_every_time_namespace() -> Outcome {
             .expires_in
             .is_some_and(|left| left <= MINUTE)
     );
+
     store.reader()?.wait(key(1), PATIENCE)?;
     Ok(())
+}
+
+#[test]
+fn a_time_namespace_for_its_children_does_not_shift_a_process_itself() -> Outcome {
+    if !privileged() {
+        return Ok(());
+    }
+    for own_namespace in [&[][..], &[Namespace::Time(DAY_SECONDS)]] {
+        let scene = Scene::new();
+        let writer = scene.spawn_in(own_namespace, |me| {
+            unshare_time(7 * DAY_SECONDS);
+            let keep = Keep::claims(1).ttl(MINUTE);
+            Ok(me.store().writer()?.publish(KEY, "", keep, PATIENCE)?)
+        });
+        writer.join();
+
+        let left = scene.store().stat()?.entries[0].expires_in.unwrap();
+        assert!((MINUTE - PATIENCE..=MINUTE).contains(&left), "{left:?}");
+        scene.store().reader()?.wait(KEY, PATIENCE)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_process_that_cannot_learn_its_time_offset_is_refused_by_name() {
+    if !privileged() {
+        return;
+    }
+    let scene = Scene::new();
+    let container = [
+        Namespace::Mount,
+        Namespace::Pid,
+        Namespace::Time(DAY_SECONDS),
+    ];
+
+    let alone = scene.spawn_in(&container, |me| {
+        // From now on it sees no other process.
+        let proc = Some("proc");
+        mount(proc, "/proc", proc, MsFlags::empty(), None::<&str>)?;
+        me.store().reader()?;
+
+        unshare_time(7 * DAY_SECONDS);
+        assert_fails(me.store().reader(), ErrorKind::Unsupported, "CLONE_NEWTIME");
+        Ok(())
+    });
+    alone.join();
+}
+
+#[test]
+fn a_sandbox_without_wipe_on_fork_is_named_as_a_cause() {
+    let scene = Scene::new();
+    let sandboxed = scene.spawn(|me| {
+        refuse_wipe_on_fork();
+        assert_fails(me.store().reader(), ErrorKind::Unsupported, "gVisor");
+        let created = small_store().create(me.dir().join("second"));
+        assert_fails(created, ErrorKind::Unsupported, "gVisor");
+        Ok(())
+    });
+    sandboxed.join();
 }
 
 /// Mounts a tmpfs of 3 MiB over the scene's directory, and returns the path for a store in it.
@@ -110,9 +180,9 @@ fn a_store_on_overlayfs_is_refused_since_nobody_would_look_alive() {
     with_own_mounts(|me| {
         small_store().create(small_tmpfs(me))?;
         let [lower, upper, work, merged] = ["l", "u", "w", "m"].map(|name| me.dir().join(name));
-        [&lower, &upper, &work, &merged]
-            .into_iter()
-            .try_for_each(std::fs::create_dir)?;
+        for dir in [&lower, &upper, &work, &merged] {
+            std::fs::create_dir(dir)?;
+        }
         std::fs::rename(me.store_path(), upper.join("moved"))?;
         let [lower, upper, work] = [&lower, &upper, &work].map(|dir| dir.display());
         let layers = format!("lowerdir={lower},upperdir={upper},workdir={work}");
@@ -128,6 +198,7 @@ fn a_store_on_overlayfs_is_refused_since_nobody_would_look_alive() {
             ErrorKind::Unsupported,
             "tmpfs",
         );
+
         let moved = plancast::Store::open(merged.join("moved"))?;
         assert_fails(moved.reader(), ErrorKind::Unsupported, "overlayfs");
         Ok(())
@@ -139,7 +210,8 @@ fn a_tmpfs_that_fills_up_later_refuses_only_the_overflow() {
     with_own_mounts(|me| {
         let store = small_store().create(small_tmpfs(me))?;
         let ballast = fill_tmpfs(me);
-        let (writer, reader) = (store.writer()?, store.reader()?);
+        let writer = store.writer()?;
+        let reader = store.reader()?;
         let publish_huge = || writer.publish(KEY, &content(KEY, HUGE), Keep::claims(1), PATIENCE);
         assert_fails(publish_huge(), ErrorKind::Full, "needs 1200000 bytes");
         assert_fails(publish_huge(), ErrorKind::Full, "--shm-size");
@@ -165,6 +237,7 @@ fn waiting_for_room_in_a_full_tmpfs_neither_spins_nor_erases_tombstones() {
         fill_tmpfs(me);
         let room = writer.reserve(KEY, HUGE, Keep::claims(1).wait_for_space(), 10 * BRIEFLY);
         assert_fails(room, ErrorKind::Full, "--shm-size");
+
         let attempts = store.stat()?.counters.freed;
         assert!(attempts < 10, "{attempts} entries were made and withdrawn");
         assert_fails(

@@ -28,7 +28,8 @@ fn assert_a_dead_hold_is_reclaimed_by(scene: &Scene, mut activity: impl FnMut())
 #[test]
 fn a_dead_readers_hold_goes_within_a_second_while_anyone_publishes() -> Outcome {
     let scene = Scene::new();
-    let (writer, reader) = (scene.store().writer()?, scene.store().reader()?);
+    let writer = scene.store().writer()?;
+    let reader = scene.store().reader()?;
     let mut keys = (1..).map(key);
     assert_a_dead_hold_is_reclaimed_by(&scene, || {
         let key = keys.next().unwrap();
@@ -54,7 +55,8 @@ fn a_dead_readers_hold_goes_within_a_second_when_anyone_runs_stat() {
 #[test]
 fn a_writer_that_waits_for_space_gets_what_a_dead_reader_held() -> Outcome {
     let scene = Scene::with(small_store().max_overflow(0));
-    let (writer, len) = (scene.store().writer()?, 600_000);
+    let writer = scene.store().writer()?;
+    let len = 600_000;
     publish(&writer, KEY, len, 1);
     let reader = holder(&scene);
     let reserve = |keep, time| writer.reserve(key(1), len, keep, time).map(drop);
@@ -63,6 +65,7 @@ fn a_writer_that_waits_for_space_gets_what_a_dead_reader_held() -> Outcome {
         ErrorKind::Full,
         "600000",
     );
+
     reader.kill();
     Ok(within_a_second(|| {
         reserve(Keep::claims(1).wait_for_space(), PATIENCE)
@@ -72,17 +75,20 @@ fn a_writer_that_waits_for_space_gets_what_a_dead_reader_held() -> Outcome {
 #[test]
 fn a_stopped_reader_keeps_its_view_and_delays_nobody() -> Outcome {
     let scene = Scene::new();
-    let (writer, reader) = (scene.store().writer()?, scene.store().reader()?);
+    let writer = scene.store().writer()?;
+    let reader = scene.store().reader()?;
     publish(&writer, KEY, SMALL, 2);
     let stopped = holder(&scene);
     stopped.stop();
     verify(&reader.try_view(KEY)?.unwrap());
     writer.cancel(KEY, "too slow", Duration::ZERO)?;
+
     for key in (1..200).map(key) {
         assert_eq!(scene.keys(), [KEY]);
         writer.publish(key, &content(key, SMALL), Keep::claims(1), Duration::ZERO)?;
         verify(&reader.try_view(key)?.unwrap());
     }
+
     stopped.resume();
     stopped.finish();
     Ok(())
@@ -93,9 +99,11 @@ fn a_writer_stopped_in_mid_copy_and_cancelled_overwrites_nothing_and_learns_of_i
     let scene = Scene::with(small_store().max_overflow(0));
     let stopped = slow_writer(&scene, 300_000);
     stopped.stop();
-    let (writer, reader) = (scene.store().writer()?, scene.store().reader()?);
+    let writer = scene.store().writer()?;
+    let reader = scene.store().reader()?;
     writer.cancel(KEY, "too slow", PATIENCE)?;
     assert_eq!(scene.keys(), [KEY]);
+
     // These take every piece of the arena that the allocator thinks is free.
     let take_room = |key| {
         writer
@@ -103,6 +111,7 @@ fn a_writer_stopped_in_mid_copy_and_cancelled_overwrites_nothing_and_learns_of_i
             .ok()?;
         reader.try_view(key).unwrap()
     };
+
     let views: Vec<_> = (1..).map(key).map_while(take_room).collect();
     assert!(views.len() > 20);
     stopped.resume();
@@ -119,7 +128,8 @@ fn a_writer_stopped_in_mid_copy_and_cancelled_overwrites_nothing_and_learns_of_i
 #[test]
 fn a_slow_writer_is_waited_for() -> Outcome {
     let scene = Scene::new();
-    let (writer, reader) = (slow_writer(&scene, SMALL), scene.spawn(read));
+    let writer = slow_writer(&scene, SMALL);
+    let reader = scene.spawn(read);
     writer.stop();
     // This outlasts several sweeps for the dead.
     let impatient = scene.store().reader()?.wait(KEY, ONE_SECOND);
@@ -163,7 +173,9 @@ fn slots_are_reused_when_more_readers_are_killed_than_there_are_slots() -> Outco
     for _ in 0..6 {
         let readers = [(); 4].map(|()| holder(&scene));
         assert_fails(scene.store().reader(), ErrorKind::Full, "all 4 slots");
-        readers.iter().for_each(Process::kill);
+        for reader in &readers {
+            reader.kill();
+        }
     }
     assert_eq!(scene.keys(), []);
     Ok(())
@@ -179,23 +191,26 @@ fn usage_stays_bounded_when_every_process_is_killed_again_and_again() {
             .entries(8)
             .max_overflow(4 * HUGE as u64);
         let store = options.open_or_create(me.store_path())?;
-        let (writer, reader, first) = (store.writer()?, store.reader()?, me.recv::<u64>());
+        let writer = store.writer()?;
+        let reader = store.reader()?;
+        let first = me.recv::<u64>();
         let mut held = Vec::new();
+
         for (first, len) in [(first, 200_000), (first + 3, HUGE)] {
             let [viewed, leased, reserved] = [first, first + 1, first + 2].map(key);
-            let (claim, lease) = (
-                Keep::claims(1).wait_for_space(),
-                Keep::lease().wait_for_space(),
-            );
+            let claim = Keep::claims(1).wait_for_space();
+            let lease = Keep::lease().wait_for_space();
             writer.publish(viewed, &content(viewed, len), claim.clone(), ONE_SECOND)?;
             writer.publish(leased, &content(leased, len), lease, ONE_SECOND)?;
             let room = writer.reserve(reserved, len, claim, ONE_SECOND)?;
             held.push((reader.wait(viewed, Deadline::NEVER)?, room));
         }
+
         let _bell = reader.doorbell()?;
         me.pause();
         Ok(())
     };
+
     let scene = Scene::empty();
     for number in 0..25 {
         let process = scene.spawn(generation).with(&(number * 6));

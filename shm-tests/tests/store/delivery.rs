@@ -14,7 +14,9 @@ fn readers_that_come_before_and_after_the_publish_get_the_same_bytes() -> Outcom
     for len in [0, SMALL, HUGE] {
         let scene = Scene::new();
         let mut readers: Vec<_> = (0..3).map(|_| scene.spawn(read)).collect();
-        readers.iter().for_each(|early| scene.await_waiter(early));
+        for early in &readers {
+            scene.await_waiter(early);
+        }
         publish(&scene.store().writer()?, KEY, len, 6);
         readers.extend((0..3).map(|_| scene.spawn(read)));
         for reader in readers {
@@ -37,6 +39,7 @@ fn a_polling_reader_finds_a_later_publish() -> Outcome {
         );
         Ok(())
     });
+
     scene.await_waiter(&reader);
     publish(&scene.store().writer()?, KEY, SMALL, 1);
     reader.join();
@@ -52,11 +55,14 @@ fn the_last_reader_frees_an_entry_that_has_outlived_its_writer() {
         me.pause();
         Ok(())
     });
+
     writer.paused();
     writer.kill();
-    let (first, last) = (holder(&scene), holder(&scene));
+    let first = holder(&scene);
+    let last = holder(&scene);
     first.finish();
     assert_eq!(scene.keys(), [KEY]);
+
     let while_held = backed_bytes(&scene.store());
     last.finish();
     // No `stat` has run since, which could have done the reader's work for it.
@@ -68,6 +74,7 @@ fn the_threads_of_one_handle_hold_several_views_at_once() -> Outcome {
     const THREADS: u32 = 8;
     const KEYS: u64 = 200;
     let scene = Scene::new();
+
     let reader = scene.spawn(|me| {
         let reader = me.store().reader()?;
         let read_in_fives = || {
@@ -77,13 +84,17 @@ fn the_threads_of_one_handle_hold_several_views_at_once() -> Outcome {
                 assert!(views.iter().all(|view| verify(view) == SMALL));
             }
         };
-        std::thread::scope(|scope| (0..THREADS).for_each(|_| drop(scope.spawn(read_in_fives))));
+
+        std::thread::scope(|scope| {
+            for _ in 0..THREADS {
+                scope.spawn(read_in_fives);
+            }
+        });
         Ok(())
     });
-    let (writer, keep) = (
-        scene.store().writer()?,
-        Keep::claims(THREADS).wait_for_space(),
-    );
+
+    let writer = scene.store().writer()?;
+    let keep = Keep::claims(THREADS).wait_for_space();
     for key in (0..KEYS).map(key) {
         writer.publish(key, &content(key, SMALL), keep.clone(), PATIENCE)?;
     }
@@ -96,9 +107,12 @@ fn many_writers_share_a_store_that_is_always_nearly_full() -> Outcome {
     const EACH: u64 = 150;
     // Each writer has one entry out at a time, and only three of those fit.
     let scene = Scene::with(small_store().max_overflow(0));
+
     let exchange: Body = |me| {
-        let (store, first) = (me.store(), me.recv::<u64>() * EACH);
-        let (writer, reader) = (store.writer()?, store.reader()?);
+        let store = me.store();
+        let first = me.recv::<u64>() * EACH;
+        let writer = store.writer()?;
+        let reader = store.reader()?;
         for key in (first..first + EACH).map(key) {
             let keep = Keep::claims(1).wait_for_space();
             writer.publish(key, &content(key, 250_000), keep, PATIENCE)?;
@@ -106,12 +120,14 @@ fn many_writers_share_a_store_that_is_always_nearly_full() -> Outcome {
         }
         Ok(())
     };
+
     let writers: Vec<_> = (0..6).map(|_| scene.spawn(exchange)).collect();
-    writers
-        .iter()
-        .zip(0..)
-        .for_each(|(writer, number)| writer.send(&number));
-    writers.iter().for_each(Process::join);
+    for (writer, number) in writers.iter().zip(0..) {
+        writer.send(&number);
+    }
+    for writer in &writers {
+        writer.join();
+    }
     assert_eq!(scene.store().stat()?.counters.published, 6 * EACH);
     Ok(())
 }
@@ -129,8 +145,11 @@ fn of_writers_that_race_for_one_key_exactly_one_wins() {
         }
         Ok(())
     });
+
     assert_eq!(racers.iter().filter(|racer| racer.recv()).count(), 1);
-    racers.iter().for_each(Process::join);
+    for racer in &racers {
+        racer.join();
+    }
     scene.spawn(read).join();
 }
 
@@ -153,8 +172,12 @@ fn processes_that_race_to_create_a_store_all_get_the_same_one() {
 
 fn start_together(scene: &Scene, body: Body) -> Vec<Process> {
     let racers: Vec<_> = (0..12).map(|_| scene.spawn(body)).collect();
-    racers.iter().for_each(Process::paused);
-    racers.iter().for_each(Process::proceed);
+    for racer in &racers {
+        racer.paused();
+    }
+    for racer in &racers {
+        racer.proceed();
+    }
     racers
 }
 
@@ -163,7 +186,8 @@ fn a_cancel_wakes_waiters_with_its_reason_and_spares_views() -> Outcome {
     let scene = Scene::new();
     let writer = scene.store().writer()?;
     publish(&writer, KEY, SMALL, 5);
-    let (holder, waiter) = (holder(&scene), doomed_waiter(&scene, key(1)));
+    let holder = holder(&scene);
+    let waiter = doomed_waiter(&scene, key(1));
     writer.cancel(KEY, "the user pressed Ctrl-C", PATIENCE)?;
     writer.fail(key(1), "division by zero", PATIENCE)?;
     assert_told(&waiter, ErrorKind::Failed, "division by zero");
@@ -172,6 +196,7 @@ fn a_cancel_wakes_waiters_with_its_reason_and_spares_views() -> Outcome {
         ErrorKind::Cancelled,
         "Ctrl-C",
     );
+
     holder.finish();
     Ok(())
 }

@@ -28,11 +28,13 @@ fn a_doorbell_rings_for_a_publish_a_cancel_and_the_removal_of_the_store() -> Out
             assert!(rings_within(&bell, PATIENCE));
             reader.try_view(key)
         };
+
         assert_eq!(verify(&await_key(KEY)?.unwrap()), SMALL);
         assert_fails(await_key(key(1)), ErrorKind::Cancelled, "enough");
         assert_fails(await_key(key(2)), ErrorKind::Removed, "removed");
         Ok(())
     });
+
     let writer = scene.store().writer()?;
     listener.paused();
     publish(&writer, KEY, SMALL, 1);
@@ -50,9 +52,12 @@ fn a_doorbell_rings_for_a_publish_a_cancel_and_the_removal_of_the_store() -> Out
 fn no_ring_is_lost_when_publishes_race_with_arming() {
     // Each side publishes a key only once it has read the other's, so one lost ring stalls both.
     let rally: Body = |me| {
-        let (store, side) = (me.store(), me.recv::<u64>());
-        let (writer, reader) = (store.writer()?, store.reader()?);
+        let store = me.store();
+        let side = me.recv::<u64>();
+        let writer = store.writer()?;
+        let reader = store.reader()?;
         let bell = reader.doorbell()?;
+
         for query in 0..2000 {
             if query % 2 == side {
                 publish(&writer, key(query), 100, 1);
@@ -68,11 +73,12 @@ fn no_ring_is_lost_when_publishes_race_with_arming() {
         }
         Ok(())
     };
+
     let scene = Scene::new();
-    [0, 1]
-        .map(|side| scene.spawn(rally).with(&side))
-        .iter()
-        .for_each(Process::join);
+    let players = [0, 1].map(|side| scene.spawn(rally).with(&side));
+    for player in &players {
+        player.join();
+    }
 }
 
 #[test]
@@ -82,7 +88,8 @@ fn the_slot_of_a_killed_listener_gets_a_doorbell_that_works() -> Outcome {
     // The writer has the pipe of each earlier life open when it rings the next.
     for query in 0..3 {
         let listener = scene.spawn(|me| {
-            let (reader, key) = (me.store().reader()?, key(me.recv()));
+            let reader = me.store().reader()?;
+            let key = key(me.recv());
             let bell = reader.doorbell()?;
             assert!(reader.try_view(key)?.is_none());
             me.pause();
@@ -91,6 +98,7 @@ fn the_slot_of_a_killed_listener_gets_a_doorbell_that_works() -> Outcome {
             me.pause();
             Ok(())
         });
+
         listener.send(&query);
         listener.paused();
         publish(&writer, key(query), SMALL, 1);

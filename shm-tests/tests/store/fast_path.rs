@@ -21,6 +21,7 @@ fn status_of(len: usize, body: Body) -> i32 {
             .publish(key(query), &content(key(query), len), keep, PATIENCE)
             .unwrap();
     }
+
     let status = scene.spawn(body).ended();
     if status == 0 {
         assert_eq!(
@@ -29,6 +30,7 @@ fn status_of(len: usize, body: Body) -> i32 {
             "the last releases were among those watched"
         );
     }
+
     writer
         .end_session(Session::new(1), "done", PATIENCE)
         .unwrap();

@@ -24,7 +24,8 @@ fn become_the_stranger() -> nix::Result<()> {
 fn when_the_file_is_deleted_views_stay_valid_and_waiters_are_told() -> Outcome {
     let scene = Scene::new();
     publish(&scene.store().writer()?, KEY, HUGE, 1);
-    let (holder, waiter) = (holder(&scene), doomed_waiter(&scene, key(1)));
+    let holder = holder(&scene);
+    let waiter = doomed_waiter(&scene, key(1));
     std::fs::remove_file(scene.store_path())?;
     assert_told(&waiter, ErrorKind::Removed, "RemoveIPC");
     holder.finish();
@@ -34,7 +35,8 @@ fn when_the_file_is_deleted_views_stay_valid_and_waiters_are_told() -> Outcome {
 #[test]
 fn no_publish_succeeds_in_a_deleted_store_that_has_been_replaced() -> Outcome {
     let scene = Scene::new();
-    let (old, writer) = (scene.store(), scene.store().writer()?);
+    let old = scene.store();
+    let writer = scene.store().writer()?;
     std::fs::remove_file(scene.store_path())?;
     let new = small_store().open_or_create(scene.store_path())?;
     let published = writer.publish(KEY, "lost", Keep::claims(1), PATIENCE);
@@ -68,6 +70,7 @@ fn writers_that_are_copying_or_waiting_for_space_are_told_of_the_deletion() {
         assert_fails(room, ErrorKind::Removed, "removed");
         Ok(())
     });
+
     waiting.recv::<()>();
     eventually("the writer sleeps", || waiting.state() == Some('S'));
     std::fs::remove_file(scene.store_path()).unwrap();
@@ -128,13 +131,16 @@ fn another_user_gets_in_only_through_a_group_that_both_sides_name() -> Outcome {
     if !privileged() {
         return Ok(());
     }
+
     let scene = Scene::new();
     std::fs::set_permissions(scene.dir(), Permissions::from_mode(0o1777))?;
     let shared = scene.add_store("shared", small_store().group(STRANGER));
     publish(&shared.writer()?, KEY, SMALL, 1);
+
     let stranger = scene.spawn(|me| {
         become_the_stranger()?;
-        let (private, shared) = (me.store_path(), me.dir().join("shared"));
+        let private = me.store_path();
+        let shared = me.dir().join("shared");
         assert_fails(
             small_store().open_or_create(&private),
             ErrorKind::Denied,
@@ -150,6 +156,7 @@ fn another_user_gets_in_only_through_a_group_that_both_sides_name() -> Outcome {
             ErrorKind::Denied,
             "another user (uid 0)",
         );
+
         verify(
             &Store::options()
                 .group(STRANGER)
@@ -159,6 +166,7 @@ fn another_user_gets_in_only_through_a_group_that_both_sides_name() -> Outcome {
         );
         Ok(())
     });
+
     stranger.join();
     Ok(())
 }
@@ -168,14 +176,17 @@ fn a_doorbell_that_a_dead_user_left_in_a_sticky_directory_stops_no_other_user() 
     if !privileged() {
         return Ok(());
     }
+
     let scene = Scene::new();
     std::fs::set_permissions(scene.dir(), Permissions::from_mode(0o1777))?;
     let shared = scene.add_store("shared", small_store().group(STRANGER));
+
     let victim = scene.spawn(|me| {
         let _doorbell = Store::open(me.dir().join("shared"))?.reader()?.doorbell()?;
         me.pause();
         Ok(())
     });
+
     victim.paused();
     victim.kill();
     let stranger = scene.spawn(|me| {
@@ -193,9 +204,11 @@ fn a_doorbell_that_a_dead_user_left_in_a_sticky_directory_stops_no_other_user() 
         verify(&reader.wait(KEY, PATIENCE)?);
         Ok(())
     });
+
     stranger.paused();
     publish(&shared.writer()?, KEY, SMALL, 1);
     stranger.finish();
+
     // The stranger could not remove it. Its owner's next doorbell does.
     shared.reader()?.doorbell()?;
     Ok(())
@@ -204,13 +217,15 @@ fn a_doorbell_that_a_dead_user_left_in_a_sticky_directory_stops_no_other_user() 
 #[test]
 fn a_writer_that_publishes_without_a_pause_is_told_of_the_deletion() -> Outcome {
     let scene = Scene::new();
-    let (writer, reader) = (scene.store().writer()?, scene.store().reader()?);
+    let writer = scene.store().writer()?;
+    let reader = scene.store().reader()?;
     let cycle = |query| {
         writer.publish(key(query), "", Keep::claims(1), PATIENCE)?;
         reader.wait(key(query), PATIENCE).map(drop)
     };
     (0..100).try_for_each(cycle)?;
     std::fs::remove_file(scene.store_path())?;
+
     // A thousand of them outlast the lag that is allowed, and not the interval between sweeps.
     assert_fails(
         (100..1100).try_for_each(cycle),

@@ -14,10 +14,12 @@ fn a_child_can_neither_use_nor_release_what_it_inherits_but_can_attach_afresh() 
     publish(&scene.store().writer()?, KEY, HUGE, 2);
     let parent = scene.spawn(|me| {
         let store = me.store();
-        let (writer, reader) = (store.writer()?, store.reader()?);
+        let writer = store.writer()?;
+        let reader = store.reader()?;
         writer.publish(key(1), "leased", Keep::lease(), PATIENCE)?;
         let room = writer.reserve(key(2), 0, Keep::claims(1), PATIENCE)?;
-        let (view, bell) = (reader.wait(KEY, PATIENCE)?, reader.doorbell()?);
+        let view = reader.wait(KEY, PATIENCE)?;
+        let bell = reader.doorbell()?;
         let mut held = Some((writer, reader, view, room, bell));
 
         let child = fork(|| {
@@ -46,6 +48,7 @@ fn a_child_can_neither_use_nor_release_what_it_inherits_but_can_attach_afresh() 
             2,
             "the doorbell is still there"
         );
+
         let (_writer, reader, view, room, _bell) = held.unwrap();
         assert_eq!(verify(&view), HUGE);
         room.commit()?;
@@ -61,6 +64,7 @@ fn a_killed_parent_is_found_dead_while_its_child_lives_on() -> Outcome {
     let scene = Scene::new();
     let writer = scene.store().writer()?;
     publish(&writer, KEY, SMALL, 1);
+
     let family = scene.spawn(|me| {
         let store = me.store();
         let mut view = Some(store.reader()?.wait(KEY, PATIENCE)?);
@@ -76,13 +80,16 @@ fn a_killed_parent_is_found_dead_while_its_child_lives_on() -> Outcome {
         waitpid(child, None)?;
         Ok(())
     });
+
     family.paused();
     family.kill();
     assert_eq!(scene.keys(), []);
+
     publish(&writer, key(1), SMALL, 1);
     family.proceed();
     family.paused();
     assert_eq!(scene.keys(), [key(1)]);
+
     family.proceed();
     assert_eq!(family.recv::<usize>(), SMALL);
     Ok(())

@@ -42,11 +42,13 @@ fn a_process_in_new_namespaces_can_be_stopped_and_killed() {
         Namespace::Net,
         Namespace::Time(60),
     ];
+
     let init = Scene::empty().spawn_in(&all, |me| {
         me.send(&std::process::id());
         me.pause();
         Ok(())
     });
+
     assert_eq!(init.recv::<u32>(), 1);
     init.stop();
     init.kill();

@@ -12,7 +12,9 @@ fn a_leased_entry_serves_any_number_of_readers_until_the_lease_ends() -> Outcome
     let scene = Scene::new();
     let writer = scene.store().writer()?;
     writer.publish(KEY, &content(KEY, SMALL), Keep::lease(), PATIENCE)?;
-    (0..5).for_each(|_| scene.spawn(read).join());
+    for _ in 0..5 {
+        scene.spawn(read).join();
+    }
     let last = holder(&scene);
     assert!(writer.end_lease(KEY)?);
     assert_fails(
@@ -21,6 +23,7 @@ fn a_leased_entry_serves_any_number_of_readers_until_the_lease_ends() -> Outcome
         "lease",
     );
     assert_eq!(scene.keys(), [KEY]);
+
     last.finish();
     assert_eq!(scene.keys(), []);
     Ok(())
@@ -35,6 +38,7 @@ fn a_lease_ends_with_its_writer_and_a_view_of_it_does_not() -> Outcome {
         me.pause();
         Ok(())
     });
+
     writer.paused();
     let view = scene.store().reader()?.wait(KEY, PATIENCE)?;
     writer.kill();
@@ -47,8 +51,10 @@ fn a_lease_ends_with_its_writer_and_a_view_of_it_does_not() -> Outcome {
 #[test]
 fn an_entry_whose_reader_never_comes_goes_at_its_time_to_live() -> Outcome {
     let scene = Scene::new();
-    let (writer, reader) = (scene.store().writer()?, scene.store().reader()?);
-    let (start, ttl) = (std::time::Instant::now(), Duration::from_millis(300));
+    let writer = scene.store().writer()?;
+    let reader = scene.store().reader()?;
+    let start = std::time::Instant::now();
+    let ttl = Duration::from_millis(300);
     writer.publish(KEY, &content(KEY, HUGE), Keep::claims(1).ttl(ttl), PATIENCE)?;
     eventually("the entry expires", || scene.keys().is_empty());
     // The store's clock ticks every few milliseconds.
@@ -61,7 +67,8 @@ fn an_entry_whose_reader_never_comes_goes_at_its_time_to_live() -> Outcome {
 #[test]
 fn expiry_voids_the_claims_left_but_not_a_view() -> Outcome {
     let scene = Scene::new();
-    let (store, waiter) = (scene.store(), scene.spawn(hold));
+    let store = scene.store();
+    let waiter = scene.spawn(hold);
     scene.await_waiter(&waiter);
     let keep = Keep::claims(2).ttl(ONE_SECOND);
     store
@@ -72,6 +79,7 @@ fn expiry_voids_the_claims_left_but_not_a_view() -> Outcome {
         store.stat().unwrap().counters.expired == 1
     });
     assert_eq!(scene.keys(), [KEY]);
+
     waiter.finish();
     Ok(())
 }
@@ -101,6 +109,7 @@ fn a_restarted_named_reader_is_told_that_its_claim_is_spent_and_takes_no_other()
     let first_life = scene.spawn(hold_as_named).with(&3);
     first_life.paused();
     first_life.kill();
+
     let second_life = scene.spawn(|me| {
         let again = me.store().named_reader(3)?.wait(KEY, PATIENCE);
         assert_fails(again, ErrorKind::Consumed, "spent");
@@ -111,6 +120,7 @@ fn a_restarted_named_reader_is_told_that_its_claim_is_spent_and_takes_no_other()
         );
         Ok(())
     });
+
     second_life.join();
     assert_eq!(scene.store().stat()?.entries[0].claims_left, 1);
     scene.spawn(hold_as_named).with(&7).finish();

@@ -1,11 +1,13 @@
 //! Long use, storms of signals, and deep archives.
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use plancast::{ErrorKind, Keep, Schema, Store};
+use plancast::{ErrorKind, Keep, Plan, Schema, Store};
 use rkyv::rancor::Source;
 use rkyv::ser::{Allocator, Writer};
 use rkyv::validation::ArchiveContext;
@@ -34,9 +36,14 @@ fn after_long_churn_the_largest_plan_fits_again_and_chains_are_short() -> Outcom
         .slots(SLOTS as u32)
         .max_overflow(0);
     let scene = Scene::with(options);
+
     let churn: Body = |me| {
-        let (store, first) = (me.store(), me.recv::<u64>());
-        let (writer, reader, mut views) = (store.writer()?, store.reader()?, VecDeque::new());
+        let store = me.store();
+        let first = me.recv::<u64>();
+        let writer = store.writer()?;
+        let reader = store.reader()?;
+        let mut views = VecDeque::new();
+
         for query in first..first + 10_000 {
             let noise = query.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
             publish(
@@ -52,10 +59,10 @@ fn after_long_churn_the_largest_plan_fits_again_and_chains_are_short() -> Outcom
         }
         Ok(())
     };
-    [0, 10_000]
-        .map(|first| scene.spawn(churn).with(&first))
-        .iter()
-        .for_each(Process::join);
+
+    for process in [0, 10_000].map(|first| scene.spawn(churn).with(&first)) {
+        process.join();
+    }
 
     let store = scene.store();
     let lengths = chain_lengths(&store);
@@ -65,6 +72,7 @@ fn after_long_churn_the_largest_plan_fits_again_and_chains_are_short() -> Outcom
         "each entry is one tombstone"
     );
     assert!(lengths.iter().all(|length| *length < 12), "{lengths:?}");
+
     publish(
         &store.writer()?,
         key(20_000),
@@ -79,7 +87,8 @@ fn after_long_churn_the_largest_plan_fits_again_and_chains_are_short() -> Outcom
 fn signals_throughout_a_wait_neither_shorten_nor_lengthen_it() {
     const WAIT: Duration = Duration::from_millis(500);
     fn assert_lasts<T>(kind: ErrorKind, wait: impl FnOnce() -> plancast::Result<T>) {
-        let (start, before) = (Instant::now(), signals());
+        let start = Instant::now();
+        let before = signals();
         assert_fails(wait(), kind, "");
         assert!(
             (WAIT..WAIT + ONE_SECOND).contains(&start.elapsed()),
@@ -94,7 +103,9 @@ fn signals_throughout_a_wait_neither_shorten_nor_lengthen_it() {
         count_signals();
         me.send(&());
         let store = me.store();
-        let (writer, reader, mut inbox) = (store.writer()?, store.reader()?, store.inbox(0)?);
+        let writer = store.writer()?;
+        let reader = store.reader()?;
+        let mut inbox = store.inbox(0)?;
         let reserve = |key| writer.reserve(key, HUGE, Keep::claims(1).wait_for_space(), WAIT);
         let _all_the_room = reserve(key(1))?;
         assert_lasts(ErrorKind::TimedOut, || reader.wait(KEY, WAIT));
@@ -105,6 +116,7 @@ fn signals_throughout_a_wait_neither_shorten_nor_lengthen_it() {
         assert_lasts(ErrorKind::Full, || reserve(key(2)));
         Ok(())
     });
+
     waiter.recv::<()>();
     eventually("every wait has ended", || {
         kill(Pid::from_raw(waiter.pid() as i32), Signal::SIGUSR1).unwrap();
@@ -142,6 +154,7 @@ fn an_archive_nested_200_000_deep_is_an_error_that_names_the_limit() {
         deep?.join().unwrap();
         Ok(())
     });
+
     let reader = scene.spawn(|me| {
         let reader = me.store().reader()?;
         let too_deep = reader.wait(key(0), PATIENCE)?;
@@ -153,8 +166,49 @@ fn an_archive_nested_200_000_deep_is_an_error_that_names_the_limit() {
         assert!(reader.wait(key(1), PATIENCE)?.get::<Nested>()?.0.is_some());
         Ok(())
     });
+
     writer.join();
     reader.join();
+}
+
+#[derive(rkyv::Archive, rkyv::Serialize)]
+#[rkyv(serialize_bounds(__S: Writer + Allocator, __S::Error: Source))]
+#[rkyv(bytecheck(bounds(__C: ArchiveContext, __C::Error: Source)))]
+struct Operator(#[rkyv(omit_bounds)] Vec<Operator>);
+
+impl Schema for Operator {
+    const NAME: &str = "test.Operator";
+}
+
+#[test]
+fn a_tree_that_is_too_deep_for_the_stack_is_refused_on_any_thread() {
+    fn serialize(depth: usize) -> plancast::Result<Plan> {
+        let tree = (0..depth).fold(Operator(vec![]), |child, _| Operator(vec![child]));
+        // Dropping it would recurse too.
+        Plan::new(&*ManuallyDrop::new(tree))
+    }
+
+    fn refuses_only_the_deep() {
+        assert_fails(
+            serialize(200_000),
+            ErrorKind::TooLarge,
+            "this thread's stack",
+        );
+        let plan = serialize(200).unwrap();
+        plan.view().common().unwrap().get::<Operator>().unwrap();
+    }
+
+    let scene = Scene::empty();
+    let planner = scene.spawn(|_| {
+        let (_, hard) = getrlimit(Resource::RLIMIT_STACK)?;
+        setrlimit(Resource::RLIMIT_STACK, hard.min(8 << 20), hard)?;
+        refuses_only_the_deep();
+
+        let thread = std::thread::Builder::new().stack_size(2 << 20);
+        thread.spawn(refuses_only_the_deep)?.join().unwrap();
+        Ok(())
+    });
+    planner.join();
 }
 
 #[test]
@@ -162,11 +216,10 @@ fn a_reader_cannot_write_to_any_byte_of_the_arena() {
     let scene = Scene::with(Store::options());
     let reader = scene.spawn(|me| {
         let store = me.store();
-        let (_reader, stat) = (store.reader()?, store.stat()?);
-        let (maps, path) = (
-            std::fs::read_to_string("/proc/self/maps")?,
-            store.path().display(),
-        );
+        let _reader = store.reader()?;
+        let stat = store.stat()?;
+        let maps = std::fs::read_to_string("/proc/self/maps")?;
+        let path = store.path().display();
         let hex = |number| u64::from_str_radix(number, 16).unwrap();
         let writable = maps
             .lines()

@@ -3,6 +3,7 @@
 mod actors;
 #[allow(unsafe_code)]
 mod probes;
+mod service;
 
 mod containers;
 #[cfg(crash_points)]
@@ -16,5 +17,7 @@ mod forks;
 mod harness;
 mod keeping;
 mod limits;
+mod liveness;
+mod overflow;
 mod soak;
 mod successors;

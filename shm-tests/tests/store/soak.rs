@@ -50,17 +50,16 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn random_kills_and_stops_cause_no_wrong_byte_no_hang_and_no_leak() -> Outcome {
-    let (kills, seed) = (
-        setting("PLANCAST_SOAK_KILLS", BATCH),
-        setting("PLANCAST_SOAK_SEED", 1),
-    );
+    let kills = setting("PLANCAST_SOAK_KILLS", BATCH);
+    let seed = setting("PLANCAST_SOAK_SEED", 1);
     let scene = Scene::with(
         small_store()
             .size(STORE_BYTES)
             .slots(32)
             .max_overflow(4 << 20),
     );
-    let (start, supervisor) = (Instant::now(), scene.spawn(supervise).with(&(kills, seed)));
+    let start = Instant::now();
+    let supervisor = scene.spawn(supervise).with(&(kills, seed));
     let batches = (0..kills.div_ceil(BATCH)).map(|_| supervisor.recv::<[u64; 4]>());
     let tally = batches
         .reduce(|_, latest| latest)
@@ -86,7 +85,10 @@ fn random_kills_and_stops_cause_no_wrong_byte_no_hang_and_no_leak() -> Outcome {
 
 fn supervise(me: &Child) -> Outcome {
     let (kills, seed): (u64, u64) = me.recv();
-    let (store, tally, mut dice) = (me.store(), shared_counters(), Dice(seed));
+    let store = me.store();
+    let tally = shared_counters();
+    let mut dice = Dice(seed);
+
     for done in (0..kills).step_by(BATCH as usize) {
         run_batch(&store, tally, &mut dice, BATCH.min(kills - done))?;
         store.check(PATIENCE)?;
@@ -106,13 +108,16 @@ fn supervise(me: &Child) -> Outcome {
 }
 
 fn run_batch(store: &Store, tally: &Tally, dice: &mut Dice, mut unborn: u64) -> Outcome {
-    let (mut alive, mut stopped) = (0, VecDeque::new());
+    let mut alive = 0;
+    let mut stopped = VecDeque::new();
     while unborn > 0 || alive > 0 {
         while unborn > 0 && alive < CROWD {
             let dice = Dice(dice.below(u64::MAX));
             fork(|| live(store, tally, dice));
-            (unborn, alive) = (unborn - 1, alive + 1);
+            unborn -= 1;
+            alive += 1;
         }
+
         match waitpid(None, Some(WaitPidFlag::WUNTRACED))? {
             WaitStatus::Stopped(pid, _) => {
                 tally[STOPS].fetch_add(1, Relaxed);
@@ -124,6 +129,7 @@ fn run_batch(store: &Store, tally: &Tally, dice: &mut Dice, mut unborn: u64) -> 
             }
             other => panic!("a worker ended by itself: {other:?}"),
         }
+
         // A stop lasts for several other lives, but somebody must be left running.
         let is_due = stopped.len() > alive / 2 || dice.below(8) == 0;
         if is_due && let Some(pid) = stopped.pop_front() {
@@ -149,34 +155,49 @@ fn signal_soon(signal: Signal, dice: &mut Dice) -> nix::Result<()> {
 /// One worker's life, which only its own timer ends.
 fn live(store: &Store, tally: &Tally, mut dice: Dice) -> Outcome {
     let longest = if dice.below(50) == 0 { 200 } else { 16 };
-    let (kill_at, stop_at) = (dice.below(longest), dice.below(2 * longest));
+    let kill_at = dice.below(longest);
+    let stop_at = dice.below(2 * longest);
+
     // Of every four calls, this many are a writer's.
     let writes = [0, 1, 2, 4][dice.below(4) as usize];
-    let (mut writer, mut reader, mut views) = (None, None, VecDeque::new());
+    let mut writer = None;
+    let mut reader = None;
+    let mut views = VecDeque::new();
+
     for call in 0.. {
         if call == kill_at {
             signal_soon(Signal::SIGKILL, &mut dice)?;
         } else if call == stop_at {
             signal_soon(Signal::SIGSTOP, &mut dice)?;
         }
+
         if dice.below(4) < writes {
-            writer = writer.or_else(|| tolerate(store.writer()));
-            writer
-                .iter()
-                .for_each(|writer| write(writer, tally, &mut dice));
+            if writer.is_none() {
+                writer = tolerate(store.writer());
+            }
+            if let Some(writer) = &writer {
+                write(writer, tally, &mut dice);
+            }
         } else {
-            reader = reader.or_else(|| tolerate(store.named_reader(dice.below(2) as u32)));
+            if reader.is_none() {
+                reader = tolerate(store.named_reader(dice.below(2) as u32));
+            }
             views.extend(
                 reader
                     .as_ref()
                     .and_then(|reader| read(reader, tally, &mut dice)),
             );
         }
+
         while views.len() as u64 > dice.below(4) {
             verify(&views.pop_front().unwrap());
         }
+
         match dice.below(64) {
-            0 => (writer, reader) = (None, None),
+            0 => {
+                writer = None;
+                reader = None;
+            }
             1 => drop(store.stat()?),
             2 => drop(reader.as_ref().map(Reader::doorbell).transpose()?),
             _ => {}
@@ -196,15 +217,18 @@ fn write(writer: &Writer, tally: &Tally, dice: &mut Dice) {
         1..8 => dice.below(60_000),
         _ => dice.below(4_000),
     };
+
     let keep = match dice.below(8) {
         0 => Keep::lease(),
         1 => Keep::named([0, 1]),
         _ => Keep::claims(1 + dice.below(2) as u32),
     };
+
     let keep = keep
         .ttl(Duration::from_millis(dice.below(30)))
         .wait_for_space();
     let old = recent(tally, dice);
+
     tolerate(match dice.below(24) {
         0 => writer.cancel(old, "soak", DEADLINE),
         1 => writer.revoke(old, None).map(drop),

@@ -26,7 +26,8 @@ fn owner(scene: &Scene, whole_store: bool) -> Process {
 fn the_death_of_an_owner_ends_waits_for_its_keys_until_a_successor_comes() -> Outcome {
     for whole_store in [false, true] {
         let scene = Scene::new();
-        let (owner, waiter) = (owner(&scene, whole_store), doomed_waiter(&scene, KEY));
+        let owner = owner(&scene, whole_store);
+        let waiter = doomed_waiter(&scene, KEY);
         owner.kill();
         assert_told(&waiter, ErrorKind::WriterDied, "writer died");
         let reader = scene.store().reader()?;
@@ -53,7 +54,8 @@ fn an_owner_that_detaches_has_not_died() -> Outcome {
 #[test]
 fn a_replacement_publishes_a_dead_writers_key_at_once() -> Outcome {
     let scene = Scene::new();
-    let (writer, replacement) = (slow_writer(&scene, HUGE), scene.store().writer()?);
+    let writer = slow_writer(&scene, HUGE);
+    let replacement = scene.store().writer()?;
     let publish = || replacement.publish(KEY, &content(KEY, SMALL), Keep::claims(1), PATIENCE);
     assert_fails(publish(), ErrorKind::AlreadyExists, "duplicate key");
     writer.kill();
@@ -75,8 +77,10 @@ fn an_old_writers_clean_up_cannot_touch_its_successors_entries() -> Outcome {
             assert!(!writer.end_lease(KEY)?);
             Ok(writer.end_session(Session::new(1), "exiting", PATIENCE)?)
         });
+
         old.paused();
-        let (successor, reader) = (scene.store().writer()?, scene.store().reader()?);
+        let successor = scene.store().writer()?;
+        let reader = scene.store().reader()?;
         successor.own_session(Session::new(1))?;
         successor.publish(KEY, &content(KEY, SMALL), Keep::lease(), PATIENCE)?;
         publish(&successor, key(1), SMALL, 1);
@@ -87,6 +91,7 @@ fn an_old_writers_clean_up_cannot_touch_its_successors_entries() -> Outcome {
         } else {
             old.finish()
         }
+
         assert_eq!(scene.keys(), [0, 1, 2].map(key));
         unfinished.commit()?;
         for query in 0..3 {

@@ -14,7 +14,7 @@ use crate::sys::fork::without_fork;
 ///
 /// Call [`clear`](Self::clear), try everything that you wait for (`try_view`, `try_next`), and poll
 /// if nothing was ready. Each miss arms the doorbell. It can ring for nothing. A death rings no bell
-/// until somebody notices it, so try again at least every [`Doorbell::PATIENCE`].
+/// until somebody notices it, so try again at least every [`Doorbell::POLL_TIMEOUT`].
 ///
 /// ```
 /// use rustix::event::{PollFd, PollFlags, poll};
@@ -22,17 +22,19 @@ use crate::sys::fork::without_fork;
 ///
 /// # let dir = tempfile::tempdir_in("/dev/shm")?;
 /// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
-/// # let patience = std::time::Duration::from_secs(30);
-/// # let (reader, writer, key) = (store.reader()?, store.writer()?, Key::new(7, 1, 0));
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # let reader = store.reader()?;
+/// # let writer = store.writer()?;
+/// # let key = Key::new(7, 1, 0);
 /// let doorbell = reader.doorbell()?;
-/// std::thread::spawn(move || writer.publish(key, "scan orders", Keep::claims(1), patience));
+/// std::thread::spawn(move || writer.publish(key, "scan orders", Keep::claims(1), timeout));
 /// let view = loop {
 ///     doorbell.clear();
 ///     if let Some(view) = reader.try_view(key)? {
 ///         break view;
 ///     }
 ///     // The engine's own descriptors go here too.
-///     poll(&mut [PollFd::new(&doorbell, PollFlags::IN)], Some(&Doorbell::PATIENCE.try_into()?))?;
+///     poll(&mut [PollFd::new(&doorbell, PollFlags::IN)], Some(&Doorbell::POLL_TIMEOUT.try_into()?))?;
 /// };
 /// assert_eq!(view.bytes()?, b"scan orders");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -42,7 +44,10 @@ pub struct Doorbell(Arc<Attachment>);
 
 impl Doorbell {
     /// The longest poll with which deaths are still noticed within a second.
-    pub const PATIENCE: Duration = WAIT_SLICE;
+    pub const POLL_TIMEOUT: Duration = WAIT_SLICE;
+
+    /// The older name of [`POLL_TIMEOUT`](Self::POLL_TIMEOUT).
+    pub const PATIENCE: Duration = Self::POLL_TIMEOUT;
 
     pub(crate) fn new(attachment: &Arc<Attachment>) -> Result<Self> {
         attachment.check_process()?;

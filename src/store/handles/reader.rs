@@ -26,12 +26,14 @@ type Found = (usize, EntryWord);
 ///
 /// # let dir = tempfile::tempdir_in("/dev/shm")?;
 /// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
-/// # let patience = std::time::Duration::from_secs(30);
-/// let (reader, writer, key) = (store.reader()?, store.writer()?, Key::new(7, 1, 0));
+/// # let timeout = std::time::Duration::from_secs(30);
+/// let reader = store.reader()?;
+/// let writer = store.writer()?;
+/// let key = Key::new(7, 1, 0);
 /// assert!(reader.try_view(key)?.is_none());
 ///
-/// std::thread::spawn(move || writer.publish(key, "scan orders", Keep::claims(1), patience));
-/// assert_eq!(reader.wait(key, patience)?.bytes()?, b"scan orders");
+/// std::thread::spawn(move || writer.publish(key, "scan orders", Keep::claims(1), timeout));
+/// assert_eq!(reader.wait(key, timeout)?.bytes()?, b"scan orders");
 ///
 /// // That was the only claim.
 /// assert_eq!(reader.try_view(key).unwrap_err().kind(), ErrorKind::Consumed);

@@ -269,7 +269,7 @@ impl StoreOptions {
             return Err(taken());
         }
         crash_point!("create.linked");
-        Ok(Store(Arc::new(store)))
+        Ok(Store(Arc::from(store)))
     }
 
     /// These options with their defaults filled in, for a store of `size` bytes.
@@ -293,7 +293,7 @@ impl StoreOptions {
     pub fn open(&self, name: impl AsRef<Path>) -> Result<Store> {
         let path = locate(name.as_ref())?;
         let file = file::open_trusted(&path, self.group)?;
-        Ok(Store(Arc::new(MappedStore::open(
+        Ok(Store(Arc::from(MappedStore::open(
             file,
             path,
             self.prefault,

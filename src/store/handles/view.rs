@@ -16,12 +16,14 @@ use crate::{Key, Payload, PlanView, Result, RoundView, Schema};
 /// # use plancast::{ErrorKind, Keep, Key};
 /// # let dir = tempfile::tempdir_in("/dev/shm")?;
 /// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
-/// # let patience = std::time::Duration::from_secs(30);
-/// # let (reader, writer, key) = (store.reader()?, store.writer()?, Key::new(7, 1, 0));
-/// writer.publish(key, "scan orders", Keep::claims(1), patience)?;
-/// let view = reader.wait(key, patience)?;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # let reader = store.reader()?;
+/// # let writer = store.writer()?;
+/// # let key = Key::new(7, 1, 0);
+/// writer.publish(key, "scan orders", Keep::claims(1), timeout)?;
+/// let view = reader.wait(key, timeout)?;
 ///
-/// writer.cancel(key, "the client went away", patience)?;
+/// writer.cancel(key, "the client went away", timeout)?;
 /// assert_eq!(view.check().unwrap_err().kind(), ErrorKind::Cancelled);
 /// assert_eq!(view.bytes()?, b"scan orders");
 ///

@@ -29,14 +29,15 @@ const FULL_SWEEP_INTERVAL: Duration = Duration::from_millis(10);
 ///
 /// # let dir = tempfile::tempdir_in("/dev/shm")?;
 /// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
-/// # let patience = std::time::Duration::from_secs(30);
-/// let (writer, key) = (store.writer()?, Key::new(7, 1, 0));
-/// writer.publish(key, "scan orders", Keep::claims(2), patience)?;
-/// assert_eq!(store.reader()?.wait(key, patience)?.bytes()?, b"scan orders");
+/// # let timeout = std::time::Duration::from_secs(30);
+/// let writer = store.writer()?;
+/// let key = Key::new(7, 1, 0);
+/// writer.publish(key, "scan orders", Keep::claims(2), timeout)?;
+/// assert_eq!(store.reader()?.wait(key, timeout)?.bytes()?, b"scan orders");
 ///
 /// // The second reader comes too late.
-/// writer.cancel(key, "the client went away", patience)?;
-/// assert_eq!(store.reader()?.wait(key, patience).unwrap_err().kind(), ErrorKind::Cancelled);
+/// writer.cancel(key, "the client went away", timeout)?;
+/// assert_eq!(store.reader()?.wait(key, timeout).unwrap_err().kind(), ErrorKind::Cancelled);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug)]

@@ -99,7 +99,7 @@ impl World {
         let file = file::open_trusted(path, None).unwrap();
         let mut mapped = MappedStore::open(file, path.into(), false).unwrap();
         mapped.lock.initialize();
-        let store = Store(Arc::new(mapped));
+        let store = Store(Arc::from(mapped));
         Self {
             writer: store.writer().unwrap(),
             store,

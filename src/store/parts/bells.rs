@@ -36,7 +36,7 @@ pub(crate) struct Bells {
     slots: Slots,
     file: StoreFile,
     /// Open pipes, so that ringing is one `write`.
-    cache: Mutex<[Option<(PipeId, Bell)>; CACHED_BELLS]>,
+    cache: Mutex<Vec<Option<(PipeId, Bell)>>>,
 }
 
 impl Bells {
@@ -44,7 +44,7 @@ impl Bells {
         Self {
             slots,
             file,
-            cache: Mutex::default(),
+            cache: Mutex::new((0..CACHED_BELLS).map(|_| None).collect()),
         }
     }
 

@@ -43,22 +43,29 @@ impl Trial {
         let options = small_store().size(STORE_BYTES).entries(ENTRIES).slots(16);
         let scene = Scene::with(options.max_overflow(MAX_OVERFLOW));
         let mut witness = Witness::new(&scene)?;
-        let (tour, store, trial) = (&TOURS[self.tour], scene.store(), Arc::new(()));
+        let tour = &TOURS[self.tour];
+        let store = scene.store();
+        let trial = Arc::new(());
+
         let partner = tour.partner.map(|partner| {
             // A panic here drops `trial` too, and so ends the partner.
-            let (store, trial) = (store.clone(), Arc::downgrade(&trial));
+            let store = store.clone();
+            let trial = Arc::downgrade(&trial);
             std::thread::spawn(move || partner(&store, &|| trial.strong_count() == 0).unwrap())
         });
+
         let victim = scene.spawn(|me| {
             let (tour, point, signal, passes): (usize, String, _, _) = me.recv();
             (TOURS[tour].victim)(&me.store(), &|| crash::arm(&point, signal, passes))?;
             me.send(&crash::disarm());
             Ok(())
         });
+
         victim.send(&(self.tour, &self.point, self.signal, self.passes));
         eventually("the victim halts", || {
             victim.status().is_some() || victim.state() == Some('T')
         });
+
         let is_stopped = victim.status().is_none();
         let struck = is_stopped || victim.ended() == 128 + SIGKILL;
 
@@ -71,13 +78,19 @@ impl Trial {
             victim.resume();
             victim.join();
         }
+
         if let Some(partner) = partner {
             (tour.victim)(&store, &|| ()).unwrap();
             drop(trial);
             partner.join().unwrap();
         }
+
         witness.after()?;
-        Ok((!struck).then(|| victim.recv()))
+        if struck {
+            Ok(None)
+        } else {
+            Ok(Some(victim.recv()))
+        }
     }
 
     /// Runs it in a thread of its own, whose name says which trial a failure is in.
@@ -105,10 +118,12 @@ fn plan_trials() -> Vec<Trial> {
             signal: 0,
             passes: 0,
         };
+
         let mut counts = BTreeMap::<String, u32>::new();
         for point in dry_run.run().unwrap().unwrap() {
             *counts.entry(point).or_default() += 1;
         }
+
         for (point, count) in counts {
             let spread = |step| step * (count - 1) / (PASSES_TRIED - 1);
             for passes in (0..PASSES_TRIED).map(spread).collect::<BTreeSet<_>>() {
@@ -143,11 +158,13 @@ fn a_kill_or_a_stop_at_any_crash_point_harms_nobody_else() {
             .filter(|trial| names.contains(&trial.point)),
     );
     let next = || trials.lock().unwrap().next();
+
     let work = || {
         std::iter::from_fn(next)
             .map(|trial| (trial.strikes(), trial))
             .collect()
     };
+
     let results: Vec<(Option<bool>, Trial)> = std::thread::scope(|scope| {
         let threads = [(); THREADS].map(|()| scope.spawn(work));
         threads
@@ -162,6 +179,7 @@ fn a_kill_or_a_stop_at_any_crash_point_harms_nobody_else() {
             .filter(move |(result, _)| *result == wanted)
             .map(|it| &it.1)
     };
+
     let failed: Vec<_> = with(None).map(|trial| format!("{trial:?}")).collect();
     assert!(failed.is_empty(), "these trials failed: {failed:#?}");
     for signal in [SIGKILL, SIGSTOP] {
@@ -173,6 +191,7 @@ fn a_kill_or_a_stop_at_any_crash_point_harms_nobody_else() {
             "signal {signal} never struck at {missed:?}; extend a tour"
         );
     }
+
     println!(
         "{} crash points, {} kills and stops",
         names.len(),

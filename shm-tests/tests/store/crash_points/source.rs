@@ -65,14 +65,20 @@ pub fn names() -> BTreeSet<String> {
 
 /// The lines of formatted source whose write has no crash point after it in its function.
 fn uncovered_writes(text: &str) -> Vec<usize> {
-    let (mut uncovered, mut pending, mut end) = (Vec::new(), Vec::new(), None);
+    let mut uncovered = Vec::new();
+    let mut pending = Vec::new();
+    let mut end = None;
+
     for (line, number) in text.lines().zip(1..) {
         let code = line.trim_start();
         if code.starts_with("//") {
             continue;
         } else if end.is_none() && code.split(' ').any(|word| word == "fn") {
             let is_primitive = PRIMITIVES.iter().any(|name| code.contains(name));
-            end = (!is_primitive).then(|| format!("{}}}", &line[..line.len() - code.len()]));
+            if !is_primitive {
+                let indent = &line[..line.len() - code.len()];
+                end = Some(format!("{indent}}}"));
+            }
         } else if end.as_deref() == Some(line) {
             uncovered.append(&mut pending);
             end = None;
@@ -93,6 +99,7 @@ fn a_crash_point_follows_every_write_to_shared_memory() {
     // The models and `#[cfg(test)]` modules do not ship.
     let shipped = |path: &Path| !path.parent().unwrap().ends_with("model");
     let mut uncovered = Vec::new();
+
     for (path, text) in library("store").iter().filter(|(path, _)| shipped(path)) {
         let lines = uncovered_writes(text.split("\n#[cfg(test)]").next().unwrap());
         uncovered.extend(
@@ -101,6 +108,7 @@ fn a_crash_point_follows_every_write_to_shared_memory() {
                 .map(|line| format!("{}:{line}", path.display())),
         );
     }
+
     assert!(
         uncovered.is_empty(),
         "no crash point follows these writes: {uncovered:#?}"

@@ -89,6 +89,7 @@ fn publish(store: &Store, arm: &dyn Fn()) -> Outcome {
     writer.own_session(Session::new(1))?;
     put(&writer, KEY, SMALL, Keep::claims(2));
     put(&writer, key(1), OVERFLOWS, Keep::named([0, 1]));
+
     // A digest leaves no tombstone, so the next publish puts its entry first in the queue.
     let digest = Key::from_digest([7; 32]);
     put(&writer, digest, SMALL, Keep::lease());
@@ -132,8 +133,11 @@ fn read(store: &Store, arm: &dyn Fn()) -> Outcome {
     let reader = store.named_reader(0)?;
     let _bell = reader.doorbell()?;
     tolerate(reader.try_view(key(5)));
+
     for key in (1..KEYS).map(key) {
-        tolerate(reader.wait(key, MOMENT)).inspect(|view| _ = verify(view));
+        if let Some(view) = tolerate(reader.wait(key, MOMENT)) {
+            verify(&view);
+        }
     }
     Ok(())
 }
@@ -149,7 +153,9 @@ pub fn leave_a_corpse(life: impl FnOnce() -> Outcome) {
 /// Clears up after a process that died with one of everything, the writers' lock included.
 fn recover(store: &Store, arm: &dyn Fn()) -> Outcome {
     leave_a_corpse(|| {
-        let (writer, reader, _inbox) = (store.writer()?, store.reader()?, store.inbox(0)?);
+        let writer = store.writer()?;
+        let reader = store.reader()?;
+        let _inbox = store.inbox(0)?;
         writer.own_store()?;
         put(&writer, key(1), OVERFLOWS, Keep::claims(1));
         put(&writer, key(2), SMALL, Keep::lease());
@@ -159,6 +165,7 @@ fn recover(store: &Store, arm: &dyn Fn()) -> Outcome {
         put(&writer, key(3), SMALL, Keep::claims(1));
         Ok(())
     });
+
     arm();
     store.stat()?;
     put(&store.writer()?, key(3), SMALL, Keep::claims(1));

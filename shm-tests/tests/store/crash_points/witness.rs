@@ -29,10 +29,14 @@ impl Witness {
     pub fn new(scene: &Scene) -> Result<Self, Panics> {
         let store = scene.store();
         let waiter = scene.spawn(|me| {
-            tolerate(me.store().reader()?.wait(KEY, 2 * PATIENCE)).inspect(|view| _ = verify(view));
+            if let Some(view) = tolerate(me.store().reader()?.wait(KEY, 2 * PATIENCE)) {
+                verify(&view);
+            }
             Ok(())
         });
-        let (writer, reader) = (store.writer()?, store.reader()?);
+
+        let writer = store.writer()?;
+        let reader = store.reader()?;
         let mut witness = Self {
             store,
             writer,
@@ -41,26 +45,31 @@ impl Witness {
             views: Vec::new(),
             queries: 1..,
         };
+
         // With the table full of tombstones, each publish of the victim's recycles one.
         witness.churn(PATIENCE)?;
         publish(&witness.writer, UNREAD, SMALL, 1);
+
         // This arms a doorbell, for a victim to ring.
         witness.reader.doorbell()?;
         assert!(witness.reader.try_view(KEY)?.is_none());
+
         scene.await_waiter(&witness.waiter);
         Ok(witness)
     }
 
     /// Uses every free entry, through a new slot, and keeps a view in the arena and one outside it.
-    fn churn(&mut self, patience: Duration) -> plancast::Result<()> {
+    fn churn(&mut self, timeout: Duration) -> plancast::Result<()> {
         let reader = self.store.reader()?;
         for (number, key) in (0..ENTRIES).zip(self.queries.by_ref().map(own)) {
             let len = if number == 0 { OVERFLOWS } else { SMALL };
             self.writer
-                .publish(key, &content(key, len), Keep::claims(1), patience)?;
+                .publish(key, &content(key, len), Keep::claims(1), timeout)?;
             let view = reader.try_view(key)?.expect("it has just been published");
             assert_eq!(verify(&view), len);
-            self.views.extend((number < 2).then_some(view));
+            if number < 2 {
+                self.views.push(view);
+            }
         }
         Ok(())
     }
@@ -71,26 +80,33 @@ impl Witness {
             verify(&self.reader.try_view(UNREAD)?.expect("it was published")),
             SMALL
         );
+
         for key in (1..KEYS).map(key) {
             self.views
                 .extend(tolerate(self.reader.try_view(key)).flatten());
         }
-        let patience = if is_stopped {
+
+        let timeout = if is_stopped {
             Duration::from_millis(2)
         } else {
             ONE_SECOND
         };
-        let written = self.store.check(patience).and_then(|()| {
-            self.writer.cancel(key(2), "by the witness", patience)?;
-            self.churn(patience)?;
-            self.store.check(patience)
+
+        let written = self.store.check(timeout).and_then(|()| {
+            self.writer.cancel(key(2), "by the witness", timeout)?;
+            self.churn(timeout)?;
+            self.store.check(timeout)
         });
+
         if is_stopped && written.is_err() {
             assert_fails(written, ErrorKind::TimedOut, "it may be stopped");
         } else {
             written?;
         }
-        self.views.iter().for_each(|view| _ = verify(view));
+
+        for view in &self.views {
+            verify(view);
+        }
         Ok(())
     }
 
@@ -103,6 +119,7 @@ impl Witness {
         within_a_second(|| self.waiter.join());
         self.churn(PATIENCE)?;
         let entries = self.store.stat()?.entries;
+
         for view in self.views.drain(..) {
             verify(&view);
             let held = entries
@@ -110,12 +127,14 @@ impl Witness {
                 .any(|it| it.key == view.key() && !it.holders.is_empty());
             assert!(held, "the witness has lost its hold on {}", view.key());
         }
+
         let readers = [self.store.named_reader(0)?, self.store.named_reader(1)?];
         for entry in entries.iter().filter(|entry| entry.claims_left > 0) {
-            let views = readers
-                .iter()
-                .filter_map(|reader| tolerate(reader.try_view(entry.key))?);
-            views.for_each(|view| _ = verify(&view));
+            for reader in &readers {
+                if let Some(Some(view)) = tolerate(reader.try_view(entry.key)) {
+                    verify(&view);
+                }
+            }
         }
         Ok(())
     }
