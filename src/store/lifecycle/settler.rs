@@ -145,7 +145,7 @@ impl<'a> Settler<'a> {
     }
 
     /// Makes FREE a CLOSED entry that has no memory of its own left. False if its word has changed.
-    #[inline]
+    #[inline(always)]
     fn mark_free(self, index: usize, word: EntryWord) -> bool {
         let store = self.store;
         // Read first: once the entry is FREE, the link is the next writer's.

@@ -34,8 +34,9 @@ impl Freed {
     }
 
     /// Tells the allocator, and whoever waits for space, that an entry is FREE.
+    #[inline]
     pub(crate) fn offer(&self, index: usize) {
-        // Release: pairs with the swap in `drain`, which then sees the FREE word.
+        // Release: pairs with the swap in `drain_words`, which then sees the FREE word.
         self.word_of(index).fetch_or(1 << (index % 64), Release);
         crash_point!("free.offered");
         self.signal().raise();
@@ -44,27 +45,30 @@ impl Freed {
     /// Clears the hints, and hands the index of each, unchecked, to `collect`.
     #[inline]
     pub(crate) fn drain(&self, collect: impl Fn(usize)) {
-        for (line, words) in self.hints.chunks(LINE_WORDS).enumerate() {
-            // Nearly all the hints are clear, so they are tested a cache line at a time. Knowing the
-            // length of a whole line lets the compiler unroll that.
-            let any = match <&[_; LINE_WORDS]>::try_from(words) {
-                Ok(whole_line) => union(whole_line),
-                Err(_) => union(words),
-            };
-            if any == 0 {
-                continue;
+        // Nearly all the hints are clear, so they are tested a cache line at a time.
+        let (lines, rest) = self.hints.as_chunks::<LINE_WORDS>();
+        for (number, line) in lines.iter().enumerate() {
+            if union(line) != 0 {
+                drain_words(number * LINE_WORDS, line, &collect);
             }
+        }
+        if union(rest) != 0 {
+            drain_words(lines.len() * LINE_WORDS, rest, &collect);
+        }
+    }
+}
 
-            for (word_index, word) in (line * LINE_WORDS..).zip(words) {
-                if word.load(Relaxed) == 0 {
-                    continue;
-                }
-                let hints = word.swap(0, Acquire); // Pairs with the release in `offer`.
-                crash_point!("collect.hints");
-                for index in set_bits(word_index, hints) {
-                    collect(index);
-                }
-            }
+/// Kept out of line, so that the scan of the clear hints has all the registers.
+#[inline(never)]
+fn drain_words(first_word: usize, words: &[AtomicU64], collect: &impl Fn(usize)) {
+    for (word_index, word) in (first_word..).zip(words) {
+        if word.load(Relaxed) == 0 {
+            continue;
+        }
+        let hints = word.swap(0, Acquire); // Pairs with the release in `offer`.
+        crash_point!("collect.hints");
+        for index in set_bits(word_index, hints) {
+            collect(index);
         }
     }
 }
