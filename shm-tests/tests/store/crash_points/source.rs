@@ -63,6 +63,12 @@ pub fn names() -> BTreeSet<String> {
     names
 }
 
+fn is_write(code: &str) -> bool {
+    // Without arguments, `store` is only an accessor.
+    let code = code.replace(".store()", "");
+    WRITES.iter().any(|write| code.contains(write))
+}
+
 /// The lines of formatted source whose write has no crash point after it in its function.
 fn uncovered_writes(text: &str) -> Vec<usize> {
     let mut uncovered = Vec::new();
@@ -84,7 +90,7 @@ fn uncovered_writes(text: &str) -> Vec<usize> {
             end = None;
         } else if code.contains(MARK) {
             pending.clear();
-        } else if end.is_some() && WRITES.iter().any(|write| code.contains(write)) {
+        } else if end.is_some() && is_write(code) {
             pending.push(number);
         }
     }
