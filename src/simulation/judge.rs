@@ -264,6 +264,14 @@ impl Judge {
                 continue;
             }
 
+            // A host that has not noticed a cut yet can hear of a session's end on a new connection.
+            let was_cut_off = result
+                .as_ref()
+                .is_err_and(|it| it.kind() == ErrorKind::Unreachable);
+            if was_cut_off && told == "the session ended" {
+                continue;
+            }
+
             let cause = result.as_ref().err().map(Error::to_string);
             assert!(
                 cause.as_ref().is_some_and(|it| it.starts_with(&told)),
