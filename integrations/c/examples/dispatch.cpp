@@ -49,6 +49,7 @@ void work(plancast_store store, uint32_t id) {
     plancast_bytes stage, params;
     check(plancast_inbox_open(store, id, 0, inbox.out()));
     check(plancast_inbox_next(inbox, timeout_ms, task.out()));
+
     auto assignment = sized<plancast_assignment>();
     check(plancast_task_assignment(task, &assignment));
     check(plancast_read(task, assignment.stage, &stage));
@@ -66,17 +67,19 @@ void coordinate(const std::string &address, const std::vector<uint32_t> &workers
     const std::string stage = "scan orders", params = "1995-03-15";
     const plancast_bytes scan = bytes(stage);
     check(plancast_plan_build({}, &scan, 1, nullptr, 0, plan.out()));
+
     plancast_key key{0, 7, 1, 0};
     check(plancast_coordinator_origin(coordinator, &key.origin));
-    auto with = sized<plancast_round_options>();
-    with.flags = PLANCAST_ROUND_QUEUE;
-    with.params = bytes(params);
-    check(plancast_round_new(key, &with, round.out()));
+    auto round_options = sized<plancast_round_options>();
+    round_options.flags = PLANCAST_ROUND_QUEUE;
+    round_options.params = bytes(params);
+    check(plancast_round_new(key, &round_options, round.out()));
     check(plancast_round_place(round, 0, host, workers.data(), workers.size()));
     check(plancast_dispatch(coordinator, plan, round, timeout_ms, query.out()));
 
     // Between two slices, an engine looks at its own interrupts.
     for (bool done = false; !done;) check(plancast_query_wait(query, 20, &done));
+
     auto outcome = sized<plancast_outcome>();
     for (size_t position = 0; position < workers.size(); position++) {
         check(plancast_query_outcome(query, position, &outcome));
@@ -90,6 +93,7 @@ int main(int argc, char **argv) {
     const std::string path = argc > 1 ? argv[1] : "/dev/shm/plancast.example";
     const std::string address = path + ".sock";
     const std::vector<uint32_t> workers{0, 1, 2};
+
     Handle store, server;
     auto options = sized<plancast_store_options>();
     options.flags = PLANCAST_STORE_CREATE;

@@ -52,6 +52,7 @@ int main(int argc, char **argv) {
             return 0;
         }
     }
+
     try(plancast_plan_build(text("range table"), stages, 2, NULL, 0, &plan));
     try(plancast_writer_open(store, &writer));
     try(plancast_writer_publish_plan(writer, key, plan, &keep, TIMEOUT_MS));
@@ -60,6 +61,7 @@ int main(int argc, char **argv) {
         failed |= status != 0;
     try(plancast_store_usage(store, &usage));
     printf("%zu entries are left\n", usage.entries);
+
     plancast_release_all();
     try(plancast_store_remove(name));
     return failed || usage.entries != 0;

@@ -42,7 +42,8 @@ static void carry(plancast_handle from, plancast_handle to) {
     } while (size > 0);
 }
 
-static void pump(void) {
+/* Gives the writer, and a threadless coordinator, one turn. */
+static void step_both(void) {
     REQUIRE(time(NULL) < give_up);
     if (server) {
         OK(plancast_server_step(server, 1));
@@ -75,7 +76,7 @@ static plancast_query dispatch(plancast_round round) {
 static plancast_task next_task(void) {
     plancast_task task = 0;
     while (plancast_inbox_next(inbox, 0, &task) == PLANCAST_TIMED_OUT)
-        pump();
+        step_both();
     REQUIRE(task != 0);
     return task;
 }
@@ -84,14 +85,14 @@ static plancast_status end_of(plancast_query query) {
     plancast_status status;
     bool done;
     while ((status = plancast_query_wait(query, 0, &done)) == PLANCAST_OK && !done)
-        pump();
+        step_both();
     return status;
 }
 
 static plancast_status stop_of(plancast_task task) {
     plancast_status status;
     while ((status = plancast_check(task)) == PLANCAST_OK)
-        pump();
+        step_both();
     return status;
 }
 
@@ -102,10 +103,12 @@ static void a_task_reads_every_part_and_its_outcome_comes_back(void) {
     size_t stages;
     uint32_t workers;
     link_up();
+
     plancast_round round = scan_round(1, 0);
     OK(plancast_round_task_params(round, SCAN, 0, text("files")));
     plancast_query query = dispatch(round);
     plancast_task task = next_task();
+
     OK(plancast_task_assignment(task, &assignment));
     OK(plancast_count_stages(task, &stages));
     OK(plancast_count_workers(task, SCAN, &workers));
@@ -124,9 +127,10 @@ static void a_task_reads_every_part_and_its_outcome_comes_back(void) {
     OK(plancast_query_outcome(query, 0, &outcome));
     REQUIRE(outcome.ran && outcome.worker == WORKER && is(outcome.data, "scan"));
     FAILS(plancast_query_outcome(query, 1, &outcome), PLANCAST_NOT_FOUND, "1 outcomes");
+
     plancast_release(plan);
     while (usage().entries > 0)
-        pump();
+        step_both();
 }
 
 static void traffic_shows_that_a_plan_is_sent_once(void) {
@@ -147,15 +151,17 @@ static void traffic_shows_that_a_plan_is_sent_once(void) {
 static void doorbells_ring_at_every_hop(void) {
     plancast_task task;
     link_up();
+
     OK(plancast_doorbell_clear(coordinator));
     REQUIRE(!rings(coordinator, 0) && !rings(inbox, 0));
     FAILS(plancast_inbox_next(inbox, 0, &task), PLANCAST_TIMED_OUT, "no task");
+
     dispatch(scan_round(1, 0));
     REQUIRE(rings(coordinator, 0));
     while (!rings(inbox, 0))
-        pump();
+        step_both();
     task = next_task();
-    pump();
+    step_both();
     OK(plancast_task_succeed(task, text("")));
     REQUIRE(rings(service, LONG_MS));
 }
@@ -163,6 +169,7 @@ static void doorbells_ring_at_every_hop(void) {
 static void a_failure_reaches_the_coordinator_in_the_engines_terms(void) {
     plancast_failure failure = {.struct_size = sizeof failure};
     link_up();
+
     plancast_query query = dispatch(scan_round(1, 0));
     OK(plancast_task_fail(next_task(), SIZED(plancast_failure, .code = 22012, .message = "by zero",
                                              .data = text("line 7"))));
@@ -173,6 +180,7 @@ static void a_failure_reaches_the_coordinator_in_the_engines_terms(void) {
     query = dispatch(scan_round(2, 0));
     plancast_release(next_task());
     FAILS(end_of(query), PLANCAST_FAILED, "dropped");
+
     query = dispatch(scan_round(3, 0));
     FAILS(plancast_task_succeed(next_task(), text("seventeen bytes..")), PLANCAST_TOO_LARGE, "17");
     REQUIRE(!plancast_last_failure(&failure));
@@ -207,11 +215,13 @@ static void the_end_of_a_slice_differs_from_the_querys_limit(void) {
     bool done = true;
     plancast_round round;
     link_up();
+
     OK(plancast_round_new(key(1), NULL, &round));
     OK(plancast_round_readers(round, host, SIZED(plancast_keep, .claims = 1)));
     plancast_query query = dispatch(round);
     REQUIRE(plancast_query_wait(query, 1, &done) == PLANCAST_OK && !done);
     REQUIRE(plancast_query_wait_published(query, 1, &done) == PLANCAST_OK && !done);
+
     OK(plancast_query_set_deadline(query, 1));
     REQUIRE(plancast_query_wait_published(query, LONG_MS, &done) == PLANCAST_TIMED_OUT);
     REQUIRE(plancast_query_wait(query, LONG_MS, &done) == PLANCAST_TIMED_OUT);
@@ -221,19 +231,22 @@ static void a_staged_local_stage_waits_for_its_producer(void) {
     plancast_outcome outcome = {.struct_size = sizeof outcome};
     plancast_task local;
     link_up();
+
     plancast_round round = scan_round(1, PLANCAST_ROUND_STAGED);
     OK(plancast_round_place_local(round, JOIN));
     plancast_query query = dispatch(round);
     plancast_task task = next_task();
     REQUIRE(plancast_query_next_local(query, 1, &local) == PLANCAST_OK && local == 0);
     OK(plancast_task_succeed(task, text("")));
+
     while (local == 0) {
-        pump();
+        step_both();
         OK(plancast_query_next_local(query, 0, &local));
     }
     OK(plancast_task_succeed(local, text("rows")));
     FAILS(plancast_query_next_local(query, 0, &local), PLANCAST_FINISHED, "no more");
     OK(end_of(query));
+
     OK(plancast_query_outcome(query, 1, &outcome));
     REQUIRE(outcome.stage == JOIN && is(outcome.data, "rows"));
 }
@@ -241,16 +254,20 @@ static void a_staged_local_stage_waits_for_its_producer(void) {
 static void a_lost_connection_ends_the_query_at_both_ends(void) {
     int32_t next_ms;
     link_up();
+
     plancast_query query = dispatch(scan_round(1, 0));
     plancast_task task = next_task();
+
     OK(plancast_link_reset(host, "cable cut"));
     plancast_release(peer);
     OK(plancast_service_connect(service, &peer));
     FAILS(end_of(query), PLANCAST_UNREACHABLE, "cable cut");
     REQUIRE(stop_of(task) == PLANCAST_CANCELLED);
     plancast_release(task);
+
     REQUIRE(plancast_receive(peer, text("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")) == PLANCAST_PROTOCOL);
     plancast_release(peer);
+
     OK(plancast_drain(service));
     FAILS(plancast_service_step(service, &next_ms), PLANCAST_FINISHED, "drained");
 }
@@ -277,11 +294,13 @@ static void a_coordinator_with_a_thread_dispatches_over_tls(void) {
         SIZED(plancast_tcp_options, .token_file = "token", .tls_cert_file = "cert.pem",
               .tls_key_file = "key.pem"));
     plancast_task task = next_task();
+
     OK(plancast_coordinator_end_session(coordinator, 0, 7, "logged out"));
     FAILS(stop_of(task), PLANCAST_CANCELLED, "logged out");
     FAILS(end_of(query), PLANCAST_CANCELLED, "logged out");
+
     while (plancast_coordinator_close(coordinator, 0) != PLANCAST_OK)
-        pump();
+        step_both();
 }
 
 int main(void) {

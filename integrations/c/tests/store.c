@@ -43,6 +43,7 @@ static void null_stale_and_mistaken_handles_are_errors(void) {
     plancast_view next = publish_and_view(2);
     plancast_release(view);
     plancast_release(0);
+
     FAILS(plancast_check(view), PLANCAST_INVALID_INPUT, "released");
     FAILS(plancast_check(0), PLANCAST_INVALID_INPUT, "not a handle");
     FAILS(plancast_check(UINT64_MAX), PLANCAST_INVALID_INPUT, "not a handle");
@@ -55,6 +56,7 @@ static void bad_arguments_are_refused_before_they_have_any_effect(void) {
     plancast_bytes bytes;
     const plancast_keep *once = SIZED(plancast_keep, .claims = 1);
     attach();
+
     FAILS(plancast_store_open(NULL, NULL, &store), PLANCAST_INVALID_INPUT, "`name` is NULL");
     FAILS(publish(1, NULL), PLANCAST_INVALID_INPUT, "exactly one");
     FAILS(publish(1, SIZED(plancast_keep, .flags = 64)), PLANCAST_INVALID_INPUT, "0x40");
@@ -62,6 +64,7 @@ static void bad_arguments_are_refused_before_they_have_any_effect(void) {
           PLANCAST_INVALID_INPUT, "is NULL");
     FAILS(plancast_writer_publish(writer, key(1), (plancast_bytes){"", SIZE_MAX}, once, 0),
           PLANCAST_INVALID_INPUT, "negative");
+
     OK(publish(1, once));
     FAILS(plancast_reader_wait(reader, key(1), 0, NULL), PLANCAST_INVALID_INPUT, "NULL");
     OK(plancast_reader_wait(reader, key(1), 0, &view));
@@ -78,11 +81,14 @@ static void structs_of_older_and_newer_programs_are_understood(void) {
     plancast_usage brief = {.struct_size = offsetof(plancast_usage, entries), .entries = 99};
     older.name_count = 99;
     attach();
+
     OK(publish(1, &older));
     OK(publish(2, &newer.known));
+
     newer.later = 1; /* cppcheck-suppress unreadVariable */
     FAILS(publish(3, &newer.known), PLANCAST_WRONG_VERSION, "upgrade");
     FAILS(publish(3, &(plancast_keep){.claims = 1}), PLANCAST_INVALID_INPUT, "sizeof(plancast_keep)");
+
     OK(plancast_store_usage(store, &brief));
     REQUIRE(brief.used_bytes > 0 && brief.entries == 99);
 }
@@ -96,6 +102,7 @@ static void one_call_releases_everything_after_a_longjmp(void) {
         REQUIRE(!rings(reader, 0) && usage().entries == 1);
         longjmp(recovery, 1);
     }
+
     plancast_release_all();
     OK(plancast_store_open(STORE_PATH, NULL, &store));
     REQUIRE(usage().entries == 0 && usage().attached == 0);
@@ -107,6 +114,7 @@ static void a_mark_spares_older_handles_and_a_view_outlives_its_reader(void) {
     plancast_view older = publish_and_view(1);
     uint64_t mark = plancast_mark();
     publish_and_view(2);
+
     plancast_release_since(mark);
     plancast_release(reader);
     REQUIRE(usage().entries == 1 && part_is(older, PLANCAST_PART_COMMON, "plan"));
@@ -115,11 +123,14 @@ static void a_mark_spares_older_handles_and_a_view_outlives_its_reader(void) {
 static void a_wait_resumes_and_rings_its_doorbell_without_a_thread(void) {
     plancast_view view;
     attach();
+
     REQUIRE(!rings(reader, 0));
     FAILS(plancast_reader_wait(reader, key(1), 1, &view), PLANCAST_TIMED_OUT, "7.1.0");
     FAILS(plancast_reader_wait(reader, key(1), -5, &view), PLANCAST_TIMED_OUT, "7.1.0");
+
     OK(publish(1, SIZED(plancast_keep, .claims = 1)));
     REQUIRE(rings(reader, LONG_MS));
+
     OK(plancast_doorbell_clear(reader));
     REQUIRE(!rings(reader, 0));
     OK(plancast_reader_wait(reader, key(1), PLANCAST_FOREVER, &view));
@@ -131,17 +142,21 @@ static void names_leases_and_cancels_end_entries(void) {
     plancast_reader named;
     plancast_view view;
     attach();
+
     OK(publish(1, SIZED(plancast_keep, .names = names, .name_count = 2)));
     OK(plancast_reader_open(store, 4, &named));
     OK(plancast_reader_wait(named, key(1), 0, &view));
     plancast_release(view);
     FAILS(plancast_writer_revoke(writer, key(1), 4), PLANCAST_NOT_FOUND, "claim");
     OK(plancast_writer_revoke(writer, key(1), 5));
+
     OK(publish(2, SIZED(plancast_keep, .flags = PLANCAST_KEEP_LEASE)));
     OK(plancast_writer_end_lease(writer, key(2)));
+
     OK(publish(3, SIZED(plancast_keep, .claims = 2)));
     OK(plancast_writer_end_session(writer, 0, 7, NULL, LONG_MS));
     REQUIRE(usage().entries == 0);
+
     OK(plancast_writer_cancel(writer, key(4), "caf\xe9 %s", LONG_MS));
     FAILS(plancast_reader_wait(reader, key(4), 0, &view), PLANCAST_CANCELLED, "caf\xef\xbf\xbd %s");
 }
@@ -149,6 +164,7 @@ static void names_leases_and_cancels_end_entries(void) {
 static void a_killed_owner_ends_the_wait(void) {
     plancast_view view;
     attach();
+
     pid_t child = fork();
     if (child == 0) {
         OK(plancast_store_open(STORE_PATH, NULL, &store));
@@ -156,6 +172,7 @@ static void a_killed_owner_ends_the_wait(void) {
         OK(plancast_writer_own_session(writer, 0, 7));
         raise(SIGKILL);
     }
+
     FAILS(plancast_reader_wait(reader, key(1), LONG_MS, &view), PLANCAST_WRITER_DIED, "7.1.0");
     REQUIRE(waitpid(child, NULL, 0) == child);
 }
@@ -172,8 +189,10 @@ static void *keep_the_table_busy(void *view) {
 static void a_child_gets_errors_and_no_deadlock_from_inherited_handles(void) {
     pthread_t thread;
     attach();
+
     plancast_view view = publish_and_view(1);
     REQUIRE(pthread_create(&thread, NULL, keep_the_table_busy, &view) == 0);
+
     for (int n = 0; n < 50; n++) {
         int status;
         if (fork() == 0) {
@@ -187,6 +206,7 @@ static void a_child_gets_errors_and_no_deadlock_from_inherited_handles(void) {
         }
         REQUIRE(wait(&status) > 0 && status == 0);
     }
+
     stop = true;
     pthread_join(thread, NULL);
     REQUIRE(usage().entries == 1 && part_is(view, PLANCAST_PART_COMMON, "plan"));
