@@ -84,7 +84,8 @@ impl Worker {
                 acknowledge(stage.walk().wrapping_add(common.query))
             }
             Job::Sleep(time) => {
-                task.sleep(time)?;
+                // A cancel does not cut it short, and so is no error of the worker's.
+                std::thread::sleep(time);
                 touch(task)
             }
             Job::Empty => Ok(0),

@@ -122,13 +122,18 @@ impl SmallQueries {
         std::thread::scope(|scope| {
             let neighbour = scope.spawn(neighbour);
 
-            // Those that are overdue when it ends are run too.
             let mut due = Instant::now();
-            while !neighbour.is_finished() || due < Instant::now() {
+            let mut end = None;
+            while end.is_none_or(|end| due < end) {
                 std::thread::sleep(due.saturating_duration_since(Instant::now()));
                 self.run_one()?;
                 times.push(due.elapsed());
                 due += INTERVAL;
+
+                // Those that are overdue by then are still run.
+                if end.is_none() && neighbour.is_finished() {
+                    end = Some(Instant::now());
+                }
             }
             neighbour.join().map_err(|_| anyhow!("a thread panicked"))?
         })
