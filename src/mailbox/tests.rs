@@ -466,3 +466,33 @@ fn records_that_disagree_are_refused() {
         assert_eq!(refusal.kind(), ErrorKind::Damaged);
     }
 }
+
+#[test]
+fn ten_thousand_open_local_partitions_keep_few_files_open() {
+    let mut shuffle = Shuffle::new(1);
+    for _ in 0..100 {
+        shuffle.produce(0, |producer, output| {
+            for partition in 0..100 {
+                output
+                    .write(partition, &batch(producer, partition, 8))
+                    .unwrap();
+            }
+        });
+    }
+    let partitions = shuffle.consumer(0..100, 0..100).inputs(FROM).unwrap();
+    let open: Vec<_> = partitions
+        .iter()
+        .map(|it| it.open_local().unwrap())
+        .collect();
+    assert_eq!(open.len(), 10_000);
+
+    let dir = shuffle.hosts[0].shared.dir(TICKET).canonicalize().unwrap();
+    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let targets = descriptors.filter_map(|entry| entry.path().read_link().ok());
+    assert_eq!(targets.filter(|path| path.starts_with(&dir)).count(), 64);
+
+    for (partition, mut batches) in partitions.iter().zip(open) {
+        let expected = batch(partition.producer(), partition.number(), 8);
+        assert_eq!(batches.next_batch().unwrap(), Some(&expected[..]));
+    }
+}
