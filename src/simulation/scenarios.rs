@@ -437,3 +437,22 @@ fn a_writer_that_two_sources_have_failed_is_served_directly() {
         "{durations:?}"
     );
 }
+
+#[test]
+fn a_query_whose_readers_hold_room_does_not_wait_behind_one_that_needs_it() {
+    let mut world = world(Hardware {
+        bytes: 400_000,
+        ..ROOMY
+    });
+    let mut holder = Spec::new(chain(2, Edge::Materialized, &padding(250_000, 0)));
+    holder.is_staged = true;
+    holder.task_time = ms(20);
+    holder.keyed_hosts.push(0);
+    holder.place(0, 0, &[0]);
+    holder.place(1, 0, &[0]);
+
+    world.dispatch(holder);
+    world.run_for(ms(5));
+    world.dispatch(task_for(1, &plan(250_000, 1)));
+    world.run_to_end();
+}

@@ -224,3 +224,56 @@ fn a_producer_that_succeeds_without_committing_keeps_its_consumer_from_starting(
     assert!(error.to_string().contains("without committing"), "{error}");
     assert!(inbox.try_next().unwrap().is_none());
 }
+
+#[test]
+fn a_round_that_fails_leaves_only_the_files_that_are_kept() {
+    let Engine {
+        mut bench,
+        wire,
+        mut inbox,
+        scanned,
+        ..
+    } = Engine::new();
+    let [first, second, third] = [0, 1, 2].map(StageId);
+    let host = wire.link.host();
+    let round = wire
+        .round(1)
+        .place(first, host, [0])
+        .place_on_any(second, host, [0], 3);
+    let query = wire.dispatch(
+        &chain(3, Edge::Materialized),
+        round.keep(second, third, &scanned),
+    );
+
+    bench.settle(&wire);
+    let task = inbox.next(LONG).unwrap();
+    let mut output = task.output(second).unwrap();
+    output.write(0, b"rows").unwrap();
+    output.commit().unwrap();
+    task.succeed(&[]).unwrap();
+    bench.settle(&wire);
+
+    let spool = bench
+        .dir
+        .path()
+        .join("mail")
+        .read_dir()
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap();
+    let dir = spool
+        .path()
+        .read_dir()
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap()
+        .path();
+    assert_eq!(dir.read_dir().unwrap().count(), 1);
+
+    query.cancel("enough");
+    bench.settle(&wire);
+    while bench.service.step().unwrap().is_zero() {}
+    assert_eq!(dir.read_dir().unwrap().count(), 0);
+}

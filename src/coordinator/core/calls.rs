@@ -74,6 +74,8 @@ impl Dispatcher {
             return;
         }
 
+        self.has_lasting_output = true;
+
         // A host that reads nothing is left to its times to live.
         let peers = self.shared.peers.iter();
         let hosts: Vec<_> = peers
@@ -229,6 +231,9 @@ impl Dispatcher {
             return Poll::Pending;
         }
         let query = self.queries.remove(id).expect("it has just been found");
+
+        // Without its `Stop`, a lost connection would cancel the readers of a query that succeeded.
+        self.has_lasting_output |= !query.keyed.is_empty();
         Poll::Ready(query.into_result(&mut self.shared))
     }
 

@@ -54,6 +54,8 @@ pub(crate) struct Dispatcher {
     bytes_received: u64,
     pub(super) plans_hashed: u64,
     pub(super) is_closed: bool,
+    /// Whether something has been sent that must not be lost if the process exits right away.
+    pub(super) has_lasting_output: bool,
 }
 
 impl Dispatcher {
@@ -66,6 +68,7 @@ impl Dispatcher {
             bytes_received: 0,
             plans_hashed: 0,
             is_closed: false,
+            has_lasting_output: false,
         }
     }
 
@@ -189,6 +192,11 @@ impl Dispatcher {
     /// The hosts that have had something new to send since the last call.
     pub(crate) fn take_hosts_with_output(&mut self) -> impl Iterator<Item = Host> + use<> {
         self.shared.peers.take_with_output()
+    }
+
+    /// Whether the output must be written before the call that made it returns.
+    pub(crate) fn take_must_flush(&mut self) -> bool {
+        std::mem::take(&mut self.has_lasting_output)
     }
 
     pub(crate) fn has_output(&self, host: Host) -> bool {

@@ -276,10 +276,12 @@ impl Wiring {
     }
 
     pub(super) fn release_all(&mut self, shared: &mut Shared) {
+        // The end of the query takes its directory with it, unless something in there is kept.
+        let stays = !self.mailboxes.kept.is_empty();
+
         for edge in self.edges.values_mut() {
             match edge.exchange.take() {
-                Some(exchange) if edge.is_kept => shared.release_exchange(exchange),
-                // The end of the query takes its own files with it.
+                Some(exchange) if edge.is_kept || stays => shared.release_exchange(exchange),
                 Some(exchange) => _ = shared.exchanges.remove_user(exchange),
                 None => {}
             }

@@ -222,7 +222,8 @@ impl Driver {
         let is_last = self.arriving.load(Relaxed) == 0;
         let mut links_have_output = false;
         state.unflushed_calls += 1;
-        if is_last || state.unflushed_calls >= MAX_CALLS_PER_FLUSH {
+        let must_flush = state.dispatcher.take_must_flush();
+        if is_last || must_flush || state.unflushed_calls >= MAX_CALLS_PER_FLUSH {
             links_have_output = state.flush();
         }
 

@@ -318,6 +318,7 @@ impl<M: Machine> HostCore<M> {
 
         let turn = self.batches.insert(batch);
         query.batches.insert(turn);
+        query.first_turn.get_or_insert(turn);
         turn
     }
 

@@ -81,7 +81,7 @@ impl<M: Machine> HostCore<M> {
         batch.set_state(task.index, TaskState::Queued);
 
         let takers = batch.tasks()[task.index].takers.clone();
-        self.board.add(task.turn, takers, [task.index].into());
+        self.board.put_back(task, takers);
         self.maybe_idle.push(task.turn);
     }
 

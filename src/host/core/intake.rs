@@ -8,12 +8,12 @@ use std::io::Read;
 use super::parts::ids::Peer;
 use super::parts::plans::{Place, State, Stored, Transfer};
 use super::state::HostCore;
-use crate::Result;
 use crate::error::error;
 use crate::host::machine::{Machine, Room};
 use crate::plan::Digest;
 use crate::wire::chunk::decompress;
 use crate::wire::frame::{CHUNK_BYTES, Header, Kind};
+use crate::{ErrorKind, Result};
 
 impl<M: Machine> HostCore<M> {
     /// Reads one chunk, straight into the store if it is not compressed. False if it is incomplete.
@@ -121,7 +121,10 @@ impl<M: Machine> HostCore<M> {
         // Other coordinators' queries for the same plan go on, and are asked for their own copies.
         if let Err(error) = result {
             for id in self.queries.of_peer(owner) {
-                if self.queries[id].digest == digest {
+                // Another process has taken the memory meanwhile. Those that may wait for it do.
+                let query = &self.queries[id];
+                let waits = error.kind() == ErrorKind::Full && query.common.wait_for_space;
+                if query.digest == digest && !waits {
                     self.fail(id, &error);
                 }
             }

@@ -1,9 +1,9 @@
 //! Taking room in the store for a plan or a round, by the rules in `parts::admission`.
 
 use super::parts::ids::{QueryId, Turn};
-use super::parts::plans::Place;
+use super::parts::plans::{Place, State};
 use super::state::HostCore;
-use crate::host::machine::Machine;
+use crate::host::machine::{Machine, Room};
 use crate::plan::Digest;
 use crate::store::{Cause, Request};
 use crate::{Error, ErrorKind};
@@ -60,7 +60,22 @@ impl<M: Machine> HostCore<M> {
         }
     }
 
-    /// Reserves room for a query whose place in line is `turn`.
+    /// The place in the line for room of the batch at `turn`. It is that of its query's first batch
+    /// if the query holds room that may not come back before this one has run: that of its keyed
+    /// readers, or of the first share of a group.
+    pub(super) fn place_of(&self, id: QueryId, turn: Turn) -> Turn {
+        let query = &self.queries[id];
+        let previous = query.batches.range(..turn).next_back();
+        let holds_room =
+            query.keyed.is_some() || previous.is_some_and(|it| self.batches[*it].is_published());
+
+        match query.first_turn {
+            Some(first) if holds_room => first,
+            _ => turn,
+        }
+    }
+
+    /// Reserves room for the batch at `turn`.
     ///
     /// Idle plans are evicted before anything spills out of the arena: sending one again costs less
     /// than mapping overflow in every reader of every query.
@@ -73,15 +88,20 @@ impl<M: Machine> HostCore<M> {
     ) -> Result<M::Room, Obstacle> {
         let digest = self.queries[id].digest;
         let leaves_headroom = self.queries[id].may_wait();
+        let place = self.place_of(id, turn);
         request.may_overflow = request.len > self.limits.arena_bytes;
 
         loop {
             // An eviction can add to what earlier batches need.
             if leaves_headroom {
                 request.headroom = [
-                    self.plans.headroom(turn, digest),
-                    self.admission.headroom(turn),
+                    self.plans.headroom(place, digest),
+                    self.admission.headroom(place),
                 ];
+            }
+
+            if request.may_overflow {
+                request.unbacked = self.unbacked_bytes();
             }
 
             let lack = match self.machine.reserve(&request) {
@@ -119,6 +139,17 @@ impl<M: Machine> HostCore<M> {
                 None => return Err(Obstacle::Full(lack)),
             }
         }
+    }
+
+    /// The memory that arriving plans have been promised in the overflow, and have not taken yet.
+    fn unbacked_bytes(&self) -> u64 {
+        let remaining = |digest| match &self.plans.get(digest).state {
+            State::Arriving(transfer) if transfer.room.is_overflow() => {
+                transfer.room.remaining() as u64
+            }
+            _ => 0,
+        };
+        self.plans.arriving().into_iter().map(remaining).sum()
     }
 
     fn choose_victim(&self, own: Digest, arena_helps: bool, urgency: Urgency) -> Option<Digest> {

@@ -123,9 +123,12 @@ impl<M: Machine> HostCore<M> {
     fn try_batch(&mut self, turn: Turn) {
         let id = self.batches[turn].query;
         let may_wait = self.queries[id].may_wait();
+        let place = self.place_of(id, turn);
 
-        if self.admission.is_behind(turn, may_wait) {
-            if may_wait {
+        if self.admission.is_behind(place, may_wait) {
+            if place != turn {
+                self.admission.block_ahead(turn);
+            } else if may_wait {
                 self.admission.block(turn);
             } else {
                 self.admission.hold(turn);
@@ -145,7 +148,11 @@ impl<M: Machine> HostCore<M> {
             Err(Obstacle::Fatal(error)) => return self.fail(id, &error),
         };
         self.lack = lack.to_string();
-        self.admission.block(turn);
+        if place == turn {
+            self.admission.block(turn);
+        } else {
+            self.admission.block_ahead(turn);
+        }
         self.report_delay(id, true);
     }
 
@@ -240,7 +247,12 @@ impl<M: Machine> HostCore<M> {
         let tasks: Vec<_> = batch.unpublished().collect();
         let round = encode_round(query.shared_sections(&batch.locations), &tasks)?;
 
-        let (content, padding) = room.unfilled(len)?.split_at_mut(round.len());
+        // The overflow gets its memory only now, and another process may have taken that.
+        let target = room.unfilled(len).map_err(|error| match error.kind() {
+            ErrorKind::Full => Obstacle::Full(error),
+            _ => Obstacle::Fatal(error),
+        })?;
+        let (content, padding) = target.split_at_mut(round.len());
         content.copy_from_slice(&round);
         padding.fill(0);
         room.advance(len);

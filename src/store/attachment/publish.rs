@@ -27,6 +27,8 @@ pub(crate) struct Request<'a> {
     /// For a round, the plan that it holds.
     pub(crate) plan: Option<EntryRef>,
     pub(crate) may_overflow: bool,
+    /// Memory that the caller's other reservations in the overflow have yet to take.
+    pub(crate) unbacked: u64,
     /// The lengths of up to two more entries that must still fit afterwards.
     pub(crate) headroom: [Option<u64>; 2],
 }
@@ -41,6 +43,7 @@ impl<'a> Request<'a> {
             keep,
             plan: None,
             may_overflow: true,
+            unbacked: 0,
             headroom: [None; 2],
         }
     }
@@ -79,7 +82,7 @@ impl<'a> Publisher<'a> {
         if request.headroom != [None; 2] {
             allocator.check_headroom(request.len, request.may_overflow, request.headroom)?;
         }
-        let allocation = allocator.allocate(request.len, request.may_overflow)?;
+        let allocation = allocator.allocate(request.len, request.may_overflow, request.unbacked)?;
         let index = allocation.index;
 
         // The key's old tombstone goes, and so does the one that this entry has been.

@@ -154,9 +154,15 @@ impl Allocator {
         crash_point!("collect.queued");
     }
 
-    /// Takes a free entry and `len` bytes, or neither.
+    /// Takes a free entry and `len` bytes, or neither. In the overflow, the file system must have
+    /// `unbacked` more.
     #[inline(always)]
-    pub(crate) fn allocate(&self, len: u64, may_overflow: bool) -> Result<Allocation> {
+    pub(crate) fn allocate(
+        &self,
+        len: u64,
+        may_overflow: bool,
+        unbacked: u64,
+    ) -> Result<Allocation> {
         let state = &*self.state;
         let size = self.queue.len();
         let queued = state.queue_len.load(Relaxed);
@@ -169,7 +175,7 @@ impl Allocator {
             let what = "its free queue holds an entry that is in use";
             return Err(self.file.damaged(what));
         }
-        let (extent, padding) = self.find_room(len, may_overflow)?;
+        let (extent, padding) = self.find_room(len, may_overflow, unbacked)?;
 
         state.queue_head.store(((head + 1) % size) as u32, Relaxed);
         crash_point!("allocate.advanced");
@@ -233,7 +239,7 @@ impl Allocator {
     }
 
     #[inline(always)]
-    fn find_room(&self, len: u64, may_overflow: bool) -> Result<(Extent, Padding)> {
+    fn find_room(&self, len: u64, may_overflow: bool, unbacked: u64) -> Result<(Extent, Padding)> {
         if let Some(block) = self.first_fit(len.div_ceil(BLOCK_BYTES) as usize) {
             let offset = self.geometry.arena + block as u64 * BLOCK_BYTES;
             return Ok((Extent { offset, len }, Padding::NONE));
@@ -245,7 +251,7 @@ impl Allocator {
         }
         // Finding this out later would make and free an entry, which wakes whoever waits for space:
         // this very writer, over and over.
-        file::check_room(self.file.as_file(), len)?;
+        file::check_room(self.file.as_file(), len.saturating_add(unbacked))?;
         Ok(self.tail.take(len))
     }
 

@@ -7,6 +7,9 @@
 //!    would hold the largest earlier batch that has none yet. So the earliest can always run, and
 //!    never waits for room that is held by someone who is waiting for it.
 //!
+//! A query that holds room until its next batch has run keeps the place of its first one. Those that
+//! came in between may be waiting for that very room.
+//!
 //! A batch that waits for nothing ends by itself, so it cannot cause a deadlock, and it should not
 //! be kept behind one that may wait for minutes. It is held back for a while instead, long enough
 //! for the store to empty. Each hold is twice as long as the last, until the blocked batch is in.
@@ -34,13 +37,16 @@ pub(crate) struct Admission {
     fresh: BTreeSet<Turn>,
     /// Batches that lack room, or are behind one that does. Only the first tries again.
     blocked: BTreeSet<Turn>,
+    /// Batches that lack room, and have an earlier place than their turn. Likewise.
+    ahead: BTreeSet<Turn>,
     /// Batches that wait for nothing, until the hold ends.
     held: BTreeSet<Turn>,
     hold: Option<Hold>,
     /// Held batches up to this turn have been let through.
     passed: Turn,
-    /// The first blocked batch, if it has had its try in this pass.
+    /// The first of `blocked` and of `ahead`, if they have had their tries in this pass.
     tried: Option<Turn>,
+    tried_ahead: Option<Turn>,
 }
 
 impl Admission {
@@ -61,7 +67,8 @@ impl Admission {
 
     /// Puts a batch in line, unless it is there already.
     pub(crate) fn enter(&mut self, turn: Turn) {
-        if !self.blocked.contains(&turn) && !self.held.contains(&turn) {
+        let waiting = [&self.blocked, &self.ahead, &self.held];
+        if !waiting.iter().any(|line| line.contains(&turn)) {
             self.fresh.insert(turn);
         }
     }
@@ -69,6 +76,7 @@ impl Admission {
     pub(crate) fn leave(&mut self, turn: Turn) {
         self.fresh.remove(&turn);
         self.blocked.remove(&turn);
+        self.ahead.remove(&turn);
         self.held.remove(&turn);
     }
 
@@ -78,6 +86,15 @@ impl Admission {
         self.blocked.insert(turn);
         if self.blocked.first() == Some(&turn) {
             self.tried = Some(turn);
+        }
+    }
+
+    /// Has a batch wait for room, but not behind those that came after its query.
+    pub(crate) fn block_ahead(&mut self, turn: Turn) {
+        self.leave(turn);
+        self.ahead.insert(turn);
+        if self.ahead.first() == Some(&turn) {
+            self.tried_ahead = Some(turn);
         }
     }
 
@@ -96,6 +113,7 @@ impl Admission {
     /// Gives the first blocked batch another try, and ends the hold if its time is up.
     pub(crate) fn begin_pass(&mut self, now: Instant) {
         self.tried = None;
+        self.tried_ahead = None;
         if self.blocked.is_empty() {
             self.hold = None;
             return;
@@ -122,6 +140,14 @@ impl Admission {
             return Some(fresh);
         }
 
+        if self
+            .ahead
+            .first()
+            .is_some_and(|first| self.tried_ahead != Some(*first))
+        {
+            return self.ahead.first().copied();
+        }
+
         match (self.blocked.first(), self.held.first()) {
             (Some(blocked), Some(held)) if held < blocked => Some(*held),
             (Some(blocked), _) => (self.tried != Some(*blocked)).then_some(*blocked),
@@ -131,6 +157,7 @@ impl Admission {
 
     /// Whether anyone is in line. Freed room rings no bell, so they must be tried on a timer.
     pub(crate) fn is_waiting(&self) -> bool {
-        !(self.fresh.is_empty() && self.blocked.is_empty() && self.held.is_empty())
+        let lines = [&self.fresh, &self.blocked, &self.ahead, &self.held];
+        lines.iter().any(|line| !line.is_empty())
     }
 }

@@ -59,14 +59,6 @@ impl Board {
         };
         let name = TaskRef { turn, index };
 
-        // A task that comes back from a dead worker may have given its name to a run.
-        if let Some(run) = self.runs.get_mut(&name) {
-            for index in indexes.into_iter().rev() {
-                run.indexes.push_front(index);
-            }
-            return;
-        }
-
         for &worker in takers.ids() {
             let lane = self.lanes.entry(worker).or_default();
             lane.insert(name);
@@ -75,6 +67,19 @@ impl Board {
             }
         }
         self.runs.insert(name, Run { takers, indexes });
+    }
+
+    /// Queues a task that has been taken off the board before, at its old place.
+    pub(crate) fn put_back(&mut self, task: TaskRef, takers: Takers) {
+        // If its run is still here, a new one would come after all that is left of that.
+        if let Some((name, run)) = self.runs.range_mut(..=task).next_back()
+            && name.turn == task.turn
+            && (*name == task || run.indexes.back() > Some(&task.index))
+        {
+            let position = run.indexes.partition_point(|other| *other < task.index);
+            return run.indexes.insert(position, task.index);
+        }
+        self.add(task.turn, takers, [task.index].into());
     }
 
     /// The task that `worker` must take next.
@@ -152,4 +157,35 @@ impl Board {
 fn names_in(turn: Turn) -> Range<TaskRef> {
     let first_of = |turn| TaskRef { turn, index: 0 };
     first_of(turn)..first_of(turn + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_that_is_put_back_comes_before_those_that_were_behind_it() {
+        for taken in 1..=3 {
+            let mut board = Board::default();
+            board.add(1, Takers::One(7), [0, 1, 2].into());
+            board.add(2, Takers::One(7), [0].into());
+            for _ in 0..taken {
+                board.pop_for(7);
+            }
+            board.put_back(
+                TaskRef {
+                    turn: 1,
+                    index: taken - 1,
+                },
+                Takers::One(7),
+            );
+
+            let expected = (taken - 1..3).map(|index| (1, index)).chain([(2, 0)]);
+            for (turn, index) in expected {
+                assert_eq!(board.first_for(7), Some(TaskRef { turn, index }));
+                board.pop_for(7);
+            }
+            assert!(board.is_empty());
+        }
+    }
 }

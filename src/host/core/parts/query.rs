@@ -49,6 +49,7 @@ pub(crate) struct HostQuery {
     /// This host's position among the round's addresses.
     pub(crate) host: u32,
     pub(crate) batches: BTreeSet<Turn>,
+    pub(crate) first_turn: Option<Turn>,
     /// The `Start`s that have tasks outstanding.
     pub(crate) parts: BTreeMap<u32, Part>,
     pub(crate) keyed: Option<KeyedRound>,
@@ -76,6 +77,7 @@ impl HostQuery {
             dir: None,
             host: 0,
             batches: BTreeSet::new(),
+            first_turn: None,
             parts: BTreeMap::new(),
             keyed: None,
             rounds_published: 0,
