@@ -75,11 +75,6 @@ impl Positional for Section<'_> {
 impl<E: Source> Writer<E> for Section<'_> {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> Result<(), E> {
-        // rkyv pads before everything, and mostly with nothing.
-        if bytes.is_empty() {
-            return Ok(());
-        }
-
         if !self.stack.has_room() {
             return Err(too_deep());
         }
