@@ -49,6 +49,7 @@ pub fn envelopes(plan: &Plan) -> Result<[Vec<u8>; 2]> {
         widths: &[0, 1],
         mailboxes: &[1; 30],
     };
+
     let round = encode_round(shared, &[task])?;
     Ok([plan.0.bytes.to_vec(), round.to_vec()])
 }

@@ -28,13 +28,13 @@ fn common() -> Vec<u8> {
 fn plan() -> Plan {
     let mut plan = Plan::builder();
     plan.common(&common()).unwrap();
-    let (scan, top) = (
-        plan.stage(&Scan {
+
+    let scan = plan
+        .stage(&Scan {
             table: "orders".into(),
         })
-        .unwrap(),
-        plan.stage("top").unwrap(),
-    );
+        .unwrap();
+    let top = plan.stage("top").unwrap();
     plan.edge(scan, top, Edge::PipelineBreaker);
     plan.build().unwrap()
 }
@@ -84,6 +84,7 @@ fn a_store_of_version_1_opens_whole() {
             .unwrap()
             == [5; 300_000]
     );
+
     let cause = |query| reader.try_view(Key::new(1, query, 0)).unwrap_err();
     assert!(cause(2).kind() == ErrorKind::Cancelled && cause(2).to_string().ends_with("a reason"));
     assert_eq!(
@@ -93,6 +94,7 @@ fn a_store_of_version_1_opens_whole() {
 
     drop(round);
     assert_eq!(store.stat().unwrap().used_bytes, 0);
+
     store
         .writer()
         .unwrap()
@@ -110,11 +112,14 @@ fn a_round_whose_plan_link_is_damaged_gives_no_view() {
     let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
     let mut bytes =
         lz4_flex::decompress_size_prepended(include_bytes!("golden/store-v1.lz4")).unwrap();
-    bytes[PLANS..][..64]
-        .iter_mut()
-        .filter(|link| **link != 0)
-        .for_each(|link| *link = 1);
+
+    for link in &mut bytes[PLANS..][..64] {
+        if *link != 0 {
+            *link = 1;
+        }
+    }
     std::fs::write(&file, bytes).unwrap();
+
     let error = Store::open(file.path())
         .unwrap()
         .reader()
@@ -134,16 +139,16 @@ fn a_coordinator_of_version_1_is_understood() {
         .size(1 << 20)
         .create(dir.path().join("store"))
         .unwrap();
-    let (mut inbox, mut service) = (
-        store.inbox(5).unwrap(),
-        Service::builder().build(&store).unwrap(),
-    );
+    let mut inbox = store.inbox(5).unwrap();
+    let mut service = Service::builder().build(&store).unwrap();
+
     let peer = service.connect();
     service
         .receive(peer, include_bytes!("golden/wire-v1-coordinator.bin"))
         .unwrap();
 
     assert_is_the_plan(&store.reader().unwrap().wait(KEY, LONG).unwrap());
+
     let task = inbox.next(LONG).unwrap();
     assert_is_the_plan(task.view().unwrap());
     assert_eq!(
@@ -164,6 +169,7 @@ fn a_writer_of_version_1_is_understood() {
     let query = coordinator
         .dispatch(&plan(), round, Deadline::NEVER)
         .unwrap();
+
     link.receive(include_bytes!("golden/wire-v1-writer.bin"))
         .unwrap();
 

@@ -22,8 +22,10 @@ pub fn pieces(input: &[u8]) -> Vec<Vec<u8>> {
     let Some((&options, stream)) = input.split_first() else {
         return Vec::new();
     };
+
     let mut stream = stream.to_vec();
     if options & REFRAME != 0 {
+        // From the back, because a frame ends where the next begins.
         let mut end = stream.len();
         for start in (0..stream.len()).rev() {
             if stream[start..].starts_with(b"PCF") && end - start >= 20 {
@@ -77,22 +79,26 @@ impl Host {
     pub fn answer(&mut self, peer: Peer, piece: &[u8]) -> Result<Vec<u8>> {
         self.service.receive(peer, piece)?;
         self.service.step().unwrap();
+
         for (worker, inbox) in self.inboxes.iter_mut().enumerate() {
             let Ok(Some(task)) = inbox.try_next() else {
                 continue;
             };
             let _ = (task.payload(), task.task_params(), task.inputs(StageId(0)));
+
             // The width is the coordinator's to choose, and each partition is a file.
             let width = task.view()?.round()?.worker_count(StageId(1))?;
             if width <= 4 {
-                let _ = task.output(StageId(1)).and_then(|output| output.commit());
+                let _ = commit_empty_output(&task);
             }
+
             match worker {
                 0 | 1 => task.succeed(b"rows")?,
                 2 => task.fail(Failure::new(7, "no rows").with_data(b"detail"))?,
                 _ => self.unfinished = Some(task),
             }
         }
+
         self.service.step().unwrap();
         let mut answer = Vec::new();
         while self.service.transmit(peer, &mut answer)? != 0 {}
@@ -108,6 +114,7 @@ impl Host {
             [stats.peers, stats.queries, stats.plans, stats.tasks],
             [0; 4]
         );
+
         self.store.check(NOW).unwrap();
         for entry in self.store.stat().unwrap().entries {
             // Only keyed readers' claims, and so their plans, outlive a query.
@@ -119,6 +126,10 @@ impl Host {
             );
         }
     }
+}
+
+fn commit_empty_output(task: &Task) -> Result<()> {
+    task.output(StageId(1))?.commit()
 }
 
 /// A coordinator with one query of each kind.
@@ -133,12 +144,16 @@ impl Client {
         let coordinator = Coordinator::builder().threadless().build()?;
         let link = coordinator.link("host")?;
         let host = link.host();
+
         let mut plan = Plan::builder();
         let [scan, join, top] = [plan.stage("scan")?, plan.stage("join")?, plan.stage("top")?];
         plan.edge(scan, join, Edge::Materialized);
         plan.edge(join, top, Edge::Streaming);
-        // The second is large enough to be asked for, and to be compressed.
-        let (small, large) = (plan.build()?, Plan::new(&vec![0; 257 << 10])?);
+        let small = plan.build()?;
+
+        // Large enough to be asked for, and to be compressed.
+        let large = Plan::new(&vec![0; 257 << 10])?;
+
         let round = |query| Round::new(Key::new(1, query, 0));
         let staged = round(1)
             .staged()
@@ -157,8 +172,12 @@ impl Client {
             (&small, round(4).readers(host, Keep::named([1, 2]))),
             (&large, round(5).readers(host, Keep::lease())),
         ];
-        let dispatch = |(plan, round)| coordinator.dispatch(plan, round, Deadline::NEVER);
-        let queries = rounds.into_iter().map(dispatch).collect::<Result<_>>()?;
+
+        let mut queries = Vec::new();
+        for (plan, round) in rounds {
+            queries.push(coordinator.dispatch(plan, round, Deadline::NEVER)?);
+        }
+
         Ok(Self {
             link,
             coordinator,
@@ -172,6 +191,7 @@ impl Client {
         if let Ok(Some(task)) = self.queries[0].next_local(NOW) {
             task.succeed(b"total").unwrap();
         }
+
         let mut answer = Vec::new();
         while self.link.transmit(&mut answer)? != 0 {}
         Ok(answer)
@@ -181,6 +201,7 @@ impl Client {
     pub fn assert_idle(self) {
         self.link.reset("the input has ended");
         self.answer(&[]).unwrap();
+
         for query in self.queries {
             // A failure that is a mere consequence waits half a second for its cause.
             query.cancel("enough");
@@ -193,9 +214,13 @@ impl Client {
 
 /// Real conversations, as inputs: what the coordinator sent, and what the service did.
 pub fn record() -> Result<[Vec<Vec<u8>>; 2]> {
-    let (mut host, mut client) = (Host::new()?, Client::new()?);
+    let mut host = Host::new()?;
+    let mut client = Client::new()?;
     let peer = host.service.connect();
-    let (mut sent, mut received, mut last) = (Vec::new(), Vec::new(), Vec::new());
+
+    let mut sent = Vec::new();
+    let mut received = Vec::new();
+    let mut reply = Vec::new();
     for turn in 0..10 {
         match turn {
             5 => {
@@ -211,11 +236,13 @@ pub fn record() -> Result<[Vec<Vec<u8>>; 2]> {
             9 => drop(client.coordinator.close(NOW)),
             _ => {}
         }
-        let said = client.answer(&last)?;
-        last = host.answer(peer, &said)?;
+
+        let said = client.answer(&reply)?;
+        reply = host.answer(peer, &said)?;
         sent.extend(said);
-        received.extend(&last);
+        received.extend(&reply);
     }
+
     let options = [PIECE, PIECE | REFRAME, 7 | REFRAME | TWICE];
     Ok([sent, received].map(|stream| options.map(|first| [&[first], &stream[..]].concat()).into()))
 }

@@ -26,8 +26,9 @@ use crate::{Deadline, Key, Plan, Result, Session};
 ///
 /// # #[cfg(feature = "net")] {
 /// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
-/// # let (cluster, timeout) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
-/// # (0..8).try_for_each(|id| cluster.worker(id))?;
+/// # let cluster = doc::Cluster::start()?;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # for id in 0..8 { cluster.worker(id)?; }
 /// # let socket = &cluster.socket;
 /// let coordinator = Coordinator::builder().build()?;
 /// let host = coordinator.host(socket)?; // A server's address, with workers 0 to 7 behind it.

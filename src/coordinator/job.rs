@@ -73,10 +73,13 @@ impl Drop for JobHandle {
 /// # use plancast::{Edge, Plan, Round, Selection};
 /// # #[cfg(feature = "net")] {
 /// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
-/// # let (cluster, timeout) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let cluster = doc::Cluster::start()?;
+/// # let timeout = std::time::Duration::from_secs(30);
 /// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
-/// # let (mut inbox, mut plan) = (store.inbox(0)?, Plan::builder());
-/// # let (scan, sum) = (plan.stage("scan")?, plan.stage("sum")?);
+/// # let mut inbox = store.inbox(0)?;
+/// # let mut plan = Plan::builder();
+/// # let scan = plan.stage("scan")?;
+/// # let sum = plan.stage("sum")?;
 /// # plan.edge(scan, sum, Edge::Materialized);
 /// # let plan = plan.build()?;
 /// let scanned = coordinator.job()?.outputs(1, 8)?;

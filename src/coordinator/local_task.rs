@@ -21,7 +21,8 @@ use crate::{
 /// # let timeout = std::time::Duration::from_secs(30);
 /// let coordinator = Coordinator::builder().build()?;
 /// let mut plan = Plan::builder();
-/// let (gather, plan) = (plan.stage("gather")?, plan.build()?);
+/// let gather = plan.stage("gather")?;
+/// let plan = plan.build()?;
 /// let round = Round::new(coordinator.key(7, 1, 0)).place_in_coordinator(gather);
 ///
 /// let query = coordinator.dispatch(&plan, round, timeout)?;

@@ -25,10 +25,13 @@ use crate::{Deadline, Error, ErrorKind, Key, Result};
 /// # use plancast::{ErrorKind, Plan, Round};
 /// # #[cfg(feature = "net")] {
 /// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
-/// # let (cluster, timeout) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let cluster = doc::Cluster::start()?;
+/// # let timeout = std::time::Duration::from_secs(30);
 /// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
-/// # let (mut inbox, mut plan) = (store.inbox(4)?, Plan::builder());
-/// # let (scan, plan) = (plan.stage("scan orders")?, plan.build()?);
+/// # let mut inbox = store.inbox(4)?;
+/// # let mut plan = Plan::builder();
+/// # let scan = plan.stage("scan orders")?;
+/// # let plan = plan.build()?;
 /// let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [4]);
 /// let query = coordinator.dispatch(&plan, round, timeout)?;
 /// let task = inbox.next(timeout)?; // In the worker.

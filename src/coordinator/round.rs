@@ -81,8 +81,10 @@ impl Selection {
 /// # use plancast::{Coordinator, Round, StageId};
 /// # let coordinator = Coordinator::builder().build()?;
 /// # let links = (coordinator.link("a")?, coordinator.link("b")?);
-/// # let (a, b) = (links.0.host(), links.1.host());
-/// # let (scan, join) = (StageId(0), StageId(1));
+/// # let a = links.0.host();
+/// # let b = links.1.host();
+/// # let scan = StageId(0);
+/// # let join = StageId(1);
 /// let round = Round::new(coordinator.key(7, 1, 0))
 ///     .place(scan, a, 0..8)
 ///     .place(scan, b, 0..4)

@@ -111,17 +111,22 @@ impl ServiceBuilder {
 /// # let coordinator = Coordinator::builder().threadless().build()?;
 /// # let key = coordinator.key(7, 1, 0);
 /// let mut service = Service::builder().build(&store)?;
-/// let (peer, link) = (service.connect(), coordinator.link("host 1")?);
+/// let peer = service.connect();
+/// let link = coordinator.link("host 1")?;
 /// let round = Round::new(key).readers(link.host(), Keep::claims(1));
 /// let query = coordinator.dispatch(&Plan::new("select 42")?, round, timeout)?;
+///
 /// while !query.wait_done(Duration::ZERO)? {
-///     let (mut there, mut back) = (Vec::new(), Vec::new()); // The engine's transport.
+///     // These stand for the engine's transport.
+///     let mut there = Vec::new();
+///     let mut back = Vec::new();
 ///     while link.transmit(&mut there)? != 0 {}
 ///     service.receive(peer, &there)?;
 ///     service.step()?;
 ///     while service.transmit(peer, &mut back)? != 0 {}
 ///     link.receive(&back)?;
 /// }
+///
 /// query.wait()?;
 /// assert_eq!(store.reader()?.wait(key, timeout)?.bytes()?, b"select 42");
 /// # Ok::<(), Box<dyn std::error::Error>>(())

@@ -24,19 +24,23 @@ use crate::sys::sync::unpoisoned;
 /// # use plancast::{Edge, Plan, Round};
 /// # #[cfg(feature = "net")] {
 /// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
-/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let cluster = doc::Cluster::start()?;
+/// # let timeout = std::time::Duration::from_secs(30);
 /// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
-/// # let (mut inbox, mut plan) = (store.inbox(0)?, Plan::builder());
-/// # let (scan, gather) = (plan.stage("scan orders")?, plan.stage("gather")?);
+/// # let mut inbox = store.inbox(0)?;
+/// # let mut plan = Plan::builder();
+/// # let scan = plan.stage("scan orders")?;
+/// # let gather = plan.stage("gather")?;
 /// # plan.edge(scan, gather, Edge::Materialized);
 /// # let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [0]).staged();
-/// # let query = coordinator.dispatch(&plan.build()?, round.place_in_coordinator(gather), patience)?;
-/// # let producer = inbox.next(patience)?;
+/// # let query = coordinator.dispatch(&plan.build()?, round.place_in_coordinator(gather), timeout)?;
+/// # let producer = inbox.next(timeout)?;
 /// # let mut output = producer.output(gather)?;
-/// # ["first batch, ", "second batch"].iter().try_for_each(|rows| output.write(0, rows.as_bytes()))?;
+/// # output.write(0, b"first batch, ")?;
+/// # output.write(0, b"second batch")?;
 /// # output.commit()?;
 /// # producer.succeed(b"")?;
-/// # let task = query.next_local(patience)?.unwrap();
+/// # let task = query.next_local(timeout)?.unwrap();
 /// # assert!(!task.inputs(scan)?[0].is_local());
 /// let fetcher = Fetcher::new(Credentials::new()).spawner(Pool::new(2));
 /// let mut rows = Vec::new();
@@ -112,21 +116,24 @@ impl Fetcher {
     /// ```
     /// # use plancast::{Credentials, Edge, Fetcher, Plan, Round};
     /// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
-    /// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+    /// # let cluster = doc::Cluster::start()?;
+    /// # let timeout = std::time::Duration::from_secs(30);
     /// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
-    /// # let (mut inbox, mut plan) = (store.inbox(0)?, Plan::builder());
-    /// # let (scan, join) = (plan.stage("scan nations")?, plan.stage("join")?);
+    /// # let mut inbox = store.inbox(0)?;
+    /// # let mut plan = Plan::builder();
+    /// # let scan = plan.stage("scan nations")?;
+    /// # let join = plan.stage("join")?;
     /// # plan.edge(scan, join, Edge::Materialized);
     /// # let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [0]).place(join, host, [0]);
-    /// # let query = coordinator.dispatch(&plan.build()?, round.staged(), patience)?;
+    /// # let query = coordinator.dispatch(&plan.build()?, round.staged(), timeout)?;
     /// # let fetcher = Fetcher::new(Credentials::new());
-    /// let producer = inbox.next(patience)?;
+    /// let producer = inbox.next(timeout)?;
     /// let mut output = producer.output(join)?;
     /// output.broadcast(b"25 nations")?;
     /// output.commit()?;
     /// producer.succeed(b"")?;
     ///
-    /// let consumer = inbox.next(patience)?;
+    /// let consumer = inbox.next(timeout)?;
     /// let mut batches = fetcher.read(&consumer.input(scan)?)?;
     /// while let Some(batch) = batches.next_batch()? {
     ///     assert_eq!((batch.producer, batch.bytes), (0, &b"25 nations"[..]));

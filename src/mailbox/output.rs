@@ -27,22 +27,25 @@ use crate::{Error, ErrorKind, Result};
 /// # use plancast::{Edge, Plan, Round};
 /// # #[cfg(feature = "net")] {
 /// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
-/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let cluster = doc::Cluster::start()?;
+/// # let timeout = std::time::Duration::from_secs(30);
 /// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
-/// # let (mut producer, mut consumer) = (store.inbox(0)?, store.inbox(1)?);
+/// # let mut producer = store.inbox(0)?;
+/// # let mut consumer = store.inbox(1)?;
 /// # let mut plan = Plan::builder();
-/// # let (scan, sort) = (plan.stage("scan orders")?, plan.stage("sort")?);
+/// # let scan = plan.stage("scan orders")?;
+/// # let sort = plan.stage("sort")?;
 /// plan.edge(scan, sort, Edge::Materialized);
 /// let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [0]).place(sort, host, [1]);
-/// let query = coordinator.dispatch(&plan.build()?, round.staged(), patience)?;
+/// let query = coordinator.dispatch(&plan.build()?, round.staged(), timeout)?;
 ///
-/// let task = producer.next(patience)?;
+/// let task = producer.next(timeout)?;
 /// let mut output = task.output(sort)?;
 /// output.write(0, b"some rows")?;
 /// output.commit()?;
 /// task.succeed(b"")?;
 ///
-/// let task = consumer.next(patience)?;
+/// let task = consumer.next(timeout)?;
 /// let mut batches = task.inputs(scan)?[0].open_local()?;
 /// assert_eq!(batches.next_batch()?, Some(&b"some rows"[..]));
 /// # task.succeed(b"")?;

@@ -67,18 +67,17 @@ impl EnvelopeBuilder {
 
     /// Serializes in place. An error, or an empty section, leaves the bytes as they were.
     fn append(&mut self, content: &(impl Content + ?Sized)) -> Result<[u64; 3]> {
-        let (end, offset) = (
-            self.bytes.len(),
-            self.bytes.len().next_multiple_of(ALIGNMENT),
-        );
+        let end = self.bytes.len();
+        let offset = self.bytes.len().next_multiple_of(ALIGNMENT);
         self.bytes.resize(offset, 0);
+
         match content.append_payload(Private, &mut self.bytes) {
             Ok(tag) if self.bytes.len() > offset => {
                 Ok([offset as u64, (self.bytes.len() - offset) as u64, tag.0])
             }
-            nothing => {
+            empty_or_failed => {
                 self.bytes.resize(end, 0);
-                nothing.map(|tag| [0, 0, tag.0])
+                empty_or_failed.map(|tag| [0, 0, tag.0])
             }
         }
     }
@@ -88,6 +87,8 @@ impl EnvelopeBuilder {
         for number in self.table.as_flattened() {
             self.bytes.extend_from_slice(&number.to_le_bytes());
         }
+
+        // The header comes last, because it says where the table is.
         self.bytes[..4].copy_from_slice(MAGIC);
         self.bytes[4..8].copy_from_slice(&VERSION.to_le_bytes());
         self.bytes[8..16].copy_from_slice(&(self.table.len() as u64).to_le_bytes());
@@ -108,8 +109,9 @@ impl<'a> Envelope<'a> {
         let header = bytes
             .first_chunk::<HEADER_BYTES>()
             .filter(|header| header.starts_with(MAGIC));
-        let [first, sections, table_offset] = numbers(header.ok_or_else(damaged)?);
-        let version = (first >> 32) as u32;
+        let [magic_and_version, sections, table_offset] = numbers(header.ok_or_else(damaged)?);
+
+        let version = (magic_and_version >> 32) as u32;
         if version != VERSION {
             return Err(error!(
                 WrongVersion,
@@ -117,6 +119,7 @@ impl<'a> Envelope<'a> {
                  the readers before the coordinator"
             ));
         }
+
         let (table, _) = bytes
             .get(table_offset as usize..)
             .ok_or_else(damaged)?

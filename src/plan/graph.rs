@@ -53,7 +53,8 @@ pub enum Edge {
 /// use plancast::{Edge, Plan};
 ///
 /// let mut plan = Plan::builder();
-/// let (scan, join) = (plan.stage("scan orders")?, plan.stage("hash join")?);
+/// let scan = plan.stage("scan orders")?;
+/// let join = plan.stage("hash join")?;
 /// plan.edge(scan, join, Edge::Streaming);
 /// let plan = plan.build()?;
 /// assert_eq!(plan.view().stage(join)?.bytes(), b"hash join");
@@ -152,16 +153,17 @@ impl PlanBuilder {
     /// `InvalidInput` if an edge names a stage that was not added.
     pub fn build(mut self) -> Result<Plan> {
         let stages = self.envelope.sections() - FIRST_STAGE;
-        if let Some([from, to, _]) = self
+        let dangling = self
             .edges
             .iter()
-            .find(|e| e[0].max(e[1]) as usize >= stages)
-        {
+            .find(|&&[from, to, _]| from.max(to) as usize >= stages);
+        if let Some([from, to, _]) = dangling {
             return Err(error!(
                 InvalidInput,
                 "an edge joins stages {from} and {to}, but the plan's stage count is {stages}"
             ));
         }
+
         self.envelope.set(EDGES, &encode_rows(self.edges))?;
         Ok(Plan(Arc::new(Serialized {
             bytes: self.envelope.finish(),
@@ -210,6 +212,7 @@ impl<'a> PlanView<'a> {
                 "there is no stage {id}: the plan's stage count is {stages}"
             ));
         }
+
         Envelope::open(self.0)?.section(FIRST_STAGE + id.0 as usize)
     }
 
@@ -220,11 +223,8 @@ impl<'a> PlanView<'a> {
     pub fn edges(self) -> Result<Vec<(StageId, StageId, Edge)>> {
         const KINDS: [Edge; 3] = [Edge::Streaming, Edge::PipelineBreaker, Edge::Materialized];
         let edge = |[from, to, kind]: [u32; 3]| {
-            Ok((
-                StageId(from),
-                StageId(to),
-                *KINDS.get(kind as usize).ok_or_else(damaged)?,
-            ))
+            let kind = *KINDS.get(kind as usize).ok_or_else(damaged)?;
+            Ok((StageId(from), StageId(to), kind))
         };
         Envelope::open(self.0)?.rows(EDGES)?.map(edge).collect()
     }

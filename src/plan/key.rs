@@ -76,8 +76,12 @@ impl Key {
 
     /// Origin, session, query and round.
     pub(crate) fn parts(self) -> Option<(u64, u64, u64, u32)> {
+        if self.is_digest {
+            return None;
+        }
+
         let [origin, session, query, round] = self.words;
-        (!self.is_digest).then_some((origin, session, query, round as u32))
+        Some((origin, session, query, round as u32))
     }
 
     /// The key of the entry that carries the tasks of one group of this round.
@@ -89,10 +93,10 @@ impl Key {
 
     /// Undoes `for_group`.
     pub(crate) fn of_round(self) -> Self {
-        self.parts()
-            .map_or(self, |(origin, session, query, round)| {
-                Self::new(session, query, round).with_origin(origin)
-            })
+        let Some((origin, session, query, round)) = self.parts() else {
+            return self;
+        };
+        Self::new(session, query, round).with_origin(origin)
     }
 
     /// Part of the store's format: every build must pick the same bucket.
@@ -155,6 +159,8 @@ impl fmt::Display for Key {
             write!(f, "{origin}.")?;
         }
         write!(f, "{session}.{query}.{round}")?;
+
+        // The group is stored plus 1, so 0 means none.
         match self.words[3] >> 32 {
             0 => Ok(()),
             group => write!(f, "/{}", group - 1),

@@ -27,7 +27,9 @@ use crate::{Deadline, Doorbell, Error, Result};
 /// # let dir = tempfile::tempdir_in("/dev/shm")?;
 /// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
 /// # let timeout = std::time::Duration::from_secs(30);
-/// # let (reader, writer, key) = (store.reader()?, store.writer()?, Key::new(7, 1, 0));
+/// # let reader = store.reader()?;
+/// # let writer = store.writer()?;
+/// # let key = Key::new(7, 1, 0);
 /// let watcher = Watcher::start()?;
 /// std::thread::spawn(move || writer.publish(key, "scan orders", Keep::claims(1), timeout));
 ///

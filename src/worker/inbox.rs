@@ -15,18 +15,20 @@ use crate::{Deadline, Doorbell, ErrorKind, Result, Store};
 /// # #[cfg(feature = "net")] {
 /// # use plancast::{Plan, Round};
 /// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
-/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let cluster = doc::Cluster::start()?;
+/// # let timeout = std::time::Duration::from_secs(30);
 /// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
 /// # let mut plan = Plan::builder();
-/// # let (scan, plan) = (plan.stage("scan orders")?, plan.build()?);
+/// # let scan = plan.stage("scan orders")?;
+/// # let plan = plan.build()?;
 /// let mut inbox = store.inbox(4)?;
 ///
 /// // In the coordinator:
 /// let round = Round::new(coordinator.key(7, 1, 0)).place(scan, host, [4]);
-/// let query = coordinator.dispatch(&plan, round, patience)?;
+/// let query = coordinator.dispatch(&plan, round, timeout)?;
 ///
 /// // The worker does this in a loop:
-/// let task = inbox.next(patience)?;
+/// let task = inbox.next(timeout)?;
 /// assert_eq!(task.payload()?.bytes(), b"scan orders");
 /// task.succeed(b"1500 rows")?;
 ///

@@ -39,15 +39,18 @@ impl Default for TaskSettings {
 /// # #[cfg(feature = "net")] {
 /// # use plancast::{Failure, Plan, Round};
 /// # mod doc { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc/setup.rs")); }
-/// # let (cluster, patience) = (doc::Cluster::start()?, std::time::Duration::from_secs(30));
+/// # let cluster = doc::Cluster::start()?;
+/// # let timeout = std::time::Duration::from_secs(30);
 /// # let doc::Cluster { ref store, ref coordinator, host, .. } = cluster;
-/// # let (mut inbox, mut plan) = (store.inbox(4)?, Plan::builder());
-/// # let (divide, plan) = (plan.stage("100 / $1")?, plan.build()?);
+/// # let mut inbox = store.inbox(4)?;
+/// # let mut plan = Plan::builder();
+/// # let divide = plan.stage("100 / $1")?;
+/// # let plan = plan.build()?;
 /// let round = Round::new(coordinator.key(7, 1, 0)).place(divide, host, [4]).params("0");
-/// let query = coordinator.dispatch(&plan, round, patience)?;
+/// let query = coordinator.dispatch(&plan, round, timeout)?;
 ///
 /// // In the worker:
-/// let task = inbox.next(patience)?;
+/// let task = inbox.next(timeout)?;
 /// let divisor = str::from_utf8(task.params()?.bytes())?.parse()?;
 /// match 100_u32.checked_div(divisor) {
 ///     Some(quotient) => task.succeed(&quotient.to_le_bytes())?,

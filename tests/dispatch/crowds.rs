@@ -7,12 +7,17 @@ use super::*;
 
 /// Runs every task that `inboxes` are given until all `queries` have succeeded. Returns the query
 /// numbers in the order in which their tasks ran.
-fn run_all(bench: &mut Bench, wire: &Wire, inboxes: &mut [Inbox], queries: Vec<Query>) -> Vec<u64> {
+fn run_all(
+    fixture: &mut Fixture,
+    wire: &Wire,
+    inboxes: &mut [Inbox],
+    queries: Vec<Query>,
+) -> Vec<u64> {
     let mut order = Vec::new();
     for query in queries {
         let mut idle_turns = 0;
         while !query.wait_done(Duration::ZERO).unwrap() {
-            let mut has_moved = bench.exchange(wire);
+            let mut has_moved = fixture.exchange(wire);
             for inbox in &mut *inboxes {
                 if let Some(task) = inbox.try_next().unwrap() {
                     order.push(task.key().query().unwrap());
@@ -41,9 +46,9 @@ fn one_stage(content: &[u8]) -> Plan {
 
 #[test]
 fn more_one_off_queries_than_entries_all_finish_in_order() {
-    let mut bench = Bench::new(Store::options());
-    let wire = bench.connect();
-    let inbox = bench.store.inbox(0).unwrap();
+    let mut fixture = Fixture::new(Store::options());
+    let wire = fixture.connect();
+    let inbox = fixture.store.inbox(0).unwrap();
 
     let dispatch = |number: u64| {
         let round = wire.round(number).place(FIRST, wire.link.host(), [0]);
@@ -53,17 +58,17 @@ fn more_one_off_queries_than_entries_all_finish_in_order() {
         )
     };
     let queries = (0..5000).map(dispatch).collect();
-    bench.settle(&wire);
+    fixture.settle(&wire);
 
-    let order = run_all(&mut bench, &wire, &mut [inbox], queries);
+    let order = run_all(&mut fixture, &wire, &mut [inbox], queries);
     assert!(order.into_iter().eq(0..5000));
-    bench.assert_empty(&wire);
+    fixture.assert_empty(&wire);
 }
 
 #[test]
 fn queued_rounds_take_no_entries_and_keep_nobody_else_out() {
-    let mut bench = Bench::new(Store::options().size(4 << 20).entries(16));
-    let wire = bench.connect();
+    let mut fixture = Fixture::new(Store::options().size(4 << 20).entries(16));
+    let wire = fixture.connect();
     let plan = one_stage(b"prepared");
     let dispatch = |number, worker| {
         let round = wire.round(number).place(FIRST, wire.link.host(), [worker]);
@@ -71,28 +76,28 @@ fn queued_rounds_take_no_entries_and_keep_nobody_else_out() {
     };
 
     let queued: Vec<_> = (0..600).map(|number| dispatch(number, 7)).collect();
-    let other = bench.store.inbox(0).unwrap();
-    run_all(&mut bench, &wire, &mut [other], vec![dispatch(600, 0)]);
-    assert_eq!(bench.store.stat().unwrap().entries.len(), 1);
+    let other = fixture.store.inbox(0).unwrap();
+    run_all(&mut fixture, &wire, &mut [other], vec![dispatch(600, 0)]);
+    assert_eq!(fixture.store.stat().unwrap().entries.len(), 1);
 
     // Nothing rings for a new worker, so the writer looks for one on a timer.
-    let mut late = bench.store.inbox(7).unwrap();
+    let mut late = fixture.store.inbox(7).unwrap();
     let first = loop {
-        bench.exchange(&wire);
+        fixture.exchange(&wire);
         match late.next(Duration::from_millis(1)) {
             Ok(task) => break task,
             Err(error) => assert_eq!(error.kind(), ErrorKind::TimedOut),
         }
     };
     first.succeed(&[]).unwrap();
-    assert_eq!(run_all(&mut bench, &wire, &mut [late], queued).len(), 599);
+    assert_eq!(run_all(&mut fixture, &wire, &mut [late], queued).len(), 599);
 }
 
 #[test]
 fn a_later_query_leaves_room_for_an_earlier_one_that_waits_for_its_worker() {
-    let mut bench = Bench::new(Store::options().size(4 << 20).max_overflow(0));
-    let wire = bench.connect();
-    let mut inboxes = [0, 1].map(|id| bench.store.inbox(id).unwrap());
+    let mut fixture = Fixture::new(Store::options().size(4 << 20).max_overflow(0));
+    let wire = fixture.connect();
+    let mut inboxes = [0, 1].map(|id| fixture.store.inbox(id).unwrap());
     let plan = one_stage(b"plan");
     let dispatch = |number, worker, params_len| {
         let round = wire.round(number).place(FIRST, wire.link.host(), [worker]);
@@ -103,33 +108,33 @@ fn a_later_query_leaves_room_for_an_earlier_one_that_waits_for_its_worker() {
     };
 
     let mut queries = vec![dispatch(0, 0, 0)];
-    bench.settle(&wire);
+    fixture.settle(&wire);
     let running = inboxes[0].next(LONG).unwrap();
 
     // Either fits alone, and the second could start now.
     queries.extend([dispatch(1, 0, 1_800_000), dispatch(2, 1, 1_800_000)]);
-    bench.settle(&wire);
+    fixture.settle(&wire);
     assert!(inboxes[1].try_next().unwrap().is_none());
 
     running.succeed(&[]).unwrap();
-    assert_eq!(run_all(&mut bench, &wire, &mut inboxes, queries), [1, 2]);
+    assert_eq!(run_all(&mut fixture, &wire, &mut inboxes, queries), [1, 2]);
 }
 
 #[test]
 fn a_newcomer_past_the_backlog_limit_is_refused_with_the_remedy() {
-    let mut bench = Bench::small();
-    bench.service = Service::builder()
+    let mut fixture = Fixture::small();
+    fixture.service = Service::builder()
         .backlog_limit(1 << 20)
-        .build(&bench.store)
+        .build(&fixture.store)
         .unwrap();
-    let wire = bench.connect();
+    let wire = fixture.connect();
     let dispatch = |number| {
         let round = wire.round(number).place(FIRST, wire.link.host(), [7]);
         wire.dispatch(&one_stage(b"plan"), round.params(&vec![0; 400_000]).queue())
     };
 
     let queries = [0, 1, 2].map(dispatch);
-    bench.settle(&wire);
+    fixture.settle(&wire);
     let [None, None, Some(refusal)] = queries.each_ref().map(Query::error) else {
         panic!("only the third was to be refused");
     };
@@ -138,14 +143,14 @@ fn a_newcomer_past_the_backlog_limit_is_refused_with_the_remedy() {
         refusal.to_string().contains("raise its backlog limit"),
         "{refusal}"
     );
-    assert!(bench.service.stats().backlog_bytes <= 1 << 20);
+    assert!(fixture.service.stats().backlog_bytes <= 1 << 20);
 }
 
 #[test]
 fn ten_thousand_stages_that_are_ready_at_once_run_in_a_small_store() {
-    let mut bench = Bench::new(Store::options().size(8 << 20).max_overflow(0));
-    let wire = bench.connect();
-    let mut inboxes = [0, 1, 2, 3].map(|id| bench.store.inbox(id).unwrap());
+    let mut fixture = Fixture::new(Store::options().size(8 << 20).max_overflow(0));
+    let wire = fixture.connect();
+    let mut inboxes = [0, 1, 2, 3].map(|id| fixture.store.inbox(id).unwrap());
 
     let mut plan = Plan::builder();
     let mut round = wire.round(1).staged().queue();
@@ -158,16 +163,16 @@ fn ten_thousand_stages_that_are_ready_at_once_run_in_a_small_store() {
     }
     let query = wire.dispatch(&plan.build().unwrap(), round);
     assert_eq!(
-        run_all(&mut bench, &wire, &mut inboxes, vec![query]).len(),
+        run_all(&mut fixture, &wire, &mut inboxes, vec![query]).len(),
         10_000
     );
 }
 
 #[test]
 fn a_stage_may_have_more_tasks_than_the_store_has_slots() {
-    let mut bench = Bench::new(Store::options().size(4 << 20).slots(4));
-    let wire = bench.connect();
-    let mut inboxes = [0, 1].map(|id| bench.store.inbox(id).unwrap());
+    let mut fixture = Fixture::new(Store::options().size(4 << 20).slots(4));
+    let wire = fixture.connect();
+    let mut inboxes = [0, 1].map(|id| fixture.store.inbox(id).unwrap());
 
     let round = wire
         .round(1)
@@ -175,17 +180,17 @@ fn a_stage_may_have_more_tasks_than_the_store_has_slots() {
         .place_on_any(FIRST, wire.link.host(), [0, 1], 2000);
     let query = wire.dispatch(&one_stage(b"plan"), round);
     assert_eq!(
-        run_all(&mut bench, &wire, &mut inboxes, vec![query]).len(),
+        run_all(&mut fixture, &wire, &mut inboxes, vec![query]).len(),
         2020
     );
-    bench.assert_empty(&wire);
+    fixture.assert_empty(&wire);
 }
 
 #[test]
 fn a_later_group_that_cannot_start_fails_before_the_first_runs() {
-    let mut bench = Bench::small();
-    let wire = bench.connect();
-    let mut inbox = bench.store.inbox(0).unwrap();
+    let mut fixture = Fixture::small();
+    let wire = fixture.connect();
+    let mut inbox = fixture.store.inbox(0).unwrap();
 
     let host = wire.link.host();
     let round = wire
@@ -193,7 +198,7 @@ fn a_later_group_that_cannot_start_fails_before_the_first_runs() {
         .place(FIRST, host, [0])
         .place(StageId(1), host, [0, 0]);
     let query = wire.dispatch(&chain(2, Edge::Materialized), round.staged());
-    bench.settle(&wire);
+    fixture.settle(&wire);
 
     let error = query.wait().unwrap_err();
     assert_eq!(
@@ -205,7 +210,7 @@ fn a_later_group_that_cannot_start_fails_before_the_first_runs() {
 
 #[test]
 fn a_long_cycle_gives_a_short_error() {
-    let wire = Bench::small().connect();
+    let wire = Fixture::small().connect();
     let count = 20_000;
 
     let mut plan = Plan::builder();

@@ -5,40 +5,40 @@ use plancast::{HostState, ServiceBuilder};
 use super::*;
 
 /// Ends the connection, and has the link lead to a new writer.
-fn reconnect(bench: &mut Bench, wire: &mut Wire, writer: ServiceBuilder) {
+fn reconnect(fixture: &mut Fixture, wire: &mut Wire, writer: ServiceBuilder) {
     wire.link.reset("it restarted");
-    bench.service = writer.build(&bench.store).unwrap();
-    wire.peer = bench.service.connect();
+    fixture.service = writer.build(&fixture.store).unwrap();
+    wire.peer = fixture.service.connect();
 }
 
 /// Carries the Hello and its Welcome, and returns what the link makes of that.
-fn greet(bench: &mut Bench, wire: &Wire) -> plancast::Result<()> {
+fn greet(fixture: &mut Fixture, wire: &Wire) -> plancast::Result<()> {
     let mut bytes = Vec::new();
     while wire.link.transmit(&mut bytes).unwrap() != 0 {}
-    bench.service.receive(wire.peer, &bytes).unwrap();
+    fixture.service.receive(wire.peer, &bytes).unwrap();
 
     bytes.clear();
-    while bench.service.transmit(wire.peer, &mut bytes).unwrap() != 0 {}
+    while fixture.service.transmit(wire.peer, &mut bytes).unwrap() != 0 {}
     wire.link.receive(&bytes)
 }
 
 #[test]
 fn nothing_runs_on_a_writer_with_another_name_than_the_last() {
-    let mut bench = Bench::small();
-    let mut wire = bench.connect();
+    let mut fixture = Fixture::small();
+    let mut wire = fixture.connect();
     let plan = Plan::new("plan").unwrap();
 
     for (number, name) in (0..).zip(["east", "east", "west"]) {
-        reconnect(&mut bench, &mut wire, Service::builder().name(name));
+        reconnect(&mut fixture, &mut wire, Service::builder().name(name));
         let query = wire.for_one_reader(&plan, number);
 
         if name == "east" {
-            greet(&mut bench, &wire).unwrap();
-            bench.settle(&wire);
+            greet(&mut fixture, &wire).unwrap();
+            fixture.settle(&wire);
             query.wait().unwrap();
             continue;
         }
-        greet(&mut bench, &wire).unwrap_err();
+        greet(&mut fixture, &wire).unwrap_err();
         let error = query.wait().unwrap_err();
         assert!(
             error
@@ -46,20 +46,20 @@ fn nothing_runs_on_a_writer_with_another_name_than_the_last() {
                 .contains(r#"is called "west", but "east" was expected"#),
             "{error}"
         );
-        assert_eq!(bench.service.stats().queries, 0);
+        assert_eq!(fixture.service.stats().queries, 0);
     }
 }
 
 #[test]
 fn an_expected_name_is_checked_before_the_first_query() {
-    let mut bench = Bench::small();
-    let wire = bench.connect();
+    let mut fixture = Fixture::small();
+    let wire = fixture.connect();
     wire.coordinator
         .expect_name(wire.link.host(), "east")
         .unwrap();
 
     let query = wire.for_one_reader(&Plan::new("plan").unwrap(), 1);
-    greet(&mut bench, &wire).unwrap_err();
+    greet(&mut fixture, &wire).unwrap_err();
     assert!(
         query
             .wait()
@@ -67,17 +67,17 @@ fn an_expected_name_is_checked_before_the_first_query() {
             .to_string()
             .contains("gives no name")
     );
-    assert_eq!(bench.store.stat().unwrap().counters.published, 0);
+    assert_eq!(fixture.store.stat().unwrap().counters.published, 0);
 }
 
 #[test]
 fn one_writer_under_two_names_is_noticed() {
-    let mut bench = Bench::small();
-    let wire = bench.connect();
+    let mut fixture = Fixture::small();
+    let wire = fixture.connect();
     let alias = Wire {
         coordinator: wire.coordinator.clone(),
         link: wire.coordinator.link("its alias").unwrap(),
-        peer: bench.service.connect(),
+        peer: fixture.service.connect(),
     };
 
     // The first time it shows in their Welcomes, and the second time it is known.
@@ -87,8 +87,8 @@ fn one_writer_under_two_names_is_noticed() {
             .place(FIRST, wire.link.host(), [0])
             .place(FIRST, alias.link.host(), [1]);
         let query = wire.dispatch(&chain(1, Edge::Streaming), round);
-        bench.settle(&wire);
-        bench.settle(&alias);
+        fixture.settle(&wire);
+        fixture.settle(&alias);
 
         let error = query.wait().unwrap_err();
         assert!(
@@ -102,10 +102,10 @@ fn one_writer_under_two_names_is_noticed() {
 
 #[test]
 fn a_host_tells_its_address_and_state_until_it_is_forgotten() {
-    let mut bench = Bench::small();
-    let mut wire = bench.connect();
+    let mut fixture = Fixture::small();
+    let mut wire = fixture.connect();
     reconnect(
-        &mut bench,
+        &mut fixture,
         &mut wire,
         Service::builder().name("east").advertise("east.example:7"),
     );
@@ -121,7 +121,7 @@ fn a_host_tells_its_address_and_state_until_it_is_forgotten() {
     let query = wire.dispatch(&Plan::new("plan").unwrap(), round);
     assert_eq!(info().state, HostState::Connecting);
 
-    bench.settle(&wire);
+    fixture.settle(&wire);
     assert_eq!(
         (info().state, info().error.is_none()),
         (HostState::Connected, true)
@@ -145,32 +145,38 @@ fn a_host_tells_its_address_and_state_until_it_is_forgotten() {
 #[cfg(feature = "net")]
 #[test]
 fn a_consumer_fetches_from_the_address_that_the_producers_writer_advertises() {
-    let mut bench = Bench::small();
-    let socket = bench.dir.path().join("socket").to_str().unwrap().to_owned();
+    let mut fixture = Fixture::small();
+    let socket = fixture
+        .dir
+        .path()
+        .join("socket")
+        .to_str()
+        .unwrap()
+        .to_owned();
     let writer = Service::builder()
-        .mailbox_dir(bench.dir.path().join("mail"))
+        .mailbox_dir(fixture.dir.path().join("mail"))
         .advertise(&socket);
-    bench.service = writer.build(&bench.store).unwrap();
+    fixture.service = writer.build(&fixture.store).unwrap();
 
     // The link's own name is no address, and the round is dispatched before the Welcome.
-    let wire = bench.connect();
-    let mut inbox = bench.store.inbox(0).unwrap();
+    let wire = fixture.connect();
+    let mut inbox = fixture.store.inbox(0).unwrap();
     let round = wire
         .round(1)
         .place(FIRST, wire.link.host(), [0])
         .place_in_coordinator(StageId(1));
     let query = wire.dispatch(&chain(2, Edge::Materialized), round.staged());
-    bench.settle(&wire);
+    fixture.settle(&wire);
 
     let producer = inbox.next(LONG).unwrap();
     let mut output = producer.output(StageId(1)).unwrap();
     output.write(0, b"rows").unwrap();
     output.commit().unwrap();
     producer.succeed(&[]).unwrap();
-    bench.settle(&wire);
+    fixture.settle(&wire);
 
     let server = plancast::Server::builder()
-        .bind(bench.service, &socket)
+        .bind(fixture.service, &socket)
         .unwrap();
     let handle = server.handle();
     let serving = std::thread::spawn(move || server.run());
@@ -189,6 +195,6 @@ fn a_consumer_fetches_from_the_address_that_the_producers_writer_advertises() {
 fn a_malformed_advertised_address_is_refused_at_once() {
     let refusal = Service::builder()
         .advertise("east.example")
-        .build(&Bench::small().store);
+        .build(&Fixture::small().store);
     assert!(refusal.unwrap_err().to_string().contains("it has no port"));
 }

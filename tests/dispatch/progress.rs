@@ -20,9 +20,9 @@ fn poll_once<F: Future>(future: F) -> Poll<F::Output> {
 
 #[test]
 fn tasks_are_seen_to_wait_queue_run_and_end() {
-    let mut bench = Bench::small();
-    let wire = bench.connect();
-    let mut inbox = bench.store.inbox(3).unwrap();
+    let mut fixture = Fixture::small();
+    let wire = fixture.connect();
+    let mut inbox = fixture.store.inbox(3).unwrap();
     let host = wire.link.host();
     let round = wire
         .round(1)
@@ -35,15 +35,15 @@ fn tasks_are_seen_to_wait_queue_run_and_end() {
     };
     assert_eq!(counts(), [[0, 2, 0, 0], [1, 0, 0, 0]]);
 
-    bench.settle(&wire);
+    fixture.settle(&wire);
     let task = inbox.next(LONG).unwrap();
     while counts()[0] != [0, 1, 1, 0] {
-        bench.exchange(&wire);
+        fixture.exchange(&wire);
     }
     task.output(StageId(1)).unwrap().commit().unwrap();
     task.succeed(&[]).unwrap();
     while counts()[0][3] != 1 {
-        bench.exchange(&wire);
+        fixture.exchange(&wire);
     }
 
     query.cancel("enough");
@@ -60,16 +60,16 @@ fn tasks_are_seen_to_wait_queue_run_and_end() {
 
 #[test]
 fn a_failure_names_its_task_and_leaves_the_outcomes_that_had_arrived() {
-    let mut bench = Bench::small();
-    let wire = bench.connect();
-    let [mut good, mut bad] = [5, 6].map(|id| bench.store.inbox(id).unwrap());
+    let mut fixture = Fixture::small();
+    let wire = fixture.connect();
+    let [mut good, mut bad] = [5, 6].map(|id| fixture.store.inbox(id).unwrap());
     let round = wire.round(1).place(FIRST, wire.link.host(), [5, 6]);
     let query = wire.dispatch(&chain(1, Edge::Streaming), round);
 
-    bench.settle(&wire);
+    fixture.settle(&wire);
     good.next(LONG).unwrap().succeed_with(&Rows(42)).unwrap();
     bad.next(LONG).unwrap().fail(Failure::new(1, "no")).unwrap();
-    bench.settle(&wire);
+    fixture.settle(&wire);
 
     let error = query.error().unwrap();
     assert_eq!(
@@ -94,7 +94,7 @@ fn an_error_of_the_system_is_the_source() {
 
 #[test]
 fn awaiting_a_query_leaves_its_local_stage_to_be_taken() {
-    let wire = Bench::small().connect();
+    let wire = Fixture::small().connect();
     let round = wire
         .round(1)
         .place_in_coordinator(FIRST)
@@ -127,9 +127,9 @@ fn only_a_retryable_failure_of_a_task_that_streams_to_nobody_is_tried_again() {
     ];
 
     for (stages, failure, expected_attempts) in cases {
-        let mut bench = Bench::small();
-        let wire = bench.connect();
-        let mut inbox = bench.store.inbox(0).unwrap();
+        let mut fixture = Fixture::small();
+        let wire = fixture.connect();
+        let mut inbox = fixture.store.inbox(0).unwrap();
         let mut round = wire.round(1).attempts(3);
         for stage in 0..stages {
             round = round.place(StageId(stage), wire.link.host(), [stage]);
@@ -137,12 +137,12 @@ fn only_a_retryable_failure_of_a_task_that_streams_to_nobody_is_tried_again() {
         let query = wire.dispatch(&chain(stages, Edge::Streaming), round);
 
         for attempt in 0..expected_attempts {
-            bench.settle(&wire);
+            fixture.settle(&wire);
             let task = inbox.next(LONG).unwrap();
             assert_eq!(task.attempt(), attempt);
             task.fail(failure.clone()).unwrap();
         }
-        bench.settle(&wire);
+        fixture.settle(&wire);
         assert_eq!(
             query.error().unwrap().failure().unwrap().message(),
             failure.message()

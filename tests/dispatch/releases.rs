@@ -44,16 +44,16 @@ fn contains(bytes: &[u8], text: &str) -> bool {
 
 #[test]
 fn unknown_fields_and_messages_are_passed_over_by_both_ends() {
-    let mut bench = Bench::small();
-    let wire = bench.connect();
-    let mut inbox = bench.store.inbox(0).unwrap();
+    let mut fixture = Fixture::small();
+    let wire = fixture.connect();
+    let mut inbox = fixture.store.inbox(0).unwrap();
     let round = wire
         .round(1)
         .place(FIRST, wire.link.host(), [0])
         .params("p");
     let query = wire.dispatch(&chain(1, Edge::Streaming), round);
 
-    bench
+    fixture
         .service
         .receive(wire.peer, &add_unknowns(&pending(&wire.link)))
         .unwrap();
@@ -62,8 +62,8 @@ fn unknown_fields_and_messages_are_passed_over_by_both_ends() {
     task.succeed(b"rows").unwrap();
 
     let mut answer = Vec::new();
-    bench.service.step().unwrap();
-    while bench.service.transmit(wire.peer, &mut answer).unwrap() != 0 {}
+    fixture.service.step().unwrap();
+    while fixture.service.transmit(wire.peer, &mut answer).unwrap() != 0 {}
     wire.link.receive(&add_unknowns(&answer)).unwrap();
     assert_eq!(query.wait().unwrap().tasks[0].data, b"rows");
 }
@@ -84,7 +84,7 @@ fn a_query_that_needs_more_than_its_writer_has_fails_alone_and_by_name() {
     ];
 
     for (need, words) in needs {
-        let wire = Bench::small().connect();
+        let wire = Fixture::small().connect();
         let plan = chain(1, Edge::Streaming);
         let round = |number, params| {
             wire.round(number)
@@ -118,16 +118,16 @@ fn a_query_that_needs_more_than_its_writer_has_fails_alone_and_by_name() {
 
 #[test]
 fn a_start_with_too_many_tasks_is_refused_before_they_are_decoded() {
-    let mut bench = Bench::small();
-    let peer = bench.service.connect();
-    bench
+    let mut fixture = Fixture::small();
+    let peer = fixture.service.connect();
+    fixture
         .service
         .receive(peer, &control(&[0x0a, 4, 0x08, 1, 0x10, 1]))
         .unwrap();
 
     // Field 2, of 2^21 bytes, all of them empty tasks.
     let start = [&[0x12, 0x80, 0x80, 0x80, 1][..], &[0x1a, 0].repeat(1 << 20)].concat();
-    let error = bench.service.receive(peer, &control(&start)).unwrap_err();
+    let error = fixture.service.receive(peer, &control(&start)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Protocol);
     assert!(
         error.to_string().contains("more than 131072 tasks"),
@@ -137,9 +137,9 @@ fn a_start_with_too_many_tasks_is_refused_before_they_are_decoded() {
 
 #[test]
 fn a_prepared_query_takes_one_message_each_way() {
-    let mut bench = Bench::small();
-    let wire = bench.connect();
-    let mut inbox = bench.store.inbox(0).unwrap();
+    let mut fixture = Fixture::small();
+    let wire = fixture.connect();
+    let mut inbox = fixture.store.inbox(0).unwrap();
     let plan = chain(1, Edge::Streaming);
 
     for number in 0..2 {
@@ -147,34 +147,34 @@ fn a_prepared_query_takes_one_message_each_way() {
             &plan,
             wire.round(number).place(FIRST, wire.link.host(), [0]),
         );
-        bench.settle(&wire);
+        fixture.settle(&wire);
         inbox.next(LONG).unwrap().succeed(&[]).unwrap();
-        assert!(bench.exchange(&wire));
+        assert!(fixture.exchange(&wire));
 
         query.wait().unwrap();
         assert!(!wire.link.has_output(), "it sent a Stop");
-        assert_eq!(bench.service.stats().queries, 0);
+        assert_eq!(fixture.service.stats().queries, 0);
     }
 }
 
 #[test]
 fn a_host_that_has_done_its_part_still_hears_why_the_query_failed() {
-    let mut bench = Bench::small();
-    let wire = bench.connect();
-    let mut inbox = bench.store.inbox(0).unwrap();
+    let mut fixture = Fixture::small();
+    let wire = fixture.connect();
+    let mut inbox = fixture.store.inbox(0).unwrap();
     let round = wire
         .round(1)
         .place(FIRST, wire.link.host(), [0])
         .place_in_coordinator(StageId(1));
     let query = wire.dispatch(&chain(2, Edge::Streaming), round);
 
-    bench.settle(&wire);
+    fixture.settle(&wire);
     inbox.next(LONG).unwrap().succeed(&[]).unwrap();
-    bench.settle(&wire);
+    fixture.settle(&wire);
     query.cancel("the client went away");
-    bench.settle(&wire);
+    fixture.settle(&wire);
 
-    let error = bench
+    let error = fixture
         .store
         .reader()
         .unwrap()

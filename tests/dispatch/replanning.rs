@@ -8,7 +8,7 @@ const SCAN: StageId = StageId(0);
 const SUM: StageId = StageId(1);
 
 struct Engine {
-    bench: Bench,
+    fixture: Fixture,
     wire: Wire,
     inbox: Inbox,
     plan: Plan,
@@ -18,13 +18,13 @@ struct Engine {
 impl Engine {
     /// Its scan has three producers and four partitions.
     fn new() -> Self {
-        let mut bench = Bench::small();
-        let wire = bench.connect();
+        let mut fixture = Fixture::small();
+        let wire = fixture.connect();
         Self {
-            inbox: bench.store.inbox(0).unwrap(),
+            inbox: fixture.store.inbox(0).unwrap(),
             plan: chain(2, Edge::Materialized),
             scanned: wire.coordinator.job().unwrap().outputs(3, 4).unwrap(),
-            bench,
+            fixture,
             wire,
         }
     }
@@ -39,7 +39,7 @@ impl Engine {
     fn run(&mut self, round: Round) -> plancast::Result<Vec<String>> {
         let query = self.wire.coordinator.dispatch(&self.plan, round, LONG)?;
         loop {
-            self.bench.settle(&self.wire);
+            self.fixture.settle(&self.wire);
             if query.wait_done(Duration::ZERO)? {
                 break;
             }
@@ -176,7 +176,7 @@ fn a_round_that_does_not_fit_its_kept_outputs_is_refused() {
 fn a_draining_writer_takes_the_later_rounds_of_a_job_and_stays_until_it_ends() {
     let mut engine = Engine::new();
     engine.run(engine.round(1, SCAN, 3)).unwrap();
-    engine.bench.service.drain();
+    engine.fixture.service.drain();
 
     let stranger = engine
         .wire
@@ -186,22 +186,22 @@ fn a_draining_writer_takes_the_later_rounds_of_a_job_and_stays_until_it_ends() {
     engine.run(engine.round(3, SUM, 4)).unwrap();
 
     let Engine {
-        mut bench,
+        mut fixture,
         wire,
         scanned,
         ..
     } = engine;
-    bench.settle(&wire);
-    assert!(!bench.service.is_drained());
+    fixture.settle(&wire);
+    assert!(!fixture.service.is_drained());
     drop(scanned);
-    bench.settle(&wire);
-    assert!(bench.service.is_drained());
+    fixture.settle(&wire);
+    assert!(fixture.service.is_drained());
 }
 
 #[test]
 fn a_producer_that_succeeds_without_committing_keeps_its_consumer_from_starting() {
     let Engine {
-        mut bench,
+        mut fixture,
         wire,
         mut inbox,
         plan,
@@ -216,9 +216,9 @@ fn a_producer_that_succeeds_without_committing_keeps_its_consumer_from_starting(
             .staged(),
     );
 
-    bench.settle(&wire);
+    fixture.settle(&wire);
     inbox.next(LONG).unwrap().succeed(&[]).unwrap();
-    bench.settle(&wire);
+    fixture.settle(&wire);
 
     let error = query.wait().unwrap_err();
     assert!(error.to_string().contains("without committing"), "{error}");
@@ -228,7 +228,7 @@ fn a_producer_that_succeeds_without_committing_keeps_its_consumer_from_starting(
 #[test]
 fn a_round_that_fails_leaves_only_the_files_that_are_kept() {
     let Engine {
-        mut bench,
+        mut fixture,
         wire,
         mut inbox,
         scanned,
@@ -245,15 +245,15 @@ fn a_round_that_fails_leaves_only_the_files_that_are_kept() {
         round.keep(second, third, &scanned),
     );
 
-    bench.settle(&wire);
+    fixture.settle(&wire);
     let task = inbox.next(LONG).unwrap();
     let mut output = task.output(second).unwrap();
     output.write(0, b"rows").unwrap();
     output.commit().unwrap();
     task.succeed(&[]).unwrap();
-    bench.settle(&wire);
+    fixture.settle(&wire);
 
-    let spool = bench
+    let spool = fixture
         .dir
         .path()
         .join("mail")
@@ -273,7 +273,7 @@ fn a_round_that_fails_leaves_only_the_files_that_are_kept() {
     assert_eq!(dir.read_dir().unwrap().count(), 1);
 
     query.cancel("enough");
-    bench.settle(&wire);
-    while bench.service.step().unwrap().is_zero() {}
+    fixture.settle(&wire);
+    while fixture.service.step().unwrap().is_zero() {}
     assert_eq!(dir.read_dir().unwrap().count(), 0);
 }

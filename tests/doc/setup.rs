@@ -22,11 +22,13 @@ impl Cluster {
         let store = Store::options()
             .size(1 << 20)
             .create(dir.path().join("store"))?;
+
         let socket = format!("{}/writer.sock", dir.path().display());
         let service = Service::builder()
             .mailbox_dir(dir.path().join("mailboxes"))
             .build(&store)?;
         let server = Server::builder().bind(service, &socket)?;
+
         let coordinator = Coordinator::builder().build()?;
         Ok(Self {
             host: coordinator.host(&socket)?,

@@ -32,10 +32,13 @@ fn seeds() -> Result<[Vec<u8>; 3]> {
         options: [(1, Some(true))].into(),
         inputs,
     };
+
     let mut plan = Plan::builder();
     plan.common(&node(vec![node(vec![]), node(vec![node(vec![])])]))?;
-    let (scan, join) = (plan.stage("opaque")?, plan.stage(&node(vec![]))?);
+    let scan = plan.stage("opaque")?;
+    let join = plan.stage(&node(vec![]))?;
     plan.edge(scan, join, Edge::Materialized);
+
     let [plan, round] = fuzzing::envelopes(&plan.build()?)?;
     Ok([
         plan,
@@ -47,26 +50,38 @@ fn seeds() -> Result<[Vec<u8>; 3]> {
 fn walk(node: &ArchivedNode) {
     assert!(str::from_utf8(node.name.as_bytes()).is_ok());
     black_box(node.options.get(&1.into()));
-    node.inputs.iter().for_each(walk);
+    for input in &node.inputs {
+        walk(input);
+    }
 }
 
 libfuzzer_sys::fuzz_target!(init: plancast_fuzz::seed(seeds().unwrap()), |input: &[u8]| {
     let mut bytes = AlignedVec::<64>::new();
     bytes.extend_from_slice(input);
+
     let read = |payload: Result<Payload<'_>>| {
         let Ok(payload) = payload else { return };
-        let (part, whole) = (payload.bytes().as_ptr_range(), bytes.as_ptr_range());
+        let part = payload.bytes().as_ptr_range();
+        let whole = bytes.as_ptr_range();
         assert!(whole.start <= part.start && part.end <= whole.end);
-        let _ = payload.get::<Node>().map(walk);
+        if let Ok(node) = payload.get::<Node>() {
+            walk(node);
+        }
     };
-    let (plan, round) = (fuzzing::plan(&bytes), fuzzing::round(&bytes));
-    [plan.common(), round.params(), round.context()].into_iter().for_each(read);
+
+    let plan = fuzzing::plan(&bytes);
+    let round = fuzzing::round(&bytes);
+    for payload in [plan.common(), round.params(), round.context()] {
+        read(payload);
+    }
     let _ = black_box(plan.edges());
+
     for number in [0, 1, 2, u32::MAX] {
         read(plan.stage(StageId(number)));
         read(fuzzing::task(round, number));
         let _ = black_box(round.worker_count(StageId(number)));
     }
+
     if let Some(record) = fuzzing::outcome(input) {
         assert_eq!(fuzzing::outcome(&record), Some(record));
     }

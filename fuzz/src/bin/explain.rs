@@ -17,13 +17,17 @@ const SEEDS: [&str; 3] = [
 
 libfuzzer_sys::fuzz_target!(
     init: {
-        SEEDS.iter().for_each(|seed| drop(explain::parse(seed.as_bytes()).unwrap()));
+        for seed in SEEDS {
+            drop(explain::parse(seed.as_bytes()).unwrap());
+        }
         plancast_fuzz::seed(SEEDS);
     },
     |input: &[u8]| match explain::parse(input) {
         Ok(statements) => {
             assert!(!statements.is_empty());
-            statements.iter().for_each(check);
+            for statement in &statements {
+                check(statement);
+            }
         }
         Err(error) => assert!(!error.to_string().contains(char::is_control), "{error:?}"),
     }
@@ -39,6 +43,7 @@ fn check(statement: &explain::Statement) {
             .iter()
             .all(|slice| slice.round < statement.rounds)
     );
+
     for edge in &statement.edges {
         let round = |number| statement.slices[statement.position(number).unwrap()].round;
         assert_eq!(round(edge.sender), round(edge.receiver));

@@ -19,6 +19,8 @@ libfuzzer_sys::fuzz_target!(
     },
     |input: &[u8]| {
         let (batches, whole) = batches(input);
+
+        // The file's header has 36 bytes, a batch's 12, and the trailer 28.
         let mut offset = 36;
         for batch in batches {
             assert!(input[offset + 12..].starts_with(&batch));

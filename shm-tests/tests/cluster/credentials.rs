@@ -19,18 +19,18 @@ pub fn issue(dir: &Path, name: &str) -> [Option<PathBuf>; 3] {
         .distinguished_name
         .push(rcgen::DnType::CommonName, name);
     let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+
     let save = |role: &str, certificate: String, key: String| {
         let path = dir.join(format!("{name}-{role}"));
         std::fs::write(path.with_extension("crt"), certificate).unwrap();
         std::fs::write(path.with_extension("key"), key).unwrap();
         Some(path)
     };
+
     let [writer, client] =
-        [("writer", "127.0.0.1"), ("client", "client.test")].map(|(role, at)| {
-            let (key, params) = (
-                KeyPair::generate().unwrap(),
-                CertificateParams::new([at.into()]),
-            );
+        [("writer", "127.0.0.1"), ("client", "client.test")].map(|(role, subject)| {
+            let key = KeyPair::generate().unwrap();
+            let params = CertificateParams::new([subject.into()]);
             save(
                 role,
                 params.unwrap().signed_by(&key, &authority).unwrap().pem(),
@@ -65,31 +65,30 @@ pub fn mutual_tls(dir: &Path) -> Setup {
     }
 }
 
-fn knock(site: &Site, secrets: Secrets) -> plancast::Result<plancast::Outcomes> {
-    probe(
-        &coordinator(&Setup {
-            coordinator: secrets,
-            ..Setup::default()
-        }),
-        &site.address,
-    )
+fn probe_with(site: &Site, secrets: Secrets) -> plancast::Result<plancast::Outcomes> {
+    let setup = Setup {
+        coordinator: secrets,
+        ..Setup::default()
+    };
+    probe(&coordinator(&setup), &site.address)
 }
 
 #[test]
 fn a_wrong_token_is_refused_before_anything_is_read() -> Outcome {
     let cluster = Cluster::new(&[1]);
     assert_fails(
-        knock(&cluster[0], Secrets::token("a guess")),
+        probe_with(&cluster[0], Secrets::token("a guess")),
         ErrorKind::Denied,
         "same token",
     );
     assert_fails(
-        knock(&cluster[0], Secrets::default()),
+        probe_with(&cluster[0], Secrets::default()),
         ErrorKind::InvalidInput,
         "needs a token",
     );
     assert_eq!(cluster[0].vitals().bytes_received, 0);
-    knock(&cluster[0], cluster.setup.coordinator.clone())?;
+
+    probe_with(&cluster[0], cluster.setup.coordinator.clone())?;
     Ok(())
 }
 
@@ -97,6 +96,7 @@ fn a_wrong_token_is_refused_before_anything_is_read() -> Outcome {
 fn plans_outcomes_and_mailboxes_cross_tls_with_client_certificates() -> Outcome {
     let files = Scene::empty();
     let cluster = Cluster::with(mutual_tls(files.dir()), &[1, 1]);
+
     let large = cluster.start(
         &padded(&[Return(MIB)], &noise(3 * MIB)),
         cluster.everywhere(),
@@ -108,6 +108,7 @@ fn plans_outcomes_and_mailboxes_cross_tls_with_client_certificates() -> Outcome 
             .iter()
             .all(|task| task.data == noise(MIB))
     );
+
     let shuffle = chain(&[&[Produce(1, 64)], &[Consume(0)]]);
     assert_eq!(cluster.run(&shuffle, cluster.relay(&[0, 1])), ["", "64"]);
     Ok(())
@@ -118,6 +119,7 @@ fn tls_refuses_whoever_is_not_certified_in_either_direction() -> Outcome {
     let files = Scene::empty();
     let cluster = Cluster::with(mutual_tls(files.dir()), &[1]);
     let [other_authority, _, other_client] = issue(files.dir(), "theirs");
+
     let good = || cluster.setup.coordinator.clone();
     let refusals = [
         (
@@ -150,11 +152,13 @@ fn tls_refuses_whoever_is_not_certified_in_either_direction() -> Outcome {
             "only one side uses TLS",
         ),
     ];
+
     for (secrets, kind, words) in refusals {
-        assert_fails(knock(&cluster[0], secrets), kind, words);
+        assert_fails(probe_with(&cluster[0], secrets), kind, words);
     }
     assert_eq!(cluster[0].vitals().bytes_received, 0);
-    knock(&cluster[0], good())?;
+
+    probe_with(&cluster[0], good())?;
     Ok(())
 }
 
@@ -163,9 +167,13 @@ fn a_token_works_inside_tls_and_a_writer_without_tls_is_named_as_such() -> Outco
     let files = Scene::empty();
     let [trust, identity, _] = issue(files.dir(), "ours");
     let mut setup = Setup::default();
-    (setup.writers.identity, setup.coordinator.trust) = (identity, trust);
-    let (secured, plain) = (Cluster::with(setup, &[1]), Cluster::new(&[0]));
+    setup.writers.identity = identity;
+    setup.coordinator.trust = trust;
+    let secured = Cluster::with(setup, &[1]);
+    let plain = Cluster::new(&[0]);
+
     probe(&secured.coordinator, &secured[0].address)?;
+
     let mismatched = probe(&secured.coordinator, &plain[0].address);
     assert_fails(mismatched, ErrorKind::Unreachable, "TLS handshake");
     Ok(())
@@ -185,6 +193,7 @@ fn a_writer_does_not_listen_on_tcp_without_credentials_or_in_the_open_without_tl
         ErrorKind::InvalidInput,
         "needs a token",
     );
+
     let token = Credentials::new().token(b"a token")?;
     assert_fails(
         bind(token, "192.0.2.1:0"),
@@ -201,7 +210,8 @@ fn a_unix_socket_is_for_its_owner_and_needs_no_token() -> Outcome {
         std::fs::metadata(&cluster[0].address)?.mode() & 0o777,
         0o600
     );
-    knock(&cluster[0], Secrets::default())?;
+
+    probe_with(&cluster[0], Secrets::default())?;
     Ok(())
 }
 
@@ -209,14 +219,20 @@ fn a_unix_socket_is_for_its_owner_and_needs_no_token() -> Outcome {
 fn clients_that_never_authenticate_are_dropped_and_cost_next_to_nothing() -> Outcome {
     const CLIENTS: usize = 300;
     let cluster = Cluster::new(&[1]);
-    let clients = Vec::from_iter((0..CLIENTS).map(|number| {
+
+    // Each sends a part of the greeting, and no more.
+    let mut clients = Vec::new();
+    for number in 0..CLIENTS {
         let mut socket = TcpStream::connect(&cluster[0].address).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.write_all(&b"plancast"[..number % 8]).unwrap();
-        socket
-    }));
+        clients.push(socket);
+    }
     assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(0, 0)), ["0/1"]);
-    assert!(clients.iter().all(|socket| last_words(socket).is_empty()));
+
+    for socket in &clients {
+        assert!(last_words(socket).is_empty());
+    }
     let vitals = cluster[0].vitals();
     assert!(
         vitals.peers == 1 && vitals.peak_heap < CLIENTS * (8 << 10),

@@ -8,7 +8,7 @@ const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 /// Leaves room for a loaded machine, and is still short of the default timeout.
 const NOTICED_WITHIN: Duration = Duration::from_secs(9);
 
-fn cabled() -> Cluster {
+fn cluster_over_cable() -> Cluster {
     let setup = Setup {
         network: Network::Cable,
         peer_timeout: PEER_TIMEOUT,
@@ -27,12 +27,14 @@ fn cut_off(pid: u32) -> Instant {
 fn a_coordinator_that_is_cut_off_loses_its_queries_and_leases() {
     if privileged() {
         alone(&[Namespace::Net], |_| {
-            let (cluster, prepared) = (cabled(), plan(&[Hold]));
+            let cluster = cluster_over_cable();
+            let prepared = plan(&[Hold]);
             let query =
                 cluster
                     .coordinator
                     .dispatch(&prepared, cluster.on(0, 0), Deadline::NEVER)?;
             cluster[0].workers[0].started();
+
             let cut = cut_off(std::process::id());
             cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "its coordinator was lost");
             assert!(cut.elapsed() < NOTICED_WITHIN);
@@ -47,12 +49,14 @@ fn a_coordinator_that_is_cut_off_loses_its_queries_and_leases() {
 fn a_host_that_is_cut_off_with_bytes_in_flight_fails_its_queries_until_it_is_back() {
     if privileged() {
         alone(&[Namespace::Net], |_| {
-            let cluster = cabled();
+            let cluster = cluster_over_cable();
             let query = cluster.hold();
+
             let cut = cut_off(cluster[0].writer.pid());
             query.set_deadline(PATIENCE);
             assert_fails(query.wait(), ErrorKind::Unreachable, &cluster[0].address);
             assert!(cut.elapsed() < NOTICED_WITHIN);
+
             let connecting = probe(&cluster.coordinator, &cluster[0].address);
             assert_fails(connecting, ErrorKind::Unreachable, &cluster[0].address);
 
@@ -92,6 +96,7 @@ fn a_cut_that_is_shorter_than_the_timeout_fails_nothing() {
                     .dispatch(&plan(&[step]), round, PATIENCE)
                     .unwrap()
             };
+
             let idle = start(0, Pause);
             site.workers[0].paused();
             let sending = start(1, Hold);
@@ -109,6 +114,7 @@ fn a_cut_that_is_shorter_than_the_timeout_fails_nothing() {
             ip(site.writer.pid(), "address add 192.0.2.2/24 dev cable");
 
             site.workers[1].stopped_by(ErrorKind::Finished, "");
+
             site.workers[0].proceed();
             for query in [idle, sending, receiving, opening] {
                 assert_eq!(query.wait()?.tasks.len(), 1);
@@ -133,13 +139,16 @@ fn a_consumer_gives_up_on_a_source_that_is_cut_off() {
                 ..Setup::default()
             };
             let cluster = Cluster::with(setup, &[1]);
+
             let round = cluster.on(0, 0).place_in_coordinator(SECOND).staged();
             let query = cluster.start(&chain(&[&[Produce(1, 1)], &[]]), round);
             let task = query.next_local(PATIENCE)?.unwrap();
+
             cut_off(cluster[0].writer.pid());
             let fetcher = plancast::Fetcher::new(cluster.setup.coordinator.load());
             let opened = fetcher.open(&task.inputs(FIRST)?[0]);
             assert_fails(opened, ErrorKind::Unreachable, "has not answered for 10s");
+
             cluster[0].writer.kill();
             Ok(())
         });
@@ -155,6 +164,7 @@ fn a_threadless_coordinator_may_idle_past_the_peer_timeout_with_outcomes_unread(
     };
     let cluster = Cluster::with(setup, &[3]);
     probe(&cluster.coordinator, &cluster[0].address)?;
+
     let query = cluster.start(&plan(&[Return(MIB)]), cluster.everywhere());
     std::thread::sleep(PEER_TIMEOUT * 7 / 4);
     assert_eq!(query.wait()?.tasks.len(), 3);
@@ -163,23 +173,24 @@ fn a_threadless_coordinator_may_idle_past_the_peer_timeout_with_outcomes_unread(
 
 #[test]
 fn a_threadless_coordinator_may_idle_through_its_handshake_more_than_once() -> Outcome {
-    let cluster = Cluster::with(
-        Setup {
-            threadless: true,
-            ..Setup::default()
-        },
-        &[1],
-    );
+    let setup = Setup {
+        threadless: true,
+        ..Setup::default()
+    };
+    let cluster = Cluster::with(setup, &[1]);
     let writer = &cluster[0].writer;
     let unconnected = sockets(writer);
+
     // Stopped, so that no call here gets further than the greeting.
     writer.stop();
     let query = cluster.start(&plan(&[Rank]), cluster.on(0, 0));
+
     for _ in 0..2 {
         resume_until_it_drops_a_handshake(writer, unconnected);
         writer.stop();
         assert!(query.error().is_none());
     }
+
     writer.resume();
     assert_eq!(returned(query.wait()?), ["0/1"]);
     Ok(())
@@ -188,16 +199,20 @@ fn a_threadless_coordinator_may_idle_through_its_handshake_more_than_once() -> O
 #[test]
 fn a_consumer_that_stalls_in_its_handshake_connects_again() -> Outcome {
     let cluster = Cluster::new(&[1, 1]);
-    let (writer, consumer) = (&cluster[0].writer, &cluster[1].workers[0]);
+    let writer = &cluster[0].writer;
+    let consumer = &cluster[1].workers[0];
     let plan = chain(&[&[Produce(1, 1)], &[Pause, Consume(0)]]);
     let query = cluster.start(&plan, cluster.relay(&[0, 1]));
     consumer.paused();
+
+    // The consumer connects, and the stopped writer does not answer.
     let before = [writer, consumer].map(sockets);
     writer.stop();
     consumer.proceed();
     eventually("the consumer waits for a greeting", || {
         sockets(consumer) > before[1] && consumer.state() == Some('S')
     });
+
     consumer.stop();
     resume_until_it_drops_a_handshake(writer, before[0]);
     consumer.resume();

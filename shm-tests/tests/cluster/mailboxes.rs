@@ -42,15 +42,18 @@ fn paused_consumer(cluster: &Cluster, site: usize, consumer: &[Step]) -> Query {
 fn a_remote_stream_takes_a_few_batches_of_memory_at_either_end() -> Outcome {
     let batches = if is_long_run() { 32_768 } else { 256 };
     let disk = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    for cluster in with_and_without_lookahead(Setup {
+    let setup = Setup {
         disk: Some(disk.path().into()),
         ..Setup::default()
-    }) {
+    };
+
+    for cluster in with_and_without_lookahead(setup) {
         let plan = chain(&[&[Produce(1, batches), PeakHeap], &[Consume(0), PeakHeap]]);
         let query = cluster
             .coordinator
             .dispatch(&plan, cluster.relay(&[0, 1]), 10 * PATIENCE)?;
         let words = returned(query.wait()?).join(" ");
+
         let numbers = Vec::from_iter(words.split_whitespace().map(|n| n.parse().unwrap()));
         let [producer, count, consumer]: [usize; 3] = numbers.try_into().unwrap();
         assert_eq!(count, batches as usize);
@@ -80,11 +83,13 @@ fn a_consumer_with_wrong_credentials_gets_nothing() {
 /// Asks for the mailbox from task 0 of stage 0 to task 0 of stage 1 in format 1, as an older
 /// consumer does. Returns the error's number.
 fn request(site: &Site, ticket: u64) -> (u32, std::os::unix::net::UnixStream) {
-    let (mut socket, mut reply) = (enter(site, FETCH), [0; 12]);
+    let mut socket = enter(site, FETCH);
     let handle = [0, 0, 1, 0, 0, 0, 0].map(u32::to_le_bytes).concat();
     socket
         .write_all(&[&ticket.to_le_bytes()[..], &handle].concat())
         .unwrap();
+
+    let mut reply = [0; 12];
     socket.read_exact(&mut reply).unwrap();
     (u32::from_le_bytes(*reply.first_chunk().unwrap()), socket)
 }
@@ -98,8 +103,10 @@ fn tickets(site: &Site) -> Vec<u64> {
 #[test]
 fn a_ticket_opens_only_its_own_querys_mailboxes_and_only_while_that_runs() {
     let cluster = Cluster::with(Setup::unix(), &[1, 1]);
-    let (site, owner) = (&cluster[0], paused_consumer(&cluster, 1, &[Pause]));
+    let site = &cluster[0];
+    let owner = paused_consumer(&cluster, 1, &[Pause]);
     let own = tickets(site)[0];
+
     let _other = cluster.start(&chain(&[&[Hold], &[]]), cluster.relay(&[0, 0]));
     site.workers[0].started();
     let others = tickets(site)
@@ -110,6 +117,7 @@ fn a_ticket_opens_only_its_own_querys_mailboxes_and_only_while_that_runs() {
     assert_eq!(request(site, own).0, 0);
     assert_eq!(request(site, others).0, ErrorKind::NotFound as u32);
     assert_eq!(request(site, !own).0, ErrorKind::Cancelled as u32);
+
     cluster[1].workers[0].proceed();
     owner.wait().unwrap();
     eventually("its query has ended", || site.vitals().queries == 1);
@@ -122,10 +130,12 @@ fn a_writer_keeps_a_stream_open_until_its_consumer_or_its_query_is_done() -> Out
     let cluster = Cluster::with(Setup::unix(), &[1]);
     let query = cluster.start(&chain(&[&[Produce(1, 1)], &[Hold]]), cluster.relay(&[0, 0]));
     cluster[0].workers[0].started();
+
     let (_, mut socket) = request(&cluster[0], tickets(&cluster[0])[0]);
     socket.read_exact(&mut vec![0; 64 + 12 + BATCH_BYTES])?;
     socket.set_read_timeout(Some(BRIEFLY))?;
     assert!(socket.read(&mut [0]).is_err(), "the writer hung up");
+
     drop(query);
     socket.set_read_timeout(Some(PATIENCE))?;
     assert_eq!(socket.read(&mut [0])?, 0);
@@ -137,6 +147,7 @@ fn files_go_after_every_kind_of_ending() {
     let cluster = Cluster::new(&[1]);
     let site = &cluster[0];
     let script = [&[Produce(1, 1)][..], &[Trickle(2)], &[]];
+
     let endings: [&dyn Fn(&Query); 5] = [
         &|query| query.cancel("enough"),
         &|query| query.finish(),
@@ -149,21 +160,26 @@ fn files_go_after_every_kind_of_ending() {
         },
         &|_| site.workers[0].kill(),
     ];
-    let producing = || {
+    let await_two_files = || {
         site.workers[0].started();
         assert_eq!(site.files().len(), 2);
     };
-    let doomed = cluster
+
+    // The first ending is the death of a coordinator.
+    let killed = cluster
         .scene
         .spawn(doomed_coordinator)
         .with(&(&site.address, script));
-    producing();
-    doomed.kill();
+    await_two_files();
+    killed.kill();
+
     for end in endings {
+        // The worker says what stopped its previous task.
         site.workers[0].recv::<String>();
         site.empties();
+
         let query = cluster.start(&chain(&script), cluster.relay(&[0, 0, 0]));
-        producing();
+        await_two_files();
         end(&query);
         assert!(query.wait_done(PATIENCE).unwrap());
     }
@@ -174,10 +190,12 @@ fn files_go_after_every_kind_of_ending() {
 fn a_producers_killed_writer_fails_the_stream_and_its_successor_sweeps_the_files() {
     let mut cluster = Cluster::with(Setup::unix(), &[1, 1]);
     let query = paused_consumer(&cluster, 1, &[ConsumeHaltingly(0)]);
+
     cluster[0].writer.kill();
     cluster[1].workers[0].proceed();
     assert_fails(query.wait(), ErrorKind::Unreachable, &cluster[0].address);
     assert_eq!(cluster[0].files().len(), 1);
+
     cluster.restart_writer(0);
     assert!(cluster[0].files().is_empty());
 }
@@ -193,14 +211,14 @@ fn a_full_disk_fails_the_query_with_that_cause_and_is_freed() {
                 MsFlags::empty(),
                 Some("size=1m"),
             )?;
-            let cluster = Cluster::with(
-                Setup {
-                    disk: Some(me.dir().into()),
-                    ..Setup::default()
-                },
-                &[1],
-            );
+            let setup = Setup {
+                disk: Some(me.dir().into()),
+                ..Setup::default()
+            };
+            let cluster = Cluster::with(setup, &[1]);
+
             let plan = |batches| chain(&[&[Produce(1, batches)], &[Consume(0)]]);
+
             let query = cluster.start(&plan(PLENTY), cluster.relay(&[0, 0]));
             assert_fails(query.wait(), ErrorKind::Full, "the disk is full");
             assert_eq!(cluster.run(&plan(12), cluster.relay(&[0, 0])), ["", "12"]);
@@ -216,7 +234,9 @@ fn a_spent_quota_fails_the_query_even_if_the_producer_takes_no_notice() {
         let round = cluster.relay(&[0, 0]).mailbox_quota(2 * BATCH_BYTES as u64);
         cluster.start(&chain(&[&[producer], &[Consume(0)]]), round)
     };
+
     assert_eq!(returned(start(Produce(1, 2)).wait().unwrap()), ["", "2"]);
+
     for producer in [Produce(1, 3), ProduceHeedlessly(1, 3)] {
         assert_fails(
             start(producer).wait(),
@@ -234,17 +254,18 @@ fn a_truncated_or_altered_file_fails_the_query_before_or_while_it_is_read() -> O
         (|file| file.set_len(LATE), "truncated"),
         (|file| file.write_all_at(b"?", LATE), "checksum"),
     ];
+
     for cluster in with_and_without_lookahead(Setup::unix()) {
-        for (site, consumer) in [0, 1].into_iter().flat_map(|site| {
-            [&[Pause, Consume(0)][..], &[ConsumeHaltingly(0)]].map(|consumer| (site, consumer))
-        }) {
-            for (damage, words) in damages {
-                let query = paused_consumer(&cluster, site, consumer);
-                damage(&File::options().write(true).open(&cluster[0].files()[0])?)?;
-                cluster[site].workers[0].proceed();
-                assert_fails(query.wait(), ErrorKind::Damaged, words);
-                cluster[site].workers[0].stopped_by(ErrorKind::Damaged, words);
-                cluster[0].empties();
+        for site in [0, 1] {
+            for consumer in [&[Pause, Consume(0)][..], &[ConsumeHaltingly(0)]] {
+                for (damage, words) in damages {
+                    let query = paused_consumer(&cluster, site, consumer);
+                    damage(&File::options().write(true).open(&cluster[0].files()[0])?)?;
+                    cluster[site].workers[0].proceed();
+                    assert_fails(query.wait(), ErrorKind::Damaged, words);
+                    cluster[site].workers[0].stopped_by(ErrorKind::Damaged, words);
+                    cluster[0].empties();
+                }
             }
         }
     }
@@ -255,12 +276,16 @@ fn a_truncated_or_altered_file_fails_the_query_before_or_while_it_is_read() -> O
 fn a_cancel_wakes_a_consumer_whose_source_is_stopped() {
     for cluster in with_and_without_lookahead(Setup::unix()) {
         for steps in [&[Pause, Consume(0)][..], &[ConsumeHaltingly(0)]] {
-            let (query, consumer) = (paused_consumer(&cluster, 1, steps), &cluster[1].workers[0]);
+            let query = paused_consumer(&cluster, 1, steps);
+            let consumer = &cluster[1].workers[0];
+
             cluster[0].writer.stop();
             consumer.proceed();
             assert!(!query.wait_done(BRIEFLY).unwrap());
+
             query.cancel("enough");
             consumer.stopped_by(ErrorKind::Cancelled, "enough");
+
             cluster[0].writer.resume();
         }
     }

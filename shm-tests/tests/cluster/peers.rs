@@ -10,7 +10,8 @@ use crate::wire::*;
 fn a_connection_that_breaks_the_protocol_is_refused_alone() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[1]);
     let bystander = cluster.hold();
-    let offences = [
+
+    let violations = [
         (b"GET / HTTP/1.1\r\n\r\n".to_vec(), "does not speak"),
         (header(9, 0), "unknown kind 9"),
         (header(0, u32::MAX), "4294967295 bytes, over the limit"),
@@ -19,12 +20,14 @@ fn a_connection_that_breaks_the_protocol_is_refused_alone() -> Outcome {
         (hello(7, 9), "no protocol version in common"),
         (hello(1, 1).repeat(2), "out of turn"),
     ];
-    for (bytes, words) in offences {
+
+    for (bytes, words) in violations {
         let mut socket = enter(&cluster[0], DISPATCH);
         socket.write_all(&bytes)?;
         let said = last_words(socket);
         assert!(said.contains(words), "{said:?}");
     }
+
     bystander.finish();
     assert_eq!(returned(bystander.wait()?), ["so far"]);
     Ok(())
@@ -34,6 +37,7 @@ fn a_connection_that_breaks_the_protocol_is_refused_alone() -> Outcome {
 fn a_claimed_length_takes_no_memory_until_its_bytes_come() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[0]);
     let mut socket = enter(&cluster[0], DISPATCH);
+
     socket.write_all(&[hello(1, 1), header(0, 32 << 20), vec![0; 100]].concat())?;
     eventually("the writer has read it", || {
         cluster[0].vitals().bytes_received != 0
@@ -45,12 +49,15 @@ fn a_claimed_length_takes_no_memory_until_its_bytes_come() -> Outcome {
 #[test]
 fn a_peer_that_keeps_asking_and_never_reads_is_dropped() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[0]);
-    let (mut socket, goodbyes) = (
-        enter(&cluster[0], DISPATCH),
-        control(&[0x42, 0]).repeat(1000),
-    );
+    let mut socket = enter(&cluster[0], DISPATCH);
+    let goodbyes = control(&[0x42, 0]).repeat(1000);
     socket.write_all(&hello(1, 1))?;
-    assert!((0..300).any(|_| socket.write_all(&goodbyes).is_err()));
+
+    let mut writes = 0;
+    while writes < 300 && socket.write_all(&goodbyes).is_ok() {
+        writes += 1;
+    }
+    assert!(writes < 300);
     Ok(())
 }
 
@@ -61,6 +68,7 @@ fn a_stream_that_is_truncated_anywhere_publishes_nothing() -> Outcome {
     let round = cluster.round().readers(link.host(), Keep::claims(1));
     let _query = cluster.start(&padded(&[], &noise(150_000)), round);
     let bytes = pending(&link);
+
     for len in [10, 30, 60, 1000, 70_000, bytes.len() - 1] {
         let mut socket = enter(&cluster[0], DISPATCH);
         socket.write_all(&bytes[..len])?;
@@ -75,22 +83,22 @@ fn a_stream_that_is_truncated_anywhere_publishes_nothing() -> Outcome {
 #[test]
 fn a_corrupt_plan_fails_alone_on_an_engines_own_transport() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[1]);
-    let (link, mut socket) = (
-        cluster.coordinator.link("by hand")?,
-        enter(&cluster[0], DISPATCH),
-    );
+    let link = cluster.coordinator.link("by hand")?;
+    let mut socket = enter(&cluster[0], DISPATCH);
     let [bad, good] = [&b"altered"[..], b"intact"].map(|padding| {
         cluster.start(
             &padded(&[Rank], padding),
             cluster.round().place(FIRST, link.host(), [0]),
         )
     });
+
     let mut bytes = pending(&link);
     let at = bytes
         .windows(7)
         .position(|window| window == b"altered")
         .unwrap();
     bytes[at] ^= 1;
+
     socket.write_all(&bytes)?;
     carry(&link, &socket, &good);
     assert_fails(bad.wait(), ErrorKind::Damaged, "bytes arrived corrupt");
@@ -101,15 +109,15 @@ fn a_corrupt_plan_fails_alone_on_an_engines_own_transport() -> Outcome {
 #[test]
 fn a_plan_whose_entry_is_cancelled_on_its_way_in_fails_alone() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[1]);
-    let (link, mut socket) = (
-        cluster.coordinator.link("by hand")?,
-        enter(&cluster[0], DISPATCH),
-    );
+    let link = cluster.coordinator.link("by hand")?;
+    let mut socket = enter(&cluster[0], DISPATCH);
     let round = || cluster.round().place(FIRST, link.host(), [0]);
-    let doomed = cluster.start(&padded(&[], &noise(150_000)), round());
+
+    let cancelled = cluster.start(&padded(&[], &noise(150_000)), round());
     let bytes = pending(&link);
     socket.write_all(&bytes[..1000])?;
     eventually("the plan has its room", || cluster[0].vitals().queries == 1);
+
     let store = &cluster[0].store;
     store
         .writer()?
@@ -118,7 +126,7 @@ fn a_plan_whose_entry_is_cancelled_on_its_way_in_fails_alone() -> Outcome {
 
     let good = cluster.start(&plan(&[Rank]), round());
     carry(&link, &socket, &good);
-    assert_fails(doomed.wait(), ErrorKind::Cancelled, "by the operator");
+    assert_fails(cancelled.wait(), ErrorKind::Cancelled, "by the operator");
     assert_eq!(returned(good.wait()?), ["0/1"]);
     Ok(())
 }
@@ -126,16 +134,16 @@ fn a_plan_whose_entry_is_cancelled_on_its_way_in_fails_alone() -> Outcome {
 #[test]
 fn a_stalled_sender_loses_its_transfer_to_another_with_the_same_plan() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[1]);
-    let (link, mut socket) = (
-        cluster.coordinator.link("by hand")?,
-        enter(&cluster[0], DISPATCH),
-    );
+    let link = cluster.coordinator.link("by hand")?;
+    let mut socket = enter(&cluster[0], DISPATCH);
     let plan = padded(&[Rank], &noise(150_000));
+
     let _stalled = cluster.start(&plan, cluster.round().readers(link.host(), Keep::lease()));
     socket.write_all(&pending(&link)[..1000])?;
     eventually("its transfer has begun", || {
         cluster[0].vitals().queries == 1
     });
+
     assert_eq!(cluster.run(&plan, cluster.on(0, 0)), ["0/1"]);
     Ok(())
 }

@@ -7,6 +7,7 @@ use crate::prelude::*;
 fn a_stopped_host_delays_no_other_and_the_deadline_holds() -> Outcome {
     let cluster = Cluster::new(&[1, 1]);
     cluster.run(&plan(&[]), cluster.everywhere());
+
     cluster[1].writer.stop();
     let both = cluster.start(&padded(&[Pause], &noise(4 * MIB)), cluster.everywhere());
     cluster[0].workers[0].paused();
@@ -15,9 +16,11 @@ fn a_stopped_host_delays_no_other_and_the_deadline_holds() -> Outcome {
         cluster.run(&plan(&[Rank]), cluster.on(0, 0).queue()),
         ["0/1"]
     );
+
     both.set_deadline(BRIEFLY);
     let error = both.wait().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TimedOut);
+
     cluster[1].writer.resume();
     assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(1, 0)), ["0/1"]);
     Ok(())
@@ -26,8 +29,11 @@ fn a_stopped_host_delays_no_other_and_the_deadline_holds() -> Outcome {
 #[test]
 fn a_stopped_host_costs_the_coordinator_bounded_memory() {
     alone(&[], |_| {
-        let (cluster, plan, params) = (Cluster::new(&[1]), plan(&[]), noise(MIB / 2));
+        let cluster = Cluster::new(&[1]);
+        let plan = plan(&[]);
+        let params = noise(MIB / 2);
         cluster.run(&plan, cluster.on(0, 0));
+
         cluster[0].writer.stop();
         let attempt = || {
             let round = cluster.on(0, 0).params(&params).queue();
@@ -37,10 +43,17 @@ fn a_stopped_host_costs_the_coordinator_bounded_memory() {
                 .map(drop)
         };
         let growth = heap::growth_during(|| {
-            let refusal = (0..400).try_for_each(|_| attempt());
+            let mut refusal = Ok(());
+            for _ in 0..400 {
+                refusal = attempt();
+                if refusal.is_err() {
+                    break;
+                }
+            }
             assert_fails(refusal, ErrorKind::Busy, "it may be stopped");
         });
         assert!(growth < 68 * MIB, "{growth}");
+
         cluster[0].writer.resume();
         eventually("the host takes queries again", || {
             probe(&cluster.coordinator, &cluster[0].address).is_ok()
@@ -54,9 +67,15 @@ fn renewals_for_a_stopped_host_do_not_pile_up() {
     alone(&[], |_| {
         let cluster = Cluster::with(Setup::unix(), &[1]);
         let query = cluster.hold();
+
         cluster[0].writer.stop();
-        let growth = heap::growth_during(|| (0..10_000).for_each(|_| query.set_deadline(PATIENCE)));
+        let growth = heap::growth_during(|| {
+            for _ in 0..10_000 {
+                query.set_deadline(PATIENCE);
+            }
+        });
         assert!(growth < 64 << 10, "{growth}");
+
         cluster[0].writer.resume();
         query.finish();
         query.wait()?;
@@ -67,14 +86,14 @@ fn renewals_for_a_stopped_host_do_not_pile_up() {
 #[test]
 fn a_large_round_does_not_make_a_healthy_host_refuse_the_next() -> Outcome {
     // Without a thread, the first round is sure to be unsent when the second comes.
-    let cluster = Cluster::with(
-        Setup {
-            threadless: true,
-            ..Setup::default()
-        },
-        &[2],
-    );
-    let (plan, round) = (plan(&[]), cluster.on(0, 0).params(&noise(8 * MIB)));
+    let setup = Setup {
+        threadless: true,
+        ..Setup::default()
+    };
+    let cluster = Cluster::with(setup, &[2]);
+    let plan = plan(&[]);
+    let round = cluster.on(0, 0).params(&noise(8 * MIB));
+
     let large = cluster.start(&plan, round);
     cluster.run(&plan, cluster.on(0, 1));
     large.wait()?;
@@ -83,19 +102,19 @@ fn a_large_round_does_not_make_a_healthy_host_refuse_the_next() -> Outcome {
 
 #[test]
 fn a_small_plan_does_not_wait_for_a_huge_one() -> Outcome {
-    let cluster = Cluster::with(
-        Setup {
-            threadless: true,
-            ..Setup::unix()
-        },
-        &[1],
-    );
+    let setup = Setup {
+        threadless: true,
+        ..Setup::unix()
+    };
+    let cluster = Cluster::with(setup, &[1]);
+
     let round = cluster.round().readers(cluster[0].host, Keep::lease());
     let _huge = cluster.start(&padded(&[], &noise(16 * MIB)), round);
     eventually("the huge plan is on its way", || {
         cluster.coordinator.step(Duration::ZERO).unwrap();
         cluster.coordinator.stats().bytes_sent > 100_000
     });
+
     let _small = cluster.start(&plan(&[Hold]), cluster.on(0, 0));
     eventually("a plan has arrived", || {
         cluster.coordinator.step(Duration::ZERO).unwrap();
@@ -108,14 +127,13 @@ fn a_small_plan_does_not_wait_for_a_huge_one() -> Outcome {
 
 #[test]
 fn an_oversized_plan_fails_alone_with_its_size_and_the_limit() -> Outcome {
-    let cluster = Cluster::with(
-        Setup {
-            max_plan: 100_000,
-            ..Setup::default()
-        },
-        &[1],
-    );
+    let setup = Setup {
+        max_plan: 100_000,
+        ..Setup::default()
+    };
+    let cluster = Cluster::with(setup, &[1]);
     let good = cluster.hold();
+
     for len in [150_000, 4 * MIB] {
         let plan = padded(&[], &noise(len));
         let words = format!("{} bytes, over the store's limit of 100000", plan.size());
@@ -125,6 +143,7 @@ fn an_oversized_plan_fails_alone_with_its_size_and_the_limit() -> Outcome {
             &words,
         );
     }
+
     good.finish();
     good.wait()?;
     Ok(())
@@ -132,15 +151,15 @@ fn an_oversized_plan_fails_alone_with_its_size_and_the_limit() -> Outcome {
 
 #[test]
 fn a_full_store_fails_or_delays_a_query_and_a_cancel_still_makes_room() -> Outcome {
-    let cluster = Cluster::with(
-        Setup {
-            max_overflow: 0,
-            ..Setup::default()
-        },
-        &[2],
-    );
-    let hog = cluster.start(&padded(&[Hold], &noise(500_000)), cluster.on(0, 0));
+    let setup = Setup {
+        max_overflow: 0,
+        ..Setup::default()
+    };
+    let cluster = Cluster::with(setup, &[2]);
+
+    let occupant = cluster.start(&padded(&[Hold], &noise(500_000)), cluster.on(0, 0));
     cluster[0].workers[0].started();
+
     let plan = padded(&[Rank], &noise(500_001));
     let size = plan.size().to_string();
     assert_fails(
@@ -149,13 +168,14 @@ fn a_full_store_fails_or_delays_a_query_and_a_cancel_still_makes_room() -> Outco
         &size,
     );
 
-    let [patient, impatient] =
+    let [waiting, expiring] =
         [(); 2].map(|()| cluster.start(&plan, cluster.on(0, 1).wait_for_space()));
     // Its answer comes after the word that they are waiting.
     cluster.run(&crate::script::plan(&[]), cluster.on(0, 1));
-    impatient.set_deadline(Duration::ZERO);
-    assert_fails(impatient.wait(), ErrorKind::TimedOut, &size);
-    hog.cancel("make room");
-    assert_eq!(returned(patient.wait()?), ["0/1"]);
+    expiring.set_deadline(Duration::ZERO);
+    assert_fails(expiring.wait(), ErrorKind::TimedOut, &size);
+
+    occupant.cancel("make room");
+    assert_eq!(returned(waiting.wait()?), ["0/1"]);
     Ok(())
 }

@@ -42,25 +42,33 @@ impl Cluster {
     }
 
     pub fn with(setup: Setup, workers: &[u32]) -> Self {
-        let (scene, coordinator) = (Scene::empty(), coordinator(&setup));
-        let site = |(number, workers): (usize, &u32)| {
+        let scene = Scene::empty();
+        let coordinator = coordinator(&setup);
+
+        let mut sites = Vec::new();
+        for (number, &count) in workers.iter().enumerate() {
             let options = small_store()
                 .max_plan(setup.max_plan)
                 .max_overflow(setup.max_overflow);
             let store = scene.add_store(&format!("host{number}"), options);
             let (writer, address) = start_writer(&scene, &setup, &store);
-            Site {
-                host: coordinator.host(&address).unwrap(),
-                workers: (0..*workers)
-                    .map(|id| start_worker(&scene, &setup, &store, id))
-                    .collect(),
+            let host = coordinator.host(&address).unwrap();
+
+            let mut workers = Vec::new();
+            for id in 0..count {
+                workers.push(start_worker(&scene, &setup, &store, id));
+            }
+
+            sites.push(Site {
+                host,
+                workers,
                 mailbox_root: setup.mailbox_root(store.path()),
                 address,
                 writer,
                 store,
-            }
-        };
-        let sites = workers.iter().enumerate().map(site).collect();
+            });
+        }
+
         Self {
             coordinator,
             sites,
@@ -72,8 +80,8 @@ impl Cluster {
 
     /// A key in session 1 that has not been used.
     pub fn key(&self) -> Key {
-        self.coordinator
-            .key(1, self.last_query.fetch_add(1, Relaxed) + 1, 0)
+        let query = self.last_query.fetch_add(1, Relaxed) + 1;
+        self.coordinator.key(1, query, 0)
     }
 
     pub fn round(&self) -> Round {
@@ -86,10 +94,11 @@ impl Cluster {
     }
 
     /// Places `stage` on every worker.
-    pub fn spread(&self, round: Round, stage: StageId) -> Round {
-        let place =
-            |round: Round, site: &Site| round.place(stage, site.host, 0..site.workers.len() as u32);
-        self.sites.iter().fold(round, place)
+    pub fn spread(&self, mut round: Round, stage: StageId) -> Round {
+        for site in &self.sites {
+            round = round.place(stage, site.host, 0..site.workers.len() as u32);
+        }
+        round
     }
 
     /// The first stage on one worker.
@@ -99,10 +108,11 @@ impl Cluster {
 
     /// Staged, with each stage on worker 0 of the site at its position.
     pub fn relay(&self, sites: &[usize]) -> Round {
-        let place = |round: Round, (n, site)| round.place(StageId(n), self[site].host, [0]);
-        (0..)
-            .zip(sites.iter().copied())
-            .fold(self.round().staged(), place)
+        let mut round = self.round().staged();
+        for (stage, &site) in (0..).zip(sites) {
+            round = round.place(StageId(stage), self[site].host, [0]);
+        }
+        round
     }
 
     #[track_caller]
@@ -120,7 +130,9 @@ impl Cluster {
     #[track_caller]
     pub fn hold(&self) -> Query {
         let query = self.start(&plan(&[Hold]), self.everywhere());
-        self.workers().for_each(Worker::started);
+        for worker in self.workers() {
+            worker.started();
+        }
         query
     }
 
@@ -153,18 +165,24 @@ impl std::ops::Index<usize> for Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
-            eventually("the coordinator's tables are empty", || {
-                if self.setup.threadless {
-                    self.coordinator.step(Duration::ZERO).unwrap();
-                }
-                let stats = self.coordinator.stats();
-                (stats.queries, stats.plans) == (0, 0)
-            });
-            self.sites
-                .iter()
-                .filter(|site| site.writer.status().is_none())
-                .for_each(Site::empties);
+        // A second panic would abort, and hide the first.
+        if std::thread::panicking() {
+            return;
+        }
+
+        eventually("the coordinator's tables are empty", || {
+            if self.setup.threadless {
+                self.coordinator.step(Duration::ZERO).unwrap();
+            }
+            let stats = self.coordinator.stats();
+            (stats.queries, stats.plans) == (0, 0)
+        });
+
+        // A writer that has ended can neither report nor clean up.
+        for site in &self.sites {
+            if site.writer.status().is_none() {
+                site.empties();
+            }
         }
     }
 }
@@ -197,28 +215,30 @@ impl Site {
             self.store.stat().unwrap().entries.is_empty()
         });
         eventually("the mailboxes are gone", || {
-            below(&self.mailbox_root, 2).is_empty()
+            paths_at_depth(&self.mailbox_root, 2).is_empty()
         });
     }
 
     /// The mailbox files, committed or not.
     pub fn files(&self) -> Vec<PathBuf> {
-        below(&self.mailbox_root, 3)
+        paths_at_depth(&self.mailbox_root, 3)
     }
 
     /// The directories of the queries that have mailboxes.
     pub fn query_dirs(&self) -> Vec<PathBuf> {
-        below(&self.mailbox_root, 2)
+        paths_at_depth(&self.mailbox_root, 2)
     }
 }
 
-fn below(dir: &Path, depth: u32) -> Vec<PathBuf> {
+/// What lies exactly `depth` levels below `dir`.
+fn paths_at_depth(dir: &Path, depth: u32) -> Vec<PathBuf> {
     if depth == 0 {
         return vec![dir.into()];
     }
+
     let entries = dir.read_dir().into_iter().flatten().flatten();
     entries
-        .flat_map(|entry| below(&entry.path(), depth - 1))
+        .flat_map(|entry| paths_at_depth(&entry.path(), depth - 1))
         .collect()
 }
 
@@ -254,17 +274,23 @@ pub fn returned(outcomes: Outcomes) -> Vec<String> {
 }
 
 fn start_writer(scene: &Scene, setup: &Setup, store: &Store) -> (Process, String) {
-    let namespaces = Vec::from_iter((setup.network == Network::Cable).then_some(Namespace::Net));
+    let namespaces = match setup.network {
+        Network::Cable => vec![Namespace::Net],
+        Network::Loopback | Network::Unix => Vec::new(),
+    };
     let writer = scene.spawn_in(&namespaces, serve);
+
     let address = match setup.network {
         Network::Loopback => "127.0.0.1:0".into(),
         Network::Unix => store.path().with_extension("sock").display().to_string(),
         Network::Cable => {
-            let (near, far) = (std::process::id(), writer.pid());
+            let near = std::process::id();
+            let far = writer.pid();
             ip(
                 near,
                 &format!("link add name cable type veth peer name cable netns {far}"),
             );
+
             for (pid, address) in [(near, "192.0.2.1/24"), (far, "192.0.2.2/24")] {
                 ip(pid, &format!("address add {address} dev cable"));
                 ip(pid, "link set cable up");
@@ -272,6 +298,8 @@ fn start_writer(scene: &Scene, setup: &Setup, store: &Store) -> (Process, String
             "192.0.2.2:0".into()
         }
     };
+
+    // The answer has the port that the writer was given.
     writer.send(&(setup, store.path(), address));
     let address = writer.recv();
     (writer, address)
@@ -289,13 +317,9 @@ pub fn ip(pid: u32, arguments: &str) {
     command
         .args(["--net", "--target", &pid.to_string(), "ip"])
         .args(arguments.split(' '));
-    assert!(
-        command
-            .status()
-            .expect("nsenter and ip are needed")
-            .success(),
-        "ip {arguments}"
-    );
+
+    let status = command.status().expect("nsenter and ip are needed");
+    assert!(status.success(), "ip {arguments}");
 }
 
 /// Runs a whole scenario in a process of its own: for namespaces, or to count its memory or threads.

@@ -83,9 +83,9 @@ fn build(stages: &[&[Step]], edges: &[(u32, u32, Edge)], padding: &[u8]) -> Plan
     for steps in stages {
         plan.stage(&serde_json::to_string(steps).unwrap()).unwrap();
     }
-    edges
-        .iter()
-        .for_each(|&(from, to, kind)| plan.edge(StageId(from), StageId(to), kind));
+    for &(from, to, kind) in edges {
+        plan.edge(StageId(from), StageId(to), kind);
+    }
     plan.build().unwrap()
 }
 
@@ -93,6 +93,7 @@ fn build(stages: &[&[Step]], edges: &[(u32, u32, Edge)], padding: &[u8]) -> Plan
 pub fn noise(len: usize) -> Vec<u8> {
     let mut block = vec![0; len.min(65_537)];
     fastrand::Rng::with_seed(len as u64).fill(&mut block);
+
     let mut bytes = block.repeat(len.div_ceil(65_537));
     bytes.truncate(len);
     bytes
@@ -137,20 +138,19 @@ pub fn work(me: &Child) -> Outcome {
         fetcher = fetcher.spawner(Pool::new(1));
     }
     me.send("ready");
+
     loop {
         let mut task = inbox.next(Deadline::NEVER)?;
         let steps: Vec<Step> = serde_json::from_slice(task.payload()?.bytes())?;
-        let data: plancast::Result<Vec<_>> = steps
-            .iter()
-            .map(|step| perform(me, &mut task, &fetcher, *step))
-            .collect();
+        let data = perform_all(me, &mut task, &fetcher, &steps);
+
         // An outcome that is refused reaches the coordinator as a failure.
         let _ = match (data, steps.last()) {
             (Ok(_), Some(Step::Abandon)) => continue,
             (Ok(_), Some(Step::Fail)) => {
                 task.fail(Failure::new(22012, "division by zero").with_data(b"line 7"))
             }
-            (Ok(data), _) => task.succeed(&data.concat()),
+            (Ok(data), _) => task.succeed(&data),
             (Err(error), _) => {
                 let words = format!("{error:?}");
                 let ended = match error.kind() {
@@ -162,6 +162,20 @@ pub fn work(me: &Child) -> Outcome {
             }
         };
     }
+}
+
+/// Stops at the first step that fails.
+fn perform_all(
+    me: &Child,
+    task: &mut Task,
+    fetcher: &Fetcher,
+    steps: &[Step],
+) -> plancast::Result<Vec<u8>> {
+    let mut data = Vec::new();
+    for &step in steps {
+        data.extend(perform(me, task, fetcher, step)?);
+    }
+    Ok(data)
 }
 
 fn perform(
@@ -230,12 +244,17 @@ fn perform(
             }
         }
         Step::Consume(from) | Step::ConsumeHaltingly(from) => {
-            let mut halt = matches!(step, Step::ConsumeHaltingly(_)).then_some(me);
             let inputs = task.inputs(StageId(from))?;
-            let pause = || halt.take().into_iter().for_each(Child::pause);
-            return Ok(consume(fetcher, &inputs, task.index(), pause)?
-                .to_string()
-                .into());
+            let mut should_pause = matches!(step, Step::ConsumeHaltingly(_));
+            let pause_once = || {
+                if should_pause {
+                    should_pause = false;
+                    me.pause();
+                }
+            };
+
+            let count = consume(fetcher, &inputs, task.index(), pause_once)?;
+            return Ok(count.to_string().into());
         }
     }
     Ok(Vec::new())
@@ -250,7 +269,8 @@ pub fn consume(
 ) -> plancast::Result<u32> {
     let mut total = 0;
     for partition in inputs {
-        let (mut batches, mut number) = (fetcher.open(partition)?, 0);
+        let mut batches = fetcher.open(partition)?;
+        let mut number = 0;
         let ending = loop {
             match batches.next_batch() {
                 Ok(Some(bytes)) => assert!(bytes == batch(partition.producer(), consumer, number)),
@@ -259,6 +279,7 @@ pub fn consume(
             number += 1;
             after_each();
         };
+
         assert_eq!(
             batches.next_batch().is_ok(),
             ending.is_ok(),

@@ -47,6 +47,7 @@ fn dml_runs_its_top_stage_on_several_segments_of_each_host() -> Outcome {
             .place(FIRST, site.host, 0..2)
             .place(SECOND, site.host, 2..4)
     });
+
     let query = cluster.start(&graph(&[&[Rank], &[]], &[(1, 0, Edge::Streaming)]), round);
     assert!(query.next_local(PATIENCE)?.is_none());
     assert_eq!(
@@ -59,7 +60,8 @@ fn dml_runs_its_top_stage_on_several_segments_of_each_host() -> Outcome {
 
 #[test]
 fn a_worker_on_the_coordinators_host_is_reached_by_a_unix_socket_beside_tcp() -> Outcome {
-    let (own, remote) = (Cluster::with(Setup::unix(), &[1]), Cluster::new(&[1]));
+    let own = Cluster::with(Setup::unix(), &[1]);
+    let remote = Cluster::new(&[1]);
     let round = remote
         .on(0, 0)
         .place(FIRST, remote.coordinator.host(&own[0].address)?, [0]);
@@ -73,9 +75,11 @@ fn an_initplans_result_becomes_the_next_rounds_parameter() {
     let cluster = Cluster::new(&[1, 1]);
     let plan = graph(&[&[Echo], &[Rank]], &[]);
     let round = |number| Round::new(cluster.coordinator.key(1, 1, number));
+
     let initial = cluster
         .run(&plan, cluster.spread(round(0), SECOND))
         .join("+");
+
     let main = cluster.run(&plan, cluster.spread(round(1), FIRST).params(&initial));
     assert_eq!(main, ["0/2+1/2"; 2]);
     assert_eq!(cluster.transfers(), 2);
@@ -88,9 +92,12 @@ fn a_cursor_stays_open_beside_other_queries_of_its_session() -> Outcome {
         .coordinator
         .dispatch(&plan(&[Hold]), cluster.on(0, 0), Deadline::NEVER)?;
     cluster[0].workers[0].started();
+
     assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(0, 1)), ["0/1"]);
+
     let failing = cluster.start(&plan(&[Fail]), cluster.on(0, 1));
     assert_fails(failing.wait(), ErrorKind::Failed, "division");
+
     cursor.finish();
     assert_eq!(returned(cursor.wait()?), ["so far"]);
     assert_eq!(cluster.transfers(), 3);
@@ -107,6 +114,7 @@ fn a_prepared_plan_crosses_once_however_often_it_runs() {
             [&*run; 2]
         );
     }
+
     let stats = cluster.coordinator.stats();
     assert_eq!((stats.plan_transfers, stats.plans_hashed), (2, 1));
     assert!(
@@ -119,6 +127,8 @@ fn a_prepared_plan_crosses_once_however_often_it_runs() {
 fn concurrent_sends_of_one_plan_merge() -> Outcome {
     let cluster = Cluster::new(&[1]);
     let copies = [(); 4].map(|()| padded(&[], &noise(2 * MIB)));
+
+    // All four are under way before the writer can answer any.
     cluster[0].writer.stop();
     let queries = copies
         .each_ref()
@@ -127,6 +137,7 @@ fn concurrent_sends_of_one_plan_merge() -> Outcome {
     for query in queries {
         query.wait()?;
     }
+
     // Another coordinator finds it there.
     let other = coordinator(&cluster.setup);
     let round = Round::new(other.key(1, 1, 0)).place(FIRST, other.host(&cluster[0].address)?, [0]);
@@ -137,21 +148,23 @@ fn concurrent_sends_of_one_plan_merge() -> Outcome {
 
 #[test]
 fn a_large_plan_is_compressed_once_where_it_pays_and_stored_as_it_was() -> Outcome {
-    let cluster = Cluster::with(
-        Setup {
-            compresses: true,
-            ..Setup::default()
-        },
-        &[0, 0],
-    );
+    let setup = Setup {
+        compresses: true,
+        ..Setup::default()
+    };
+    let cluster = Cluster::with(setup, &[0, 0]);
+
     for (bytes, pays) in [(b"SeqScan ".repeat(MIB / 8), true), (noise(MIB), false)] {
-        let (plan, before) = (Plan::new(&bytes)?, cluster.coordinator.stats());
+        let plan = Plan::new(&bytes)?;
+        let before = cluster.coordinator.stats();
         let lease = |round: Round, site: &Site| round.readers(site.host, Keep::lease());
         let query = cluster.start(&plan, cluster.sites.iter().fold(cluster.round(), lease));
         query.wait_published(PATIENCE)?;
+
         for site in &cluster.sites {
             assert!(site.store.reader()?.wait(query.key(), PATIENCE)?.bytes()? == bytes);
         }
+
         let after = cluster.coordinator.stats();
         let chunks = plan.size().div_ceil(64 << 10) as u64;
         assert_eq!(after.chunks_compressed - before.chunks_compressed, chunks);

@@ -10,8 +10,12 @@ fn independent_groups_run_side_by_side_and_their_consumer_waits_for_both() -> Ou
     let producer = [Pause, Produce(2, 2)];
     let edges = [(0, 2, Edge::Materialized), (1, 2, Edge::Materialized)];
     let plan = graph(&[&producer, &producer, &[Consume(0), Consume(1)]], &edges);
+
     let query = cluster.start(&plan, cluster.relay(&[0, 1, 2]));
-    cluster.workers().take(2).for_each(|worker| worker.paused());
+    for worker in cluster.workers().take(2) {
+        worker.paused();
+    }
+
     cluster[0].workers[0].proceed();
     eventually("one producer is done", || {
         matches!(
@@ -50,14 +54,19 @@ fn independent_groups_run_side_by_side_and_their_consumer_waits_for_both() -> Ou
 fn streaming_and_pipeline_breaker_edges_start_together_and_so_does_all_unless_staged() -> Outcome {
     let cluster = Cluster::new(&[1, 1]);
     let unstaged = cluster.on(0, 0).place(SECOND, cluster[1].host, [0]);
+
     for (edge, round) in [
         (Edge::Streaming, cluster.relay(&[0, 1])),
         (Edge::PipelineBreaker, cluster.relay(&[0, 1])),
         (Edge::Materialized, unstaged),
     ] {
         let query = cluster.start(&graph(&[&[Pause], &[Pause]], &[(0, 1, edge)]), round);
-        cluster.workers().for_each(|worker| worker.paused());
-        cluster.workers().for_each(|worker| worker.proceed());
+        for worker in cluster.workers() {
+            worker.paused();
+        }
+        for worker in cluster.workers() {
+            worker.proceed();
+        }
         assert_eq!(query.wait()?.groups.len(), 1);
     }
     Ok(())
@@ -70,6 +79,7 @@ fn a_cycle_is_refused_before_anything_is_sent() {
         &[&[], &[]],
         &[(0, 1, Edge::Materialized), (1, 0, Edge::Materialized)],
     );
+
     let refused = cluster
         .coordinator
         .dispatch(&plan, cluster.relay(&[0, 0]), PATIENCE);
@@ -89,6 +99,7 @@ fn one_deadline_covers_all_waves() -> Outcome {
         &[Sleep(250), Produce(2, 0)],
         &[Sleep(250)],
     ]);
+
     let enough_for_two = Duration::from_millis(700);
     let query = cluster
         .coordinator
@@ -108,6 +119,7 @@ fn a_failure_or_a_missing_mailbox_stops_everything_downstream() {
         let query = cluster.start(&plan, cluster.relay(&[0, 0, 1]));
         assert_fails(query.wait(), ErrorKind::Failed, words);
     }
+
     eventually("the consumer's host has heard all", || {
         matches!(
             cluster[1].vitals(),
@@ -135,11 +147,15 @@ fn a_coordinator_stage_takes_its_turn_and_reads_remote_mailboxes() -> Outcome {
         ErrorKind::TimedOut,
         "next local stage",
     );
-    cluster.workers().for_each(|worker| worker.proceed());
+
+    for worker in cluster.workers() {
+        worker.proceed();
+    }
 
     let task = query.next_local(PATIENCE)?.unwrap();
     let fetcher = Fetcher::new(cluster.setup.coordinator.load());
     assert_eq!(consume(&fetcher, &task.inputs(FIRST)?, 0, || {})?, 9);
+
     task.succeed(b"gathered")?;
     assert_eq!(returned(query.wait()?), ["", "", "", "gathered"]);
     Ok(())
@@ -156,10 +172,16 @@ fn later_waves_of_a_shuffle_send_no_plan() -> Outcome {
     let round = cluster
         .spread(cluster.spread(cluster.everywhere(), SECOND), THIRD)
         .staged();
+
     let query = cluster.start(&plan, round.context(&noise(100_000)));
-    cluster.workers().for_each(|worker| worker.paused());
+    for worker in cluster.workers() {
+        worker.paused();
+    }
+
     let before = cluster.coordinator.stats().bytes_sent;
-    cluster.workers().for_each(|worker| worker.proceed());
+    for worker in cluster.workers() {
+        worker.proceed();
+    }
     assert_eq!(
         returned(query.wait()?),
         [[""; 4], ["8"; 4], ["4"; 4]].concat()

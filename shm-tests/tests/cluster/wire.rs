@@ -14,9 +14,13 @@ pub const FETCH: u8 = 2;
 pub fn enter(site: &Site, purpose: u8) -> UnixStream {
     let mut socket = UnixStream::connect(&site.address).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
+
+    // A Unix socket needs no token, so the nonce and the proof are zeroes.
     socket
         .write_all(&[&b"plancast"[..], &[purpose], &[0; 16 + 32]].concat())
         .unwrap();
+
+    // The writer's greeting, and its verdict.
     socket.read_exact(&mut [0; 25 + 33]).unwrap();
     socket
 }
@@ -59,6 +63,7 @@ pub fn carry(link: &Link, mut socket: &UnixStream, query: &Query) {
         if query.wait_done(Duration::ZERO).unwrap() {
             return;
         }
+
         let mut bytes = [0; 4096];
         let count = socket.read(&mut bytes).unwrap();
         assert_ne!(count, 0, "the writer hung up");

@@ -23,6 +23,7 @@ fn an_absent_or_busy_worker_fails_the_query_at_once() {
     let cluster = Cluster::new(&[1]);
     let absent = cluster.start(&plan(&[]), cluster.on(0, 7));
     assert_fails(absent.wait(), ErrorKind::Busy, "worker 7 has no inbox");
+
     let _holding = cluster.hold();
     let busy = cluster.start(&plan(&[]), cluster.on(0, 0));
     assert_fails(busy.wait(), ErrorKind::Busy, "worker 0 is busy");
@@ -32,8 +33,10 @@ fn an_absent_or_busy_worker_fails_the_query_at_once() {
 fn queued_tasks_wait_for_their_worker_and_run_in_order() -> Outcome {
     let cluster = Cluster::new(&[0]);
     let plan = plan(&[Pause]);
+
     let [first, withdrawn, last] = [(); 3].map(|()| cluster.start(&plan, cluster.on(0, 4).queue()));
     eventually("all are queued", || cluster[0].vitals().tasks == 3);
+
     drop(withdrawn);
     eventually("one is withdrawn", || cluster[0].vitals().tasks == 2);
 
@@ -41,6 +44,7 @@ fn queued_tasks_wait_for_their_worker_and_run_in_order() -> Outcome {
     for query in [first, last] {
         worker.paused();
         assert!(!query.wait_done(Duration::ZERO)?);
+
         worker.proceed();
         query.wait()?;
     }
@@ -54,9 +58,10 @@ fn an_outcome_may_have_one_mebibyte_and_no_more() -> Outcome {
         .start(&plan(&[Return(MIB)]), cluster.everywhere())
         .wait()?;
     assert!(outcomes.tasks.len() == 3 && outcomes.tasks.iter().all(|task| task.data == noise(MIB)));
-    let greedy = cluster.start(&plan(&[Return(MIB + 1)]), cluster.on(0, 0));
+
+    let oversized = cluster.start(&plan(&[Return(MIB + 1)]), cluster.on(0, 0));
     assert_fails(
-        greedy.wait(),
+        oversized.wait(),
         ErrorKind::TooLarge,
         "1048577 bytes, over the limit of 1048576",
     );
@@ -98,6 +103,7 @@ fn a_worker_that_drops_its_task_is_reported_and_takes_the_next() {
 fn a_worker_that_dies_is_reported_and_its_successor_takes_its_id() {
     let cluster = Cluster::new(&[2]);
     let query = cluster.hold();
+
     cluster[0].workers[1].kill();
     assert_fails(
         query.wait(),
@@ -105,6 +111,7 @@ fn a_worker_that_dies_is_reported_and_its_successor_takes_its_id() {
         "on worker 1: the worker died",
     );
     cluster[0].workers[0].stopped_by(ErrorKind::Failed, "the worker died");
+
     let _successor = cluster.start_worker(0, 1);
     assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(0, 1)), ["0/1"]);
 }
@@ -122,6 +129,7 @@ fn a_worker_that_has_released_its_view_holds_no_entry_and_still_hears_a_cancel()
             .iter()
             .all(|entry| entry.key.is_digest())
     );
+
     query.cancel("enough");
     cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "enough");
     Ok(())
@@ -131,6 +139,7 @@ fn a_worker_that_has_released_its_view_holds_no_entry_and_still_hears_a_cancel()
 fn keyed_readers_wait_beside_pooled_workers() -> Outcome {
     let cluster = Cluster::new(&[1]);
     let key = cluster.key();
+
     let reader = cluster.scene.spawn(|me| {
         let (store, key): (String, String) = me.recv();
         let view = Store::open(store)?.reader()?.wait(key.parse()?, PATIENCE)?;
@@ -138,6 +147,7 @@ fn keyed_readers_wait_beside_pooled_workers() -> Outcome {
         Ok(())
     });
     reader.send(&(cluster[0].store.path(), key.to_string()));
+
     let round = Round::new(key)
         .readers(cluster[0].host, Keep::claims(1))
         .params("p");
@@ -145,6 +155,7 @@ fn keyed_readers_wait_beside_pooled_workers() -> Outcome {
         cluster.run(&plan(&[Echo]), cluster.spread(round, FIRST)),
         ["p"]
     );
+
     reader.join();
     assert_eq!(cluster.transfers(), 1);
     Ok(())

@@ -130,7 +130,10 @@ pub fn serve(me: &Child) -> Outcome {
         .peer_timeout(setup.peer_timeout)
         .bind(service.build(&Store::open(store)?)?, &address)?;
     me.send(&server.address());
-    let (handle, vitals) = (server.handle(), Mutex::new(Vitals::default()));
+
+    let handle = server.handle();
+    let vitals = Mutex::new(Vitals::default());
+
     std::thread::scope(|scope| {
         scope.spawn(|| {
             loop {
@@ -141,6 +144,7 @@ pub fn serve(me: &Child) -> Outcome {
                 }
             }
         });
+
         while server.step(Deadline::NEVER)? {
             let stats = server.service().stats();
             *vitals.lock().unwrap() = Vitals {
@@ -154,7 +158,10 @@ pub fn serve(me: &Child) -> Outcome {
                 peak_heap: crate::heap::peak(),
             };
         }
+
         drop(server);
+
+        // The scope would wait for ever for the thread that takes orders.
         std::process::exit(0)
     })
 }

@@ -28,6 +28,7 @@ use crate::sys::fork::without_fork;
 /// # let key = Key::new(7, 1, 0);
 /// let doorbell = reader.doorbell()?;
 /// std::thread::spawn(move || writer.publish(key, "scan orders", Keep::claims(1), timeout));
+///
 /// let view = loop {
 ///     doorbell.clear();
 ///     if let Some(view) = reader.try_view(key)? {
