@@ -47,7 +47,7 @@ fn a_crowd_that_reaches_a_paused_writer_all_finishes() -> Outcome {
         let round = cluster.on(0, number as u32 % 2).queue().wait_for_space();
         cluster.start(&padded(&[], &number.to_le_bytes()), round)
     };
-    let queries: Vec<_> = (0..entries as usize + 100).map(start).collect();
+    let queries: Vec<_> = (0..entries + 100).map(start).collect();
     cluster[0].writer.resume();
 
     for query in queries {
