@@ -1,10 +1,11 @@
 //! A small query's time, alone and while a 1 GiB plan or mailbox comes and goes on its host.
 
 use std::path::Path;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use plancast::{Plan, StageId, Store};
+use plancast::{Plan, Query, StageId, Store};
 
 use crate::dispatch::cluster::{Cluster, start_hosts, verify};
 use crate::dispatch::exchange::{self, CONSUMER, PRODUCER};
@@ -99,20 +100,30 @@ impl SmallQueries {
         };
 
         // The first one connects, and sends the plan.
-        queries.run_one()?;
+        queries.dispatch(Instant::now())?.finish()?;
         Ok(queries)
     }
 
-    fn run_one(&mut self) -> Result<()> {
+    fn dispatch(&mut self, due: Instant) -> Result<SmallQuery> {
         self.last_query += 1;
-        let workers = SMALL_QUERY_WORKER..SMALL_QUERY_WORKER + 1;
-        probe::execute(&self.cluster, &self.plan, workers, self.last_query)
+        let number = u64::from(self.last_query);
+
+        let round = self
+            .cluster
+            .round(1, self.last_query)
+            .place(StageId(0), self.cluster.hosts[0], [SMALL_QUERY_WORKER])
+            .params(&number.to_le_bytes())
+            .queue();
+        let coordinator = &self.cluster.coordinator;
+        let query = coordinator.dispatch(&self.plan, round, TIMEOUT)?;
+        Ok(SmallQuery { query, number, due })
     }
 
     /// Times queries for as long as `neighbour` runs on another thread.
     ///
-    /// Each is timed from when it was due. A stall thus counts for every query that it holds up,
-    /// and not as one slow sample that a percentile would hide.
+    /// Each is dispatched when it is due, whether or not the one before has ended. A stall thus
+    /// counts for every query that it holds up, and not as one slow sample that a percentile would
+    /// hide.
     fn time_during(
         &mut self,
         times: &mut Series,
@@ -120,23 +131,45 @@ impl SmallQueries {
     ) -> Result<()> {
         heartbeat();
         std::thread::scope(|scope| {
+            // They share a worker, so they end in the order of their dispatch.
+            let (sender, dispatched) = mpsc::channel::<SmallQuery>();
+            let collector = scope.spawn(move || {
+                for query in dispatched {
+                    times.push(query.finish()?);
+                }
+                Ok(())
+            });
             let neighbour = scope.spawn(neighbour);
 
             let mut due = Instant::now();
-            let mut end = None;
-            while end.is_none_or(|end| due < end) {
+            while !neighbour.is_finished() {
                 std::thread::sleep(due.saturating_duration_since(Instant::now()));
-                self.run_one()?;
-                times.push(due.elapsed());
+                // If the collector has failed, joining it gives the cause.
+                let _ = sender.send(self.dispatch(due)?);
                 due += INTERVAL;
-
-                // Those that are overdue by then are still run.
-                if end.is_none() && neighbour.is_finished() {
-                    end = Some(Instant::now());
-                }
             }
-            neighbour.join().map_err(|_| anyhow!("a thread panicked"))?
+            drop(sender);
+
+            for thread in [neighbour, collector] {
+                thread.join().map_err(|_| anyhow!("a thread panicked"))??;
+            }
+            Ok(())
         })
+    }
+}
+
+/// One that has been dispatched. It returns its own number.
+struct SmallQuery {
+    query: Query,
+    number: u64,
+    due: Instant,
+}
+
+impl SmallQuery {
+    /// Gives the time from when it was due until its outcome.
+    fn finish(self) -> Result<Duration> {
+        verify(&self.query.wait()?, 1, self.number)?;
+        Ok(self.due.elapsed())
     }
 }
 
