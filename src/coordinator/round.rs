@@ -161,7 +161,8 @@ impl Round {
     }
 
     /// Adds `tasks` tasks of `stage` on `host`, each for whichever of `workers` is free first. There
-    /// can be up to 16,777,216 in a stage. The round then [queues](Self::queue) its tasks.
+    /// can be up to 16,777,216 in a stage, and on one host as many as its writer's
+    /// [backlog limit](crate::ServiceBuilder::backlog_limit) holds. The round then [queues](Self::queue) its tasks.
     ///
     /// Tasks of stages that stream to each other must all run at once. So they need as many workers,
     /// and the sets of workers that they use on one host must be equal or have no worker in common.
@@ -287,9 +288,21 @@ impl Round {
     }
 
     /// Sets what the task with this index of stage `to` reads from stage `from`. Without it, a task
-    /// reads the partition that has its own index, from every producer.
+    /// reads the partition that has its own index, from every producer. A task has at most one
+    /// selection from each stage.
     pub fn select(mut self, from: StageId, to: StageId, index: u32, selection: Selection) -> Self {
-        self.selections.insert((from, to, index), selection);
+        if self
+            .selections
+            .insert((from, to, index), selection)
+            .is_some()
+        {
+            let error = error!(
+                InvalidInput,
+                "task {index} of stage {to} has two selections from stage {from}; give it one range \
+                 of partitions"
+            );
+            self.mistake.get_or_insert(error);
+        }
         self
     }
 

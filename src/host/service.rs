@@ -55,8 +55,9 @@ impl ServiceBuilder {
     /// Bounds the memory that open queries take in this process: their parameters, their queued
     /// tasks at about 400 bytes each, and about 2 KiB for each query. The default is 64 MiB.
     ///
-    /// A new query that would pass it gets `Busy`, unless it is the only one. The later stages of
-    /// open queries may take twice as much, so that those can end.
+    /// A new query that would pass it gets `Busy`, unless no other is open. The later tasks of open
+    /// queries, which arrive 1,024 at a time, may take twice as much, so that those can end. A query
+    /// that passes even that by itself gets `TooLarge`: by default, at about 340,000 queued tasks.
     pub fn backlog_limit(self, bytes: usize) -> Self {
         Self {
             backlog_limit: Some(bytes),

@@ -257,6 +257,6 @@ pub(super) fn damaged_list() -> Error {
 fn no_edge(from: u32) -> Error {
     error!(
         InvalidInput,
-        "no materialized edge leads from stage {from} to this task's"
+        "no materialized edge leads from stage {from} to this task's; name a stage that feeds it"
     )
 }

@@ -132,6 +132,7 @@ impl Exchange {
 pub(crate) fn not_staged() -> Error {
     error!(
         InvalidInput,
-        "this round has no mailboxes; give its plan a materialized edge, and make it staged"
+        "this round has no mailboxes; give its plan a materialized edge, make it staged, and \
+         place the consumer or keep the outputs"
     )
 }

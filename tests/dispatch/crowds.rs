@@ -231,3 +231,20 @@ fn a_long_cycle_gives_a_short_error() {
          materialized edges; make one of those streaming"
     );
 }
+
+#[test]
+fn a_query_that_could_never_fit_the_backlog_is_not_told_to_try_again() {
+    let mut fixture = Fixture::small();
+    fixture.service = Service::builder()
+        .backlog_limit(256 << 10)
+        .build(&fixture.store)
+        .unwrap();
+    let wire = fixture.connect();
+
+    let round = wire
+        .round(1)
+        .place_on_any(FIRST, wire.link.host(), [7], 5000);
+    let query = wire.dispatch(&one_stage(b"plan"), round);
+    fixture.settle(&wire);
+    assert_eq!(query.wait().unwrap_err().kind(), ErrorKind::TooLarge);
+}

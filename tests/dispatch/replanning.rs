@@ -141,7 +141,12 @@ fn a_round_runs_just_the_missing_producers_and_then_their_consumers() {
 #[test]
 fn a_round_that_does_not_fit_its_kept_outputs_is_refused() {
     let mut engine = Engine::new();
+    let select_twice = |round: Round| {
+        let round = round.select(SCAN, SUM, 0, Selection::partitions(0..1));
+        round.select(SCAN, SUM, 0, Selection::partitions(2..3))
+    };
     let mistakes = [
+        (select_twice(engine.round(1, SUM, 1)), "two selections"),
         (
             engine.round(1, SCAN, 2),
             "have 3 producers and 4 partitions",

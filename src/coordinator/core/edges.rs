@@ -49,8 +49,9 @@ pub(super) fn widths(shared: &Shared, round: &Round, shape: &Shape) -> Result<Ve
                 return Err(error!(
                     InvalidInput,
                     "stage {from} has {tasks} tasks that write for {consumers} of stage {to}, but the \
-                     kept outputs have {producers} producers and {partitions} partitions; make them \
-                     match, or run the stages in separate rounds"
+                     kept outputs have {producers} producers and {partitions} partitions; place every \
+                     producer, even if only some are to run, and read them in a later round if the \
+                     consumer has another width"
                 ));
             }
         }
@@ -71,9 +72,7 @@ fn check_selections(
     producers: u32,
     partitions: u32,
 ) -> Result<()> {
-    let mut selected = 0;
     for ((.., index), selection) in round.selections.range((from, to, 0)..=(from, to, u32::MAX)) {
-        selected += 1;
         let chosen = selection.producers.clone().unwrap_or(0..producers);
         let fits = |range: &std::ops::Range<u32>, count| !range.is_empty() && range.end <= count;
 
@@ -88,11 +87,14 @@ fn check_selections(
     }
 
     // By default a task reads the partition with its index, which would leave some unread.
-    if consumers != partitions && selected != consumers {
+    let has_none = |index: &u32| !round.selections.contains_key(&(from, to, *index));
+    if consumers != partitions
+        && let Some(index) = (0..consumers).find(has_none)
+    {
         return Err(error!(
             InvalidInput,
             "stage {to} has {consumers} tasks for the {partitions} partitions of stage {from}; select \
-             what each task reads"
+             what each task reads, task {index} too"
         ));
     }
     Ok(())

@@ -218,7 +218,8 @@ fn mailbox_edges(
         if is_placed(to) && !is_kept && !is_placed(from) {
             return Err(error!(
                 InvalidInput,
-                "stage {to} reads the mailboxes of stage {from}, which is not placed"
+                "stage {to} reads the mailboxes of stage {from}, which is not placed; place it, or \
+                 give the round its kept outputs"
             ));
         }
         if is_placed(to) && !is_kept && round.only.contains_key(&from) {

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::parts::backlog::cost_of_query;
 use super::parts::batch::{Batch, HostTask, TaskState};
 use super::parts::board::Takers;
 use super::parts::ids::{Peer, QueryId, Turn};
@@ -136,7 +137,8 @@ impl<M: Machine> HostCore<M> {
 
         // A query that comes alone is always let in, whatever the limit.
         let backlog = self.backlog_bytes();
-        if backlog != 0 && backlog + message_bytes > self.options.backlog_limit {
+        let own = cost_of_query(start.tasks.len(), message_bytes);
+        if backlog != 0 && backlog + own > self.options.backlog_limit {
             return Err(self.backlog_error());
         }
 
@@ -178,7 +180,15 @@ impl<M: Machine> HostCore<M> {
     fn enqueue(&mut self, id: QueryId, mut start: Start, message_bytes: usize) -> Result<()> {
         // An open query may go past the limit that keeps new ones out, since it must be able to end.
         if message_bytes != 0 && self.backlog_bytes() / 2 > self.options.backlog_limit {
-            return Err(self.backlog_error());
+            if self.queries.len() > 1 {
+                return Err(self.backlog_error());
+            }
+            return Err(error!(
+                TooLarge,
+                "this query alone queues more than twice the writer's backlog limit of {} bytes; \
+                 run fewer of its tasks in each round, or raise that limit",
+                self.options.backlog_limit
+            ));
         }
 
         let query = &mut self.queries[id];

@@ -16,6 +16,11 @@ const QUERY_BYTES: usize = size_of::<HostQuery>() + 1536;
 const BATCH_BYTES: usize = size_of::<Batch>() + 256;
 const TASK_BYTES: usize = size_of::<HostTask>() + 192;
 
+/// About what a new query will count for, once its first message has been taken in.
+pub(crate) fn cost_of_query(tasks: usize, message_bytes: usize) -> usize {
+    QUERY_BYTES + BATCH_BYTES + tasks * TASK_BYTES + message_bytes
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Queries {
     by_id: BTreeMap<QueryId, (Box<HostQuery>, usize)>,
