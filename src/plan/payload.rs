@@ -71,6 +71,11 @@ pub trait Schema:
     /// How many boxes, vectors and strings may nest. Checking recurses, so the limit is what
     /// keeps a deep archive from overflowing a reader's stack.
     const MAX_DEPTH: usize = 512;
+
+    /// Whether a process may skip its check of a value in a store when another process of the same
+    /// executable has just made it. Turn it off if a hand-written `CheckBytes` or `Verify` looks at
+    /// anything but the bytes, such as a registry of the process's own.
+    const SHARE_CHECKS: bool = true;
 }
 
 /// Says what a run of bytes holds. For an archive, the low byte is rkyv's format and the rest is a
@@ -203,15 +208,18 @@ impl<'a> Payload<'a> {
     /// `Damaged` if the archive is malformed.
     pub fn get<T: Schema>(self) -> Result<&'a Archived<T>> {
         self.expect::<T>()?;
-
-        // The check jumps about, and would wait for one cache line at a time.
-        for line in self.bytes.chunks(64).take(PREFETCHED_LINES) {
-            cache::will_read(line.as_ptr());
-        }
+        self.prefetch();
 
         // Checking is quicker with an error that says nothing, so only a refusal is done again.
         self.check::<T, Failure>()
             .or_else(|_| self.check::<T, BoxedError>().map_err(refusal::<T>))
+    }
+
+    /// Checks and walks jump about, and would wait for one cache line at a time.
+    pub(crate) fn prefetch(self) {
+        for line in self.bytes.chunks(64).take(PREFETCHED_LINES) {
+            cache::will_read(line.as_ptr());
+        }
     }
 
     fn check<T: Schema, E: Source>(self) -> Result<&'a Archived<T>, E>

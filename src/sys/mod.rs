@@ -2,6 +2,8 @@
 
 pub(crate) mod bell;
 #[allow(unsafe_code)]
+pub(crate) mod build_id;
+#[allow(unsafe_code)]
 pub(crate) mod cache;
 pub(crate) mod clock;
 pub(crate) mod epoll;

@@ -142,12 +142,13 @@ impl Task {
         self.attempt
     }
 
-    /// The stage to run, as a checked `T`. No other stage is touched.
+    /// The stage to run, as a checked `T`. No other stage is touched. Workers of one executable
+    /// [share the check](Schema::SHARE_CHECKS).
     ///
     /// # Errors
     /// As for [`payload`](Self::payload) and [`Payload::get`].
     pub fn stage<T: Schema>(&self) -> Result<&Archived<T>> {
-        self.payload()?.get::<T>()
+        self.view()?.get_part::<T>(self.payload()?)
     }
 
     /// The stage to run, whatever its type.

@@ -19,5 +19,7 @@ mod keeping;
 mod limits;
 mod liveness;
 mod overflow;
+#[allow(unsafe_code)]
+mod shared_checks;
 mod soak;
 mod successors;

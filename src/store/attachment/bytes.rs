@@ -3,16 +3,25 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rkyv::Archived;
+
 use super::attach::{Pace, Purpose};
 use super::pin::Pin;
 use super::presence::Attachment;
 use super::window::{WriteWindow, map_for_reading};
-use crate::plan::{Payload, Tag};
+use crate::plan::{Payload, Schema, Tag};
 use crate::store::format::{Cause, EntryWord, State};
 use crate::store::mapped::MappedStore;
-use crate::store::parts::{Arena, EntryRef};
+use crate::store::parts::{Arena, CheckMarks, EntryRef, Subject};
+use crate::sys::build_id;
 use crate::sys::map::Mapping;
 use crate::{Error, Result};
+
+/// A shorter archive is checked about as quickly as its mark is found.
+const MIN_MARKED_BYTES: usize = 512;
+/// A check also finds values aligned, which carries over only to an address that is aligned alike.
+/// Arenas that are this long are mapped so in every process.
+const MARKED_ALIGNMENT: usize = 2 << 20;
 
 /// Where a reader finds an entry's bytes.
 #[derive(Debug, Default)]
@@ -99,6 +108,58 @@ impl Published {
         } else {
             None
         }
+    }
+
+    /// As [`Payload::get`], for a part of the entry or, if that is a round, of its plan. It skips the
+    /// check if another process has made the same one.
+    pub(crate) fn get<'a, T: Schema>(&'a self, part: Payload<'a>) -> Result<&'a Archived<T>> {
+        let Some(subject) = self.subject::<T>(part) else {
+            return part.get::<T>();
+        };
+        let attachment = self.pin.attachment();
+        let marks = CheckMarks(&attachment.store.slots);
+
+        if marks.has(&subject, attachment.slot(), attachment.clock.now_ms()) {
+            part.prefetch();
+            // SAFETY: the machine code of this `T`'s own check has accepted this range of this
+            // generation of the entry, whose bytes never change. Only plancast writes marks.
+            return unsafe { part.get_unchecked::<T>() };
+        }
+
+        let archived = part.get::<T>()?;
+        marks.add(&subject, attachment.clock.now_ms());
+        Ok(archived)
+    }
+
+    /// What a mark for `part` as a `T` must prove. `None` if it is to have none.
+    fn subject<T: Schema>(&self, part: Payload<'_>) -> Option<Subject> {
+        if !T::SHARE_CHECKS || part.bytes.len() < MIN_MARKED_BYTES {
+            return None;
+        }
+
+        // Neither `Schema::NAME` nor a `TypeId` changes when a field does. The code of the check does.
+        let check = build_id::identify(Payload::get::<T> as *const ())?;
+
+        // A round holds its plan, so that one's generation stands still too.
+        let entries = &self.pin.attachment().store.entries;
+        let own = self.pin.entry().index;
+        let (index, location) = match entries.plan_of(own, self.pin.word()) {
+            Some(plan) if plan < entries.len() => (plan, &self.plan),
+            Some(_) => return None,
+            None => (own, &self.own),
+        };
+        let generation = entries.word(index).generation();
+
+        let whole = self.lend(location).ok()?;
+        let address = part.bytes.as_ptr().addr();
+        let start = address.checked_sub(whole.as_ptr().addr())?;
+        let range = start..start + part.bytes.len();
+        if range.end > whole.len() {
+            return None;
+        }
+
+        let alignment = address % MARKED_ALIGNMENT;
+        Some(Subject::new((check, index, generation, range, alignment)))
     }
 
     #[inline(always)]

@@ -14,8 +14,8 @@ pub(super) use geometry::{
 pub(super) use inbox_word::{InboxWord, Phase};
 pub(crate) use records::INLINE_OUTCOME_BYTES;
 pub(super) use records::{
-    AllocatorState, Bits, Bucket, Entry, Inbox, Ledger, REASON_BYTES, Reason, Slot, Status, Totals,
-    linked_index, load_bytes, set_bits, store_bytes,
+    AllocatorState, Bits, Bucket, CheckMark, Entry, Inbox, Ledger, REASON_BYTES, Reason, Slot,
+    Status, Totals, linked_index, load_bytes, set_bits, store_bytes,
 };
 pub(crate) use signal::WAIT_SLICE;
 pub(super) use signal::{Signal, WAKE_GROUP_SIZE, WakeGroup};

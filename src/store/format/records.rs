@@ -116,6 +116,16 @@ shared_record! {
         pub(crate) quorum: AtomicU32,
         /// The last part of the name of its doorbell's pipe.
         pub(crate) pipe: AtomicU32,
+        /// It has nothing to do with this slot's handle, and anyone writes it.
+        pub(crate) check_mark: CheckMark,
+    }
+}
+
+shared_record! {
+    /// Says that an archive has passed its check; see `parts::check_marks`.
+    CheckMark, 24 bytes, align 8 {
+        pub(crate) checked_at_ms: AtomicU64,
+        pub(crate) proof: [AtomicU64; 2],
     }
 }
 

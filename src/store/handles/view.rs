@@ -66,12 +66,18 @@ impl View {
         self.payload().map(Payload::bytes)
     }
 
-    /// [`bytes`](Self::bytes) as a checked `T`.
+    /// [`bytes`](Self::bytes) as a checked `T`. Processes of one executable
+    /// [share the check](Schema::SHARE_CHECKS).
     ///
     /// # Errors
     /// As for [`bytes`](Self::bytes) and [`Payload::get`].
     pub fn get<T: Schema>(&self) -> Result<&Archived<T>> {
-        self.payload()?.get::<T>()
+        self.get_part::<T>(self.payload()?)
+    }
+
+    /// As [`get`](Self::get), for any part of the plan.
+    pub(crate) fn get_part<'a, T: Schema>(&'a self, part: Payload<'a>) -> Result<&'a Archived<T>> {
+        self.published.get::<T>(part)
     }
 
     /// [`bytes`](Self::bytes) together with their type.

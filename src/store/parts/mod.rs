@@ -5,6 +5,7 @@
 
 mod arena;
 mod bells;
+mod check_marks;
 mod entries;
 mod file;
 mod freed;
@@ -17,6 +18,7 @@ mod tail;
 
 pub(super) use arena::Arena;
 pub(super) use bells::Bells;
+pub(super) use check_marks::{CheckMarks, Subject};
 pub(crate) use entries::EntryRef;
 pub(super) use entries::{Entries, NewEntry, consumed, writer_died};
 pub(super) use file::StoreFile;

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use nix::sys::wait::{WaitStatus, waitpid};
-use plancast::{Keep, Key, Session, Store, Writer};
+use plancast::{Keep, Key, Schema, Session, Store, Writer};
 use shm_tests::*;
 
 use super::{KEYS, MAX_OVERFLOW, STORE_BYTES, tasks};
@@ -21,7 +21,7 @@ pub struct Tour {
     pub partner: Option<Partner>,
 }
 
-pub const TOURS: [Tour; 9] = [
+pub const TOURS: [Tour; 10] = [
     Tour {
         name: "create",
         victim: create,
@@ -40,6 +40,11 @@ pub const TOURS: [Tour; 9] = [
     Tour {
         name: "read",
         victim: read,
+        partner: None,
+    },
+    Tour {
+        name: "check",
+        victim: check,
         partner: None,
     },
     Tour {
@@ -139,6 +144,24 @@ fn read(store: &Store, arm: &dyn Fn()) -> Outcome {
             verify(&view);
         }
     }
+    Ok(())
+}
+
+/// Leaves the mark by which others may skip their check of a typed value.
+fn check(store: &Store, arm: &dyn Fn()) -> Outcome {
+    #[derive(rkyv::Archive, rkyv::Serialize)]
+    struct Text(String);
+
+    impl Schema for Text {
+        const NAME: &str = "test.Text/1";
+    }
+
+    let writer = store.writer()?;
+    let digest = Key::from_digest([8; 32]);
+    writer.publish(digest, &Text("x".repeat(1024)), Keep::lease(), PATIENCE)?;
+    let view = store.reader()?.wait(digest, PATIENCE)?;
+    arm();
+    assert_eq!(view.get::<Text>()?.0.len(), 1024);
     Ok(())
 }
 

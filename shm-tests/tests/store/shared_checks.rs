@@ -1,0 +1,157 @@
+//! Processes of one executable share the check of a typed value, and never take another's for it.
+
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use plancast::{ErrorKind, Keep, Reader, Schema};
+use rkyv::bytecheck::Verify;
+use rkyv::rancor::Fallible;
+use shm_tests::*;
+
+const LEN: usize = 4096;
+
+/// How many checks this process has made. Relaxed: it orders nothing.
+static CHECKS: AtomicU32 = AtomicU32::new(0);
+
+#[derive(rkyv::Archive, rkyv::Serialize)]
+#[rkyv(bytecheck(verify))]
+struct Counted(Vec<u8>);
+
+// SAFETY: it accepts everything, and the type has no invariant of its own.
+unsafe impl<C: Fallible + ?Sized> Verify<C> for ArchivedCounted {
+    fn verify(&self, _: &mut C) -> Result<(), C::Error> {
+        CHECKS.fetch_add(1, Relaxed);
+        Ok(())
+    }
+}
+
+#[derive(rkyv::Archive, rkyv::Serialize)]
+struct Unshared(Counted);
+
+#[derive(rkyv::Archive, rkyv::Serialize)]
+struct Bytes(Vec<u8>);
+
+/// It has the shape of `Bytes`, but most bytes are no `bool`.
+#[derive(rkyv::Archive, rkyv::Serialize)]
+struct Flags(Vec<bool>);
+
+// They all have one name, as if someone had forgotten to change it.
+impl Schema for Counted {
+    const NAME: &str = "test.List/1";
+}
+
+impl Schema for Unshared {
+    const NAME: &str = Counted::NAME;
+    const SHARE_CHECKS: bool = false;
+}
+
+impl Schema for Bytes {
+    const NAME: &str = Counted::NAME;
+}
+
+impl Schema for Flags {
+    const NAME: &str = Counted::NAME;
+}
+
+/// Only an arena of 2 MiB is aligned alike in every process.
+fn scene() -> Scene {
+    Scene::with(small_store().size(4 << 20))
+}
+
+/// A reader trusts only checks from a later tick of the kernel's coarse clock than its attach.
+fn trusting(reader: Reader) -> Reader {
+    std::thread::sleep(Duration::from_millis(25));
+    reader
+}
+
+fn count_checks<T: Schema>(me: &Child) -> Outcome {
+    let reader = trusting(me.store().reader()?);
+    me.pause();
+    reader.wait(KEY, PATIENCE)?.get::<T>()?;
+    me.send(&CHECKS.load(Relaxed));
+    Ok(())
+}
+
+/// How many checks each of three processes makes, one after the other.
+fn checks_by(body: Body) -> Vec<u32> {
+    let scene = scene();
+    let readers = [(); 3].map(|()| scene.spawn(body));
+    readers.iter().for_each(Process::paused);
+
+    let writer = scene.store().writer().unwrap();
+    let value = Counted(vec![7; LEN]);
+    writer
+        .publish(KEY, &value, Keep::claims(3), PATIENCE)
+        .unwrap();
+
+    let mut checks = Vec::new();
+    for reader in readers {
+        reader.proceed();
+        checks.push(reader.recv());
+        reader.join();
+    }
+    checks
+}
+
+#[test]
+fn only_the_first_process_checks_a_value_unless_its_type_asks_for_all() {
+    assert_eq!(checks_by(count_checks::<Counted>), [1, 0, 0]);
+    assert_eq!(checks_by(count_checks::<Unshared>), [1, 1, 1]);
+}
+
+#[test]
+fn the_check_of_one_type_does_not_vouch_for_another_of_the_same_name() -> Outcome {
+    let scene = scene();
+    let writer = scene.store().writer()?;
+    let reader = trusting(scene.store().reader()?);
+    writer.publish(KEY, &Bytes(vec![7; LEN]), Keep::claims(1), PATIENCE)?;
+
+    let view = reader.wait(KEY, PATIENCE)?;
+    view.get::<Bytes>()?;
+    assert_fails(view.get::<Flags>(), ErrorKind::Damaged, "damaged");
+    Ok(())
+}
+
+#[test]
+fn the_check_of_one_entry_does_not_vouch_for_the_next_in_its_place() -> Outcome {
+    let scene = scene();
+    let writer = scene.store().writer()?;
+    let reader = trusting(scene.store().reader()?);
+
+    // A digest leaves no tombstone, so its entry and its bytes are the next to be used.
+    let key = plancast::Key::from_digest([7; 32]);
+    for _ in 0..100 {
+        writer.publish(key, &Bytes(vec![1; LEN]), Keep::lease(), PATIENCE)?;
+        reader.wait(key, PATIENCE)?.get::<Flags>()?;
+        writer.end_lease(key)?;
+
+        writer.publish(key, &Bytes(vec![7; LEN]), Keep::lease(), PATIENCE)?;
+        let view = reader.wait(key, PATIENCE)?;
+        assert_fails(view.get::<Flags>(), ErrorKind::Damaged, "damaged");
+        writer.end_lease(key)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn damage_at_rest_is_found_although_the_value_was_checked_before() -> Outcome {
+    let scene = scene();
+    let writer = scene.store().writer()?;
+    let store = scene.store();
+    writer.publish(KEY, &Flags(vec![true; LEN]), Keep::claims(2), PATIENCE)?;
+    trusting(store.reader()?)
+        .wait(KEY, PATIENCE)?
+        .get::<Flags>()?;
+
+    let bytes = std::fs::read(scene.store_path())?;
+    let flags = bytes.chunks(512).position(|block| block == [1; 512]);
+    let file = std::fs::File::options()
+        .write(true)
+        .open(scene.store_path())?;
+    file.write_all_at(&[7], flags.unwrap() as u64 * 512)?;
+
+    let view = trusting(store.reader()?).wait(KEY, PATIENCE)?;
+    assert_fails(view.get::<Flags>(), ErrorKind::Damaged, "damaged");
+    Ok(())
+}
