@@ -71,7 +71,7 @@ impl CoordinatorBuilder {
     }
 
     /// Sends every plan as it is. Otherwise one of 16 KiB or more is compressed where that saves an
-    /// eighth, unless the way to its host is known to be faster than the compressor.
+    /// eighth, unless its host is on this machine or has been receiving at 800 MB/s or more.
     pub fn no_compression(self) -> Self {
         Self {
             compression: Compression::Never,

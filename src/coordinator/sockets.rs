@@ -17,6 +17,8 @@ use crate::{Error, Result};
 
 /// No host's turn begins after the lock has been held this long, so that callers get it in between.
 const PROCESS_TIME: Duration = Duration::from_millis(2);
+/// About what one core compresses plans at. Over a faster link, they arrive sooner as they are.
+const FAST_BYTES_PER_SECOND: u64 = 800_000_000;
 
 /// How every socket is opened.
 pub(super) struct SocketOptions {
@@ -44,6 +46,8 @@ struct HostSocket {
     host: Host,
     address: Address,
     state: SocketState,
+    /// The poller has reported the end of its connection, which must therefore be read to the end.
+    is_closing: bool,
 }
 
 enum SocketState {
@@ -100,6 +104,7 @@ impl Sockets {
             host,
             address,
             state: SocketState::Closed,
+            is_closing: false,
         };
         self.sockets.insert(host.index, socket);
         Ok(host)
@@ -143,6 +148,11 @@ impl Sockets {
         let began = Instant::now();
         for token in poller.ready() {
             self.ready.push(token);
+        }
+        for Token(index) in poller.closing() {
+            if let Some(socket) = self.sockets.get_mut(&index) {
+                socket.is_closing = true;
+            }
         }
         self.expire_connections(dispatcher, began);
 
@@ -288,6 +298,7 @@ impl HostSocket {
                     }
                 },
                 SocketState::Open(stream) => {
+                    stream.skip_empty_reads(!self.is_closing);
                     let need = exchange(dispatcher, self.host, stream, occasion)?;
                     stream.watch(registry, token, dispatcher.has_output(self.host))?;
                     return Ok(need);
@@ -297,6 +308,7 @@ impl HostSocket {
     }
 
     fn close(&mut self, registry: &Registry) {
+        self.is_closing = false;
         match std::mem::replace(&mut self.state, SocketState::Closed) {
             SocketState::Closed => {}
             SocketState::Dialing(dialer) => dialer.close(registry),
@@ -325,6 +337,11 @@ fn exchange(
     stream.begin_turn();
     if occasion == Occasion::Event {
         dispatcher.receive(host, stream)?;
+        if let Some(speed) = stream.sample_speed() {
+            let mut route = route_to(stream.peer_address());
+            route.is_fast |= speed >= FAST_BYTES_PER_SECOND;
+            dispatcher.set_route(host, route);
+        }
     }
 
     stream.push()?;
@@ -335,6 +352,7 @@ fn exchange(
             Ok(written) => sent += written,
             Err(error) => {
                 // The writer may have said why before it closed.
+                stream.skip_empty_reads(false);
                 dispatcher.receive(host, stream)?;
                 return Err(error);
             }

@@ -76,6 +76,14 @@ impl Poller {
             .map(mio::event::Event::token)
             .filter(|token| *token != WAKER)
     }
+
+    /// Those of them that have failed, or whose peers have closed.
+    pub(crate) fn closing(&self) -> impl Iterator<Item = Token> {
+        self.events
+            .iter()
+            .filter(|event| event.is_read_closed() || event.is_error())
+            .map(mio::event::Event::token)
+    }
 }
 
 /// Waits for one descriptor, for at most [`BRIEF_WAIT`].

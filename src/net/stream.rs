@@ -24,6 +24,8 @@ const TURN_TIME: Duration = Duration::from_millis(1);
 const READ_BUFFER_BYTES: usize = 4096;
 /// What the kernel may hold unsent, which a small plan would have to wait behind.
 const UNSENT_BYTES: u32 = 256 << 10;
+/// Fewer bytes could pass a rate limiter as one burst.
+const SPEED_SAMPLE_BYTES: u64 = 256 << 10;
 
 pub(crate) struct Stream {
     channel: BufReader<Channel>,
@@ -34,12 +36,18 @@ pub(crate) struct Stream {
     /// What the poller has been asked for.
     interest: Option<Interest>,
     bytes_written: u64,
+    /// Its poller is known to report a peer's close, and has not. See [`Self::skip_empty_reads`].
+    skips_empty_reads: bool,
+    /// `bytes_written` when the link's speed was last looked at.
+    speed_sampled_at: u64,
 }
 
 struct Turn {
     began: Instant,
     bytes_read: usize,
     was_cut: bool,
+    /// A read has left the socket empty, so whatever comes next brings an event of its own.
+    is_drained: bool,
 }
 
 impl Stream {
@@ -91,6 +99,8 @@ impl Stream {
             turn: None,
             interest: None,
             bytes_written: 0,
+            skips_empty_reads: false,
+            speed_sampled_at: 0,
         }
     }
 
@@ -100,7 +110,27 @@ impl Stream {
             began: Instant::now(),
             bytes_read: 0,
             was_cut: false,
+            is_drained: false,
         });
+    }
+
+    /// Lets a turn end after a short read, which spares the read that would only find nothing. But
+    /// a close that came with the last bytes has no event of its own, so the caller must turn this
+    /// off once [`Poller::closing`](super::Poller::closing) names the stream.
+    pub(crate) fn skip_empty_reads(&mut self, skips: bool) {
+        // TLS makes reads short by itself.
+        self.skips_empty_reads = skips && self.tls().is_none();
+    }
+
+    /// How many bytes a second the peer has lately been receiving, if enough have been sent since the
+    /// last answer to tell.
+    pub(crate) fn sample_speed(&mut self) -> Option<u64> {
+        if self.socket_is_unix() || self.bytes_written - self.speed_sampled_at < SPEED_SAMPLE_BYTES
+        {
+            return None;
+        }
+        self.speed_sampled_at = self.bytes_written;
+        crate::sys::tcp::delivery_rate(self.as_fd())
     }
 
     /// Whether the turn ended with bytes perhaps still unread, for which no new event will come.
@@ -241,8 +271,13 @@ impl Read for Stream {
             return self.channel.read(buffer);
         };
 
+        let needs_call = self.channel.buffer().is_empty();
+        if needs_call && turn.is_drained && self.skips_empty_reads {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+
         // The clock is read only before a system call, and a turn always gets some bytes.
-        if self.channel.buffer().is_empty()
+        if needs_call
             && turn.bytes_read > 0
             && (turn.bytes_read >= TURN_BYTES || turn.began.elapsed() >= TURN_TIME)
         {
@@ -252,6 +287,10 @@ impl Read for Stream {
 
         let count = self.channel.read(buffer)?;
         turn.bytes_read += count;
+        if needs_call {
+            let received = count + self.channel.buffer().len();
+            turn.is_drained = received < buffer.len().max(READ_BUFFER_BYTES);
+        }
         Ok(count)
     }
 }

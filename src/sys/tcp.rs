@@ -1,4 +1,5 @@
-//! What `socket2` lacks of `tcp(7)`: whether a peer still answers, and how often it is asked.
+//! What `socket2` lacks of `tcp(7)`: whether a peer still answers, how often it is asked, and how
+//! fast it receives.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -6,6 +7,8 @@ use std::time::Duration;
 
 /// From `linux/tcp.h`, since Linux 6.15.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
+/// Where `tcpi_delivery_rate` is in the kernel's `tcp_info`, since Linux 4.9. glibc's ends before it.
+const DELIVERY_RATE_WORD: usize = 20;
 
 /// How a connection's peer has been answering.
 #[derive(Clone, Copy, Debug)]
@@ -18,24 +21,40 @@ pub(crate) struct Answers {
     pub(crate) probes: u8,
 }
 
-/// Reads `TCP_INFO`.
-pub(crate) fn answers(socket: BorrowedFd<'_>) -> io::Result<Answers> {
-    // SAFETY: the struct is plain integers, for which zero is valid.
-    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    let mut len = size_of_val(&info) as libc::socklen_t;
+/// Fills as much of `T` from `TCP_INFO` as the kernel has, and leaves the rest zero.
+///
+/// # Safety
+/// Any bytes must be a valid `T`.
+unsafe fn read_info<T>(socket: BorrowedFd<'_>) -> io::Result<T> {
+    let mut info = std::mem::MaybeUninit::<T>::zeroed();
+    let mut len = size_of::<T>() as libc::socklen_t;
     // SAFETY: the kernel writes at most `len` bytes to `info`.
     let status = unsafe {
         libc::getsockopt(
             socket.as_raw_fd(),
             libc::IPPROTO_TCP,
             libc::TCP_INFO,
-            (&raw mut info).cast(),
+            info.as_mut_ptr().cast(),
             &raw mut len,
         )
     };
     if status != 0 {
         return Err(io::Error::last_os_error());
     }
+    // SAFETY: it was zeroed, and the caller vouches for any content.
+    Ok(unsafe { info.assume_init() })
+}
+
+/// The latest measure of how many bytes a second reach the peer, if the kernel has one.
+pub(crate) fn delivery_rate(socket: BorrowedFd<'_>) -> Option<u64> {
+    // SAFETY: they are plain integers.
+    let words = unsafe { read_info::<[u64; DELIVERY_RATE_WORD + 1]>(socket) }.ok()?;
+    Some(words[DELIVERY_RATE_WORD]).filter(|rate| *rate != 0)
+}
+
+pub(crate) fn answers(socket: BorrowedFd<'_>) -> io::Result<Answers> {
+    // SAFETY: the struct is plain integers.
+    let info: libc::tcp_info = unsafe { read_info(socket) }?;
 
     // While data only streams in, the time of the last acknowledgement stands still.
     let silent_ms = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
