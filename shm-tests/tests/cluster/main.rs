@@ -21,6 +21,7 @@ mod peers;
 mod pressure;
 mod processes;
 mod recovery;
+mod relays;
 mod renewals;
 mod scale;
 mod shapes;

@@ -148,6 +148,14 @@ impl Cluster {
         start_worker(&self.scene, &self.setup, &self[site].store, id)
     }
 
+    /// Gives a site a writer with settings of its own, at a new address.
+    pub fn replace_writer(&mut self, site: usize, setup: &Setup) {
+        let site = &mut self.sites[site];
+        site.writer.kill();
+        (site.writer, site.address) = start_writer(&self.scene, setup, &site.store);
+        site.host = self.coordinator.host(&site.address).unwrap();
+    }
+
     /// Replaces a writer that has ended. Only a Unix socket is sure to be free for it again.
     pub fn restart_writer(&mut self, site: usize) {
         assert!(self.setup.network == Network::Unix);
