@@ -37,6 +37,7 @@ fn main() -> ExitCode {
         KnownRole::of::<dispatch::baseline::SocketWorker>(),
         KnownRole::of::<dispatch::barrier::Echo>(),
         KnownRole::of::<dispatch::pool::Replier>(),
+        KnownRole::of::<dispatch::fan_out::Answerer>(),
         KnownRole::of::<dispatch::writers::MeasuredCoordinator>(),
     ]);
 
@@ -72,6 +73,7 @@ fn run(options: &Options) -> Result<()> {
             Part::Mailbox => dispatch::mailbox::run(report)?,
             Part::Shuffle => shuffle::run(effort, report)?,
             Part::Writers => dispatch::writers::run(report)?,
+            Part::Cluster => dispatch::fan_out::run(&options.only, effort, report)?,
             Part::Overload => dispatch::overload::run(effort, report)?,
         }
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 
+use crate::dispatch::fan_out::Measurement;
 use crate::grid;
 use crate::harness::trial::Effort;
 use crate::report::Format;
@@ -41,6 +42,8 @@ pub enum Part {
     Shuffle,
     /// The coordinator's work and memory with 256 writers
     Writers,
+    /// Hosts behind links of 100 Mbit/s, 1,000 writers, and sessions against an earlier release
+    Cluster,
     /// A writer under too much load, with long queues, and beside 1 GiB plans and mailboxes
     Overload,
 }
@@ -61,6 +64,9 @@ pub struct Options {
     /// Multiply the time spent sampling, from 0.01 to 100
     #[arg(long, default_value_t = 1.0, value_name = "FACTOR")]
     effort: f64,
+    /// Take only these measurements of the cluster part
+    #[arg(long, value_delimiter = ',', value_name = "NAME,...")]
+    pub only: Vec<Measurement>,
     #[command(flatten)]
     pub grid: grid::Args,
 
@@ -87,11 +93,16 @@ impl Options {
             }
         }
 
-        // Cells and files choose their part. A chart only adds its own to whatever else runs.
+        // Cells, measurements and files choose their part. A chart only adds its own to whatever else runs.
         if options.grid.names_cells() {
             options.include(Part::Grid);
         }
-        if !options.files.is_empty() {
+        if !options.only.is_empty() {
+            options.include(Part::Cluster);
+        }
+        // The cluster's figure for one host is that of the end-to-end part.
+        let has_whole_cluster = options.parts.contains(&Part::Cluster) && options.only.is_empty();
+        if has_whole_cluster || !options.files.is_empty() {
             options.include(Part::EndToEnd);
         }
         if options.parts.is_empty() {

@@ -9,13 +9,14 @@ use rkyv::rancor::{BoxedError, Failure};
 use rkyv::util::AlignedVec;
 use serde::{Deserialize, Serialize};
 
-use super::tree::{ArchivedNode, Common, Node, Tree};
+use super::tree::{ArchivedCommon, ArchivedNode, Common, Node, Tree};
 use super::workload::{WORKERS, WORKERS_PER_STAGE, Work};
 use crate::harness::board::Board;
+use crate::harness::network::Machine;
 use crate::harness::processes::Role;
 use crate::harness::scratch::Paths;
 use crate::harness::trial::{Sender, Testbed, Trial};
-use crate::harness::{checksum, sockets, sys};
+use crate::harness::{sockets, sys};
 
 /// What each worker is sent.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,39 +26,80 @@ pub enum Sending {
     OwnStage,
     /// The same as an rkyv archive, to tell what the transport gains from what the format does.
     OwnArchive,
+    /// The same, which the worker trusts and does not check.
+    OwnUncheckedArchive,
 }
 
+/// An archive's frame begins with its length and the end of its common section, padded to keep the
+/// archives aligned.
+const ARCHIVE_HEADER_BYTES: usize = 16;
+
+/// One host's workers on loopback, where compressing does not pay.
 pub fn start(name: &str, sending: Sending) -> Result<Trial<Work>> {
     let mut testbed = Testbed::new(WORKERS)?;
     let paths = testbed.scratch.clone();
     let (listener, address) = sockets::listen()?;
 
-    let role = |worker| SocketWorker {
-        paths: paths.clone(),
-        address,
-        sending,
-        stage: match sending {
-            Sending::WholePlan => (worker / WORKERS_PER_STAGE) as usize,
-            Sending::OwnStage | Sending::OwnArchive => 0,
-        },
-    };
+    let role = |worker| SocketWorker::new(&paths, address, sending, worker);
     let streams = testbed.connect_readers(role, || sockets::accept(&listener))?;
-    for stream in &streams {
-        stream.set_nonblocking(true)?;
-    }
+    let sender = SocketDispatcher::new(streams, sending, false)?;
+    Ok(Trial::new(name, testbed, sender))
+}
 
-    let sender = SocketDispatcher {
-        streams,
-        sending,
-        expected: 0,
-    };
+/// The workers of several hosts across a slow network, whose frames are compressed.
+pub fn start_on(
+    name: &str,
+    sending: Sending,
+    coordinator: &Machine,
+    hosts: &[Machine],
+) -> Result<Trial<Work>> {
+    let mut testbed = Testbed::new(hosts.len() as u32 * WORKERS)?;
+    let (listener, address) = coordinator.run(|| sockets::listen_on(&coordinator.ip))?;
+
+    let ready = testbed.board.expect(testbed.readers);
+    let mut streams = Vec::new();
+    for host in hosts {
+        for worker in 0..WORKERS {
+            let role = SocketWorker {
+                is_compressed: true,
+                ..SocketWorker::new(&testbed.scratch, address, sending, worker)
+            };
+            host.run(|| testbed.processes.spawn(role))?;
+            streams.push(sockets::accept(&listener)?);
+        }
+    }
+    testbed.board.wait(ready);
+
+    let sender = SocketDispatcher::new(streams, sending, true)?;
     Ok(Trial::new(name, testbed, sender))
 }
 
 struct SocketDispatcher {
     streams: Vec<TcpStream>,
     sending: Sending,
+    compresses: bool,
     expected: u64,
+}
+
+impl SocketDispatcher {
+    fn new(streams: Vec<TcpStream>, sending: Sending, compresses: bool) -> Result<Self> {
+        for stream in &streams {
+            stream.set_nonblocking(true)?;
+        }
+        Ok(Self {
+            streams,
+            sending,
+            compresses,
+            expected: 0,
+        })
+    }
+}
+
+/// Fills in the length with which every frame begins.
+fn seal(mut frame: Vec<u8>) -> Vec<u8> {
+    let len = frame.len() as u32 - 4;
+    frame[..4].copy_from_slice(&len.to_le_bytes());
+    frame
 }
 
 /// A length, then a [`Tree`] of these stages, encoded with no copy of them.
@@ -66,18 +108,59 @@ fn frame(common: &Common, stages: &[Node]) -> Vec<u8> {
     let mut frame = vec![0; 4];
     encode(1, common, &mut frame);
     encode_repeated(2, stages, &mut frame);
-    let len = frame.len() as u32 - 4;
-    frame[..4].copy_from_slice(&len.to_le_bytes());
-    frame
+    seal(frame)
 }
 
-/// A length, the query's number and the archive. Each is padded to 8 bytes, so as to stay aligned.
-fn archive(common: &Common, stage: &Node) -> Result<Vec<u8>> {
-    let start = [0, common.query].map(u64::to_le_bytes).concat();
-    let mut frame = rkyv::api::high::to_bytes_in::<_, BoxedError>(stage, start)?;
-    let len = frame.len() as u32 - 4;
-    frame[..4].copy_from_slice(&len.to_le_bytes());
-    Ok(frame)
+/// A frame for each stage: the header, the common section's archive, and the stage's. The common
+/// section is serialized once.
+fn archives(Tree { common, stages }: &Tree) -> Result<Vec<Vec<u8>>> {
+    let header = vec![0; ARCHIVE_HEADER_BYTES];
+    let mut start = rkyv::api::high::to_bytes_in::<_, BoxedError>(common, header)?;
+    let common_end = start.len() as u32;
+    start[4..8].copy_from_slice(&common_end.to_le_bytes());
+
+    let mut frames = Vec::new();
+    for stage in stages {
+        let frame = rkyv::api::high::to_bytes_in::<_, BoxedError>(stage, start.clone())?;
+        frames.push(seal(frame));
+    }
+    Ok(frames)
+}
+
+/// A frame that holds another's length, and that frame as plancast would compress it.
+fn compress(frame: &[u8]) -> Vec<u8> {
+    let plain_len = (frame.len() as u32).to_le_bytes();
+    seal([&[0; 4], &plain_len, &lz4_flex::block::compress(frame)[..]].concat())
+}
+
+fn decompress<'a>(frame: &[u8], buffer: &'a mut AlignedVec<16>) -> Result<&'a [u8]> {
+    let plain_len = u32::from_le_bytes(frame[4..8].try_into()?) as usize;
+    buffer.resize(plain_len, 0);
+    lz4_flex::block::decompress_into(&frame[8..], buffer)?;
+    Ok(buffer)
+}
+
+#[allow(unsafe_code)]
+fn walk_archives(frame: &[u8], checks: bool) -> Result<u64> {
+    let common_end = u32::from_le_bytes(frame[4..8].try_into()?) as usize;
+    let common = &frame[..common_end];
+
+    let (common, stage): (&ArchivedCommon, &ArchivedNode) = if checks {
+        (
+            rkyv::access::<_, Failure>(common)?,
+            rkyv::access::<_, Failure>(frame)?,
+        )
+    } else {
+        // SAFETY: `archives` made the frame in this very program, and it came over a connection that
+        // nobody else has, into an aligned buffer.
+        unsafe {
+            (
+                rkyv::access_unchecked(common),
+                rkyv::access_unchecked(frame),
+            )
+        }
+    };
+    Ok(stage.walk().wrapping_add(common.walk()))
 }
 
 impl Sender<Work> for SocketDispatcher {
@@ -88,17 +171,19 @@ impl Sender<Work> for SocketDispatcher {
 
     fn send(&mut self, Work { tree, .. }: &Work, _: u32) -> Result<()> {
         let Tree { common, stages } = tree;
-        let frames = match self.sending {
+        let mut frames = match self.sending {
             Sending::WholePlan => vec![frame(common, stages)],
             Sending::OwnStage => stages.chunks(1).map(|stage| frame(common, stage)).collect(),
-            Sending::OwnArchive => stages
-                .iter()
-                .map(|stage| archive(common, stage))
-                .collect::<Result<_>>()?,
+            Sending::OwnArchive | Sending::OwnUncheckedArchive => archives(tree)?,
         };
+        if self.compresses {
+            frames = frames.iter().map(|frame| compress(frame)).collect();
+        }
 
-        let workers_to_a_frame = self.streams.len() / frames.len();
-        sockets::scatter(&self.streams, |worker| &frames[worker / workers_to_a_frame])
+        let stage_of = |worker| worker / WORKERS_PER_STAGE as usize;
+        sockets::scatter(&self.streams, |worker| {
+            &frames[stage_of(worker) % frames.len()]
+        })
     }
 
     /// Collects the outcomes. Doing it only now spares the baseline a wake-up for each.
@@ -122,6 +207,22 @@ pub struct SocketWorker {
     sending: Sending,
     /// The position of its own among the stages that it is sent.
     stage: usize,
+    is_compressed: bool,
+}
+
+impl SocketWorker {
+    fn new(paths: &Paths, address: SocketAddr, sending: Sending, worker: u32) -> Self {
+        Self {
+            paths: paths.clone(),
+            address,
+            sending,
+            stage: match sending {
+                Sending::WholePlan => (worker / WORKERS_PER_STAGE) as usize,
+                _ => 0,
+            },
+            is_compressed: false,
+        }
+    }
 }
 
 /// Reads straight into `buffer`, with one call if the frame has all arrived. No second one follows it.
@@ -148,22 +249,27 @@ impl Role for SocketWorker {
         let stream = sockets::connect(self.address)?;
         let mut buffer = AlignedVec::<16>::new();
         buffer.resize(128 << 10, 0);
+        let mut plain = AlignedVec::<16>::new();
 
         board.serve(|_| {
-            let frame = receive(&stream, &mut buffer)?;
+            let mut frame = receive(&stream, &mut buffer)?;
+            if self.is_compressed {
+                frame = decompress(frame, &mut plain)?;
+            }
 
             // It acknowledges before it frees what it has decoded.
             let acknowledge = |sum| {
                 board.acknowledge(sum);
                 sum
             };
-            let sum = if self.sending == Sending::OwnArchive {
-                let stage = rkyv::access::<ArchivedNode, Failure>(frame)?;
-                acknowledge(stage.walk().wrapping_add(checksum(&frame[8..16])))
-            } else {
-                let tree = Tree::decode(&frame[4..])?;
-                let stage = tree.stages.get(self.stage).context("a stage is missing")?;
-                acknowledge(stage.walk().wrapping_add(tree.common.query))
+            let sum = match self.sending {
+                Sending::OwnArchive => acknowledge(walk_archives(frame, true)?),
+                Sending::OwnUncheckedArchive => acknowledge(walk_archives(frame, false)?),
+                Sending::WholePlan | Sending::OwnStage => {
+                    let tree = Tree::decode(&frame[4..])?;
+                    let stage = tree.stages.get(self.stage).context("a stage is missing")?;
+                    acknowledge(stage.walk().wrapping_add(tree.common.walk()))
+                }
             };
             Ok((&stream).write_all(&sum.to_le_bytes())?)
         })

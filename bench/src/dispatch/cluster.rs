@@ -1,10 +1,11 @@
-//! Hosts on loopback: each a store, a writer process on TCP with a token, and worker processes.
+//! Hosts: each a store, a writer process on TCP with a token, and worker processes.
 
 use anyhow::{Result, ensure};
-use plancast::{Coordinator, Host, Outcomes, Plan, Round, Store};
+use plancast::{Coordinator, Host, Outcomes, Plan, Relay, Round, Store, StoreOptions};
 
 use super::site::{self, Site, Writer};
 use super::worker::{Job, Worker};
+use crate::harness::network::Machine;
 use crate::harness::scratch::Paths;
 use crate::harness::trial::Testbed;
 use crate::harness::{TIMEOUT, checksum};
@@ -27,7 +28,17 @@ impl Cluster {
 
     /// Makes a coordinator for hosts that are running.
     pub fn join(paths: &Paths, addresses: &[String], workers: u32) -> Result<Self> {
+        Self::join_with(Relay::Auto, paths, addresses, workers)
+    }
+
+    pub fn join_with(
+        relay: Relay,
+        paths: &Paths,
+        addresses: &[String],
+        workers: u32,
+    ) -> Result<Self> {
         let coordinator = Coordinator::builder()
+            .relay(relay)
             .credentials(site::credentials(paths)?)
             .build()?;
         let hosts = addresses
@@ -55,23 +66,47 @@ impl Cluster {
 /// Gives each host a worker for each of `jobs`, and returns the writers' addresses. Among the
 /// processes, the writers come first, then each host's workers.
 pub fn start_hosts(hosts: u32, jobs: &[Job]) -> Result<(Testbed, Vec<String>)> {
-    let workers = jobs.len() as u32;
-    let mut testbed = Testbed::new(hosts * workers)?;
-    testbed.gated = false;
-    let paths = testbed.scratch.clone();
-    site::create_token(&paths)?;
-
     // Dozens of default stores would take gigabytes of one machine.
     let options = if hosts > 2 {
         Store::options().size(1 << 20)
     } else {
         Store::options()
     };
+    start(&vec![None; hosts as usize], options, jobs)
+}
+
+/// As [`start_hosts`], with a host on each of `machines` and not on loopback.
+pub fn start_hosts_on(machines: &[Machine], jobs: &[Job]) -> Result<(Testbed, Vec<String>)> {
+    let machines: Vec<_> = machines.iter().map(Some).collect();
+    start(&machines, Store::options().size(8 << 20).slots(128), jobs)
+}
+
+fn start(
+    machines: &[Option<&Machine>],
+    options: StoreOptions,
+    jobs: &[Job],
+) -> Result<(Testbed, Vec<String>)> {
+    let workers = jobs.len() as u32;
+    let mut testbed = Testbed::new(machines.len() as u32 * workers)?;
+    testbed.gated = false;
+    let paths = testbed.scratch.clone();
+    site::create_token(&paths)?;
+
     let mut addresses = Vec::new();
-    for host in 0..hosts {
+    for (host, machine) in (0..).zip(machines) {
         let site = Site::new(&paths, host);
         options.create(site.store())?;
-        addresses.push(testbed.processes.ask(Writer(site))?);
+
+        let start_writer = |ip: &str| {
+            testbed.processes.ask(Writer {
+                site,
+                ip: ip.into(),
+            })
+        };
+        addresses.push(match machine {
+            Some(machine) => machine.run(|| start_writer(&machine.ip))?,
+            None => start_writer("127.0.0.1")?,
+        });
     }
 
     testbed.start_readers(|number| Worker {

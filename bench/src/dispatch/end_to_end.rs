@@ -22,6 +22,7 @@ const OPAQUE: usize = 1;
 const TCP_WHOLE_PLAN: usize = 2;
 const TCP_OWN_STAGE: usize = 3;
 const TCP_OWN_ARCHIVE: usize = 4;
+const TCP_UNCHECKED: usize = 5;
 
 pub fn run(files: &[PathBuf], effort: Effort, report: &mut Report) -> Result<()> {
     // A file that cannot be read should not have to wait for hundreds of processes.
@@ -37,6 +38,7 @@ pub fn run(files: &[PathBuf], effort: Effort, report: &mut Report) -> Result<()>
         baseline::start("TCP, whole plan", Sending::WholePlan)?,
         baseline::start("TCP, own stage", Sending::OwnStage)?,
         baseline::start("TCP, own stage, typed", Sending::OwnArchive)?,
+        baseline::start("TCP, own stage, unchecked", Sending::OwnUncheckedArchive)?,
     ];
 
     if plans.is_empty() {
@@ -68,14 +70,17 @@ fn real(
             "TCP by stage, CPU",
             "TCP typed",
             "TCP typed, CPU",
+            "TCP unchecked",
+            "TCP unchecked, CPU",
         ],
     );
+    let mut least_gain = f64::INFINITY;
 
     for (path, tree) in plans {
         progress(format_args!("end-to-end: {}", path.display()));
         let nodes = tree.stages.iter().map(Node::count).sum::<usize>();
         let bytes = tree.encoded_len();
-        let results = interleave(trials, &mut Work::new(tree), effort.budget(300))?;
+        let results = interleave(trials, &mut Work::new(tree, 1), effort.budget(300))?;
 
         // The folder tells apart the suites, whose files have the same names.
         let outer_folders = path.iter().count().saturating_sub(2);
@@ -93,12 +98,18 @@ fn real(
             cells.extend(ratios(other, typed).map(Cell::ratio));
         }
         table.row(cells);
+
+        let [time, _] = ratios(&results[TCP_OWN_ARCHIVE], typed);
+        least_gain = least_gain.min(time);
     }
+
+    let measure = "The least gain in time over TCP with each worker's own checked stage";
+    report.ratio_target(measure, least_gain, Bound::Above(1.0));
     report.print(&table)
 }
 
 /// Of time until ready, and of CPU.
-fn ratios(samples: &Samples, base: &Samples) -> [f64; 2] {
+pub fn ratios(samples: &Samples, base: &Samples) -> [f64; 2] {
     [
         samples.ready.median() / base.ready.median(),
         samples.cpu() / base.cpu(),
@@ -106,7 +117,7 @@ fn ratios(samples: &Samples, base: &Samples) -> [f64; 2] {
 }
 
 fn synthetic(trials: &mut [Trial<Work>], effort: Effort, report: &mut Report) -> Result<()> {
-    let work = &mut Work::new(Tree::synthetic());
+    let work = &mut Work::new(Tree::synthetic(), 1);
     let mut cold = Vec::new();
     for trial in trials.iter_mut() {
         cold.push(trial.once(work)?);
@@ -149,6 +160,13 @@ fn synthetic(trials: &mut [Trial<Work>], effort: Effort, report: &mut Report) ->
         let measure = format!("64 workers ready, {what}: TCP and prost ÷ plancast");
         report.ratio_target(measure, ratio, Bound::AtLeast(20.0));
     }
+
+    let [time, cpu] = ratios(&warm[TCP_OWN_ARCHIVE], &warm[TYPED]);
+    for (what, ratio) in [("time", time), ("CPU", cpu)] {
+        let measure =
+            format!("64 workers ready, {what}: TCP with its own checked stage ÷ plancast");
+        report.ratio_target(measure, ratio, Bound::AtLeast(2.0));
+    }
     report.print(&gains(trials, &warm))
 }
 
@@ -160,6 +178,7 @@ fn gains(trials: &[Trial<Work>], warm: &[Samples]) -> Table {
         (TCP_WHOLE_PLAN, TYPED),
         (TCP_OWN_STAGE, TYPED),
         (TCP_OWN_ARCHIVE, TYPED),
+        (TCP_UNCHECKED, TYPED),
         (TCP_WHOLE_PLAN, OPAQUE),
         (TCP_OWN_STAGE, OPAQUE),
     ] {
@@ -176,21 +195,25 @@ fn gains(trials: &[Trial<Work>], warm: &[Samples]) -> Table {
 
 fn start(name: &str, job: Job) -> Result<Trial<Work>> {
     let (testbed, cluster) = Cluster::start(1, WORKERS, job)?;
-    let sender = Dispatcher {
-        cluster,
-        job,
-        expected: 0,
-    };
-    Ok(Trial::new(name, testbed, sender))
+    Ok(Trial::new(name, testbed, Dispatcher::new(cluster, job)))
 }
 
-struct Dispatcher {
+/// Runs each stage on the same eight workers of every host.
+pub struct Dispatcher {
     cluster: Cluster,
     job: Job,
     expected: u64,
 }
 
 impl Dispatcher {
+    pub fn new(cluster: Cluster, job: Job) -> Self {
+        Self {
+            cluster,
+            job,
+            expected: 0,
+        }
+    }
+
     fn serialize(&self, tree: &Tree) -> Result<Plan> {
         let is_typed = matches!(self.job, Job::Typed);
         let mut plan = Plan::builder();
@@ -227,9 +250,12 @@ impl Sender<Work> for Dispatcher {
         for stage in 0..STAGES as u32 {
             let first = stage * WORKERS_PER_STAGE;
             let workers = first..first + WORKERS_PER_STAGE;
-            round = round.place(StageId(stage), self.cluster.hosts[0], workers);
+            for &host in &self.cluster.hosts {
+                round = round.place(StageId(stage), host, workers.clone());
+            }
         }
 
-        verify(&self.cluster.run(&plan, round)?, WORKERS, self.expected)
+        let tasks = self.cluster.hosts.len() as u32 * WORKERS;
+        verify(&self.cluster.run(&plan, round)?, tasks, self.expected)
     }
 }

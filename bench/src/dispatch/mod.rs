@@ -5,6 +5,7 @@ pub mod baseline;
 pub mod cluster;
 pub mod end_to_end;
 mod exchange;
+pub mod fan_out;
 pub mod mailbox;
 pub mod overload;
 mod plan_file;

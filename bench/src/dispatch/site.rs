@@ -42,22 +42,26 @@ pub fn create_token(paths: &Paths) -> Result<()> {
 }
 
 pub fn credentials(paths: &Paths) -> Result<Credentials> {
-    Ok(Credentials::new().token(&std::fs::read(paths.path("token"))?)?)
+    let token = std::fs::read(paths.path("token"))?;
+    Ok(Credentials::new().token(&token)?.allow_plaintext())
 }
 
-/// Serves its site on loopback, and answers with the address.
+/// Serves its site, and answers with the address.
 #[derive(Serialize, Deserialize)]
-pub struct Writer(pub Site);
+pub struct Writer {
+    pub site: Site,
+    pub ip: String,
+}
 
 impl Role for Writer {
     fn run(self) -> Result<()> {
-        let Self(site) = self;
+        let Self { site, ip } = self;
         let service = Service::builder()
             .mailbox_dir(site.mailboxes())
             .build(&Store::open(site.store())?)?;
         let server = Server::builder()
             .credentials(credentials(&site.paths)?)
-            .bind(service, "127.0.0.1:0")?;
+            .bind(service, &format!("{ip}:0"))?;
 
         answer(&server.address())?;
         Ok(server.run()?)

@@ -25,6 +25,9 @@ pub struct Common {
     /// Differs in each round, so that no plan is found in a cache.
     #[prost(uint64, tag = "1")]
     pub query: u64,
+    /// The range table, with each relation's columns, and the session's settings.
+    #[prost(message, repeated, tag = "2")]
+    pub catalog: Vec<Node>,
 }
 
 #[derive(Clone, prost::Message)]
@@ -40,7 +43,7 @@ impl Schema for Node {
 }
 
 impl Schema for Common {
-    const NAME: &str = "bench.Common/1";
+    const NAME: &str = "bench.Common/2";
 }
 
 /// Visits every node, as an executor does when it starts. Both forms give the same number.
@@ -75,8 +78,23 @@ impl ArchivedNode {
     }
 }
 
+impl Common {
+    pub fn walk(&self) -> u64 {
+        let catalog = self.catalog.iter().map(Node::walk);
+        catalog.fold(self.query, u64::wrapping_add)
+    }
+}
+
+impl ArchivedCommon {
+    pub fn walk(&self) -> u64 {
+        let catalog = self.catalog.iter().map(ArchivedNode::walk);
+        catalog.fold(self.query.into(), u64::wrapping_add)
+    }
+}
+
 impl Tree {
-    /// About 60 KB as protobuf: each stage is a chain of 20 operators with 14 columns each.
+    /// About 60 KB as protobuf. Each stage is a chain of 18 operators with 14 columns each, and a
+    /// tenth of the plan is common: 12 relations with 16 columns each, and 24 settings.
     pub fn synthetic() -> Self {
         const OPERATORS: [&str; 5] = ["Seq Scan", "Hash Join", "Hash", "Sort", "HashAggregate"];
         const COLUMNS: [&str; 6] = [
@@ -87,6 +105,8 @@ impl Tree {
             "ps_supplycost",
             "n_name",
         ];
+        const RELATIONS: [&str; 4] = ["lineitem", "orders", "customer", "partsupp"];
+        const SETTINGS: [&str; 3] = ["statement_timeout", "work_mem", "search_path"];
 
         let mut random = fastrand::Rng::with_seed(1);
         let mut node = |names: &[&str], children| {
@@ -107,7 +127,7 @@ impl Tree {
         let mut stages = Vec::new();
         for _ in 0..STAGES {
             let mut input = None;
-            for _ in 0..20 {
+            for _ in 0..18 {
                 let mut children = Vec::new();
                 for _ in 0..14 {
                     children.push(node(&COLUMNS, Vec::new()));
@@ -118,8 +138,17 @@ impl Tree {
             stages.extend(input);
         }
 
+        let mut catalog = Vec::new();
+        for _ in 0..12 {
+            let columns = (0..16).map(|_| node(&COLUMNS, Vec::new())).collect();
+            catalog.push(node(&RELATIONS, columns));
+        }
+        for _ in 0..24 {
+            catalog.push(node(&SETTINGS, Vec::new()));
+        }
+
         Self {
-            common: Common::default(),
+            common: Common { query: 0, catalog },
             stages,
         }
     }

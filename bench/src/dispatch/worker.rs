@@ -76,12 +76,12 @@ impl Worker {
             Job::Typed => {
                 let common = task.view()?.get::<Common>()?;
                 let stage = task.stage::<Node>()?;
-                acknowledge(stage.walk().wrapping_add(common.query.into()))
+                acknowledge(stage.walk().wrapping_add(common.walk()))
             }
             Job::Opaque => {
                 let common = Common::decode(task.view()?.bytes()?)?;
                 let stage = Node::decode(task.payload()?.bytes())?;
-                acknowledge(stage.walk().wrapping_add(common.query))
+                acknowledge(stage.walk().wrapping_add(common.walk()))
             }
             Job::Sleep(time) => {
                 // A cancel does not cut it short, and so is no error of the worker's.

@@ -3,16 +3,18 @@
 use super::tree::{Node, STAGES, Tree};
 
 pub const WORKERS_PER_STAGE: u32 = 8;
+/// On each host.
 pub const WORKERS: u32 = WORKERS_PER_STAGE * STAGES as u32;
 
 pub struct Work {
     pub tree: Tree,
     /// The sum of walking each stage once.
     walks: u64,
+    hosts: u32,
 }
 
 impl Work {
-    pub fn new(tree: Tree) -> Self {
+    pub fn new(tree: Tree, hosts: u32) -> Self {
         Self {
             walks: tree
                 .stages
@@ -20,15 +22,15 @@ impl Work {
                 .map(Node::walk)
                 .fold(0, u64::wrapping_add),
             tree,
+            hosts,
         }
     }
 
     /// Makes it a plan that no host has seen, and gives the workers' sum.
     pub fn stamp(&mut self, round: u32) -> u64 {
         self.tree.common.query = round.into();
-        let queries = u64::from(round) * u64::from(WORKERS);
-        self.walks
-            .wrapping_mul(WORKERS_PER_STAGE.into())
-            .wrapping_add(queries)
+        let common = self.tree.common.walk().wrapping_mul(WORKERS.into());
+        let stages = self.walks.wrapping_mul(WORKERS_PER_STAGE.into());
+        stages.wrapping_add(common).wrapping_mul(self.hosts.into())
     }
 }

@@ -1,6 +1,8 @@
 //! What every part shares: processes, their acknowledgement, the interleaving, and cleaning up.
 
 pub mod board;
+pub mod network;
+pub mod peers;
 pub mod processes;
 pub mod samples;
 pub mod scratch;

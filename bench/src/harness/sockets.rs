@@ -1,14 +1,18 @@
 //! A connection per reader, as the socket baselines use it.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 
 use anyhow::{Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 pub fn listen() -> Result<(TcpListener, SocketAddr)> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    listen_on("127.0.0.1")
+}
+
+pub fn listen_on(ip: &str) -> Result<(TcpListener, SocketAddr)> {
+    let listener = TcpListener::bind((ip, 0))?;
     let address = listener.local_addr()?;
     Ok((listener, address))
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::network::{Network, Program};
+use crate::harness::network::{Network, Program};
 use crate::harness::processes::{cpu, status};
 use crate::harness::scratch::Scratch;
 use crate::harness::watchdog::heartbeat;

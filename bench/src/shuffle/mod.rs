@@ -1,33 +1,26 @@
 //! Shuffles across network namespaces, beside release 1e1137f and a plain copy of the same bytes.
 
 mod contenders;
-mod network;
 
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 
+use crate::harness::network::Network;
+use crate::harness::peers::Peers;
 use crate::harness::trial::Effort;
 use crate::report::{Bound, Cell, Report, Table, mebibytes, progress};
 use contenders::{Cluster, Cost, PlainCopy, Shuffle};
-use network::Network;
 
 const OLD: &str = "Release 1e1137f";
-
-/// The same program, built against each library.
-struct Peers {
-    today: PathBuf,
-    old: PathBuf,
-}
 
 pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
     if !Network::is_possible() {
         eprintln!("bench: skipping the shuffle part, which needs root, util-linux and iproute2");
         return Ok(());
     }
-    let peers = build_peers()?;
+    progress("shuffle: building its processes");
+    let peers = Peers::build("shuffle-peer")?;
     let repeats = effort.times(3) as usize;
 
     let small = Shuffle::dense(300, 1, 100);
@@ -62,29 +55,6 @@ pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
 
     sparse(report, &peers, repeats)?;
     few_ports(report, &peers)
-}
-
-fn build_peers() -> Result<Peers> {
-    progress("shuffle: building its processes");
-    // A first build can take longer than a stall is allowed to.
-    nix::unistd::alarm::cancel();
-
-    let script = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/../scripts/build-shuffle-peers"
-    );
-    let built = Command::new(script).stderr(Stdio::inherit()).output();
-    let built = built.with_context(|| format!("run {script}"))?;
-    ensure!(built.status.success(), "{script} failed");
-
-    let paths: Vec<_> = str::from_utf8(&built.stdout)?.lines().collect();
-    let [today, old] = paths[..] else {
-        bail!("{script} printed {paths:?}");
-    };
-    Ok(Peers {
-        today: today.into(),
-        old: old.into(),
-    })
 }
 
 fn median<T: Ord>(values: impl IntoIterator<Item = T>) -> T {

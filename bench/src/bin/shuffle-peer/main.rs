@@ -1,6 +1,6 @@
 //! One process of the benchmark's shuffle part.
 //!
-//! `scripts/build-shuffle-peers` compiles this against today's library and against release 1e1137f.
+//! `scripts/build-bench-peers` compiles this against today's library and against release 1e1137f.
 //! It takes a line for each order on standard input, answers each with a line, and ends with its
 //! input.
 

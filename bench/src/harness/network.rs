@@ -1,11 +1,13 @@
 //! Machines that are network namespaces on one bridge, and the programs that run on them.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use nix::sched::{CloneFlags, setns};
 use nix::unistd::Pid;
 
 /// A program that takes orders and answers them, a line for each. It ends with its input, so it
@@ -17,7 +19,7 @@ pub struct Program {
 
 impl Program {
     /// Waits until it says that it is ready.
-    fn start(command: &mut Command) -> Result<Self> {
+    pub fn start(command: &mut Command) -> Result<Self> {
         let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child = spawned.with_context(|| format!("run {command:?}"))?;
         let answers = BufReader::new(child.stdout.take().context("open a pipe")?);
@@ -89,6 +91,17 @@ impl Machine {
         Program::start(&mut command)
     }
 
+    /// Runs `work` on this machine. The sockets, threads and processes that it makes stay there.
+    pub fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let home = File::open("/proc/thread-self/ns/net")?;
+        let here = File::open(format!("/proc/{}/ns/net", self.holder.pid()))?;
+
+        setns(here, CloneFlags::CLONE_NEWNET)?;
+        let result = work();
+        setns(home, CloneFlags::CLONE_NEWNET)?;
+        result
+    }
+
     /// What its link has carried in both directions, headers included.
     pub fn link_bytes(&self) -> Result<u64> {
         let table = std::fs::read_to_string(format!("/proc/{}/net/dev", self.holder.pid()))?;
@@ -102,7 +115,7 @@ impl Machine {
 
 pub struct Network {
     pub machines: Vec<Machine>,
-    _switch: Machine,
+    switch: Machine,
 }
 
 impl Network {
@@ -130,9 +143,24 @@ impl Network {
             ))?;
             machines.push(machine);
         }
-        Ok(Self {
-            machines,
-            _switch: switch,
-        })
+        Ok(Self { machines, switch })
+    }
+
+    /// Limits each link in each direction. Queues are deep enough to drop nothing.
+    pub fn cap_links(&self, bits_per_second: u64) -> Result<()> {
+        // The limiter would cut up a packet that is larger than its burst, at a cost to the cores.
+        let cap = |device: &str| {
+            format!(
+                "ip link set {device} gso_max_size 16384; \
+                 tc qdisc add dev {device} root tbf rate {bits_per_second}bit burst 20kb limit 128mb"
+            )
+        };
+
+        for (number, machine) in (1..).zip(&self.machines) {
+            machine.shell(&cap("link0"))?;
+            self.switch.shell(&cap(&format!("port{number}")))?;
+            super::watchdog::heartbeat();
+        }
+        Ok(())
     }
 }
