@@ -1,4 +1,4 @@
-//! The README's chart: panels of horizontal bars, each on a linear scale from zero.
+//! The grid's chart: panels of horizontal bars, each on a linear scale from zero.
 
 use super::table::Cell;
 
