@@ -212,7 +212,15 @@ impl Error {
             io::ErrorKind::Unsupported => ErrorKind::Unsupported,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("cannot {doing}: {cause}")).caused_by(cause)
+
+        // In a container, which user a process runs as is rarely plain.
+        let message = if cause.raw_os_error() == Some(libc::EACCES) {
+            let user = rustix::process::geteuid().as_raw();
+            format!("cannot {doing}: {cause}; give user {user} access to it, or choose another")
+        } else {
+            format!("cannot {doing}: {cause}")
+        };
+        Self::new(kind, message).caused_by(cause)
     }
 }
 

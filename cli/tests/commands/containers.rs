@@ -196,7 +196,8 @@ fn a_directory_that_docker_made_for_root_stops_the_writer_until_it_is_the_users(
     }
     DockerHost::run(|host| {
         let writer = host.container(SharedMemory::Volume, WRITER);
-        writer.fails(1, "mailboxes/engine: Permission denied");
+        let remedy = format!("Permission denied (os error 13); give user {USER} access");
+        writer.fails(1, &format!("mailboxes/engine: {remedy}"));
 
         host.give_mailboxes_to_user();
         host.start_writer(SharedMemory::Volume);
