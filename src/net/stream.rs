@@ -19,7 +19,8 @@ use crate::{Error, Result};
 /// How much one connection may move before the others get their turn.
 pub(crate) const TURN_BYTES: usize = 1 << 20;
 /// How long its reader may take. A megabyte of small messages is far more work than one of a plan.
-const TURN_TIME: Duration = Duration::from_millis(1);
+/// A small query needs about three turns of the loop, and so waits three times this beside a plan.
+const TURN_TIME: Duration = Duration::from_micros(250);
 /// Small frames are read several at a time. Reads larger than this bypass the buffer.
 const READ_BUFFER_BYTES: usize = 4096;
 /// What the kernel may hold unsent, which a small plan would have to wait behind.

@@ -12,7 +12,8 @@ use super::query::HostQuery;
 use crate::{Key, Session};
 
 /// Beside the message that it came in, what each of these takes with its share of the indexes.
-const QUERY_BYTES: usize = size_of::<HostQuery>() + 1536;
+/// A query is taken to bring a plan of its own, whose record it pays for.
+const QUERY_BYTES: usize = size_of::<HostQuery>() + 2560;
 const BATCH_BYTES: usize = size_of::<Batch>() + 256;
 const TASK_BYTES: usize = size_of::<HostTask>() + 192;
 
