@@ -55,9 +55,12 @@ const PREFETCHED_LINES: usize = 512;
 /// ```
 ///
 /// **Keep a tree's children in a `Vec`, or bound its depth.** Serializing recurses. Through vectors
-/// and maps, a value that is too deep for the thread's stack gives `TooLarge`. Down a chain of bare
-/// `Box`es rkyv makes no call in which to refuse it, so some thousands of those overflow the stack
-/// and end the process.
+/// and hash maps, a value that is too deep for the thread's stack gives `TooLarge`, provided that
+/// 128 KiB of it were free at the start. Down a chain of bare `Box`es or small `BTreeMap`s rkyv
+/// makes no call in which to refuse it, so some thousands of those overflow the stack and end the
+/// process.
+///
+/// **Align no archived type to more than 32 bytes.** rkyv panics if it needs more padding than that.
 pub trait Schema:
     Archive<
         Archived: for<'a> CheckBytes<HighValidator<'a, BoxedError>>
@@ -74,7 +77,8 @@ pub trait Schema:
 
     /// Whether a process may skip its check of a value in a store when another process of the same
     /// executable has just made it. Turn it off if a hand-written `CheckBytes` or `Verify` looks at
-    /// anything but the bytes, such as a registry of the process's own.
+    /// anything but the bytes, such as a registry of the process's own or a shared library. The
+    /// executable is known by its build id, so turn it off too if you give the linker a fixed one.
     const SHARE_CHECKS: bool = true;
 }
 

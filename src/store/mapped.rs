@@ -38,6 +38,8 @@ pub(crate) struct MappedStore {
     pub(super) bells: Bells,
     pub(super) probe_files: ProbeFiles,
     pub(super) geometry: Geometry,
+    /// Whether the file is on a tmpfs, and so cannot date from before the last boot.
+    pub(super) is_in_memory: bool,
     prefault: bool,
 }
 
@@ -101,6 +103,7 @@ impl MappedStore {
     fn map(file: File, path: PathBuf, geometry: Geometry, prefault: bool) -> Result<Box<Self>> {
         let tables = Tables::map(&file, &geometry, prefault)?;
         let arena = Arena::map(&file, &geometry, Access::Read, prefault)?;
+        let is_in_memory = file::is_on_tmpfs(&file);
         let file = StoreFile::new(file, path, geometry.id, tables.record(geometry.status)?);
 
         let totals: Record<Totals> = tables.record(geometry.totals)?;
@@ -146,6 +149,7 @@ impl MappedStore {
             freed,
             totals,
             geometry,
+            is_in_memory,
             prefault,
         }))
     }

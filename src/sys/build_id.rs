@@ -1,11 +1,9 @@
 //! Names a function so that other processes can tell whether they have the very same one.
 //!
-//! A linker gives each program or library a build id, which is a hash of its contents; see
+//! A linker gives each program a build id, which is a hash of its contents; see
 //! `--build-id` in `ld(1)`. That and an offset into the file's image identify machine code exactly.
 
-use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::sync::OnceLock;
 
 const NT_GNU_BUILD_ID: u32 = 3;
 /// A shorter id could be shared by chance.
@@ -18,66 +16,28 @@ pub(crate) struct CodeId {
     offset: usize,
 }
 
-/// The program or shared library that plancast is a part of.
-struct Image {
-    build_id: &'static [u8],
-    addresses: Range<usize>,
-}
-
-/// `None` if the function is in another file than plancast, or that was linked with no build id.
-pub(crate) fn identify(function: *const ()) -> Option<CodeId> {
-    static IMAGE: OnceLock<Option<Image>> = OnceLock::new();
-
-    // The search is outside the cell's lock, which a fork would leave held in the child.
-    if IMAGE.get().is_none() {
-        let _ = IMAGE.set(find_own_image());
-    }
-
-    let image = IMAGE.get()?.as_ref()?;
-    if !image.addresses.contains(&function.addr()) {
-        return None;
-    }
-    Some(CodeId {
-        build_id: image.build_id,
-        offset: function.addr() - image.addresses.start,
-    })
-}
-
-fn find_own_image() -> Option<Image> {
-    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
-        // SAFETY: the loader lends `info` for this call, and `out` is `found` below.
-        let (info, found) = unsafe { (&*info, &mut *out.cast::<Option<Image>>()) };
-        // SAFETY: it comes from the loader.
-        *found = unsafe { own_image(info) };
-        found.is_some().into()
-    }
-
-    let mut found: Option<Image> = None;
-    // SAFETY: `visit` has the signature that it expects, and `found` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
-    found
-}
-
-/// `None` unless `info` describes the file that this function is in.
+/// `None` if the function is in a shared library, or the program was linked with no build id.
 ///
-/// # Safety
-/// `info` must be the loader's description of a file that is loaded.
-unsafe fn own_image(info: &libc::dl_phdr_info) -> Option<Image> {
-    if info.dlpi_phdr.is_null() {
-        return None;
-    }
-    // SAFETY: the loader has mapped this many program headers there.
-    let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+/// It takes no lock and keeps no state, so it works in the child of any fork. `dl_iterate_phdr`
+/// would find libraries too, but under a lock that a fork can leave held for ever.
+pub(crate) fn identify(function: *const ()) -> Option<CodeId> {
+    let headers = program_headers();
+
+    // The table lists itself, which tells how far the program has been moved.
+    let own_header = headers.iter().find(|each| each.p_type == libc::PT_PHDR)?;
+    let table_address = headers.as_ptr().addr();
+    let moved_by = table_address.wrapping_sub(own_header.p_vaddr as usize);
     let segments = |kind| {
         let of_kind = headers.iter().filter(move |header| header.p_type == kind);
-        of_kind.map(|header| {
-            let start = (info.dlpi_addr as usize).wrapping_add(header.p_vaddr as usize);
+        of_kind.map(move |header| {
+            let start = moved_by.wrapping_add(header.p_vaddr as usize);
             start..start + header.p_memsz as usize
         })
     };
 
-    let here = (find_own_image as *const ()).addr();
-    let addresses = segments(libc::PT_LOAD).find(|segment| segment.contains(&here))?;
+    if !segments(libc::PT_LOAD).any(|segment| segment.contains(&function.addr())) {
+        return None;
+    }
 
     let is_loaded = |notes: &Range<usize>| {
         segments(libc::PT_LOAD).any(|load| load.start <= notes.start && notes.end <= load.end)
@@ -86,14 +46,27 @@ unsafe fn own_image(info: &libc::dl_phdr_info) -> Option<Image> {
         .filter(is_loaded)
         .find_map(|notes| {
             let start = std::ptr::with_exposed_provenance(notes.start);
-            // SAFETY: the notes are mapped, constant, and unloaded only together with this code.
+            // SAFETY: the program's notes are mapped and constant for as long as it runs.
             find_build_id(unsafe { std::slice::from_raw_parts(start, notes.len()) })
         })?;
 
-    Some(Image {
+    Some(CodeId {
         build_id,
-        addresses,
+        offset: function.addr().wrapping_sub(moved_by),
     })
+}
+
+/// The running program's table of segments: `getauxval(3)`.
+fn program_headers() -> &'static [libc::Elf64_Phdr] {
+    // SAFETY: it only reads what the kernel passed to the program.
+    let lookup = |kind| unsafe { libc::getauxval(kind) } as usize;
+    let (address, count) = (lookup(libc::AT_PHDR), lookup(libc::AT_PHNUM));
+    if address == 0 {
+        return &[];
+    }
+
+    // SAFETY: that many headers are mapped there, and constant, for as long as the program runs.
+    unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), count) }
 }
 
 /// A note is three words, a name and a description. The last two are padded to whole words.
@@ -122,4 +95,15 @@ fn the_build_id_is_found_among_other_notes_unless_it_is_short() {
     assert_eq!(find_build_id(&notes), Some(&[7; 20][..]));
     assert_eq!(find_build_id(&notes[..notes.len() - 1]), None);
     assert_eq!(find_build_id(&note(NT_GNU_BUILD_ID, &[7; 4])), None);
+}
+
+#[test]
+fn only_the_programs_own_functions_are_named() {
+    let first = identify(identify as *const ()).unwrap();
+    let second = identify(find_build_id as *const ()).unwrap();
+    assert_eq!(first.build_id, second.build_id);
+    assert_ne!(first, second);
+
+    let on_the_stack = (&raw const first).cast();
+    assert_eq!(identify(on_the_stack), None);
 }

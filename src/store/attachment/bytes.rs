@@ -137,6 +137,11 @@ impl Published {
             return None;
         }
 
+        // After a loss of power, a disk could have kept a mark but not the bytes that it is about.
+        if !self.pin.attachment().store.is_in_memory {
+            return None;
+        }
+
         // Neither `Schema::NAME` nor a `TypeId` changes when a field does. The code of the check does.
         let check = build_id::identify(Payload::get::<T> as *const ())?;
 
