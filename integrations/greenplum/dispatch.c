@@ -12,10 +12,12 @@
  * 4. flush: QEs that missed their slice in the store get it after all.
  *
  * No other dispatch can begin between the first and the last. An error there
- * unwinds through dispatch_during_start(), which ends the dispatch.
+ * unwinds through dispatch_during_start(), which ends the dispatch. Before or
+ * after that, the server calls wait_for_results, which completes the flush.
  */
 #include "gp_plancast.h"
 
+#include "storage/ipc.h"
 #include "utils/memutils.h"
 
 /* The innermost query whose executor is starting. */
@@ -31,6 +33,9 @@ static StartingQuery starting;
 
 static bool is_dispatching;
 static Dispatch current;
+
+/* The server's state for a dispatch whose slices may be partly sent. It outlasts an error. */
+static CdbDispatcherState *unflushed_state;
 
 /* What is kept from the server while it builds its command. */
 static PlannedStmt *replaced_statement;
@@ -246,7 +251,10 @@ send_to_gang(CdbDispatcherState *state, Gang *gang, int slice_index)
 
 	current.counters.executors += gang->size;
 	if (current.deliveries != NIL)
+	{
+		unflushed_state = state;
 		send_slice(&current, state, slice_index);
+	}
 	else
 	{
 		current.counters.libpq_bytes += (int64) current.command_size * gang->size;
@@ -261,8 +269,30 @@ flush(CdbDispatcherState *state)
 	if (!is_dispatching)
 		return;
 
-	send_finish(&current, state);
+	if (current.deliveries != NIL)
+	{
+		server_take_early_replies(state);
+		send_finish(&current, state);
+		unflushed_state = NULL;
+	}
 	end_dispatch();
+}
+
+static void
+wait_for_results(CdbDispatcherState *state, DispatchWaitMode mode)
+{
+	/*
+	 * The server would send the rest itself, and miss the replies that came
+	 * meanwhile. A process that is exiting waits for no QE.
+	 */
+	if (state == unflushed_state && state->primaryResults != NULL && !proc_exit_inprogress)
+	{
+		unflushed_state = NULL;
+		server_finish_writes(state);
+		server_take_early_replies(state);
+	}
+
+	stock_steps.wait_for_results(state, mode);
 }
 
 /* Calls `start`, and steers the dispatches that it makes. */
@@ -294,7 +324,7 @@ dispatch_during_start(QueryDesc *query, int eflags, ExecutorStart_hook_type star
 void
 dispatch_install(void)
 {
-	DispatcherSteps steps = {create_gang, make_params, send_to_gang, flush};
+	DispatcherSteps steps = {create_gang, make_params, send_to_gang, flush, wait_for_results};
 
 	stock_steps = server_replace_steps(steps);
 }

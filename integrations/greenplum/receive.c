@@ -53,7 +53,10 @@ read_message(StringInfo message)
 		(void) poll(&connection, 1, MESSAGE_POLL_MS);
 	}
 
-	/* Anything else is the coordinator's goodbye. */
+	/*
+	 * Anything else is the coordinator's goodbye. The read may block, but the
+	 * server lets SIGTERM end any read from a client.
+	 */
 	if (type != SLICE_MESSAGE || pq_getmessage(message, 0) == EOF)
 		report_lost_coordinator();
 	RESUME_CANCEL_INTERRUPTS();

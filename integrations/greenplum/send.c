@@ -242,6 +242,7 @@ send_finish(Dispatch *dispatch, CdbDispatcherState *state)
 		dispatch->pending = waiting;
 
 		stock_steps.flush(state);
+		server_take_early_replies(state);
 		if (waiting == NIL)
 			break;
 

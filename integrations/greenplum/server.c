@@ -47,12 +47,14 @@ server_replace_steps(DispatcherSteps steps)
 		.make_params = DispatcherAsyncFuncs.makeDispatchParams,
 		.send_to_gang = DispatcherAsyncFuncs.dispatchToGang,
 		.flush = DispatcherAsyncFuncs.waitDispatchFinish,
+		.wait_for_results = DispatcherAsyncFuncs.checkResults,
 	};
 
 	pCreateGangFunc = steps.create_gang;
 	DispatcherAsyncFuncs.makeDispatchParams = steps.make_params;
 	DispatcherAsyncFuncs.dispatchToGang = steps.send_to_gang;
 	DispatcherAsyncFuncs.waitDispatchFinish = steps.flush;
+	DispatcherAsyncFuncs.checkResults = steps.wait_for_results;
 
 	return replaced;
 }
@@ -182,6 +184,79 @@ server_queue_bytes(PGconn *connection, char *bytes, int size)
 	connection->outMsgStart = 0;
 	connection->outMsgEnd = size;
 	connection->outCount = size;
+}
+
+/* Sends what an interrupted flush has left. It blocks, as the server would in doing so. */
+void
+server_finish_writes(CdbDispatcherState *state)
+{
+	CdbDispatchResults *results = state->primaryResults;
+
+	for (int i = 0; i < results->resultCount; i++)
+	{
+		CdbDispatchResult *result = &results->resultArray[i];
+
+		/* A failure leaves the connection broken or its socket readable, and is met there. */
+		if (result->stillRunning)
+			(void) PQflush(result->segdbDesc->conn);
+	}
+}
+
+/* Records the replies that libpq holds for a QE, without waiting for more. */
+static void
+take_replies(CdbDispatchResult *result)
+{
+	PGconn	   *connection = result->segdbDesc->conn;
+
+	while (!PQisBusy(connection))
+	{
+		PGresult   *reply = PQgetResult(connection);
+		int			position = cdbdisp_numPGresult(result);
+
+		if (reply == NULL)
+		{
+			result->stillRunning = false;
+			return;
+		}
+
+		cdbdisp_appendResult(result, reply);
+		if (PQresultStatus(reply) == PGRES_FATAL_ERROR)
+		{
+			const char *sqlstate = PQresultErrorField(reply, PG_DIAG_SQLSTATE);
+
+			/* An error of libpq's own has no SQLSTATE. */
+			cdbdisp_seterrcode(sqlstate ? sqlstate_to_errcode(sqlstate) : 0, position, result);
+		}
+	}
+}
+
+/*
+ * A QE can fail between its command and its slice, and so reply while it is
+ * still being written to. libpq reads whenever a write would block, but the
+ * server looks at a connection only if its socket is readable. It would wait
+ * for ever for such a reply, so this must follow every flush of slices.
+ */
+void
+server_take_early_replies(CdbDispatcherState *state)
+{
+	CdbDispatchResults *results = state->primaryResults;
+
+	for (int i = 0; i < results->resultCount; i++)
+	{
+		CdbDispatchResult *result = &results->resultArray[i];
+		const PGconn *connection = result->segdbDesc->conn;
+
+		if (result->stillRunning && connection->inStart < connection->inEnd)
+			take_replies(result);
+
+		/* The server takes it that a running QE has a socket. */
+		if (result->stillRunning && PQstatus(connection) == CONNECTION_BAD)
+		{
+			result->stillRunning = false;
+			cdbdisp_appendMessageNonThread(result, LOG, "could not send a slice to %s: %s",
+										   result->segdbDesc->whoami, PQerrorMessage(connection));
+		}
+	}
 }
 
 /* Whether it belongs to a prepared statement, in SQL, the protocol or a function. */

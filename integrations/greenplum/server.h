@@ -3,7 +3,7 @@
  *		All that the module knows about one version of the server.
  *
  * The module leans on things that no server promises to keep: two writable
- * symbols of the dispatcher, a private struct, libpq's output buffer, and
+ * symbols of the dispatcher, a private struct, libpq's buffers, and
  * which parts of a plan an executor (QE) looks at. A port changes this file
  * and server.c.
  */
@@ -43,6 +43,8 @@ typedef struct DispatcherSteps
 	void		(*send_to_gang) (CdbDispatcherState *state, Gang *gang, int slice_index);
 	/* Returns once all that was sent has left. */
 	void		(*flush) (CdbDispatcherState *state);
+	/* Returns once every QE has ended. After an error, it may come without a whole flush. */
+	void		(*wait_for_results) (CdbDispatcherState *state, DispatchWaitMode mode);
 } DispatcherSteps;
 
 /* What a plan node asks of the statement around it. */
@@ -65,6 +67,8 @@ extern void server_show_peers(SliceTable *table, const List *hidden);
 extern char *server_serialize_peers(const SliceTable *table, const Slice *slice, int *size);
 extern void server_set_message(CdbDispatcherState *state, char *message, int size);
 extern void server_queue_bytes(PGconn *connection, char *bytes, int size);
+extern void server_finish_writes(CdbDispatcherState *state);
+extern void server_take_early_replies(CdbDispatcherState *state);
 extern bool server_plan_is_cached(PlannedStmt *statement);
 
 /* Plans */

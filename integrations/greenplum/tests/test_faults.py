@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+from contextlib import ExitStack
+from pathlib import Path
 
 import queries
 from cluster import STORE
@@ -182,3 +184,81 @@ class Faults(Scenario):
         self.cluster.wait_for_writers()
         self.wait_until_stores_are_empty()
         self.assertEqual(self.run_join(), "store: forced")
+
+
+class LargeSlices(Scenario):
+    """A slice that goes over libpq, and is far more than a connection's buffers hold."""
+
+    def setUp(self) -> None:
+        super().setUp()
+        self.session.run("SET plancast.route = libpq")
+        self.run_join()
+
+        noise = os.urandom(16_000_000).hex()
+        self.query = f"SELECT id FROM small WHERE pg_sleep(600 + id)::text = '{noise}'"
+
+    def fail_before_reading_slices(self) -> None:
+        """Makes the first segment's QEs raise an error between a command and its slice."""
+        self.session.run("SET debug_dtm_action_segment = 0")
+        self.session.run("SET debug_dtm_action_target = sql")
+        self.session.run("SET debug_dtm_action_sql_command_tag = 'MPPEXEC SELECT'")
+        self.session.run("SET debug_dtm_action = fail_begin_command")
+
+    def wait_for_command(self, segment: int, executors: list[int]) -> list[int]:
+        """Waits until some of these QEs have begun the query, and returns them."""
+        running = re.compile(rf" seg{segment} .*MPPEXEC SELECT")
+        return wait_for(
+            "the command",
+            lambda: [pid for pid, t in process_titles() if pid in executors and running.search(t)],
+        )
+
+    def expect_failure(self, message: str) -> None:
+        with self.assertRaisesRegex(ServerError, message):
+            self.session.rows()
+        self.session.run("SET debug_dtm_action = none")
+        self.assertEqual(self.run_join(), "libpq: forced")
+
+    def test_an_error_before_the_slice_is_read_reaches_the_client(self) -> None:
+        self.fail_before_reading_slices()
+        self.session.send(self.query)
+        self.expect_failure(r"Raise ERROR for debug_dtm_action.*\(seg0")
+
+    def test_an_error_reaches_the_client_if_the_slice_is_sent_separately(self) -> None:
+        self.session.prepare("large", self.query + " AND tag <> $1")
+        self.fail_before_reading_slices()
+
+        # A large parameter makes the command go by itself.
+        with self.assertRaisesRegex(ServerError, "Raise ERROR for debug_dtm_action"):
+            self.session.execute("large", [os.urandom(100_000).hex()])
+
+    def test_a_cancel_ends_a_dispatch_whose_executor_then_fails(self) -> None:
+        self.fail_before_reading_slices()
+        others = self.executors(3)
+
+        with stopped(*self.executors(0)):
+            self.session.send(self.query)
+            self.wait_for_command(3, others)
+            self.observer.run(f"SELECT pg_cancel_backend({self.session.pid})")
+
+        self.expect_failure("canceling statement due to user request|debug_dtm_action")
+
+    def test_an_executor_can_be_terminated_in_the_middle_of_its_slice(self) -> None:
+        executors, others = self.executors(0), self.executors(3)
+
+        # The coordinator stops before the first segment has read anything.
+        with ExitStack() as stack:
+            with stopped(*executors):
+                self.session.send(self.query)
+                self.wait_for_command(3, others)
+                stack.enter_context(stopped(self.session.pid))
+
+            # Once it sleeps, it has read all that was sent.
+            [victim] = self.wait_for_command(0, executors)
+            status = Path(f"/proc/{victim}/status")
+            wait_for("its wait", lambda: "(sleeping)" in status.read_text())
+            os.kill(victim, signal.SIGTERM)
+            wait_for("its exit", lambda: not status.exists())
+
+        with self.assertRaisesRegex(ServerError, "seg0"):
+            self.session.rows()
+        self.assertEqual(self.run_join(), "libpq: forced")
