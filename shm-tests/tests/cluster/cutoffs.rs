@@ -147,7 +147,7 @@ fn a_consumer_gives_up_on_a_source_that_is_cut_off() {
             cut_off(cluster[0].writer.pid());
             let fetcher = plancast::Fetcher::new(cluster.setup.coordinator.load());
             let opened = fetcher.open(&task.inputs(FIRST)?[0]);
-            assert_fails(opened, ErrorKind::Unreachable, "has not answered for 10s");
+            assert_fails(opened, ErrorKind::Unreachable, "cannot connect within 10s");
 
             cluster[0].writer.kill();
             Ok(())

@@ -297,6 +297,9 @@ fn a_host_lists_its_live_workers_and_which_are_free() -> Outcome {
 fn a_forgotten_host_fails_its_queries_and_is_not_dialled_again() -> Outcome {
     let cluster = Cluster::new(&[1, 1]);
     let coordinator = &cluster.coordinator;
+    // A first task can start before the coordinator has read its writer's welcome.
+    assert_eq!(cluster.run(&plan(&[Rank]), cluster.on(1, 0)), ["0/1"]);
+
     let query = cluster.start(&plan(&[Hold]), cluster.on(1, 0));
     cluster[1].workers[0].started();
     let info = coordinator.host_info(cluster[1].host)?;
