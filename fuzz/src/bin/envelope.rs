@@ -50,7 +50,7 @@ fn seeds() -> Result<[Vec<u8>; 3]> {
 fn walk(node: &ArchivedNode) {
     assert!(str::from_utf8(node.name.as_bytes()).is_ok());
     black_box(node.options.get(&1.into()));
-    for input in &node.inputs {
+    for input in node.inputs.iter() {
         walk(input);
     }
 }
