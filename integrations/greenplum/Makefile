@@ -1,7 +1,7 @@
 # Needs libplancast and libzstd where pkg-config finds them. See README.md.
 MODULE_big = gp_plancast
-OBJS = cache.o cut.o dispatch.o hostfile.o module.o publish.o receive.o send.o server.o stats.o \
-	stub.o writer.o
+OBJS = cache.o cut.o dispatch.o hostfile.o idle.o module.o publish.o receive.o send.o server.o \
+	stats.o stub.o writer.o
 EXTENSION = gp_plancast
 DATA = gp_plancast--0.1.sql
 

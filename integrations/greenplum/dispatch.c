@@ -44,6 +44,12 @@ static List *hidden_peers;
 /* For what a cut dispatch allocates. It is reset at the end of each. */
 static MemoryContext dispatch_context;
 
+static bool
+is_too_small_to_cut(PlannedStmt *statement)
+{
+	return route_setting == ROUTE_AUTO && plan_is_smaller_than(statement, min_plan_size_kb * 1024L);
+}
+
 /* Finds out whether to cut. If so it returns a survey, and if not it sets the reason. */
 static PlanSurvey *
 choose_route(PlannedStmt *statement, const List *slices, Outcome *outcome)
@@ -52,7 +58,7 @@ choose_route(PlannedStmt *statement, const List *slices, Outcome *outcome)
 
 	if (route_setting == ROUTE_STOCK)
 		*outcome = STOCK_FORCED;
-	else if (route_setting == ROUTE_AUTO && plan_is_smaller_than(statement, min_plan_size_kb * 1024L))
+	else if (is_too_small_to_cut(statement))
 		*outcome = STOCK_SMALL_PLAN;
 	else if (!server_prunes_plans())
 		*outcome = STOCK_PRUNING_OFF;
@@ -295,11 +301,21 @@ wait_for_results(CdbDispatcherState *state, DispatchWaitMode mode)
 	stock_steps.wait_for_results(state, mode);
 }
 
+/* Whether the coordinator should leave the QEs' scans unstarted. */
+static bool
+spares_idle_scans(PlannedStmt *statement, int eflags)
+{
+	return route_setting != ROUTE_STOCK && (eflags & EXEC_FLAG_EXPLAIN_ONLY) == 0 &&
+		statement->nMotionNodes > 0 && !other_module_sees_ends() && !is_too_small_to_cut(statement);
+}
+
 /* Calls `start`, and steers the dispatches that it makes. */
 void
 dispatch_during_start(QueryDesc *query, int eflags, ExecutorStart_hook_type start)
 {
 	StartingQuery outer = starting;
+
+	idle_begin(query, spares_idle_scans(query->plannedstmt, eflags));
 
 	/* Ask now: by the time of a dispatch, the server has copied the statement. */
 	starting.query = query;
@@ -313,11 +329,13 @@ dispatch_during_start(QueryDesc *query, int eflags, ExecutorStart_hook_type star
 	{
 		if (is_dispatching)
 			end_dispatch();
+		idle_end(query);
 		starting = outer;
 		PG_RE_THROW();
 	}
 	PG_END_TRY();
 
+	idle_end(query);
 	starting = outer;
 }
 

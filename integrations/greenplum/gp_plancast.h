@@ -2,10 +2,11 @@
  * gp_plancast.h
  *		What the module's files share.
  *
- * On the coordinator, dispatch.c picks a route, cut.c cuts the plan into
- * slices, publish.c puts the large ones in the hosts' stores, and send.c tells
- * each executor (QE) of its own. On a segment, receive.c gets that slice,
- * stub.c makes a statement of it, and writer.c serves the host's store.
+ * On the coordinator, idle.c shortens a plan's start, dispatch.c picks a route,
+ * cut.c cuts the plan into slices, publish.c puts the large ones in the hosts'
+ * stores, and send.c tells each executor (QE) of its own. On a segment,
+ * receive.c gets that slice, stub.c makes a statement of it, and writer.c
+ * serves the host's store.
  */
 #ifndef GP_PLANCAST_H
 #define GP_PLANCAST_H
@@ -163,6 +164,12 @@ extern char *store_name;
 extern char *listen_address;
 extern char *token_file;
 extern char *host_token;		/* empty if this host has none */
+extern bool other_module_sees_ends(void);
+
+/* idle.c */
+extern void idle_install(void);
+extern void idle_begin(QueryDesc *query, bool is_wanted);
+extern void idle_end(const QueryDesc *query);
 
 /* dispatch.c */
 extern DispatcherSteps stock_steps;

@@ -152,6 +152,13 @@ executor_end(QueryDesc *query)
 	cache_end_query();
 }
 
+/* Such a module may print the plan as the coordinator started it, as auto_explain does. */
+bool
+other_module_sees_ends(void)
+{
+	return ExecutorEnd_hook != executor_end || next_executor_end != standard_ExecutorEnd;
+}
+
 /* A query that has failed leaves nothing in the stores, even if it was prepared. */
 static void
 forget_failed_query(void)
@@ -214,6 +221,7 @@ _PG_init(void)
 		writer_register();
 	stats_install();
 	dispatch_install();
+	idle_install();
 
 	next_executor_start = ExecutorStart_hook ? ExecutorStart_hook : standard_ExecutorStart;
 	ExecutorStart_hook = executor_start;

@@ -144,6 +144,56 @@ class Routes(Scenario):
         self.assertIn(("3", "copied", "RowExclusiveLock"), expected)
         self.assertEqual([locks("libpq"), locks("store")], [expected, expected])
 
+    def test_scans_that_the_coordinator_does_not_start_leave_the_same_marks(self) -> None:
+        self.observer.run(
+            "CREATE TABLE days (id int, day int) DISTRIBUTED BY (id) PARTITION BY RANGE (day)"
+            " (START (0) END (3) EVERY (1), START (3) END (5) EVERY (1) WITH (appendonly = true))"
+        )
+        self.addCleanup(self.observer.run, "DROP TABLE days")
+
+        def marks(route: str) -> list[list[Row]]:
+            session = self.connect(route)
+            session.run("BEGIN; DECLARE opened CURSOR FOR SELECT * FROM days WHERE id > 0")
+            locks = self.observer.run(
+                "SELECT relation::regclass::text, mode FROM pg_locks"
+                f" WHERE pid = {session.pid} AND locktype = 'relation' ORDER BY 1, 2"
+            )
+            scans = session.run(
+                "SELECT relname, seq_scan FROM pg_stat_xact_user_tables"
+                " WHERE relname LIKE 'days%' ORDER BY 1"
+            )
+
+            session.run("SAVEPOINT opened")
+            with self.assertRaisesRegex(ServerError, "being used by active queries"):
+                session.run("TRUNCATE days_1_prt_3")
+            session.run("ROLLBACK TO opened; CLOSE opened; TRUNCATE days_1_prt_3; ROLLBACK")
+            return [locks, scans]
+
+        expected = marks("stock")
+        self.assertIn(("days_1_prt_3", "AccessShareLock"), expected[0])
+        self.assertIn(("days_1_prt_3", "1"), expected[1])
+        self.assertEqual([marks("libpq"), marks("store")], [expected, expected])
+
+    def test_a_prepared_plan_is_whole_after_its_start_has_failed(self) -> None:
+        self.observer.run(
+            "CREATE TABLE weeks (id int, week int) DISTRIBUTED BY (id)"
+            " PARTITION BY RANGE (week) (START (0) END (4) EVERY (1));"
+            "INSERT INTO weeks SELECT i, i % 4 FROM generate_series(1, 20) i;"
+            "CREATE AGGREGATE total (int) (sfunc = int4pl, stype = int);"
+            "CREATE ROLE reader RESOURCE QUEUE pg_default; GRANT SELECT ON weeks TO reader;"
+            "REVOKE EXECUTE ON FUNCTION total (int) FROM PUBLIC"
+        )
+        self.addCleanup(self.observer.run, "DROP TABLE weeks; DROP ROLE reader")
+
+        # The coordinator checks the right to an aggregate as it starts that node.
+        self.session.run("PREPARE summed AS SELECT total(id) FROM weeks WHERE id > 10")
+        self.assertEqual(self.session.run("EXECUTE summed"), [("155",)])
+        self.session.run("SET ROLE reader")
+        with self.assertRaisesRegex(ServerError, "permission denied for function total$"):
+            self.session.run("EXECUTE summed")
+        self.session.run("RESET ROLE")
+        self.assertEqual(self.session.run("EXECUTE summed"), [("155",)])
+
     def test_an_update_rechecks_a_row_that_another_has_changed(self) -> None:
         self.observer.run("CREATE TABLE contended AS SELECT 1 AS id, 0 AS n DISTRIBUTED BY (id)")
         other = self.connect("store")
