@@ -13,7 +13,6 @@ use crate::plan::{Payload, Schema, Tag};
 use crate::store::format::{Cause, EntryWord, State};
 use crate::store::mapped::MappedStore;
 use crate::store::parts::{Arena, CheckMarks, EntryRef, Subject};
-use crate::sys::build_id;
 use crate::sys::map::Mapping;
 use crate::{Error, Result};
 
@@ -137,13 +136,9 @@ impl Published {
             return None;
         }
 
-        // After a loss of power, a disk could have kept a mark but not the bytes that it is about.
-        if !self.pin.attachment().store.is_in_memory {
-            return None;
-        }
-
         // Neither `Schema::NAME` nor a `TypeId` changes when a field does. The code of the check does.
-        let check = build_id::identify(Payload::get::<T> as *const ())?;
+        let program = self.pin.attachment().marking_program.as_ref()?;
+        let [build_low, build_high, check] = program.identify(Payload::get::<T> as *const ())?;
 
         // A round holds its plan, so that one's generation stands still too.
         let entries = &self.pin.attachment().store.entries;
@@ -164,7 +159,16 @@ impl Published {
         }
 
         let alignment = address % MARKED_ALIGNMENT;
-        Some(Subject::new((check, index, generation, range, alignment)))
+        Some(Subject::new(&[
+            build_low,
+            build_high,
+            check,
+            index as u64,
+            generation,
+            range.start as u64,
+            range.end as u64,
+            alignment as u64,
+        ]))
     }
 
     #[inline(always)]

@@ -10,6 +10,7 @@ use crate::store::lock::{Guard, LockWord};
 use crate::store::mapped::MappedStore;
 use crate::store::parts::Arena;
 use crate::sys::bell::Bell;
+use crate::sys::build_id::Program;
 use crate::sys::clock::{Clock, Throttle};
 use crate::sys::fork::ForkGuard;
 use crate::sys::liveness::LivenessLock;
@@ -30,6 +31,8 @@ pub(crate) struct Attachment {
     pub(super) holder: Holder,
     pub(in crate::store) bell: OnceLock<Bell>,
     liveness: LivenessLock,
+    /// The program in whose name it shares the checks of typed values, if it does.
+    pub(super) marking_program: Option<Program>,
     pub(super) incarnation: u64,
     pub(super) purpose: Purpose,
     /// Only a writer has one.
@@ -53,6 +56,8 @@ impl Attachment {
             Purpose::Writer(Pace::Stepwise) => Some(Backlog::new(clock)),
             _ => None,
         };
+        // After a loss of power, a disk could have kept a mark but not the bytes that it is about.
+        let marking_program = Program::current().filter(|_| store.is_in_memory);
         let taken = take_slot(store, sweeper, purpose)?;
         store.slots.note_attached(taken.slot, clock.now_ms());
 
@@ -62,6 +67,7 @@ impl Attachment {
             holder: Holder::new(store, taken.slot, backlog),
             bell: OnceLock::new(),
             liveness: taken.lock,
+            marking_program,
             incarnation: taken.incarnation,
             purpose,
             writable_arena,

@@ -1,15 +1,15 @@
 //! Marks that say that some process has found an archive well formed, so that others need not look.
 //!
 //! They form a cache, with a cell in the spare bytes of each slot. A mark is the time of the check
-//! and a 128-bit hash of that time and of what was checked. Anyone overwrites any cell at any time,
+//! and 128 bits made of that time and of what was checked. Anyone overwrites any cell at any time,
 //! and none is ever cleared. A cell that is torn, stale or half written by a killed process matches
 //! no hash, so the worst that can happen is another check. The first release never looks here.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use super::slots::Slots;
 use crate::store::format::CheckMark;
+use crate::sys::build_id::wide_hash;
 use crate::sys::crash_point;
 use crate::sys::sync::Relaxed;
 
@@ -17,21 +17,17 @@ use crate::sys::sync::Relaxed;
 const LIFETIME_MS: u64 = 60_000;
 
 /// What was checked and how, as a hash.
-pub(crate) struct Subject(DefaultHasher);
+pub(crate) struct Subject([u64; 2]);
 
 impl Subject {
-    pub(crate) fn new(description: impl Hash) -> Self {
-        let mut hasher = DefaultHasher::new();
-        description.hash(&mut hasher);
-        Self(hasher)
+    #[inline]
+    pub(crate) fn new(description: &[u64]) -> Self {
+        Self(wide_hash(description))
     }
 
+    /// The time is in both halves, so that neither holds beside the time of another check.
     fn proof(&self, checked_at_ms: u64) -> [u64; 2] {
-        [0_u8, 1].map(|half| {
-            let mut hasher = self.0.clone();
-            (checked_at_ms, half).hash(&mut hasher);
-            hasher.finish()
-        })
+        self.0.map(|half| half ^ checked_at_ms)
     }
 }
 
@@ -42,6 +38,7 @@ pub(crate) struct CheckMarks<'a>(pub(crate) &'a Slots);
 impl<'a> CheckMarks<'a> {
     /// Whether `subject` has passed its check since the handle in `slot` was attached. An earlier
     /// mark counts for nothing, as the file may have been damaged at rest in between.
+    #[inline]
     pub(crate) fn has(self, subject: &Subject, slot: usize, now_ms: u64) -> bool {
         let attached_at_ms = self.0.record(slot).attached_at_ms.load(Relaxed);
         let oldest_ms = attached_at_ms.max(now_ms.saturating_sub(LIFETIME_MS));
@@ -72,7 +69,7 @@ impl<'a> CheckMarks<'a> {
 
     /// There are two, so that two stages of one plan seldom keep replacing each other's marks.
     fn cells_of(self, subject: &Subject) -> Range<usize> {
-        let first = subject.0.finish() as usize % self.0.len();
+        let first = subject.0[0] as usize % self.0.len();
         first..first + 2
     }
 
