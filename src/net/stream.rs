@@ -356,7 +356,11 @@ impl Write for QuietSocket {
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.0.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL)
+        match slices {
+            // The kernel takes a plain buffer with less work.
+            [only] => self.0.send_with_flags(only, libc::MSG_NOSIGNAL),
+            _ => self.0.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -4,25 +4,19 @@
 //! 0  "PCF"   3  kind: u8   4  body length: u32   8  plan id: u64   16  chunk number: u32
 //! ```
 
-use std::collections::VecDeque;
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, Read};
 
-use bytes::{Buf, BufMut, Bytes};
-use prost::Message as _;
+use bytes::{Buf, BufMut};
 
 use super::message::Message;
 use crate::error::error;
 use crate::{Error, Result};
 
 const MAGIC: &[u8; 3] = b"PCF";
-const HEADER_BYTES: usize = 20;
+pub(super) const HEADER_BYTES: usize = 20;
 /// Every chunk but a plan's last holds this many of its bytes.
 pub(crate) const CHUNK_BYTES: usize = 64 << 10;
 pub(crate) const MAX_CONTROL_BYTES: usize = 32 << 20;
-
-/// Copying this much costs less than a second piece in the queue.
-const INLINE_BYTES: usize = 512;
-const PIECES_PER_WRITE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -44,15 +38,12 @@ impl Header {
         HEADER_BYTES + self.len
     }
 
-    /// Starts a frame, with room for `more` bytes of its body.
-    fn encode(self, more: usize) -> Vec<u8> {
-        let mut frame = Vec::with_capacity(HEADER_BYTES + more);
+    pub(super) fn encode(self, frame: &mut Vec<u8>) {
         frame.put_slice(MAGIC);
         frame.put_u8(self.kind as u8);
         frame.put_u32_le(self.len as u32);
         frame.put_u64_le(self.plan);
         frame.put_u32_le(self.chunk);
-        frame
     }
 
     fn decode(header: &[u8; HEADER_BYTES]) -> Result<Self> {
@@ -189,110 +180,6 @@ fn fill(source: &mut impl Read, target: &mut [u8], filled: &mut usize) -> Result
     Ok(true)
 }
 
-fn lost(cause: io::Error) -> Error {
+pub(super) fn lost(cause: io::Error) -> Error {
     error!(Unreachable, "the connection was lost: {cause}").caused_by(cause)
-}
-
-/// Frames waiting to be written. Large pieces are shared with other hosts' queues, not copied.
-#[derive(Debug, Default)]
-pub(crate) struct Outbox {
-    pieces: VecDeque<Bytes>,
-    len: usize,
-}
-
-impl Outbox {
-    pub(crate) fn len(&self) -> usize {
-        self.len
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// How many pieces are waiting. A frame is one, or two with a large shared part.
-    pub(crate) fn pieces(&self) -> usize {
-        self.pieces.len()
-    }
-
-    pub(crate) fn send(&mut self, message: impl Into<Message>) {
-        self.send_with(&message.into(), &Bytes::new());
-    }
-
-    /// Sends `message` merged with `encoded`, which is another message's encoding.
-    pub(crate) fn send_with(&mut self, message: &Message, encoded: &Bytes) {
-        let own_len = message.encoded_len();
-        let header = Header {
-            kind: Kind::Control,
-            len: own_len + encoded.len(),
-            plan: 0,
-            chunk: 0,
-        };
-
-        let mut frame = header.encode(own_len + inlined_len(encoded));
-        message.encode_raw(&mut frame);
-        self.push_frame(frame, encoded);
-    }
-
-    pub(crate) fn send_chunk(&mut self, kind: Kind, plan: u64, chunk: u32, body: &Bytes) {
-        let header = Header {
-            kind,
-            len: body.len(),
-            plan,
-            chunk,
-        };
-        self.push_frame(header.encode(inlined_len(body)), body);
-    }
-
-    fn push_frame(&mut self, mut start: Vec<u8>, rest: &Bytes) {
-        self.len += start.len() + rest.len();
-        if inlined_len(rest) == rest.len() {
-            start.extend_from_slice(rest);
-            self.pieces.push_back(start.into());
-        } else {
-            self.pieces.push_back(start.into());
-            self.pieces.push_back(rest.clone());
-        }
-    }
-
-    /// Makes one write. Zero means that there was nothing to send, or that `sink` is full.
-    pub(crate) fn write_to(&mut self, sink: &mut impl Write) -> Result<usize> {
-        if self.is_empty() {
-            return Ok(0);
-        }
-
-        let mut slices = [IoSlice::new(&[]); PIECES_PER_WRITE];
-        for (slice, piece) in slices.iter_mut().zip(&self.pieces) {
-            *slice = IoSlice::new(piece);
-        }
-        let slices = &slices[..self.pieces.len().min(PIECES_PER_WRITE)];
-
-        let written = loop {
-            match sink.write_vectored(slices) {
-                Ok(written) => break written.min(self.len),
-                Err(e) if e.kind() == io::ErrorKind::WouldBlock => return Ok(0),
-                Err(e) if e.kind() == io::ErrorKind::Interrupted => {}
-                Err(e) => return Err(lost(e)),
-            }
-        };
-
-        self.len -= written;
-        let mut left = written;
-        while let Some(piece) = self.pieces.front_mut() {
-            if piece.len() > left {
-                piece.advance(left);
-                break;
-            }
-            left -= piece.len();
-            self.pieces.pop_front();
-        }
-        Ok(written)
-    }
-}
-
-fn inlined_len(shared: &Bytes) -> usize {
-    if shared.len() <= INLINE_BYTES {
-        shared.len()
-    } else {
-        0
-    }
 }

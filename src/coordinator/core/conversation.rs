@@ -6,21 +6,22 @@
 //! The queue holds references into shared plans, and is topped up a few chunks at a time. So a
 //! stopped host costs little memory, and a message never waits behind more than those few chunks.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use prost::Message as _;
+use rustc_hash::FxHashMap;
 
 use super::QueryId;
 use crate::error::error;
 use crate::mailbox::records::{Inputs, Sources};
-use crate::wire::Features;
 use crate::wire::chunk::{HashedPlan, chunk_count};
-use crate::wire::frame::{CHUNK_BYTES, FrameReader, MAX_CONTROL_BYTES, Outbox};
+use crate::wire::frame::{CHUNK_BYTES, FrameReader, MAX_CONTROL_BYTES};
 use crate::wire::message::{Body, Message, Renew, Start, VERSIONS, WriterInfo, micros_until};
+use crate::wire::{Features, Outbox};
 use crate::{Error, Result};
 
 const TOP_UP_BYTES: usize = 4 * CHUNK_BYTES;
@@ -121,7 +122,7 @@ pub(super) struct Conversation {
     /// Whether everything waits for the Welcome, which must show that this is the right writer.
     pub(super) checks_name: bool,
     pub(super) awaits_goodbye: bool,
-    pub(super) needed: HashMap<u64, NeededPlan>,
+    pub(super) needed: FxHashMap<u64, NeededPlan>,
     /// New deadlines wait here while the outbox is blocked, so that only each query's last is kept.
     pub(super) renewals: BTreeMap<QueryId, Option<Instant>>,
     outbox: Outbox,

@@ -111,7 +111,7 @@ impl<M: Machine> HostCore<M> {
         let Some(header) = connection.reader.header(source)? else {
             return Ok(false);
         };
-        if connection.outbox().pieces() >= MAX_UNREAD_MESSAGES {
+        if connection.outbox().frames() >= MAX_UNREAD_MESSAGES {
             return Err(error!(
                 Protocol,
                 "the peer has left {MAX_UNREAD_MESSAGES} messages unread"

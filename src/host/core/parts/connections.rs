@@ -8,9 +8,9 @@ use super::ids::Peer;
 use crate::Result;
 use crate::error::error;
 use crate::plan::Digest;
-use crate::wire::frame::{FrameReader, Outbox};
+use crate::wire::frame::FrameReader;
 use crate::wire::message::{Body, Message, PlanSource, VERSIONS};
-use crate::wire::{Features, Receipts};
+use crate::wire::{Features, Outbox, Receipts};
 
 /// A connection to another writer is closed when it has not been used for this long.
 const SOURCE_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
