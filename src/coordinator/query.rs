@@ -52,6 +52,8 @@ pub struct Query {
     driver: Arc<Driver>,
     id: QueryId,
     key: Key,
+    /// The coordinator has given its result and forgotten it, so dropping it needs no lock.
+    is_over: bool,
 }
 
 impl Query {
@@ -60,6 +62,7 @@ impl Query {
             driver: Arc::clone(driver),
             id,
             key,
+            is_over: false,
         }
     }
 
@@ -77,8 +80,8 @@ impl Query {
     /// worker's [`Failure`](crate::Failure), `WorkerDied`, `TimedOut`, `Cancelled`, `Unreachable`,
     /// `Denied`, `Busy`, `Full`, `TooLarge`, `AlreadyExists`, `Unsupported` and others. `InvalidInput`
     /// if [`next_local`](Self::next_local) has more to give.
-    pub fn wait(self) -> Result<Outcomes> {
-        self.block_on(
+    pub fn wait(mut self) -> Result<Outcomes> {
+        let result = self.block_on(
             Interest::Milestones,
             Deadline::NEVER,
             "to end",
@@ -87,7 +90,9 @@ impl Query {
                 dispatcher.refuse_untaken_locals(self.id);
                 dispatcher.poll_result(self.id)
             },
-        )?
+        )?;
+        self.is_over = true;
+        result
     }
 
     /// Waits for the query to end, but only until `deadline`, which does not affect it. Returns
@@ -274,14 +279,18 @@ impl Query {
 impl Future for Query {
     type Output = Result<Outcomes>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_result(self.id);
-        self.poll_once(Interest::Milestones, context, poll)?
+        let polled = self.poll_once(Interest::Milestones, context, poll)?;
+        self.is_over |= polled.is_ready();
+        polled
     }
 }
 
 impl Drop for Query {
     fn drop(&mut self) {
-        let _ = self.driver.with(|dispatcher| dispatcher.abandon(self.id));
+        if !self.is_over {
+            let _ = self.driver.with(|dispatcher| dispatcher.abandon(self.id));
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
+use rustc_hash::FxHashMap;
 use socket2::SockAddr;
 
 use super::core::{Dispatcher, Route};
@@ -32,7 +33,7 @@ pub(super) struct Sockets {
     registry: Arc<Registry>,
     options: SocketOptions,
     /// By the index of their host, which is also their token.
-    sockets: HashMap<usize, HostSocket>,
+    sockets: FxHashMap<usize, HostSocket>,
     by_address: HashMap<String, Host>,
     /// Hosts that wait for a turn.
     ready: ReadyQueue,
@@ -77,7 +78,7 @@ impl Sockets {
         Self {
             registry,
             options,
-            sockets: HashMap::new(),
+            sockets: FxHashMap::default(),
             by_address: HashMap::new(),
             ready: ReadyQueue::default(),
             unresolved: BTreeSet::new(),

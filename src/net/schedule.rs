@@ -1,9 +1,10 @@
 //! Whose turn it is in an event loop. No operation here depends on the number of connections.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use mio::Token;
+use rustc_hash::FxHashSet;
 
 /// How often each connection is checked for silence.
 pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -16,7 +17,7 @@ const CHECKS_PER_TURN: usize = 128;
 #[derive(Default)]
 pub(crate) struct ReadyQueue {
     order: VecDeque<Token>,
-    members: HashSet<Token>,
+    members: FxHashSet<Token>,
 }
 
 impl ReadyQueue {
@@ -49,7 +50,7 @@ impl ReadyQueue {
 #[derive(Default)]
 pub(crate) struct CheckSchedule {
     queue: VecDeque<(Instant, Token)>,
-    members: HashSet<Token>,
+    members: FxHashSet<Token>,
 }
 
 impl CheckSchedule {

@@ -19,6 +19,8 @@ const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 24;
 const ROW_BYTES: usize = 24;
 const ALIGNMENT: usize = 64;
+/// Enough for most rounds.
+const MIN_CAPACITY: usize = 1024;
 
 /// What an envelope takes at most beside its sections.
 #[cfg(feature = "dispatch")]
@@ -39,10 +41,10 @@ pub(super) struct EnvelopeBuilder {
 }
 
 impl EnvelopeBuilder {
-    /// Starts with `sections` empty sections.
-    pub(super) fn new(sections: usize) -> Self {
-        // Enough for most rounds. Growing an aligned buffer always copies it.
-        let mut bytes = Buffer::with_capacity(1024);
+    /// Starts with `sections` empty sections. Growing an aligned buffer always copies it, which a
+    /// good guess at its length avoids.
+    pub(super) fn new(sections: usize, expected_len: usize) -> Self {
+        let mut bytes = Buffer::with_capacity(expected_len.next_power_of_two().max(MIN_CAPACITY));
         bytes.resize(HEADER_BYTES, 0);
         Self {
             bytes,
@@ -93,6 +95,11 @@ impl EnvelopeBuilder {
         self.bytes[4..8].copy_from_slice(&VERSION.to_le_bytes());
         self.bytes[8..16].copy_from_slice(&(self.table.len() as u64).to_le_bytes());
         self.bytes[16..24].copy_from_slice(&table_offset.to_le_bytes());
+
+        // A prepared plan lives long, and must not keep the room of a guess that was too high.
+        if self.bytes.capacity() > MIN_CAPACITY.max(2 * self.bytes.len()) {
+            self.bytes.shrink_to_fit();
+        }
         self.bytes
     }
 }

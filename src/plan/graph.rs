@@ -1,5 +1,6 @@
 //! A plan: stages, the edges between them, and a section common to all.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 
@@ -14,6 +15,14 @@ use crate::error::error;
 const COMMON: usize = 0;
 const EDGES: usize = 1;
 const FIRST_STAGE: usize = 2;
+
+/// A larger guess that is wrong would waste more than a right one saves.
+const MAX_EXPECTED_BYTES: usize = 1 << 20;
+
+thread_local! {
+    /// A thread's plans tend to be alike, so the next begins with room for as much as the last.
+    static LAST_PLAN_BYTES: Cell<usize> = const { Cell::new(0) };
+}
 
 /// A stage's number: its position among the plan's stages, from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -72,8 +81,9 @@ pub(crate) struct Serialized {
 impl Plan {
     /// Starts an empty plan.
     pub fn builder() -> PlanBuilder {
+        let expected_len = LAST_PLAN_BYTES.get().min(MAX_EXPECTED_BYTES);
         PlanBuilder {
-            envelope: EnvelopeBuilder::new(FIRST_STAGE),
+            envelope: EnvelopeBuilder::new(FIRST_STAGE, expected_len),
             edges: Vec::new(),
         }
     }
@@ -165,10 +175,13 @@ impl PlanBuilder {
         }
 
         self.envelope.set(EDGES, &encode_rows(self.edges))?;
+        let bytes = self.envelope.finish();
+        LAST_PLAN_BYTES.set(bytes.len());
+
         Ok(Plan(Arc::new(Serialized {
-            bytes: self.envelope.finish(),
             #[cfg(feature = "dispatch")]
-            sending: Default::default(),
+            sending: super::sending::SendingCache::new(bytes.len()),
+            bytes,
         })))
     }
 }
@@ -248,4 +261,14 @@ impl fmt::Debug for PlanView<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "PlanView({} bytes)", self.0.len())
     }
+}
+
+#[test]
+fn a_small_plan_after_a_large_one_keeps_no_spare_room() {
+    let large = Plan::new(&vec![7_u8; MAX_EXPECTED_BYTES / 2]).unwrap();
+    assert!(large.0.bytes.capacity() <= 2 * large.size());
+
+    let small = Plan::new("select 42").unwrap();
+    assert_eq!(small.0.bytes.capacity(), small.size());
+    assert_eq!(small.view().common().unwrap().bytes(), b"select 42");
 }

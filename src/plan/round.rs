@@ -90,7 +90,7 @@ pub(crate) fn tasks_len<'a>(tasks: impl IntoIterator<Item = TaskView<'a>>) -> us
 /// Serializes a round. Neighbouring tasks whose `sources` are the very same slice share one copy.
 #[cfg(feature = "dispatch")]
 pub(crate) fn encode_round(shared: SharedSections<'_>, tasks: &[TaskView<'_>]) -> Result<Buffer> {
-    let mut envelope = EnvelopeBuilder::new(FIRST_TASK);
+    let mut envelope = EnvelopeBuilder::new(FIRST_TASK, 0);
     envelope.set(PARAMS, &shared.params)?;
     envelope.set(CONTEXT, &shared.context)?;
     envelope.set(WIDTHS, &encode_rows(shared.widths.iter().map(|n| [*n])))?;

@@ -17,11 +17,13 @@ pub(crate) type Digest = [u8; 32];
 pub(crate) struct DropListener {
     pub(crate) sender: Sender<Digest>,
     pub(crate) waker: Waker,
+    /// It is not woken for a smaller plan, and finds that digest when it next looks.
+    pub(crate) wakes_from_bytes: usize,
 }
 
 /// Lives inside a plan, and so is dropped with its last clone.
-#[derive(Default)]
 pub(crate) struct SendingCache {
+    plan_len: usize,
     digest: OnceLock<Digest>,
     /// Filled chunk by chunk as the first host needs them. `None` where compressing does not pay.
     compressed: OnceLock<Box<[OnceLock<Option<Bytes>>]>>,
@@ -29,6 +31,15 @@ pub(crate) struct SendingCache {
 }
 
 impl SendingCache {
+    pub(crate) fn new(plan_len: usize) -> Self {
+        Self {
+            plan_len,
+            digest: OnceLock::new(),
+            compressed: OnceLock::new(),
+            listeners: Mutex::default(),
+        }
+    }
+
     /// The plan's digest, which only the first call computes.
     pub(crate) fn digest(&self, compute: impl FnOnce() -> Digest) -> Digest {
         *self.digest.get_or_init(compute)
@@ -68,7 +79,7 @@ impl Drop for SendingCache {
         };
         let listeners = unpoisoned(self.listeners.get_mut());
         for listener in listeners.iter().filter_map(Weak::upgrade) {
-            if listener.sender.send(*digest).is_ok() {
+            if listener.sender.send(*digest).is_ok() && self.plan_len >= listener.wakes_from_bytes {
                 listener.waker.wake_by_ref();
             }
         }

@@ -127,6 +127,7 @@ impl World {
             origin: self.rng.u64(1..),
             compression: Compression::OnSlowLinks,
             relay: self.hardware.relay,
+            ticks_unasked: false,
         };
         let mut dispatcher = Dispatcher::new(settings, Waker::noop().clone(), self.now);
 

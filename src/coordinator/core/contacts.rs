@@ -1,9 +1,9 @@
 //! The hosts that a query has contacted, and what each must be told when it changes or ends.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
 use bytes::Bytes;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::QueryId;
 use super::conversation::Outgoing;
@@ -46,11 +46,17 @@ pub(super) struct Contacts {
     pub(super) needs: Features,
     /// The ticket of its mailboxes, if it has any.
     pub(super) ticket: Option<u64>,
-    hosts: BTreeMap<Host, Standing>,
+    hosts: FxHashMap<Host, Standing>,
 }
 
 impl Contacts {
-    pub(super) fn new(id: QueryId, key: WireKey, plan: HashedPlan, plan_id: u64) -> Self {
+    pub(super) fn new(
+        id: QueryId,
+        key: WireKey,
+        plan: HashedPlan,
+        plan_id: u64,
+        hosts: usize,
+    ) -> Self {
         Self {
             id,
             key,
@@ -59,7 +65,7 @@ impl Contacts {
             common: Bytes::new(),
             needs: Features::NONE,
             ticket: None,
-            hosts: BTreeMap::new(),
+            hosts: FxHashMap::with_capacity_and_hasher(hosts, FxBuildHasher),
         }
     }
 

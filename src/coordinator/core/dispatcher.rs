@@ -98,6 +98,10 @@ impl Dispatcher {
         self.queries.take_wakers()
     }
 
+    pub(crate) fn open_queries(&self) -> usize {
+        self.queries.len()
+    }
+
     pub(crate) fn stats(&self) -> CoordinatorStats {
         let traffic = &self.shared.peers.traffic;
         CoordinatorStats {
@@ -192,6 +196,11 @@ impl Dispatcher {
     /// The hosts that have had something new to send since the last call.
     pub(crate) fn take_hosts_with_output(&mut self) -> impl Iterator<Item = Host> + use<> {
         self.shared.peers.take_with_output()
+    }
+
+    /// Whether there are any such hosts.
+    pub(crate) fn has_any_output(&self) -> bool {
+        self.shared.peers.has_any_output()
     }
 
     /// Whether the output must be written before the call that made it returns.

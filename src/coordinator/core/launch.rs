@@ -3,11 +3,12 @@
 //! All that can be known to fail is found before anything is sent. A mistake in the round is the
 //! caller's error. What a host would refuse is the query's, as it is when the host says so itself.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
 use bytes::Bytes;
 use prost::Message as _;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::QueryId;
 use super::contacts::{Contacts, Introduction};
@@ -59,7 +60,7 @@ pub(super) fn launch(
     let id = shared.next_id();
     let new_plan_id = shared.next_id();
     let plan_id = shared.plans.register(&plan, new_plan_id).id;
-    let mut contacts = Contacts::new(id, key, plan, plan_id);
+    let mut contacts = Contacts::new(id, key, plan, plan_id, hosts.len());
     contacts.needs = needed_features(&round);
 
     let wiring = wire(shared, &mut round, &shape, &schedule, ticket);
@@ -178,7 +179,7 @@ fn send_first_starts(
 ) {
     // If nothing can follow, a writer may release the query once its last tasks have ended.
     if query.wiring.is_none() && round.attempts == 1 {
-        let mut marked = BTreeSet::new();
+        let mut marked = FxHashSet::with_capacity_and_hasher(hosts.len(), FxBuildHasher);
         for (host, start) in starts.iter_mut().rev() {
             start.is_final = marked.insert(*host) && !query.keyed.contains(host);
         }

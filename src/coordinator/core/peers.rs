@@ -1,8 +1,10 @@
 //! All the hosts of a coordinator, and the link that their connections share.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
 use std::time::Instant;
+
+use rustc_hash::FxHashMap;
 
 use super::QueryId;
 use super::conversation::{
@@ -81,7 +83,7 @@ pub(super) struct Peers {
     origin: u64,
     compression: Compression,
     /// An index is not used again, so a stale [`Host`] names nobody.
-    hosts: BTreeMap<usize, Box<RemoteHost>>,
+    hosts: FxHashMap<usize, Box<RemoteHost>>,
     added: usize,
     /// The host that each connected writer was first seen as.
     instances: HashMap<u64, Host>,
@@ -100,7 +102,7 @@ impl Peers {
         Self {
             origin,
             compression,
-            hosts: BTreeMap::new(),
+            hosts: FxHashMap::default(),
             added: 0,
             instances: HashMap::new(),
             pacer: Pacer::new(),
@@ -135,6 +137,7 @@ impl Peers {
         }
     }
 
+    /// In no particular order.
     pub(super) fn iter(&self) -> impl Iterator<Item = (Host, &RemoteHost)> {
         self.hosts
             .iter()
@@ -378,12 +381,18 @@ impl Peers {
         sink: &mut impl Write,
         now: Instant,
     ) -> Result<usize> {
-        self.find(host)?;
+        if !self.find(host)?.conversation.has_output() {
+            return Ok(0);
+        }
         while self.get(host).conversation.wants_top_up() && self.send_chunk(host, false, now) {}
 
         let written = self.get(host).conversation.write_to(sink, now)?;
         self.traffic.bytes_sent += written as u64;
         Ok(written)
+    }
+
+    pub(super) fn has_any_output(&self) -> bool {
+        !self.with_output.is_empty()
     }
 
     pub(super) fn take_with_output(&mut self) -> impl Iterator<Item = Host> + use<> {

@@ -143,7 +143,13 @@ impl QueryState {
                     self.ready_locals.push_back(task);
                 }
             }
-            starts.extend(self.build(shared, &stages, tasks)?);
+
+            let built = self.build(shared, &stages, tasks)?;
+            if starts.is_empty() {
+                starts = built;
+            } else {
+                starts.extend(built);
+            }
         }
         Ok(starts)
     }

@@ -63,8 +63,9 @@ pub(super) struct Schedule {
     pub(super) tasks: Vec<ScheduledTask>,
     pub(super) groups: Vec<ScheduledGroup>,
     barriers: BTreeSet<(usize, usize)>,
-    /// The tasks of each `Start`, by its number.
-    parts: Vec<Vec<usize>>,
+    /// The tasks of all `Start`s, one after the other, and where each has its own, by its number.
+    sent: Vec<usize>,
+    parts: Vec<Range<usize>>,
     ready: Vec<usize>,
     /// Groups that have completed since [`Self::take_completed`].
     completed: Vec<usize>,
@@ -78,7 +79,7 @@ pub(super) struct Schedule {
 
 impl Schedule {
     pub(super) fn new(round: &Round, shape: &mut Shape, now: Instant) -> Self {
-        let mut tasks = Vec::new();
+        let mut tasks = Vec::with_capacity(round.placement.values().map(Vec::len).sum());
         let mut groups = Vec::new();
 
         for (number, gangs) in shape.groups.iter().enumerate() {
@@ -119,6 +120,8 @@ impl Schedule {
             ready: (0..groups.len())
                 .filter(|n| groups[*n].producers_left == 0)
                 .collect(),
+            sent: Vec::with_capacity(tasks.len()),
+            changes: Vec::with_capacity(2 * tasks.len()),
             tasks,
             groups,
             barriers: std::mem::take(&mut shape.barriers),
@@ -126,7 +129,6 @@ impl Schedule {
             completed: Vec::new(),
             running: 0,
             is_halted: false,
-            changes: Vec::new(),
             changes_read: 0,
             began: now,
         }
@@ -151,19 +153,22 @@ impl Schedule {
     }
 
     /// Marks tasks as sent to their host in one `Start`, and returns its number.
-    pub(super) fn add_part(&mut self, tasks: Vec<usize>) -> u32 {
+    pub(super) fn add_part(&mut self, tasks: impl Iterator<Item = usize>) -> u32 {
         let part = self.parts.len() as u32;
-        for &task in &tasks {
+        let first = self.sent.len();
+        for task in tasks {
+            self.sent.push(task);
             self.tasks[task].part = part;
             self.set_state(task, TaskState::Queued);
         }
-        self.parts.push(tasks);
+        self.parts.push(first..self.sent.len());
         part
     }
 
     /// The task that a report speaks of, if its ending is awaited.
     pub(super) fn awaited(&self, host: Host, part: u32, position: u32) -> Option<usize> {
-        let number = *self.parts.get(part as usize)?.get(position as usize)?;
+        let carried = &self.sent[self.parts.get(part as usize)?.clone()];
+        let number = *carried.get(position as usize)?;
         let task = &self.tasks[number];
 
         let is_awaited =

@@ -45,8 +45,7 @@ impl Shape {
             .iter()
             .partition(|(_, _, kind)| *kind == Edge::Materialized);
 
-        let gangs = find_groups(&placed, &streaming);
-        let gangs: Vec<Gang> = gangs.into_iter().map(|group| group.stages).collect();
+        let gangs = find_gangs(&placed, &streaming);
         for gang in gangs.iter().filter(|gang| gang.len() > 1) {
             check_gang(round, gang)?;
         }
@@ -64,6 +63,15 @@ impl Shape {
         check_selections(round, &shape.edges)?;
         Ok(shape)
     }
+}
+
+fn find_gangs(placed: &[StageId], streaming: &[(StageId, StageId, Edge)]) -> Vec<Gang> {
+    // Most rounds need no search, which would be much of the work of a small one.
+    if streaming.is_empty() {
+        return placed.iter().map(|stage| vec![*stage]).collect();
+    }
+    let groups = find_groups(placed, streaming);
+    groups.into_iter().map(|group| group.stages).collect()
 }
 
 /// The tasks of a stage that this round runs, with their indexes.

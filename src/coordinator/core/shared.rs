@@ -23,6 +23,8 @@ pub(crate) struct Settings {
     pub(crate) origin: u64,
     pub(crate) compression: Compression,
     pub(crate) relay: Relay,
+    /// Whether it is ticked several times a second even if nothing wakes it.
+    pub(crate) ticks_unasked: bool,
 }
 
 #[derive(Debug)]
@@ -45,7 +47,7 @@ impl Shared {
             origin: settings.origin,
             now,
             peers: Peers::new(settings.origin, settings.compression),
-            plans: KnownPlans::new(on_plan_drop),
+            plans: KnownPlans::new(on_plan_drop, settings.ticks_unasked),
             relays: Relays::new(settings.relay),
             exchanges: Exchanges::default(),
             jobs: BTreeMap::new(),

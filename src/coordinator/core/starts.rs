@@ -1,6 +1,6 @@
 //! The `Start`s that carry a group's tasks to their hosts.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use bytes::Bytes;
 use prost::Message as _;
@@ -30,18 +30,23 @@ pub(super) struct TaskExtras {
 #[derive(Default)]
 struct OpenStart {
     start: Start,
-    tasks: Vec<usize>,
     /// The round's number for each of the start's pools.
     pools: Vec<usize>,
     bytes: usize,
 }
 
 impl OpenStart {
-    fn is_full(&self) -> bool {
-        self.tasks.len() >= TASKS_PER_START || self.bytes >= BYTES_PER_START
+    fn with_room_for(tasks: usize) -> Self {
+        let mut open = Self::default();
+        open.start.tasks.reserve_exact(tasks.min(TASKS_PER_START));
+        open
     }
 
-    fn add(&mut self, number: usize, task: &ScheduledTask, inputs: Bytes, extras: &TaskExtras) {
+    fn is_full(&self) -> bool {
+        self.start.tasks.len() >= TASKS_PER_START || self.bytes >= BYTES_PER_START
+    }
+
+    fn add(&mut self, task: &ScheduledTask, inputs: Bytes, extras: &TaskExtras) {
         let Outcome {
             stage,
             index,
@@ -64,7 +69,6 @@ impl OpenStart {
         }
         self.bytes += spec.encoded_len();
         self.start.tasks.push(spec);
-        self.tasks.push(number);
     }
 
     fn position_of(&mut self, pool: usize, extras: &TaskExtras) -> u32 {
@@ -101,38 +105,39 @@ pub(super) fn build_starts(
         }
     }
 
-    let mut by_host: BTreeMap<Host, Vec<OpenStart>> = BTreeMap::new();
-    for number in tasks {
-        let task = &schedule.tasks[number];
-        let Some(host) = task.outcome.host else {
-            continue;
-        };
-        let inputs = match wiring {
-            Some(wiring) => wiring.inputs(shared, &task.outcome)?,
-            None => Bytes::new(),
-        };
+    // The sort is stable, so each host gets its tasks in the schedule's order.
+    let hosted = |number: usize| Some((schedule.tasks[number].outcome.host?, number));
+    let mut tasks: Vec<_> = tasks.into_iter().filter_map(hosted).collect();
+    tasks.sort_by_key(|(host, _)| *host);
 
-        let starts = by_host.entry(host).or_default();
-        if starts.last().is_none_or(OpenStart::is_full) {
-            starts.reserve_exact(1);
-            starts.push(OpenStart::default());
-        }
-        let open = starts.last_mut().expect("one has just been added");
-        open.add(number, task, inputs, extras);
-    }
+    let by_host = tasks.chunk_by(|(one, _), (other, _)| one == other);
+    let mut starts = Vec::with_capacity(by_host.clone().count());
+    for mut waiting in by_host {
+        while let Some(&(host, _)) = waiting.first() {
+            let mut open = OpenStart::with_room_for(waiting.len());
+            for &(_, number) in waiting {
+                let task = &schedule.tasks[number];
+                let inputs = match wiring {
+                    Some(wiring) => wiring.inputs(shared, &task.outcome)?,
+                    None => Bytes::new(),
+                };
+                open.add(task, inputs, extras);
+                if open.is_full() {
+                    break;
+                }
+            }
 
-    let mut finished = Vec::with_capacity(by_host.len());
-    for (host, starts) in by_host {
-        for open in starts {
+            let (carried, rest) = waiting.split_at(open.start.tasks.len());
+            waiting = rest;
             let start = Start {
-                part: Some(schedule.add_part(open.tasks)),
+                part: Some(schedule.add_part(carried.iter().map(|(_, number)| *number))),
                 host: wiring.map_or(0, |wiring| wiring.position_of(host)),
                 sources: sources.clone(),
                 addresses: addresses.clone(),
                 ..open.start
             };
-            finished.push((host, start));
+            starts.push((host, start));
         }
     }
-    Ok(finished)
+    Ok(starts)
 }

@@ -2,7 +2,8 @@
 //!
 //! Every call takes the lock, acts, and writes what it can to the sockets itself, so a dispatch
 //! costs no hand-off. If another call is waiting for the lock, it leaves the writing to that one,
-//! so that their messages share system calls. One thread at a time waits for events, without the
+//! so that their messages share system calls. In a crowd of short queries it leaves the writing to
+//! the coordinator's thread, for the same reason. One thread at a time waits for events, without the
 //! lock: the coordinator's own, or if there is none, whichever caller is waiting anyway.
 
 #[cfg(not(feature = "net"))]
@@ -36,6 +37,10 @@ const LONGEST_WAIT: Duration = Duration::from_millis(100);
 const HANDOVER: Duration = Duration::from_millis(2);
 /// The most calls that share a write. Under steady contention nobody would be the last.
 const MAX_CALLS_PER_FLUSH: u32 = 32;
+/// It is a crowd if this many queries are open, and something was written no longer ago than this.
+/// Otherwise the hand-off to the thread would only add delay.
+const CROWD_QUERIES: usize = 16;
+const CROWD_PAUSE: Duration = Duration::from_millis(1);
 
 pub(super) struct DriverOptions {
     pub(super) threadless: bool,
@@ -66,9 +71,21 @@ struct State {
     sockets: Sockets,
     /// How many calls in a row have left their output to the next.
     unflushed_calls: u32,
+    /// When there was last something to flush.
+    flushed_at: Instant,
+    /// Whether the thread has been woken for a flush that has yet to happen.
+    is_flush_requested: bool,
     /// Whether sockets have been served since the last [`Driver::turn`], by some other call. An
     /// engine that polls the descriptor has then missed those events.
     has_unseen_events: bool,
+}
+
+/// Who writes what a call leaves waiting.
+#[derive(Debug, PartialEq, Eq)]
+enum Flusher {
+    ThisCall,
+    NextCall,
+    Thread,
 }
 
 impl Driver {
@@ -83,6 +100,7 @@ impl Driver {
             origin,
             compression: options.compression,
             relay: options.relay,
+            ticks_unasked: !options.threadless,
         };
         let state = State {
             dispatcher: Dispatcher::new(settings, Arc::clone(&waker).into(), Instant::now()),
@@ -91,6 +109,8 @@ impl Driver {
             #[cfg(not(feature = "net"))]
             sockets: Sockets,
             unflushed_calls: 0,
+            flushed_at: Instant::now(),
+            is_flush_requested: false,
             has_unseen_events: false,
         };
         let driver = Arc::new(Self {
@@ -216,15 +236,19 @@ impl Driver {
         self.arriving.fetch_sub(1, Relaxed);
 
         let had_unfinished = state.sockets.has_unfinished();
-        state.dispatcher.tick(Instant::now());
+        let now = Instant::now();
+        state.dispatcher.tick(now);
         let result = act(&mut state);
 
-        let is_last = self.arriving.load(Relaxed) == 0;
         let mut links_have_output = false;
+        let mut wakes_thread = false;
         state.unflushed_calls += 1;
-        let must_flush = state.dispatcher.take_must_flush();
-        if is_last || must_flush || state.unflushed_calls >= MAX_CALLS_PER_FLUSH {
-            links_have_output = state.flush();
+        match self.choose_flusher(&mut state, now) {
+            Flusher::ThisCall => links_have_output = state.flush(),
+            Flusher::Thread => {
+                wakes_thread = !std::mem::replace(&mut state.is_flush_requested, true)
+            }
+            Flusher::NextCall => {}
         }
 
         // Wakers may be the engine's, which must not run under the lock.
@@ -234,13 +258,32 @@ impl Driver {
         for waker in wakers {
             waker.wake();
         }
-        if has_unfinished && !had_unfinished {
+        if wakes_thread || (has_unfinished && !had_unfinished) {
             self.waker.poller().wake_by_ref();
         }
         if links_have_output {
             self.waker.wake_links();
         }
         Ok(result)
+    }
+
+    fn choose_flusher(&self, state: &mut State, now: Instant) -> Flusher {
+        let must_flush = state.dispatcher.take_must_flush();
+        if must_flush || state.unflushed_calls >= MAX_CALLS_PER_FLUSH {
+            return Flusher::ThisCall;
+        }
+        if self.arriving.load(Relaxed) != 0 {
+            return Flusher::NextCall;
+        }
+
+        // A write wakes a writer, which may well take the processor from this call and its lock.
+        let is_crowded = state.dispatcher.open_queries() >= CROWD_QUERIES
+            && now < state.flushed_at + CROWD_PAUSE;
+        if is_crowded && !self.threadless && state.dispatcher.has_any_output() {
+            Flusher::Thread
+        } else {
+            Flusher::ThisCall
+        }
     }
 
     /// Does once what the coordinator's thread would, for a caller that is prepared to wait.
@@ -272,6 +315,11 @@ impl Driver {
         self.with_state(|state| {
             let served_any = state.sockets.process(&mut state.dispatcher, poller);
             state.has_unseen_events |= served_any && self.threadless;
+
+            // What was left to the thread goes at the end of this call, and is left to nobody else.
+            if !self.threadless {
+                state.unflushed_calls = MAX_CALLS_PER_FLUSH;
+            }
             state.timeout()
         })
     }
@@ -327,15 +375,19 @@ impl State {
     /// Writes what the sockets have waiting. Returns whether a link has something new too.
     fn flush(&mut self) -> bool {
         self.unflushed_calls = 0;
+        self.is_flush_requested = false;
         let mut links_have_output = false;
 
         // A failed write ends queries, which has other hosts told in turn.
         loop {
-            self.dispatcher.tick(Instant::now());
+            let now = Instant::now();
+            self.dispatcher.tick(now);
             let mut hosts = self.dispatcher.take_hosts_with_output().peekable();
             if hosts.peek().is_none() {
                 return links_have_output;
             }
+
+            self.flushed_at = now;
             for host in hosts {
                 if self.sockets.contains(host) {
                     self.sockets.flush(&mut self.dispatcher, host);

@@ -3,6 +3,8 @@ use std::task::Wake;
 use super::*;
 use crate::{Coordinator, Keep, Link, Plan, Query, Round};
 
+const FIRST_QUERY: QueryId = 1;
+
 /// Counts flushes, as each wakes the links once. Relaxed: it is read after the threads are joined.
 #[derive(Default)]
 struct Flushes(AtomicUsize);
@@ -83,4 +85,29 @@ fn calls_that_come_together_share_a_flush_up_to_a_limit() {
 #[test]
 fn a_call_whose_message_must_outlast_the_process_never_leaves_it_to_another() {
     assert_eq!(flushes_of_a_crowd(4, Counted::end_other_session), 4);
+}
+
+#[test]
+fn only_a_crowd_that_has_just_written_leaves_its_output_to_the_thread() {
+    let coordinator = Coordinator::builder().build().unwrap();
+    let link = coordinator.link("a host").unwrap();
+    let plan = Plan::new("plan").unwrap();
+    let mut queries = Vec::new();
+
+    let flusher_after = |pause| {
+        let mut state = coordinator.0.state.lock().unwrap();
+        state.dispatcher.set_deadline(FIRST_QUERY, None);
+        let now = state.flushed_at + pause;
+        state.unflushed_calls = 0;
+        coordinator.0.choose_flusher(&mut state, now)
+    };
+    for number in 1..=CROWD_QUERIES as u64 {
+        assert_ne!(flusher_after(Duration::ZERO), Flusher::Thread);
+        let round = Round::new(coordinator.key(1, number, 0)).readers(link.host(), Keep::lease());
+        queries.push(coordinator.dispatch(&plan, round, Deadline::NEVER).unwrap());
+    }
+
+    // The thread may be on its way to the lock, and is then left the output as the next call.
+    assert_ne!(flusher_after(Duration::ZERO), Flusher::ThisCall);
+    assert_ne!(flusher_after(CROWD_PAUSE), Flusher::Thread);
 }

@@ -78,6 +78,10 @@ impl<E: Source> Writer<E> for Section<'_> {
         if !self.stack.has_room() {
             return Err(too_deep());
         }
+        // Every value is aligned by a write of its padding, and most need none.
+        if bytes.is_empty() {
+            return Ok(());
+        }
         // rkyv would panic on a pointer that cannot reach its target.
         if self.pos() + bytes.len() > FixedIsize::MAX as usize {
             return Err(past_reach());
