@@ -38,6 +38,7 @@ fn main() -> ExitCode {
         KnownRole::of::<dispatch::barrier::Echo>(),
         KnownRole::of::<dispatch::pool::Replier>(),
         KnownRole::of::<dispatch::fan_out::Answerer>(),
+        KnownRole::of::<dispatch::fan_out::HandOffWorker>(),
         KnownRole::of::<dispatch::writers::MeasuredCoordinator>(),
     ]);
 

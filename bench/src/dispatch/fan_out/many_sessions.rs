@@ -1,11 +1,14 @@
-//! Prepared queries a second from 64 sessions on one host, today and in release 1e1137f.
+//! Prepared queries a second from 64 sessions on one host: today, in release 1e1137f, and if a
+//! query were nothing but its context switches.
 
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::unistd::getpid;
 
+use super::hand_off::HandOffs;
 use crate::harness::network::Program;
 use crate::harness::peers::Peers;
 use crate::harness::processes::cpu;
@@ -18,31 +21,46 @@ const SESSIONS: u32 = 64;
 const WORKERS_PER_SESSION: u32 = 4;
 const TURN: Duration = Duration::from_millis(100);
 
-/// A coordinator, a writer and workers, all of one release.
-struct Contender {
-    coordinator: Program,
-    workers: Vec<Program>,
-    writer: Program,
-    _scratch: Scratch,
+trait Contender {
+    /// Returns how many queries ran.
+    fn run_turn(&mut self) -> Result<u32>;
+
+    /// Of the coordinator, the writer and the workers.
+    fn read_cpu(&self) -> Result<[Duration; 3]>;
+}
+
+/// The sum of a contender's turns.
+#[derive(Default)]
+struct Totals {
     queries: u32,
     time: Duration,
-    /// Of the coordinator, the writer and the workers.
     cpu: [Duration; 3],
 }
 
 pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
     let peers = Peers::build("sessions-peer")?;
-    let mut today = Contender::start(&peers.today)?;
-    let mut old = Contender::start(&peers.old)?;
+    let names = ["This release", "1e1137f", "A bare futex hand-off"];
+    let mut contenders: [Box<dyn Contender>; 3] = [
+        Box::new(Release::start(&peers.today)?),
+        Box::new(Release::start(&peers.old)?),
+        Box::new(HandOffs::start(SESSIONS, WORKERS_PER_SESSION)?),
+    ];
+
+    // The first turn sends the plans, and warms every worker.
+    for contender in &mut contenders {
+        contender.run_turn()?;
+    }
+    let mut totals = <[Totals; 3]>::default();
     for _ in 0..effort.times(20) {
-        today.measure_turn()?;
-        old.measure_turn()?;
+        for (contender, totals) in contenders.iter_mut().zip(&mut totals) {
+            totals.measure_turn(contender.as_mut())?;
+        }
     }
 
     let mut table = Table::new(
         "Prepared queries from 64 sessions on one host, with 4 workers each",
         &[
-            "Release",
+            "Contender",
             "Queries a second",
             "Gain",
             "Coordinator, CPU µs each",
@@ -50,14 +68,15 @@ pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
             "Workers, CPU µs each",
         ],
     );
-    for (name, contender) in [("This one", &today), ("1e1137f", &old)] {
+    let [today, old, _] = &totals;
+    for (name, totals) in names.into_iter().zip(&totals) {
         let mut cells = vec![
             name.into(),
-            contender.per_second().into(),
-            Cell::ratio(contender.per_second() / old.per_second()),
+            totals.per_second().into(),
+            Cell::ratio(totals.per_second() / old.per_second()),
         ];
-        for time in contender.cpu {
-            cells.push((time.as_secs_f64() * 1e6 / f64::from(contender.queries)).into());
+        for time in totals.cpu {
+            cells.push((time.as_secs_f64() * 1e6 / f64::from(totals.queries)).into());
         }
         table.row(cells);
     }
@@ -68,7 +87,35 @@ pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
     report.print(&table)
 }
 
-impl Contender {
+impl Totals {
+    fn measure_turn(&mut self, contender: &mut dyn Contender) -> Result<()> {
+        heartbeat();
+        let before = contender.read_cpu()?;
+        let began = Instant::now();
+        self.queries += contender.run_turn()?;
+        self.time += began.elapsed();
+
+        let after = contender.read_cpu()?;
+        for (role, total) in self.cpu.iter_mut().enumerate() {
+            *total += after[role] - before[role];
+        }
+        Ok(())
+    }
+
+    fn per_second(&self) -> f64 {
+        f64::from(self.queries) / self.time.as_secs_f64()
+    }
+}
+
+/// A coordinator, a writer and workers, all of one release.
+struct Release {
+    coordinator: Program,
+    workers: Vec<Program>,
+    writer: Program,
+    _scratch: Scratch,
+}
+
+impl Release {
     fn start(peer: &Path) -> Result<Self> {
         let scratch = Scratch::new()?;
         let store = scratch.path("store");
@@ -89,39 +136,20 @@ impl Contender {
             WORKERS_PER_SESSION.to_string(),
         ];
 
-        let mut contender = Self {
+        Ok(Self {
             coordinator: start("coordinator", &arguments)?,
             workers,
             writer,
             _scratch: scratch,
-            queries: 0,
-            time: Duration::ZERO,
-            cpu: [Duration::ZERO; 3],
-        };
-        // This sends the plans, and warms every worker.
-        contender.run_turn()?;
-        Ok(contender)
+        })
     }
+}
 
-    /// Returns how many queries ran.
+impl Contender for Release {
     fn run_turn(&mut self) -> Result<u32> {
-        heartbeat();
         self.coordinator.order(&TURN.as_millis().to_string())?;
         let count = self.coordinator.answer()?;
         count.parse().context("the coordinator has failed")
-    }
-
-    fn measure_turn(&mut self) -> Result<()> {
-        let before = self.read_cpu()?;
-        let began = Instant::now();
-        self.queries += self.run_turn()?;
-        self.time += began.elapsed();
-
-        let after = self.read_cpu()?;
-        for (role, total) in self.cpu.iter_mut().enumerate() {
-            *total += after[role] - before[role];
-        }
-        Ok(())
     }
 
     fn read_cpu(&self) -> Result<[Duration; 3]> {
@@ -132,8 +160,14 @@ impl Contender {
             workers.sum::<Result<_>>()?,
         ])
     }
+}
 
-    fn per_second(&self) -> f64 {
-        f64::from(self.queries) / self.time.as_secs_f64()
+impl Contender for HandOffs {
+    fn run_turn(&mut self) -> Result<u32> {
+        Ok(self.run_for(TURN))
+    }
+
+    fn read_cpu(&self) -> Result<[Duration; 3]> {
+        Ok([cpu(getpid())?, Duration::ZERO, self.workers.cpu()?])
     }
 }

@@ -1,6 +1,7 @@
 //! The cluster part: what one coordinator can do for many hosts, workers and sessions.
 
 mod capped;
+mod hand_off;
 mod large_plan;
 mod many_hosts;
 mod many_sessions;
@@ -8,6 +9,7 @@ mod many_workers;
 
 use anyhow::Result;
 use clap::ValueEnum;
+pub use hand_off::HandOffWorker;
 pub use many_hosts::Answerer;
 
 use crate::harness::network::Network;
