@@ -185,7 +185,10 @@ create_gang(List *segments, SegmentType type)
 
 	/* What can fail comes first: an error would leak a gang that the server has not been given. */
 	if (slices != NIL)
+	{
+		idle_check_plan_is_whole();
 		stub = begin_dispatch(slices);
+	}
 	gang = stock_steps.create_gang(segments, type);
 
 	if (stub != NULL && executors_have_module(slices, gang, &current.outcome))
@@ -306,7 +309,7 @@ static bool
 spares_idle_scans(PlannedStmt *statement, int eflags)
 {
 	return route_setting != ROUTE_STOCK && (eflags & EXEC_FLAG_EXPLAIN_ONLY) == 0 &&
-		statement->nMotionNodes > 0 && !other_module_sees_ends() && !is_too_small_to_cut(statement);
+		statement->nMotionNodes > 0 && !others_watch_nodes() && !is_too_small_to_cut(statement);
 }
 
 /* Calls `start`, and steers the dispatches that it makes. */

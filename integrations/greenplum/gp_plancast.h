@@ -164,11 +164,12 @@ extern char *store_name;
 extern char *listen_address;
 extern char *token_file;
 extern char *host_token;		/* empty if this host has none */
-extern bool other_module_sees_ends(void);
+extern bool others_watch_nodes(void);
 
 /* idle.c */
 extern void idle_install(void);
 extern void idle_begin(QueryDesc *query, bool is_wanted);
+extern void idle_check_plan_is_whole(void);
 extern void idle_end(const QueryDesc *query);
 
 /* dispatch.c */

@@ -8,16 +8,18 @@
  * while the server starts its nodes, those filters are hidden from it, and so
  * are most members of an Append. They are back before anything is dispatched.
  *
- * What the start of a scan does that anyone can see is done here instead. Its
- * table is locked, counted as scanned, and open until the query ends, which
- * stops the session from altering it under a cursor.
+ * What the start of a scan does that anyone can see is done here instead, once
+ * the other nodes have started. Its table is locked, counted as scanned, and
+ * open until the query ends, which stops the session from altering it under a
+ * cursor.
  */
 #include "gp_plancast.h"
 
 #include "access/heapam.h"
-#include "optimizer/clauses.h"
+#include "catalog/pg_class.h"
 #include "pgstat.h"
-#include "utils/memutils.h"
+#include "storage/lmgr.h"
+#include "utils/lsyscache.h"
 #include "utils/metrics_utils.h"
 #include "utils/rel.h"
 
@@ -34,9 +36,15 @@ typedef struct ScanHider
 	plan_tree_base_prefix base;
 	const PlannedStmt *statement;
 	RangeTblEntry **entries;	/* by index */
-	List	  **open_tables;	/* last first */
 	bool		is_below_motion;
 } ScanHider;
+
+/* The tables of the scans that were not started. */
+typedef struct StandIns
+{
+	RangeTblEntry **entries;	/* by index */
+	List	   *open_tables;	/* last first */
+} StandIns;
 
 /* The query that is being spared, until its nodes have started. */
 static QueryDesc *spared_query;
@@ -69,22 +77,28 @@ show_lists(void)
 		*hidden_lists->field = hidden_lists->list;
 }
 
-/* The server must see every SubPlan, to find its slices and its parameters. */
-static bool
-calls_subplan(const ScanHider *hider, List *expressions)
+/* Finding each entry in the list itself is what makes the server's own start slow. */
+static RangeTblEntry **
+index_range_table(const PlannedStmt *statement)
 {
-	return hider->statement->subplans != NIL && contain_subplans((Node *) expressions);
+	RangeTblEntry **entries = palloc((list_length(statement->rtable) + 1) * sizeof(RangeTblEntry *));
+	ListCell   *cell;
+	int			index = 0;
+
+	foreach(cell, statement->rtable)
+		entries[++index] = lfirst(cell);
+	return entries;
 }
 
-/* Does what the start of this node would do to its table, if that is all that shows. */
+/* Whether stand_in_for_start() can do all that starting this node would. */
 static bool
-stand_in_for_start(ScanHider *hider, Plan *node)
+can_stay_unstarted(const ScanHider *hider, Plan *node)
 {
 	const RangeTblEntry *entry;
-	Relation	table;
+	bool		is_heap;
 
 	if (!IsA(node, SeqScan) || node->initPlan != NIL ||
-		calls_subplan(hider, node->qual) || calls_subplan(hider, node->targetlist))
+		!server_starts_quietly(node->qual) || !server_starts_quietly(node->targetlist))
 		return false;
 
 	/* A target has a lock of its own, and a materialized view may have no rows to scan. */
@@ -93,21 +107,21 @@ stand_in_for_start(ScanHider *hider, Plan *node)
 		list_member_int(hider->statement->resultRelations, ((Scan *) node)->scanrelid))
 		return false;
 
-	/* The scan of an append-optimized table also locks its auxiliary tables. */
-	table = heap_open(entry->relid, AccessShareLock);
-	if (!RelationIsHeap(table))
-	{
-		heap_close(table, NoLock);
+	/*
+	 * A wait for a lock is left to the server, and no lock is kept yet. Either
+	 * would be out of the server's order, and could close a cycle of waits.
+	 */
+	if (!ConditionalLockRelationOid(entry->relid, AccessShareLock))
 		return false;
-	}
 
-	*hider->open_tables = lcons(table, *hider->open_tables);
-	pgstat_count_heap_scan(table);
-	return true;
+	/* The scan of an append-optimized table also locks its auxiliary tables. */
+	is_heap = get_rel_relstorage(entry->relid) == RELSTORAGE_HEAP;
+	UnlockRelationOid(entry->relid, AccessShareLock);
+	return is_heap;
 }
 
 static void
-hide_members(ScanHider *hider, Append *append)
+hide_members(const ScanHider *hider, Append *append)
 {
 	List	   *started = NIL;
 	ListCell   *cell;
@@ -115,7 +129,7 @@ hide_members(ScanHider *hider, Append *append)
 	/* The first always stays, as no planner makes an Append without members. */
 	foreach(cell, append->appendplans)
 	{
-		if (started == NIL || !stand_in_for_start(hider, lfirst(cell)))
+		if (started == NIL || !can_stay_unstarted(hider, lfirst(cell)))
 			started = lappend(started, lfirst(cell));
 	}
 
@@ -136,7 +150,7 @@ hide_walker(Node *node, ScanHider *hider)
 	else if (hider->is_below_motion && IsA(node, Append))
 		hide_members(hider, (Append *) node);
 	else if (hider->is_below_motion && IsA(node, SeqScan) &&
-			 !calls_subplan(hider, ((Plan *) node)->qual))
+			 server_starts_quietly(((Plan *) node)->qual))
 		replace_list(&((Plan *) node)->qual, NIL);
 
 	plan_tree_walker(node, hide_walker, hider);
@@ -144,54 +158,61 @@ hide_walker(Node *node, ScanHider *hider)
 	return false;
 }
 
-/* The server finds each table at once if the last to be opened is closed first. */
 static void
-close_tables(Datum open_tables)
+hide_scans(PlannedStmt *statement)
 {
-	ListCell   *cell;
+	ScanHider	hider = {.statement = statement,.entries = index_range_table(statement)};
 
-	foreach(cell, *(List **) DatumGetPointer(open_tables))
-		heap_close(lfirst(cell), NoLock);
-}
-
-static void
-hide_scans(QueryDesc *query)
-{
-	ScanHider	hider = {.statement = query->plannedstmt};
-	ListCell   *cell;
-	int			index = 0;
-
-	hider.entries = palloc((list_length(hider.statement->rtable) + 1) * sizeof(RangeTblEntry *));
-	foreach(cell, hider.statement->rtable)
-		hider.entries[++index] = lfirst(cell);
-
-	/* The server calls this as it ends the query. After an error it closes the tables itself. */
-	hider.open_tables = palloc0(sizeof(List *));
-	RegisterExprContextCallback(CreateExprContext(query->estate), close_tables,
-								PointerGetDatum(hider.open_tables));
-
-	exec_init_plan_tree_base(&hider.base, query->plannedstmt);
-	hide_walker((Node *) query->plannedstmt->planTree, &hider);
+	exec_init_plan_tree_base(&hider.base, statement);
+	hide_walker((Node *) statement->planTree, &hider);
 	pfree(hider.entries);
 }
 
-/* Whatever walks a node's state takes it to have one member for each of the node's. */
+static void
+stand_in_for_start(StandIns *stand_ins, const Scan *scan)
+{
+	Relation	table = heap_open(stand_ins->entries[scan->scanrelid]->relid, AccessShareLock);
+
+	stand_ins->open_tables = lcons(table, stand_ins->open_tables);
+	pgstat_count_heap_scan(table);
+}
+
+/* The server finds each table at once if the last to be opened is closed first. */
+static void
+close_tables(Datum stand_ins)
+{
+	ListCell   *cell;
+
+	foreach(cell, ((StandIns *) DatumGetPointer(stand_ins))->open_tables)
+		heap_close(lfirst(cell), NoLock);
+}
+
+/* Stands in for the members that an Append has not started. */
 static CdbVisitOpt
-match_node_to_state(PlanState *node, void *context)
+complete_append(PlanState *node, void *stand_ins)
 {
 	const AppendState *state = (AppendState *) node;
+	const Append *whole = (Append *) node->plan;
 	Append	   *as_started;
+	ListCell   *cell;
 
-	if (!IsA(node, AppendState) ||
-		state->as_nplans == list_length(((Append *) node->plan)->appendplans))
+	if (!IsA(node, AppendState) || state->as_nplans == list_length(whole->appendplans))
 		return CdbVisit_Walk;
 
-	as_started = memcpy(palloc(sizeof(Append)), node->plan, sizeof(Append));
+	/* Whatever walks a node's state takes it to have one member for each of the node's. */
+	as_started = memcpy(palloc(sizeof(Append)), whole, sizeof(Append));
 	as_started->appendplans = NIL;
-	for (int i = 0; i < state->as_nplans; i++)
-		as_started->appendplans = lappend(as_started->appendplans, state->appendplans[i]->plan);
-
 	node->plan = &as_started->plan;
+
+	foreach(cell, whole->appendplans)
+	{
+		int			next = list_length(as_started->appendplans);
+
+		if (next < state->as_nplans && state->appendplans[next]->plan == lfirst(cell))
+			as_started->appendplans = lappend(as_started->appendplans, lfirst(cell));
+		else
+			stand_in_for_start(stand_ins, lfirst(cell));
+	}
 	return CdbVisit_Walk;
 }
 
@@ -200,12 +221,19 @@ static void
 on_query_event(QueryMetricsStatus event, void *subject)
 {
 	QueryDesc  *query = subject;
+	StandIns   *stand_ins;
 
 	if (event != METRICS_PLAN_NODE_INITIALIZE || query != spared_query)
 		return;
-
 	idle_end(query);
-	planstate_walk_node(query->planstate, match_node_to_state, NULL);
+
+	/* The server calls this as it ends the query. After an error it closes the tables itself. */
+	stand_ins = palloc0(sizeof(StandIns));
+	RegisterExprContextCallback(CreateExprContext(query->estate), close_tables,
+								PointerGetDatum(stand_ins));
+
+	stand_ins->entries = index_range_table(query->plannedstmt);
+	planstate_walk_node(query->planstate, complete_append, stand_ins);
 }
 
 /* The server calls this after it has shared the memory among the nodes, and before it starts any. */
@@ -220,7 +248,7 @@ check_permissions(List *range_table, bool raises)
 	{
 		may_hide = false;
 		query_info_collect_hook = on_query_event;
-		hide_scans(spared_query);
+		hide_scans(spared_query->plannedstmt);
 	}
 	return true;
 }
@@ -242,6 +270,17 @@ idle_begin(QueryDesc *query, bool is_wanted)
 		spared_query = query;
 		may_hide = true;
 	}
+}
+
+/* Call it before a plan is dispatched. A library that loads as a node starts could take the hook. */
+void
+idle_check_plan_is_whole(void)
+{
+	if (hidden_lists != NULL)
+		ereport(ERROR,
+				(errmsg("gp_plancast was not told that the plan's nodes have started"),
+				 errdetail("A library that has just been loaded replaced query_info_collect_hook."),
+				 errhint("Run the statement again.")));
 }
 
 /* Call it when that start has ended, well or not. It cannot fail. */

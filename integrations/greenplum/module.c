@@ -152,11 +152,12 @@ executor_end(QueryDesc *query)
 	cache_end_query();
 }
 
-/* Such a module may print the plan as the coordinator started it, as auto_explain does. */
+/* Whether something may report each node that the coordinator started, as auto_explain does. */
 bool
-other_module_sees_ends(void)
+others_watch_nodes(void)
 {
-	return ExecutorEnd_hook != executor_end || next_executor_end != standard_ExecutorEnd;
+	return gp_enable_gpperfmon || ExecutorEnd_hook != executor_end ||
+		next_executor_end != standard_ExecutorEnd;
 }
 
 /* A query that has failed leaves nothing in the stores, even if it was prepared. */

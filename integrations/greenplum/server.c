@@ -7,6 +7,7 @@
 #include "libpq-int.h"
 
 #include "cdb/cdbdisp_async.h"
+#include "nodes/nodeFuncs.h"
 #include "nodes/parsenodes.h"
 #include "rewrite/rewriteManip.h"
 #include "utils/guc.h"
@@ -354,6 +355,47 @@ server_move_scan(Scan *scan, Index range_table_index)
 {
 	ChangeVarNodes((Node *) scan->plan.targetlist, scan->scanrelid, range_table_index, 0);
 	scan->scanrelid = range_table_index;
+}
+
+/* Stops the walk at a node whose start may raise an error, or start a SubPlan. */
+static bool
+start_may_show(Node *node, void *context)
+{
+	if (node == NULL)
+		return false;
+
+	switch (nodeTag(node))
+	{
+		case T_ArrayExpr:
+		case T_BooleanTest:
+		case T_BoolExpr:
+		case T_CaseExpr:
+		case T_CaseTestExpr:
+		case T_CoalesceExpr:
+		case T_Const:
+		case T_DistinctExpr:
+		case T_FuncExpr:
+		case T_List:
+		case T_NullIfExpr:
+		case T_NullTest:
+		case T_OpExpr:
+		case T_Param:
+		case T_RelabelType:
+		case T_ScalarArrayOpExpr:
+		case T_TargetEntry:
+		case T_Var:
+			return expression_tree_walker(node, start_may_show, context);
+
+		default:
+			return true;
+	}
+}
+
+/* Whether nobody could tell that these expressions have been started, if they are never run. */
+bool
+server_starts_quietly(List *expressions)
+{
+	return !start_may_show((Node *) expressions, NULL);
 }
 
 /* If it does not, each QE starts every node of the plan and takes its locks. */

@@ -74,6 +74,7 @@ extern bool server_plan_is_cached(PlannedStmt *statement);
 /* Plans */
 extern NodeNeeds server_node_needs(Plan *node);
 extern void server_move_scan(Scan *scan, Index range_table_index);
+extern bool server_starts_quietly(List *expressions);
 extern bool server_prunes_plans(void);
 extern bool server_divides_memory_on_segments(const PlannedStmt *statement);
 extern bool server_refuses_plan_size(PlannedStmt *statement);

@@ -174,6 +174,35 @@ class Routes(Scenario):
         self.assertIn(("days_1_prt_3", "1"), expected[1])
         self.assertEqual([marks("libpq"), marks("store")], [expected, expected])
 
+    def test_a_query_that_waits_for_one_partition_holds_no_later_one(self) -> None:
+        self.observer.run(
+            "CREATE TABLE months (id int, month int) DISTRIBUTED BY (id)"
+            " PARTITION BY RANGE (month) (START (0) END (3) EVERY (1));"
+            # The planner calls it after it has let go of the partitions, and it waits for the test.
+            "CREATE FUNCTION gate() RETURNS int STABLE LANGUAGE sql"
+            " AS 'SELECT count(pg_advisory_xact_lock(7))::int'"
+        )
+        self.addCleanup(self.observer.run, "DROP TABLE months")
+
+        def wait_for_lock(kind: str) -> None:
+            waiting = f"SELECT 1 FROM pg_locks WHERE NOT granted AND locktype = '{kind}'"
+            wait_for(f"a wait for a lock of kind {kind}", lambda: self.observer.run(waiting))
+
+        other = self.connect("store")
+        for contended in [1, 2]:
+            other.run("SELECT pg_advisory_lock(7)")
+            self.session.send("SELECT count(*) FROM months WHERE id > gate()")
+            wait_for_lock("advisory")
+            other.run(f"BEGIN; LOCK months_1_prt_{contended} NOWAIT; SELECT pg_advisory_unlock(7)")
+            wait_for_lock("relation")
+            other.run("LOCK months_1_prt_3 NOWAIT; COMMIT")
+            self.assertEqual(self.session.rows(), [("0",)])
+
+    def test_an_error_in_starting_a_filter_is_still_the_coordinators(self) -> None:
+        sql = "SELECT id FROM small WHERE greatest(point(id, id), point(id, 0)) IS NULL"
+        with self.assertRaisesRegex(ServerError, "comparison function for type point$"):
+            self.session.run(sql)
+
     def test_a_prepared_plan_is_whole_after_its_start_has_failed(self) -> None:
         self.observer.run(
             "CREATE TABLE weeks (id int, week int) DISTRIBUTED BY (id)"
