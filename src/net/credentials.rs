@@ -1,5 +1,6 @@
 //! The public handle on secrets: how they are given, renewed, and checked for sense.
 
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -190,8 +191,7 @@ impl Credentials {
             return Err(unauthenticated(address));
         }
 
-        let is_loopback = at.ip().to_canonical().is_loopback();
-        if !(certificates.has_identity() || self.allow_plaintext || is_loopback) {
+        if !(certificates.has_identity() || self.allows_plaintext_at(at.ip())) {
             return Err(error!(
                 InvalidInput,
                 "{} is beyond loopback, and there is no TLS; give the writer a certificate, or \
@@ -200,6 +200,26 @@ impl Credentials {
             ));
         }
         Ok(())
+    }
+
+    /// Fails if a server with these should not dial another at `address`. Its coordinator chose
+    /// that address, and may itself come through something that adds TLS.
+    pub(crate) fn check_for_pull(&self, address: &Address) -> Result<()> {
+        let has_tls = self.current()?.certificates.has_authorities();
+        let at = address.fixed().and_then(SockAddr::as_socket);
+        if !(has_tls || at.is_some_and(|at| self.allows_plaintext_at(at.ip()))) {
+            return Err(error!(
+                Denied,
+                "{} is beyond loopback, and this writer has no authority to check its certificate; \
+                 give it one, or allow plaintext explicitly",
+                address.text()
+            ));
+        }
+        Ok(())
+    }
+
+    fn allows_plaintext_at(&self, ip: IpAddr) -> bool {
+        self.allow_plaintext || ip.to_canonical().is_loopback()
     }
 }
 
@@ -242,4 +262,18 @@ impl std::fmt::Debug for Credentials {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Credentials").finish_non_exhaustive()
     }
+}
+
+#[test]
+fn a_writer_pulls_in_plaintext_only_on_loopback_or_if_that_is_allowed() {
+    let token = Credentials::new().token(b"a token of some length").unwrap();
+    let may_pull = |credentials: &Credentials, text| {
+        let address = Address::parse(text).unwrap().at_ip([127, 0, 0, 1].into());
+        credentials.check_for_pull(&address).is_ok()
+    };
+
+    assert!(may_pull(&token, "writer.invalid:7070"));
+    // It is the numeric address that would be dialled.
+    assert!(!may_pull(&token, "192.0.2.1:7070"));
+    assert!(may_pull(&token.allow_plaintext(), "192.0.2.1:7070"));
 }

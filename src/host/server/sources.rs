@@ -120,6 +120,7 @@ impl Sources {
             ));
         }
 
+        self.credentials.check_for_pull(&address)?;
         Dialer::new(
             address,
             &self.credentials,
