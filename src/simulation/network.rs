@@ -7,6 +7,9 @@ use fastrand::Rng;
 
 use crate::Peer;
 
+/// Too short a pause to be taken for silence.
+const DRIP: Duration = Duration::from_millis(50);
+
 /// One end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum End {
@@ -42,6 +45,8 @@ pub(super) struct Network {
     last_serial: u64,
     /// The most that a delivery to or from each host is delayed.
     pub(super) latencies: Vec<Duration>,
+    /// Hosts that send other writers only this many bytes in each [`DRIP`].
+    pub(super) trickles: BTreeMap<usize, usize>,
 }
 
 impl Network {
@@ -72,6 +77,16 @@ impl Network {
         let Some(to) = self.sockets[&from].other else {
             return;
         };
+        if let (End::Writer { host, .. }, End::Writer { .. }) = (from, to)
+            && let Some(&drop_len) = self.trickles.get(&host)
+        {
+            for piece in bytes.chunks(drop_len) {
+                let next = self.sockets[&to].busy_until.max(now) + DRIP;
+                self.post(to, Arrival::Bytes(piece.into()), rng, next);
+            }
+            return;
+        }
+
         if rng.u8(..4) == 0 {
             let rest = bytes.split_off(rng.usize(..=bytes.len()));
             self.post(to, Arrival::Bytes(bytes), rng, now);

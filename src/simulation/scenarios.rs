@@ -422,6 +422,39 @@ fn a_writer_that_cannot_pull_delays_those_below_it_briefly_and_once() {
 }
 
 #[test]
+fn a_source_that_is_slow_but_steady_is_passed_over_when_the_coordinator_offers_the_plan() {
+    let mut world = world(TREE);
+    // It would need 3.7 s for the plan, and needs under a second for a chunk.
+    world.network.trickles.insert(0, 4 << 10);
+
+    let (_, duration) = spread(&mut world, 1);
+    assert!(ms(2000) < duration && duration < ms(2500), "{duration:?}");
+
+    // As a leaf, it delays only its own requests.
+    assert!(spread(&mut world, 3).1 < ms(500));
+}
+
+#[test]
+fn a_source_that_trickles_is_passed_over_though_the_coordinator_has_sent_no_copy() {
+    let mut world = world(TREE);
+    let second = world.new_coordinator();
+    world.coordinators.push(second);
+
+    // The roots have the plan from another coordinator, so nothing tells this one what is slow.
+    let held = plan(300_000, 1);
+    let mut spec = Spec::new(held.clone());
+    spec.coordinator = 1;
+    spec.place(0, 0, &[0]);
+    spec.place(0, 1, &[0]);
+    world.dispatch(spec);
+    world.run_queries();
+
+    world.network.trickles.insert(0, 100);
+    let (_, duration) = spread(&mut world, 1);
+    assert!(ms(2000) < duration && duration < ms(3000), "{duration:?}");
+}
+
+#[test]
 fn a_writer_that_two_sources_have_failed_is_served_directly() {
     let mut world = world(TREE);
     assert_eq!(spread(&mut world, 1).0, 2);

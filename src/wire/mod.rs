@@ -13,4 +13,4 @@ mod pacer;
 
 pub(crate) use features::Features;
 pub(crate) use outbox::Outbox;
-pub(crate) use pacer::{Pacer, Receipts};
+pub(crate) use pacer::{MAX_WINDOW_BYTES, Pacer, Receipts};

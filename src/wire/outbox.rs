@@ -46,7 +46,7 @@ impl Outbox {
         self.len == 0
     }
 
-    /// About how many frames are waiting. Those that were gathered count until the last has left.
+    /// How many frames are waiting. It may count up to a few hundred that have just left.
     pub(crate) fn frames(&self) -> usize {
         self.frames
     }
@@ -162,10 +162,12 @@ impl Outbox {
             self.pieces.pop_front();
         }
 
+        // Where the gathered frames begin is not kept, but none is shorter than its header.
         self.gathered.drain(..count);
-        if self.gathered.is_empty() {
-            self.frames -= std::mem::take(&mut self.gathered_frames);
-        }
+        let most = self.gathered.len().div_ceil(HEADER_BYTES);
+        let gone = self.gathered_frames.saturating_sub(most);
+        self.gathered_frames -= gone;
+        self.frames -= gone;
     }
 }
 
@@ -194,6 +196,17 @@ mod tests {
         fn flush(&mut self) -> io::Result<()> {
             Ok(())
         }
+    }
+
+    #[test]
+    fn frames_that_have_left_stop_counting_though_the_outbox_is_never_empty() {
+        let mut outbox = Outbox::default();
+        for _ in 0..1000 {
+            outbox.send(Body::Want(1));
+            let all_but_a_byte = &mut vec![0; outbox.len() - 1];
+            outbox.write_to(&mut &mut all_but_a_byte[..]).unwrap();
+        }
+        assert_eq!((outbox.len(), outbox.frames()), (1, 1));
     }
 
     #[test]

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 const RECEIPT_BYTES: u64 = 16 << 10;
 
 const MIN_WINDOW_BYTES: u64 = 128 << 10;
-const MAX_WINDOW_BYTES: u64 = 2 << 20;
+pub(crate) const MAX_WINDOW_BYTES: u64 = 2 << 20;
 /// The window is twice what got through in this time, so it doubles until the link is full.
 const SAMPLE_PERIOD: Duration = Duration::from_millis(10);
 /// A receiver that sends no receipt for this long stops counting against the others.

@@ -8,6 +8,7 @@ mod fixture;
 mod hosts;
 mod limits;
 mod progress;
+mod pullers;
 mod releases;
 mod replanning;
 

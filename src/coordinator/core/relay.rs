@@ -4,7 +4,7 @@
 //! they land, so the last host has the plan little later than the first. Only the bytes go that way:
 //! a writer whose source fails it asks the coordinator, and its query notices nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -47,7 +47,7 @@ struct Reputation {
 #[derive(Debug)]
 struct Spreading {
     began: Instant,
-    pullers: Vec<Host>,
+    pullers: BTreeSet<Host>,
 }
 
 #[derive(Debug, Default)]
@@ -56,7 +56,7 @@ pub(super) struct Relays {
     reputations: BTreeMap<Host, Reputation>,
     /// By plan id.
     spreading: BTreeMap<u64, Spreading>,
-    offers: BTreeMap<(Instant, u64), Vec<Host>>,
+    offers: BTreeMap<(Instant, u64), BTreeSet<Host>>,
 }
 
 impl Relays {
@@ -105,11 +105,12 @@ impl Relays {
             sources.insert(*host, (*parent, source));
         }
 
-        let spreading = Spreading {
+        // An earlier query may have begun to spread the same plan to other hosts.
+        let spreading = self.spreading.entry(plan_id).or_insert(Spreading {
             began: now,
-            pullers: sources.keys().copied().collect(),
-        };
-        self.spreading.insert(plan_id, spreading);
+            pullers: BTreeSet::new(),
+        });
+        spreading.pullers.extend(sources.keys());
         sources
     }
 
@@ -189,7 +190,7 @@ impl Relays {
     }
 
     /// A plan that has had time enough, and the hosts that were to pull it.
-    pub(super) fn take_due_offer(&mut self, now: Instant) -> Option<(u64, Vec<Host>)> {
+    pub(super) fn take_due_offer(&mut self, now: Instant) -> Option<(u64, BTreeSet<Host>)> {
         let first = self.offers.first_entry()?;
         let (due, plan_id) = *first.key();
         if now < due {

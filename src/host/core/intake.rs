@@ -74,6 +74,7 @@ impl<M: Machine> HostCore<M> {
         transfer.hasher.update(target);
         transfer.room.advance(len);
         transfer.next_chunk += 1;
+        transfer.advanced_at = self.now;
 
         if !is_sound {
             self.end_transfer(digest, Ok(false));

@@ -16,6 +16,7 @@ use super::state::HostCore;
 use crate::host::machine::{Machine, Room};
 use crate::plan::{Digest, Tag};
 use crate::store::{EntryRef, Request};
+use crate::wire::MAX_WINDOW_BYTES;
 use crate::wire::chunk::{chunk_count, compress};
 use crate::wire::frame::{CHUNK_BYTES, Kind};
 use crate::wire::message::{self, Body, Message};
@@ -23,6 +24,13 @@ use crate::{Keep, Key};
 
 /// A coordinator that is silent for this long loses its transfer to another with the same plan.
 const STALL: Duration = Duration::from_secs(1);
+/// A source that is not silent has this much longer for each whole chunk.
+const TRICKLE: Duration = Duration::from_secs(2);
+
+/// One pass reads and compresses no more chunks than this, so that others get their turn.
+const CHUNKS_PER_PASS: usize = 16;
+/// Honest receipts never let this much wait for one puller.
+const MAX_UNREAD_BYTES: usize = 2 * MAX_WINDOW_BYTES as usize;
 
 /// A chunk that a feed can send now.
 struct Available {
@@ -69,6 +77,7 @@ impl<M: Machine> HostCore<M> {
             was_compressed: false,
             next_chunk: 0,
             moved_at: self.now,
+            advanced_at: self.now,
             hasher: blake3::Hasher::new(),
             room,
         };
@@ -196,7 +205,8 @@ impl<M: Machine> HostCore<M> {
             let silence = self.now.saturating_duration_since(transfer.moved_at);
 
             if let Some(pull) = transfer.pull {
-                if silence >= pull.timeout {
+                let chunk_time = self.now.saturating_duration_since(transfer.advanced_at);
+                if silence >= pull.timeout || chunk_time >= pull.timeout + TRICKLE {
                     self.fall_back(digest);
                 }
             } else if silence >= STALL {
@@ -213,6 +223,7 @@ impl<M: Machine> HostCore<M> {
 
     /// Sends other writers the chunks that they are waiting for, as far as the link has room.
     pub(super) fn feed_pullers(&mut self) {
+        let mut sent = 0;
         while let Some(puller) = self.feeds.pacer.grant() {
             let feeds = self.feeds.of(puller).iter();
             let Some(next) = feeds.copied().find_map(|feed| self.available(feed)) else {
@@ -220,8 +231,20 @@ impl<M: Machine> HostCore<M> {
                 continue;
             };
 
+            if self.connections.outbox(puller).len() > MAX_UNREAD_BYTES {
+                tracing::warn!("another writer reports chunks that it has not read");
+                self.feeds.remove_puller(puller);
+                continue;
+            }
+
             self.send_chunk(puller, &next);
             self.feeds.pacer.request(puller, next.plan_len);
+
+            sent += 1;
+            if sent == CHUNKS_PER_PASS {
+                self.is_step_due = true;
+                break;
+            }
         }
     }
 

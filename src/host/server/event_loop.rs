@@ -223,6 +223,11 @@ impl Server {
         };
         self.clients.serve_control(cx);
 
+        // If it is this process that was held up, the step must not take a source for silent.
+        if self.sources.has_ready() {
+            self.sources.serve(cx);
+        }
+
         let until_next_step = cx.service.step_without_clearing()?;
         let now = Instant::now();
         self.step_at = now + until_next_step;

@@ -31,7 +31,9 @@ pub(crate) struct Transfer<R> {
     pub(crate) is_all_from_owner: bool,
     pub(crate) was_compressed: bool,
     pub(crate) next_chunk: u32,
+    /// When a byte last came, and when a whole chunk last did.
     pub(crate) moved_at: Instant,
+    pub(crate) advanced_at: Instant,
     pub(crate) hasher: blake3::Hasher,
     pub(crate) room: R,
 }
