@@ -167,10 +167,12 @@ impl Dispatcher {
     }
 
     pub(crate) fn cancel(&mut self, id: QueryId, reason: &str) {
+        self.has_lasting_output = true;
         self.abort(id, error!(Cancelled, "{reason}"));
     }
 
     pub(crate) fn finish(&mut self, id: QueryId) {
+        self.has_lasting_output = true;
         self.queries
             .update(id, |query| query.finish(&mut self.shared));
     }

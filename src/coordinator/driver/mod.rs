@@ -15,7 +15,7 @@ mod wakers;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::task::{Poll, Waker};
-use std::thread;
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::core::{Compression, Dispatcher, Interest, QueryId, Settings};
@@ -37,8 +37,8 @@ const LONGEST_WAIT: Duration = Duration::from_millis(100);
 const HANDOVER: Duration = Duration::from_millis(2);
 /// The most calls that share a write. Under steady contention nobody would be the last.
 const MAX_CALLS_PER_FLUSH: u32 = 32;
-/// It is a crowd if this many queries are open, and something was written no longer ago than this.
-/// Otherwise the hand-off to the thread would only add delay.
+/// It is a crowd if threads take turns to send, with this many queries open and no longer a pause
+/// than this. Otherwise the hand-off to the thread would only add delay.
 const CROWD_QUERIES: usize = 16;
 const CROWD_PAUSE: Duration = Duration::from_millis(1);
 
@@ -73,6 +73,8 @@ struct State {
     unflushed_calls: u32,
     /// When there was last something to flush.
     flushed_at: Instant,
+    /// The last caller that had something to send.
+    last_sender: Option<ThreadId>,
     /// Whether the thread has been woken for a flush that has yet to happen.
     is_flush_requested: bool,
     /// Whether sockets have been served since the last [`Driver::turn`], by some other call. An
@@ -110,6 +112,7 @@ impl Driver {
             sockets: Sockets,
             unflushed_calls: 0,
             flushed_at: Instant::now(),
+            last_sender: None,
             is_flush_requested: false,
             has_unseen_events: false,
         };
@@ -276,10 +279,16 @@ impl Driver {
             return Flusher::NextCall;
         }
 
+        if self.threadless || !state.dispatcher.has_any_output() {
+            return Flusher::ThisCall;
+        }
+
         // A write wakes a writer, which may well take the processor from this call and its lock.
-        let is_crowded = state.dispatcher.open_queries() >= CROWD_QUERIES
+        let caller = Some(thread::current().id());
+        let is_crowded = std::mem::replace(&mut state.last_sender, caller) != caller
+            && state.dispatcher.open_queries() >= CROWD_QUERIES
             && now < state.flushed_at + CROWD_PAUSE;
-        if is_crowded && !self.threadless && state.dispatcher.has_any_output() {
+        if is_crowded || state.is_flush_requested {
             Flusher::Thread
         } else {
             Flusher::ThisCall

@@ -88,26 +88,41 @@ fn a_call_whose_message_must_outlast_the_process_never_leaves_it_to_another() {
 }
 
 #[test]
-fn only_a_crowd_that_has_just_written_leaves_its_output_to_the_thread() {
+fn a_cancel_and_a_finish_are_written_before_they_return() {
+    for end in [Dispatcher::finish, |it: &mut Dispatcher, id| {
+        it.cancel(id, "no")
+    }] {
+        let counted = Counted::new();
+        let mut state = counted.coordinator.0.state.lock().unwrap();
+        end(&mut state.dispatcher, FIRST_QUERY);
+        assert!(state.dispatcher.take_must_flush());
+    }
+}
+
+#[test]
+fn only_threads_that_take_turns_quickly_leave_their_output_to_the_coordinators_thread() {
     let coordinator = Coordinator::builder().build().unwrap();
     let link = coordinator.link("a host").unwrap();
     let plan = Plan::new("plan").unwrap();
     let mut queries = Vec::new();
 
-    let flusher_after = |pause| {
+    let flusher_after = |pause, last_sender| {
         let mut state = coordinator.0.state.lock().unwrap();
+        state.flush();
         state.dispatcher.set_deadline(FIRST_QUERY, None);
+        state.last_sender = last_sender;
         let now = state.flushed_at + pause;
-        state.unflushed_calls = 0;
         coordinator.0.choose_flusher(&mut state, now)
     };
     for number in 1..=CROWD_QUERIES as u64 {
-        assert_ne!(flusher_after(Duration::ZERO), Flusher::Thread);
+        assert_ne!(flusher_after(Duration::ZERO, None), Flusher::Thread);
         let round = Round::new(coordinator.key(1, number, 0)).readers(link.host(), Keep::lease());
         queries.push(coordinator.dispatch(&plan, round, Deadline::NEVER).unwrap());
     }
 
     // The thread may be on its way to the lock, and is then left the output as the next call.
-    assert_ne!(flusher_after(Duration::ZERO), Flusher::ThisCall);
-    assert_ne!(flusher_after(CROWD_PAUSE), Flusher::Thread);
+    assert_ne!(flusher_after(Duration::ZERO, None), Flusher::ThisCall);
+    assert_ne!(flusher_after(CROWD_PAUSE, None), Flusher::Thread);
+    let this_thread = Some(thread::current().id());
+    assert_ne!(flusher_after(Duration::ZERO, this_thread), Flusher::Thread);
 }
