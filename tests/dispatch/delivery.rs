@@ -289,17 +289,9 @@ fn a_staged_round_hands_mailboxes_from_group_to_group_and_ends_in_the_coordinato
     );
 
     fixture.assert_empty(&wire);
-    let own = fixture
-        .dir
-        .path()
-        .join("mail")
-        .read_dir()
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap();
     assert!(
-        own.path()
+        fixture
+            .spool()
             .read_dir()
             .unwrap()
             .all(|file| !file.unwrap().path().is_dir())

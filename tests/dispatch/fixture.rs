@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use std::path::PathBuf;
+
 use plancast::{
     Coordinator, Deadline, Edge, Keep, Link, Peer, Plan, Query, Round, Service, StageId, Store,
     StoreOptions,
@@ -41,6 +43,12 @@ impl Fixture {
 
     pub fn small() -> Self {
         Self::new(Store::options().size(4 << 20))
+    }
+
+    /// The service's own directory, which has one for each query with mailboxes.
+    pub fn spool(&self) -> PathBuf {
+        let mut entries = self.dir.path().join("mail").read_dir().unwrap();
+        entries.next().unwrap().unwrap().path()
     }
 
     pub fn connect(&mut self) -> Wire {

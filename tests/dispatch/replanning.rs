@@ -258,17 +258,8 @@ fn a_round_that_fails_leaves_only_the_files_that_are_kept() {
     task.succeed(&[]).unwrap();
     fixture.settle(&wire);
 
-    let spool = fixture
-        .dir
-        .path()
-        .join("mail")
-        .read_dir()
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap();
-    let dir = spool
-        .path()
+    let dir = fixture
+        .spool()
         .read_dir()
         .unwrap()
         .next()

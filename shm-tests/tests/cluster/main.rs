@@ -5,6 +5,7 @@
 mod heap;
 mod rig;
 mod script;
+mod shuffler;
 mod wire;
 mod writer;
 
@@ -14,6 +15,7 @@ mod crowds;
 mod cutoffs;
 mod deaths;
 mod endings;
+mod fetch_requests;
 mod futures;
 mod mailboxes;
 mod names;

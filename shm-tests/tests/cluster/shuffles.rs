@@ -1,87 +1,15 @@
 //! Shuffles whose descriptors, connections and files follow their tasks, and not the pairs of them.
 
 use std::collections::BTreeSet;
-use std::io::{Read, Write};
 use std::path::PathBuf;
 
 use nix::mount::{MsFlags, mount};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::wait::{WaitStatus, waitpid};
-use plancast::{Fetcher, Task};
-use serde::{Deserialize, Serialize};
-use shm_tests::{Child, Namespace, Process, fork};
+use plancast::Fetcher;
+use shm_tests::{Namespace, Process, fork};
 
 use crate::prelude::*;
-use crate::wire::{FETCH, enter};
-
-/// What the tasks of a stage do. They return how many batches they have read.
-#[derive(Clone, Copy, Default, Deserialize, Serialize)]
-struct Job {
-    /// How to read from the stage before, if at all.
-    reading: Option<Reading>,
-    /// What each partition of each consumer gets.
-    batches: u32,
-    batch_bytes: usize,
-    /// Whether they are broadcast instead.
-    broadcasts: bool,
-    /// Whether task 0 pauses while it has everything open.
-    pauses: bool,
-}
-
-#[derive(Clone, Copy, Deserialize, Serialize)]
-enum Reading {
-    InTurn,
-    /// Opens every partition, and takes a batch from each in turn.
-    Merging,
-    AtOnce,
-}
-
-impl Job {
-    fn writing(batches: u32, batch_bytes: usize) -> Self {
-        Self {
-            batches,
-            batch_bytes,
-            ..Self::default()
-        }
-    }
-
-    fn reading(reading: Reading) -> Self {
-        Self {
-            reading: Some(reading),
-            ..Self::default()
-        }
-    }
-
-    fn pausing(self) -> Self {
-        Self {
-            pauses: true,
-            ..self
-        }
-    }
-}
-
-/// Each stage feeds the next through mailboxes.
-fn pipeline(jobs: &[Job]) -> Plan {
-    let mut plan = Plan::builder();
-    for job in jobs {
-        let stage = plan.stage(&serde_json::to_string(job).unwrap()).unwrap();
-        if stage != FIRST {
-            plan.edge(StageId(stage.0 - 1), stage, Edge::Materialized);
-        }
-    }
-    plan.build().unwrap()
-}
-
-/// A cluster with one worker on each host, which runs [`Job`]s.
-fn cluster_of(hosts: usize, setup: Setup) -> Cluster {
-    let mut cluster = Cluster::with(setup, &vec![0; hosts]);
-    for site in &mut cluster.sites {
-        let worker = cluster.scene.spawn(run_jobs);
-        site.workers
-            .push(worker.with(&(&cluster.setup, site.store.path())));
-    }
-    cluster
-}
+use crate::shuffler::{Job, Reading, cluster_of, pipeline};
 
 /// Staged, with as many tasks for each stage and host as `tasks` has at those positions.
 fn placed(cluster: &Cluster, tasks: &[&[usize]]) -> Round {
@@ -118,110 +46,6 @@ fn assert_few_descriptors(cluster: &Cluster) {
     let counts = writers.chain(cluster.workers()).map(Process::pid);
     let counts: Vec<_> = counts.map(|pid| descriptors(pid).len()).collect();
     assert!(counts.iter().all(|count| *count < 100), "{counts:?}");
-}
-
-fn run_jobs(me: &Child) -> Outcome {
-    let (setup, store): (Setup, PathBuf) = me.recv();
-    let mut inbox = Store::open(store)?.inbox(0)?;
-    loop {
-        let task = inbox.next(Deadline::NEVER)?;
-        match run_job(me, &task, &setup) {
-            Ok(count) => task.succeed(count.to_string().as_bytes())?,
-            Err(error) => task.fail(error)?,
-        }
-    }
-}
-
-/// A batch begins with its producer, its consumer or nothing, and its number.
-fn label(producer: u32, consumer: Option<u32>, number: u32) -> Vec<u8> {
-    let numbers = [producer, consumer.unwrap_or(u32::MAX), number];
-    numbers.map(u32::to_le_bytes).concat()
-}
-
-fn run_job(me: &Child, task: &Task, setup: &Setup) -> plancast::Result<u32> {
-    let job: Job = serde_json::from_slice(task.payload()?.bytes()).unwrap();
-    let pause = || {
-        if job.pauses && task.index() == 0 {
-            me.pause();
-        }
-    };
-
-    // A new fetcher for each task, as existing programs have.
-    let fetcher = Fetcher::new(setup.workers.load());
-    let count = match job.reading {
-        Some(reading) => read(task, &fetcher, reading, pause)?,
-        None => 0,
-    };
-
-    for to in task.consumers()? {
-        let mut output = task.output(to)?;
-        let mut batch = vec![0; job.batch_bytes];
-        for number in 0..job.batches {
-            if job.broadcasts {
-                batch[..12].copy_from_slice(&label(task.index(), None, number));
-                output.broadcast(&batch)?;
-                continue;
-            }
-            for consumer in 0..output.partition_count() {
-                batch[..12].copy_from_slice(&label(task.index(), Some(consumer), number));
-                output.write(consumer, &batch)?;
-            }
-        }
-        if job.reading.is_none() {
-            pause();
-        }
-        output.commit()?;
-    }
-    Ok(count)
-}
-
-fn read(
-    task: &Task,
-    fetcher: &Fetcher,
-    reading: Reading,
-    pause: impl Fn(),
-) -> plancast::Result<u32> {
-    let from = StageId(task.stage_id().0 - 1);
-    let mut counts = vec![0; task.view()?.round()?.task_count(from)? as usize];
-    let mut check = |producer: u32, batch: &[u8]| {
-        let count = &mut counts[producer as usize];
-        let labels = [Some(task.index()), None].map(|to| label(producer, to, *count));
-        assert!(labels.iter().any(|label| batch.starts_with(label)));
-        *count += 1;
-    };
-
-    match reading {
-        Reading::InTurn => {
-            for partition in task.inputs(from)? {
-                let mut batches = fetcher.open(&partition)?;
-                while let Some(batch) = batches.next_batch()? {
-                    check(partition.producer(), batch);
-                }
-            }
-            pause();
-        }
-        Reading::Merging => {
-            let mut open = std::collections::VecDeque::new();
-            for partition in task.inputs(from)? {
-                open.push_back((partition.producer(), fetcher.open(&partition)?));
-            }
-            pause();
-            while let Some((producer, mut batches)) = open.pop_front() {
-                if let Some(batch) = batches.next_batch()? {
-                    check(producer, batch);
-                    open.push_back((producer, batches));
-                }
-            }
-        }
-        Reading::AtOnce => {
-            let mut batches = fetcher.read(&task.input(from)?)?;
-            while let Some(batch) = batches.next_batch()? {
-                check(batch.producer, batch.bytes);
-            }
-            pause();
-        }
-    }
-    Ok(counts.iter().sum())
 }
 
 #[test]
@@ -444,55 +268,6 @@ fn a_forked_child_opens_its_own_connection_and_leaves_its_parents_alone() {
         ["", "parent", "child"]
     );
     parent.join();
-}
-
-/// Opens a connection of format 2, and asks for `len` bytes of a round that does not exist.
-fn ask_for(site: &Site, len: u32) -> std::os::unix::net::UnixStream {
-    let greeting = [&b"PLANMBOX\x02\0\0\0"[..], &[0xff; 24]].concat();
-    let request = [&[0; 20][..], &len.to_le_bytes(), &[0; 16]].concat();
-    let mut socket = enter(site, FETCH);
-    socket.write_all(&[greeting, request].concat()).unwrap();
-    socket
-}
-
-fn refusal(socket: &mut impl Read) -> std::io::Result<u32> {
-    let mut header = [0; 12];
-    socket.read_exact(&mut header)?;
-    Ok(u32::from_le_bytes(*header.first_chunk().unwrap()))
-}
-
-#[test]
-fn a_read_of_nothing_or_past_the_limit_ends_its_connection() -> Outcome {
-    let cluster = Cluster::with(Setup::unix(), &[0]);
-    let within = refusal(&mut ask_for(&cluster[0], 128 << 10))?;
-    assert_eq!(within, ErrorKind::Cancelled as u32);
-
-    for len in [0, (128 << 10) + 1, u32::MAX] {
-        assert_eq!(crate::wire::last_words(ask_for(&cluster[0], len)), "");
-    }
-    Ok(())
-}
-
-#[test]
-fn idle_connections_take_at_most_a_quarter_of_a_writers_descriptors() {
-    alone(&[], |_| {
-        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, 100, hard)?;
-        let cluster = Cluster::with(Setup::unix(), &[0]);
-        setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
-        let before = sockets(&cluster[0].writer);
-
-        let mut kept = Vec::new();
-        for _ in 0..200 {
-            let mut socket = ask_for(&cluster[0], 1);
-            assert_eq!(refusal(&mut socket)?, ErrorKind::Cancelled as u32);
-            kept.push(socket);
-        }
-        eventually("the longest idle have been closed", || {
-            sockets(&cluster[0].writer) == before + 25
-        });
-        Ok(())
-    });
 }
 
 #[derive(rkyv::Archive, rkyv::Serialize)]
