@@ -149,7 +149,7 @@ writer_main(Datum argument)
 				ereport(LOG,
 						(errmsg("gp_plancast cannot serve store \"%s\": %s",
 								store_name, plancast_message()),
-						 errhint("Slices go over libpq while it keeps trying. Check plancast.port and plancast.store_size.")));
+						 errhint("Slices go over libpq while it keeps trying. Check plancast.listen_address, plancast.port and plancast.store_size.")));
 			is_failure_logged = true;
 			stop_serving();
 			set_ps_display("failing", false);
