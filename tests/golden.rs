@@ -132,13 +132,19 @@ fn a_round_whose_plan_link_is_damaged_gives_no_view() {
     );
 }
 
-#[test]
-fn a_coordinator_of_version_1_is_understood() {
+/// An empty store, which goes with its directory.
+fn new_store() -> (tempfile::TempDir, Store) {
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let store = Store::options()
         .size(1 << 20)
         .create(dir.path().join("store"))
         .unwrap();
+    (dir, store)
+}
+
+#[test]
+fn a_coordinator_of_version_1_is_understood() {
+    let (_dir, store) = new_store();
     let mut inbox = store.inbox(5).unwrap();
     let mut service = Service::builder().build(&store).unwrap();
 
@@ -198,11 +204,7 @@ fn run_pooled_tasks(service: &mut Service, inbox: &mut plancast::Inbox) {
 
 #[test]
 fn a_coordinator_with_features_is_understood() {
-    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
-    let store = Store::options()
-        .size(1 << 20)
-        .create(dir.path().join("store"))
-        .unwrap();
+    let (_dir, store) = new_store();
     let mut inbox = store.inbox(5).unwrap();
     let mut service = Service::builder().build(&store).unwrap();
 
