@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use plancast::{Coordinator, Credentials, Plan, Round};
+use plancast::{Coordinator, Credentials, Plan, Relay, Round};
 
 use crate::credentials::{self, Reach, parse_address};
 use crate::exit::Usage;
@@ -28,8 +28,18 @@ pub struct Args {
     /// Refuse a larger FILE; raise it for stores created with a higher limit
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_size)]
     max_plan: u64,
+    /// When the writers get the plan from each other, and not each from this command
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    relay: When,
     #[command(flatten)]
     credentials: credentials::Args,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum When {
+    Auto,
+    Always,
+    Never,
 }
 
 impl Args {
@@ -38,7 +48,16 @@ impl Args {
         let remedy = "raise --max-plan, here and on the stores";
         let plan = Plan::new(&Input::open(&self.delivery.file)?.read(self.max_plan, remedy)?)?;
 
-        let coordinator = Coordinator::builder().credentials(credentials).build()?;
+        let relay = match self.relay {
+            When::Auto => Relay::Auto,
+            When::Always => Relay::Always,
+            When::Never => Relay::Never,
+        };
+        let coordinator = Coordinator::builder()
+            .credentials(credentials)
+            .relay(relay)
+            .build()?;
+
         let mut round = Round::new(self.delivery.key);
         for address in &self.to {
             round = round.readers(coordinator.host(address)?, self.delivery.keep());

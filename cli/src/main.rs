@@ -38,7 +38,7 @@ enum Command {
     Create(store::Create),
     /// Put a file into a store, for a number of readers
     Publish(store::Publish),
-    /// Wait for a key, and write its plan to standard output
+    /// Wait for a key, and write its file to standard output
     Read(store::Read),
     /// Cancel a key, before or after its publish
     Cancel(store::Cancel),
