@@ -57,6 +57,32 @@ fn a_dispatched_plan_outlives_the_command_until_its_last_read() {
 }
 
 #[test]
+fn a_writer_that_its_peer_refuses_gets_the_plan_and_logs_who_refused_it() {
+    for (relay, pulls) in [("always", true), ("never", false)] {
+        let sandbox = Sandbox::new();
+        let plan = noise(100 << 10);
+        sandbox.write("plan", &plan);
+        sandbox.write("common", "the token of the cluster");
+        sandbox.write("own", "the token of the last writer");
+
+        // The third writer of a tree pulls from the first.
+        let (_source, a) = writer(&sandbox, &format!("./a {TCP} --token-file common"));
+        let (_other, b) = writer(&sandbox, &format!("./b {TCP} --token-file common"));
+        let tokens = "--token-file own --accept-token-file common";
+        let (mut puller, c) = writer(&sandbox, &format!("./c {TCP} {tokens}"));
+
+        let flags = format!("--to {a},{b},{c} --readers 1 --token-file common --relay {relay}");
+        sandbox.ok(&format!("dispatch 1.1.0 plan {flags}"));
+        assert!(sandbox.ok("read ./c 1.1.0") == plan);
+
+        puller.signal(Signal::SIGTERM);
+        let (_, _, log) = puller.finish();
+        assert_eq!(log.contains(&format!("writer=\"{a}\"")), pulls, "{log}");
+        assert_eq!(log.contains("asking the coordinator"), pulls, "{log}");
+    }
+}
+
+#[test]
 fn an_absent_host_fails_the_dispatch_and_a_stopped_one_times_it_out() {
     let sandbox = Sandbox::new();
     let (process, address) = writer(&sandbox, &format!("./s {TCP}"));

@@ -107,6 +107,7 @@ impl<M: Machine> HostCore<M> {
         }
 
         let owner = transfer.owner;
+        let source = transfer.pull.map(|pull| pull.source);
         let result = match filled {
             Ok(true) => self.publish_plan(digest, *transfer),
             Ok(false) if transfer.is_all_from_owner => Err(error!(
@@ -115,7 +116,13 @@ impl<M: Machine> HostCore<M> {
                 self.plans.get(digest).len
             )),
             // Another sender may be to blame, so the owner gets a chance of its own.
-            Ok(false) => return self.blame_source(digest, owner),
+            Ok(false) => {
+                tracing::warn!(
+                    writer = source.and_then(|it| self.connections.source_address(it)),
+                    "a plan from another sender does not match its digest; asking the coordinator"
+                );
+                return self.blame_source(digest, owner);
+            }
             Err(error) => Err(error),
         };
 

@@ -132,6 +132,10 @@ impl<M: Machine> HostCore<M> {
         };
 
         let owner = transfer.owner;
+        tracing::info!(
+            writer = self.connections.source_address(pull.source),
+            "another writer did not pass a plan on; asking the coordinator"
+        );
         self.blame_source(digest, owner);
         self.ask_coordinator(digest, owner);
 
@@ -144,7 +148,6 @@ impl<M: Machine> HostCore<M> {
 
     /// Tells the coordinator that named a source not to count on it.
     pub(super) fn blame_source(&mut self, digest: Digest, owner: Peer) {
-        tracing::info!("another writer did not pass a plan on; asking the coordinator");
         let plan_id = self.plans.get(digest).users[&owner].plan_id;
         self.connections.send(owner, Body::SourceFailed(plan_id));
     }

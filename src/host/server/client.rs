@@ -131,12 +131,13 @@ impl Client {
 
     /// Ends the connection, and whatever it has in the service.
     pub(super) fn close(self, service: &mut Service, registry: &Registry, cause: &Error) {
+        let from = self.stream.peer_address().map(tracing::field::display);
         match cause.kind() {
             ErrorKind::Unreachable | ErrorKind::Finished | ErrorKind::Cancelled => {
-                tracing::debug!(%cause, "connection ended");
+                tracing::debug!(from, %cause, "connection ended");
             }
-            _ if self.is_authenticated() => tracing::warn!(%cause, "connection dropped"),
-            _ => tracing::warn!(%cause, "connection refused"),
+            _ if self.is_authenticated() => tracing::warn!(from, %cause, "connection dropped"),
+            _ => tracing::warn!(from, %cause, "connection refused"),
         }
 
         let peer = self.peer();

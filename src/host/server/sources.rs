@@ -26,6 +26,7 @@ enum SourceState {
 }
 
 struct Source {
+    address: String,
     state: SourceState,
     /// The poller has reported it, or its last turn was cut short.
     is_ready: bool,
@@ -73,7 +74,7 @@ impl Sources {
         let mut failed = Vec::new();
         for (&peer, source) in &mut self.by_peer {
             if let Err(cause) = source.take_turn(cx, peer) {
-                tracing::debug!(%cause, "connection to another writer ended");
+                tracing::info!(writer = source.address, %cause, "connection to another writer ended");
                 failed.push(peer);
             }
         }
@@ -93,13 +94,14 @@ impl Sources {
         match self.dial(named) {
             Ok(dialer) => {
                 let source = Source {
+                    address: named.resolved.clone(),
                     state: SourceState::Dialing(Box::new(dialer)),
                     is_ready: true,
                 };
                 self.by_peer.insert(peer, source);
             }
             Err(cause) => {
-                tracing::debug!(%cause, "cannot dial another writer");
+                tracing::info!(writer = named.resolved, %cause, "cannot dial another writer");
                 cx.service.disconnect(peer);
             }
         }

@@ -163,6 +163,13 @@ impl Connections {
         peer
     }
 
+    /// `None` once the connection to that source has ended.
+    pub(crate) fn source_address(&self, peer: Peer) -> Option<&str> {
+        let mut sources = self.sources.iter();
+        let (address, _) = sources.find(|(_, (source, _))| *source == peer)?;
+        Some(address)
+    }
+
     /// Ends the connection to a source. It must have no pulls left.
     pub(crate) fn close_source(&mut self, peer: Peer) {
         self.remove(peer);
