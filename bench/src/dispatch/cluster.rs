@@ -1,7 +1,7 @@
 //! Hosts: each a store, a writer process on TCP with a token, and worker processes.
 
 use anyhow::{Result, ensure};
-use plancast::{Coordinator, Host, Outcomes, Plan, Relay, Round, Store, StoreOptions};
+use plancast::{Coordinator, CoordinatorBuilder, Host, Outcomes, Plan, Round, Store, StoreOptions};
 
 use super::site::{self, Site, Writer};
 use super::worker::{Job, Worker};
@@ -28,19 +28,16 @@ impl Cluster {
 
     /// Makes a coordinator for hosts that are running.
     pub fn join(paths: &Paths, addresses: &[String], workers: u32) -> Result<Self> {
-        Self::join_with(Relay::Auto, paths, addresses, workers)
+        Self::join_with(Coordinator::builder(), paths, addresses, workers)
     }
 
     pub fn join_with(
-        relay: Relay,
+        builder: CoordinatorBuilder,
         paths: &Paths,
         addresses: &[String],
         workers: u32,
     ) -> Result<Self> {
-        let coordinator = Coordinator::builder()
-            .relay(relay)
-            .credentials(site::credentials(paths)?)
-            .build()?;
+        let coordinator = builder.credentials(site::credentials(paths)?).build()?;
         let hosts = addresses
             .iter()
             .map(|address| coordinator.host(address))

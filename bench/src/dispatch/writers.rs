@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use nix::unistd::getpid;
+use plancast::Coordinator;
 use serde::{Deserialize, Serialize};
 
 use super::cluster::{Cluster, start_hosts};
@@ -109,7 +110,9 @@ impl Role for MeasuredCoordinator {
         let resident_before = status(getpid(), "VmRSS")?;
 
         let start = Instant::now();
-        let cluster = Cluster::join(&self.paths, &self.addresses, 1)?;
+        // The writers are on loopback, where a plan would go uncompressed.
+        let builder = Coordinator::builder().always_compress();
+        let cluster = Cluster::join_with(builder, &self.paths, &self.addresses, 1)?;
         probe::execute(&cluster, &plan, 0..1, 1)?;
         let time = start.elapsed();
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use plancast::Relay;
+use plancast::{Coordinator, Relay};
 
 use super::capped::{CappedNetwork, time_on_wire};
 use crate::dispatch::cluster::{Cluster, start_hosts_on};
@@ -36,7 +36,8 @@ pub fn run(is_full_size: bool, effort: Effort, report: &mut Report) -> Result<()
 
     let measure = |name, relay, rounds| {
         network.coordinator().run(|| {
-            let cluster = Cluster::join_with(relay, &testbed.scratch, &addresses, 2)?;
+            let builder = Coordinator::builder().relay(relay);
+            let cluster = Cluster::join_with(builder, &testbed.scratch, &addresses, 2)?;
             let mut contender = Contender::connect(name, cluster)?;
             for round in 0..rounds {
                 // The small query sets out at several points of the first copy's way.

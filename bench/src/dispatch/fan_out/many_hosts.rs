@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use nix::unistd::getpid;
-use plancast::Relay;
+use plancast::{Coordinator, Relay};
 use serde::{Deserialize, Serialize};
 
 use crate::dispatch::cluster::{Cluster, start_hosts};
@@ -50,7 +50,8 @@ pub fn run(is_full_size: bool, effort: Effort, report: &mut Report) -> Result<()
     let bare_loop = BareLoop::start(hosts)?;
 
     // On loopback, writers would otherwise not pass plans on as they do across a network.
-    let cluster = Cluster::join_with(Relay::Always, &testbed.scratch, &addresses, 1)?;
+    let builder = Coordinator::builder().relay(Relay::Always);
+    let cluster = Cluster::join_with(builder, &testbed.scratch, &addresses, 1)?;
     let stage = noise(60 * KIB);
     let prepared_plan = probe::plan(1, &stage, 0)?;
     probe::execute(&cluster, &prepared_plan, 0..1, 0)?;
