@@ -13,6 +13,7 @@ from statistics import mean, median
 
 import queries
 from cluster import ROUTES, Cluster
+from hosts import wait_for
 from libpq import Row, Session
 
 WARM_UP_RUNS = 2
@@ -131,14 +132,25 @@ class Runner:
 
     def cpu_so_far(self) -> float:
         """Of the session and the writers. A QE that has gone is counted by its postmaster."""
-        reaped = 0.0
-        if not self.case.keeps_gangs:
+        if self.case.keeps_gangs:
+            return sum(map(cpu_seconds, self.processes + self.writers))
+
+        def unless_one_goes() -> float | None:
             self.find_processes()
             reaped = sum(reaped_cpu_seconds(segment.pid) for segment in self.cluster.segments)
-        return reaped + sum(map(cpu_seconds, self.processes + self.writers))
+            try:
+                return reaped + sum(map(cpu_seconds, self.processes + self.writers))
+            except OSError:
+                return None
+
+        return wait_for("the QEs to settle", unless_one_goes)
 
     def take_turn(self, route: str, samples: Samples) -> None:
         self.session.run(f"SET plancast.route = {route}")
+
+        # A short run is up to half again as slow just after a stock one, whatever its own route.
+        if self.case.is_prepared and self.case.keeps_gangs:
+            self.session.run(self.statement)
 
         cpu_before = self.cpu_so_far()
         for _ in range(self.case.runs_per_turn):
