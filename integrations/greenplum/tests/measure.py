@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean, median
@@ -17,6 +18,10 @@ from hosts import wait_for
 from libpq import Row, Session
 
 WARM_UP_RUNS = 2
+
+# How many QEs the gang cache keeps varies, so one that is listed may be on its way out. Its files
+# in /proc then lose their fields, and go.
+GONE = (FileNotFoundError, ProcessLookupError, KeyError)
 
 
 @dataclass
@@ -164,7 +169,8 @@ class Runner:
         executors = set(self.processes) - {self.session.pid}
         for pid in executors:
             # This resets the peak of the resident set.
-            Path(f"/proc/{pid}/clear_refs").write_text("5")
+            with suppress(*GONE):
+                Path(f"/proc/{pid}/clear_refs").write_text("5")
         self.session.run("SELECT plancast_reset_dispatches()")
         self.session.run(self.statement)
 
@@ -172,7 +178,10 @@ class Runner:
             "SELECT coalesce(sum(libpq_bytes + store_bytes), 0) FROM plancast_dispatches"
         )
         self.find_processes()
-        peaks = [peak_private_kib(pid) for pid in executors.intersection(self.processes)]
+        peaks = []
+        for pid in executors.intersection(self.processes):
+            with suppress(*GONE):
+                peaks.append(peak_private_kib(pid))
         return {"wire_bytes": int(wire_bytes), "qe_private_kib": round(mean(peaks or [0]))}
 
 
