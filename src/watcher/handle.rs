@@ -17,7 +17,7 @@ use crate::{Deadline, Doorbell, Error, Result};
 /// last of them is dropped. It does not survive `fork`: in a child, waits give `Forked`.
 ///
 /// While a handle is awaited, leave its doorbell to that one watcher. A ring that someone else
-/// clears delays the wait by up to [`Doorbell::PATIENCE`].
+/// clears delays the wait by up to [`Doorbell::POLL_TIMEOUT`].
 ///
 /// ```
 /// use plancast::{Keep, Key, Watcher};
@@ -76,7 +76,7 @@ impl Watcher {
         let wait = registry.begin_wait(&doorbell)?;
         poll_fn(|context| {
             // A death rings no bell, so every sleep has a limit.
-            let slice = deadline.slice(Doorbell::PATIENCE);
+            let slice = deadline.slice(Doorbell::POLL_TIMEOUT);
             if let Some(slice) = slice {
                 wait.set_waker(context.waker(), Instant::now() + slice)?;
             }

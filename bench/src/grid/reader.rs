@@ -89,7 +89,7 @@ impl Role for GridReader {
                 serve(&mut |round| {
                     board
                         .published
-                        .wait_in_slices(round, Some(Doorbell::PATIENCE));
+                        .wait_in_slices(round, Some(Doorbell::POLL_TIMEOUT));
                     Ok(read(arena.bytes()))
                 })
             }

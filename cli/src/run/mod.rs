@@ -45,7 +45,8 @@ pub struct Args {
     explain: Option<PathBuf>,
     /// Materialize its redistribute motions, and start its groups in waves; on a terminal, with a
     /// progress bar
-    #[arg(long, requires = "explain")]
+    // clap waives a requirement that conflicts with another argument, so the conflict is repeated.
+    #[arg(long, requires = "explain", conflicts_with = "files")]
     staged: bool,
     /// Print a line of JSON for each plan
     #[arg(long)]

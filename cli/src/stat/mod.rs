@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Print Prometheus's text format
-    #[arg(long, conflicts_with_all = ["json", "watch"])]
+    #[arg(long, conflicts_with_all = ["json", "watch", "interval"])]
     prometheus: bool,
     /// Show it again and again, until interrupted
     #[arg(long)]

@@ -279,3 +279,12 @@ fn doctor_and_check_report_memory_that_belongs_to_no_entry() {
     assert_eq!(status.code(), Some(1));
     assert!(complaint.contains("4194304 bytes of memory"), "{complaint}");
 }
+
+#[test]
+fn a_flag_that_could_have_no_effect_is_wrong_usage() {
+    let sandbox = with_store();
+    sandbox.fails("run --staged plan", 2, "--staged");
+    sandbox.fails("run --staged", 2, "--explain");
+    sandbox.fails("stat ./s --prometheus --interval 5s", 2, "--interval");
+    sandbox.fails("stat ./s --json --interval 5s", 2, "--watch");
+}

@@ -18,7 +18,7 @@ use crate::worker::{InboxObject, TaskObject};
 
 /// How long to poll a doorbell for, so that deaths are still noticed within a second.
 pub const PLANCAST_PATIENCE_MS: i32 = 400;
-const _: () = assert!(Doorbell::PATIENCE.as_millis() >= PLANCAST_PATIENCE_MS as u128);
+const _: () = assert!(Doorbell::POLL_TIMEOUT.as_millis() >= PLANCAST_PATIENCE_MS as u128);
 
 /// Releases a handle. It cannot fail, and ignores 0 and handles that are released or inherited.
 /// What was made from the handle stays valid, and a call on another thread runs to its end first.

@@ -74,7 +74,7 @@ fn assert_woken_by_a_ring(mut wait: impl FnMut() -> Outcome) {
     eventually("a ring ends the wait", || {
         let start = Instant::now();
         let Ok(()) = wait();
-        start.elapsed() < Doorbell::PATIENCE
+        start.elapsed() < Doorbell::POLL_TIMEOUT
     });
 }
 

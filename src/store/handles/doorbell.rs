@@ -47,9 +47,6 @@ impl Doorbell {
     /// The longest poll with which deaths are still noticed within a second.
     pub const POLL_TIMEOUT: Duration = WAIT_SLICE;
 
-    /// The older name of [`POLL_TIMEOUT`](Self::POLL_TIMEOUT).
-    pub const PATIENCE: Duration = Self::POLL_TIMEOUT;
-
     pub(crate) fn new(attachment: &Arc<Attachment>) -> Result<Self> {
         attachment.check_process()?;
 
