@@ -192,6 +192,23 @@ impl Error {
         self
     }
 
+    /// What a log may say of an error that could quote the engine, whose text may hold a user's rows:
+    /// everything but the message.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn redacted(&self) -> String {
+        let mut text = format!("{:?}", self.0.kind);
+        if let Some(host) = self.host() {
+            text += &format!(" on host {host}");
+        }
+        if let Some(task) = self.0.task {
+            text += &format!(" in task {} of stage {}", task.index, task.stage);
+        }
+        if let Some(failure) = self.failure() {
+            text += &format!(" with code {}", failure.code);
+        }
+        text + &format!(" (a message of {} bytes)", self.0.message.len())
+    }
+
     /// Keeps the system's own error for [`source`](std::error::Error::source).
     pub(crate) fn caused_by(mut self, cause: impl Into<io::Error>) -> Self {
         self.0.source = Some(Arc::new(AssertUnwindSafe(cause.into())));

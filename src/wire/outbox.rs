@@ -88,7 +88,8 @@ impl Outbox {
         self.gathered.reserve(own_len);
         header.encode(&mut self.gathered);
         if let Some(message) = message {
-            message.encode_raw(&mut self.gathered);
+            let encoded = message.encode(&mut self.gathered);
+            encoded.expect("a Vec has room for any message");
         }
         self.gathered_frames += 1;
         self.frames += 1;

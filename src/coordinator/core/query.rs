@@ -295,7 +295,7 @@ impl QueryState {
         if !self.is_open() {
             return;
         }
-        tracing::info!(parent: &self.span, %error, "ended");
+        tracing::info!(parent: &self.span, error = %error.redacted(), "ended");
 
         let mode = match error.kind() {
             ErrorKind::Cancelled | ErrorKind::TimedOut => StopMode::Cancel,

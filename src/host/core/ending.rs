@@ -153,7 +153,12 @@ impl<M: Machine> HostCore<M> {
 
     /// Reports a failure. The query starts nothing more, and waits for its `Stop`.
     pub(super) fn fail(&mut self, id: QueryId, error: &Error) {
-        tracing::warn!(parent: &self.queries[id].span, %error, "failed");
+        // These kinds pass on a reason that the engine gave. The others are this writer's own words.
+        let logged = match error.kind() {
+            crate::ErrorKind::Cancelled | crate::ErrorKind::Failed => error.redacted(),
+            _ => error.to_string(),
+        };
+        tracing::warn!(parent: &self.queries[id].span, error = %logged, "failed");
         self.halt(id);
         self.report_problem(id, error);
     }
@@ -196,7 +201,7 @@ impl<M: Machine> HostCore<M> {
     /// Stops an open query.
     pub(super) fn stop(&mut self, id: QueryId, mode: StopMode, reason: &str) {
         let query = &self.queries[id];
-        tracing::debug!(parent: &query.span, ?mode, reason, "stopping");
+        tracing::debug!(parent: &query.span, ?mode, reason_bytes = reason.len(), "stopping");
 
         // The reason comes first, so that a worker finds it when it sees the flag. If a local
         // writer has taken the key meanwhile, its entry is not ours to cancel.
