@@ -153,7 +153,7 @@ impl Coordinator {
     }
 
     /// Sets what is woken when a [`Link`] may have something new to transmit. It must not call the
-    /// coordinator itself.
+    /// coordinator itself. If it panics, the coordinator stops, and every call gives that cause.
     pub fn set_waker(&self, waker: Waker) {
         self.0.set_link_waker(waker);
     }

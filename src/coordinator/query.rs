@@ -1,12 +1,11 @@
 //! The engine's handle to one dispatched round.
 
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::core::{Dispatcher, Interest, QueryId};
-use super::driver::Driver;
+use super::driver::{Driver, Waiter};
 use super::local_task::LocalTask;
 use super::outcomes::{Outcome, Outcomes};
 use super::progress::{StageProgress, TaskEvent};
@@ -54,6 +53,8 @@ pub struct Query {
     key: Key,
     /// The coordinator has given its result and forgotten it, so dropping it needs no lock.
     is_over: bool,
+    /// The place of whoever awaits the query itself.
+    waiter: Option<Waiter>,
 }
 
 impl Query {
@@ -63,6 +64,7 @@ impl Query {
             id,
             key,
             is_over: false,
+            waiter: None,
         }
     }
 
@@ -215,20 +217,14 @@ impl Query {
         polled.ok_or_else(|| error!(TimedOut, "timed out waiting for {} {what}", self.key))
     }
 
-    fn poll_once<T>(
+    /// What [`block_on`](Self::block_on) is to a thread.
+    async fn await_on<T>(
         &self,
         interest: Interest,
-        context: &Context<'_>,
-        poll: impl FnOnce(&mut Dispatcher) -> Poll<T>,
-    ) -> Poll<Result<T>> {
-        let polled = self.driver.with(|dispatcher| {
-            let polled = poll(dispatcher);
-            if polled.is_pending() {
-                dispatcher.watch(self.id, interest, context.waker());
-            }
-            polled
-        })?;
-        polled.map(Ok)
+        poll: impl Fn(&mut Dispatcher) -> Poll<T>,
+    ) -> Result<T> {
+        let waiter = Waiter::new(&self.driver, self.id, interest);
+        std::future::poll_fn(|context| waiter.poll(context, &poll)).await
     }
 }
 
@@ -241,7 +237,7 @@ impl Query {
     /// `Forked`.
     pub async fn done(&self) -> Result<()> {
         let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_done(self.id);
-        poll_fn(|context| self.poll_once(Interest::Milestones, context, poll)).await
+        self.await_on(Interest::Milestones, poll).await
     }
 
     /// Like [`wait_published`](Self::wait_published).
@@ -250,7 +246,7 @@ impl Query {
     /// As for [`wait`](Self::wait).
     pub async fn published(&self) -> Result<()> {
         let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_published(self.id);
-        poll_fn(|context| self.poll_once(Interest::Milestones, context, poll)).await?
+        self.await_on(Interest::Milestones, poll).await?
     }
 
     /// Like [`next_local`](Self::next_local).
@@ -259,7 +255,7 @@ impl Query {
     /// As for [`wait`](Self::wait).
     pub async fn next_local_async(&self) -> Result<Option<LocalTask>> {
         let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_local(self.id);
-        let work = poll_fn(|context| self.poll_once(Interest::Milestones, context, poll)).await??;
+        let work = self.await_on(Interest::Milestones, poll).await??;
         work.map(|work| LocalTask::new(&self.driver, self.id, work))
             .transpose()
     }
@@ -270,7 +266,7 @@ impl Query {
     /// `Forked`.
     pub async fn next_event_async(&self) -> Result<Option<TaskEvent>> {
         let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_event(self.id);
-        poll_fn(|context| self.poll_once(Interest::Events, context, poll)).await
+        self.await_on(Interest::Events, poll).await
     }
 }
 
@@ -280,8 +276,11 @@ impl Future for Query {
     type Output = Result<Outcomes>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_result(self.id);
-        let polled = self.poll_once(Interest::Milestones, context, poll)?;
+        let Self {
+            driver, id, waiter, ..
+        } = &mut *self;
+        let waiter = waiter.get_or_insert_with(|| Waiter::new(driver, *id, Interest::Milestones));
+        let polled = waiter.poll(context, |dispatcher| dispatcher.poll_result(*id))?;
         self.is_over |= polled.is_ready();
         polled
     }

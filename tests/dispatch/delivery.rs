@@ -375,7 +375,7 @@ fn a_server_takes_a_links_query_through_its_service() {
         .service_mut()
         .receive(wire.peer, &to_service)
         .unwrap();
-    assert_eq!(server.patience(), Duration::ZERO);
+    assert_eq!(server.timeout(), Duration::ZERO);
     assert!(server.step(LONG).unwrap());
     assert!(
         server.service_mut().has_output(wire.peer),
@@ -386,8 +386,7 @@ fn a_server_takes_a_links_query_through_its_service() {
     let mut can_wait = false;
     for _ in 0..100 {
         server.step(Duration::ZERO).unwrap();
-        can_wait =
-            server.service_mut().has_output(wire.peer) && server.patience() != Duration::ZERO;
+        can_wait = server.service_mut().has_output(wire.peer) && server.timeout() != Duration::ZERO;
         if can_wait {
             break;
         }

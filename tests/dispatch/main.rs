@@ -11,6 +11,7 @@ mod progress;
 mod pullers;
 mod releases;
 mod replanning;
+mod wakers;
 
 // The tests take these through `super::*`.
 use std::time::Duration;

@@ -24,11 +24,13 @@ use super::host::{Host, Relay};
 use super::sockets::{SocketOptions, Sockets};
 #[cfg(feature = "net")]
 use crate::net::{Address, Poller};
+use crate::sys::signals::spawn_masked;
 use crate::sys::sync::unpoisoned;
 use crate::{Deadline, Error, Result};
 #[cfg(not(feature = "net"))]
 use no_sockets::{Poller, Sockets};
-use wakers::{CallerWaker, TransportWaker};
+pub(super) use wakers::Waiter;
+use wakers::{CallerWaker, TransportWaker, catch_panic};
 
 /// The longest wait for events. A new deadline therefore need not interrupt it: a caller that
 /// blocks keeps its own time, and one that awaits is late by no more than this.
@@ -130,9 +132,7 @@ impl Driver {
         if !driver.threadless {
             let weak = Arc::downgrade(&driver);
             let poller = Arc::clone(&driver.poller);
-            thread::Builder::new()
-                .name("plancast".into())
-                .spawn(move || run_thread(&weak, &poller))
+            spawn_masked("plancast", move || run_thread(&weak, &poller))
                 .map_err(|e| Error::os("start the coordinator's thread", e))?;
         }
         Ok(driver)
@@ -234,9 +234,15 @@ impl Driver {
 
     fn with_state<R>(&self, act: impl FnOnce(&mut State) -> R) -> Result<R> {
         self.waker.fork().check()?;
+        self.check_working()?;
         self.arriving.fetch_add(1, Relaxed);
         let mut state = unpoisoned(self.state.lock());
         self.arriving.fetch_sub(1, Relaxed);
+
+        // A failure that came meanwhile has woken the waiters already, and would miss a new one.
+        if let Some(failure) = self.waker.failure() {
+            return Err(failure.clone());
+        }
 
         let had_unfinished = state.sockets.has_unfinished();
         let now = Instant::now();
@@ -268,6 +274,24 @@ impl Driver {
             self.waker.wake_links();
         }
         Ok(result)
+    }
+
+    /// Once the coordinator has failed, lets its hosts and waiters go, and gives the cause. Every
+    /// call comes through here, so each waiter that is woken finds that cause.
+    fn check_working(&self) -> Result<()> {
+        let Some(failure) = self.waker.failure() else {
+            return Ok(());
+        };
+
+        let mut state = unpoisoned(self.state.lock());
+        state.sockets.close();
+        // A panic may have left the core in a state that makes it panic again.
+        let _ = catch_panic("the core", || state.dispatcher.close());
+        let wakers = state.dispatcher.take_wakers();
+        drop(state);
+
+        wakers.into_iter().for_each(Waker::wake);
+        Err(failure.clone())
     }
 
     fn choose_flusher(&self, state: &mut State, now: Instant) -> Flusher {
@@ -421,9 +445,21 @@ impl State {
     }
 }
 
-/// The coordinator's thread. It holds the driver only between waits, so that dropping the last
-/// handle ends it.
-fn run_thread(driver: &Weak<Driver>, poller: &Mutex<Poller>) -> Result<()> {
+/// The coordinator's thread. Whatever ends it early is what every call gives from then on.
+fn run_thread(driver: &Weak<Driver>, poller: &Mutex<Poller>) {
+    let ending = catch_panic("its thread", || serve_until_dropped(driver, poller));
+    if let Err(cause) = ending.flatten()
+        && let Some(driver) = driver.upgrade()
+    {
+        driver.waker.fail(&cause);
+        let _ = driver.check_working();
+        // The engine's transport finds the cause too, and so ends its connections.
+        driver.waker.wake_links();
+    }
+}
+
+/// Holds the driver only between waits, so that dropping the last handle ends it.
+fn serve_until_dropped(driver: &Weak<Driver>, poller: &Mutex<Poller>) -> Result<()> {
     let mut poller = unpoisoned(poller.lock());
     let mut timeout = LONGEST_WAIT;
     loop {

@@ -118,11 +118,6 @@ impl Server {
         until_next.min(self.clients.timeout(now))
     }
 
-    /// Another name for [`timeout`](Self::timeout).
-    pub fn patience(&self) -> Duration {
-        self.timeout()
-    }
-
     /// Serves until it is stopped or drained through its [handle](Self::handle).
     ///
     /// # Errors
