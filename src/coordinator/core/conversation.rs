@@ -122,6 +122,8 @@ pub(super) struct Conversation {
     /// Whether everything waits for the Welcome, which must show that this is the right writer.
     pub(super) checks_name: bool,
     pub(super) awaits_goodbye: bool,
+    /// Why the host is given no new query on this connection, while it is not.
+    pub(super) refusal: Option<crate::Error>,
     pub(super) needed: FxHashMap<u64, NeededPlan>,
     /// New deadlines wait here while the outbox is blocked, so that only each query's last is kept.
     pub(super) renewals: BTreeMap<QueryId, Option<Instant>>,
@@ -206,8 +208,12 @@ impl Conversation {
         self.outbox.len() + self.held_bytes
     }
 
-    /// Fails if the host is too far behind to be given a new query.
+    /// Fails if the host is to be given no new query: it is refused, or too far behind.
     pub(super) fn check_backlog(&self, now: Instant) -> Result<()> {
+        if let Some(refusal) = &self.refusal {
+            return Err(refusal.clone());
+        }
+
         let is_stuck = self
             .blocked_since
             .is_some_and(|since| since + STUCK_AFTER <= now);

@@ -140,6 +140,21 @@ impl Dispatcher {
         self.shared.peers.get(host).route = route;
     }
 
+    /// Has new queries for `host` refused with `refusal`, or taken again. It ends with the connection.
+    #[cfg(feature = "net")]
+    #[expect(dead_code)]
+    pub(crate) fn set_refusal(&mut self, host: Host, refusal: Option<Error>) {
+        self.shared.peers.get(host).conversation.refusal = refusal;
+    }
+
+    /// Whether an open query depends on `host`, or it has yet to be sent something.
+    #[cfg(feature = "net")]
+    #[expect(dead_code)]
+    pub(crate) fn is_in_use(&self, host: Host) -> bool {
+        let depends = |query: &QueryState| query.depends_on(&self.shared, host);
+        self.has_output(host) || !self.queries.open_where(depends).is_empty()
+    }
+
     /// Has nothing sent to `host` unless its writer gives this name.
     pub(crate) fn expect_name(&mut self, host: Host, name: &str) -> Result<()> {
         let remote = self.shared.peers.find(host)?;

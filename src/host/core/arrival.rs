@@ -125,6 +125,10 @@ impl<M: Machine> HostCore<M> {
         message_bytes: usize,
     ) -> Result<()> {
         let connection = self.connections.get(peer);
+        if let Some(refusal) = connection.and_then(|it| it.refusal.clone()) {
+            return Err(refusal);
+        }
+
         let continues_job = common
             .job
             .is_some_and(|job| connection.is_some_and(|it| it.jobs.contains(&job)));

@@ -162,6 +162,12 @@ impl<M: Machine> HostCore<M> {
         connection.is_some_and(|connection| !connection.outbox().is_empty())
     }
 
+    /// Whether `peer` has an open query, or has yet to be sent something.
+    #[cfg(feature = "net")]
+    pub(crate) fn is_in_use(&self, peer: Peer) -> bool {
+        self.has_output(peer) || !self.queries.of_peer(peer).is_empty()
+    }
+
     pub(crate) fn is_drained(&self) -> bool {
         self.is_draining
             && self.queries.is_empty()

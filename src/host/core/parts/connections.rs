@@ -50,6 +50,8 @@ pub(crate) struct HostConnection {
     pub(crate) jobs: BTreeSet<u64>,
     /// The outbox has the last report of a query that is gone from here.
     pub(crate) owes_last_report: bool,
+    /// Why its new queries are refused, while they are.
+    pub(crate) refusal: Option<crate::Error>,
     outbox: Outbox,
 }
 
@@ -84,6 +86,7 @@ impl Connections {
             chunk_transfer: None,
             jobs: BTreeSet::new(),
             owes_last_report: false,
+            refusal: None,
             outbox: Outbox::default(),
         };
         self.by_peer.insert(peer, connection);
