@@ -50,6 +50,7 @@
 //! | fetch a batch ahead | [`lookahead`] | |
 //! | dispatch to hosts over your own transport, in stages or at once | `Coordinator`, `Round`, `Link`, `Service` | `dispatch` |
 //! | do so over TCP or Unix sockets, and read remote mailboxes | `Server`, `Credentials`, `Fetcher` | `net` |
+//! | start a store, a writer and worker processes in one call | `LocalHost`, `Worker` | `net` |
 //! | retry tasks, or keep a stage's outputs for a later round | `Round::attempts`, `Job`, `KeptOutputs` | `dispatch` |
 //! | use TLS | `Credentials::trust_file`, `Credentials::identity_files` | `tls` or `tls-no-provider` |
 //!
@@ -101,6 +102,9 @@ mod host;
 #[cfg(feature = "dispatch")]
 mod coordinator;
 
+#[cfg(feature = "net")]
+mod local_host;
+
 #[cfg(all(test, feature = "dispatch", not(loom)))]
 mod simulation;
 
@@ -124,6 +128,8 @@ pub use error::{Error, ErrorKind, Failure, Result};
 pub use host::{Peer, Service, ServiceBuilder, ServiceStats};
 #[cfg(feature = "net")]
 pub use host::{Server, ServerBuilder, ServerHandle};
+#[cfg(feature = "net")]
+pub use local_host::{LocalHost, LocalHostBuilder, Worker};
 #[cfg(feature = "net")]
 pub use mailbox::{Batch, Fetcher, StageBatches};
 #[cfg(feature = "dispatch")]

@@ -5,6 +5,7 @@
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::OnceLock;
 
 use nix::sys::prctl::set_pdeathsig;
@@ -16,6 +17,8 @@ use crate::{Body, Child, Outcome, isolation};
 
 /// Set to the scene's directory, in a child.
 pub(crate) const SCENE_VARIABLE: &str = "PLANCAST_TEST_SCENE";
+/// Set to the offset of what to run, in a process of [`command`].
+const MAIN_VARIABLE: &str = "PLANCAST_TEST_MAIN";
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -25,8 +28,24 @@ pub(crate) fn offset_of(body: Body) -> usize {
     (body as usize).wrapping_sub(CONSTRUCTOR as usize)
 }
 
+/// A command whose processes run `main`, such as the workers of a `LocalHost`. They have no way to
+/// the test but their exit status.
+pub fn command(main: fn() -> Outcome) -> Command {
+    let offset = (main as usize).wrapping_sub(CONSTRUCTOR as usize);
+    let mut command = Command::new("/proc/self/exe");
+    command.env(MAIN_VARIABLE, offset.to_string());
+    command
+}
+
 extern "C" fn take_over() {
     static CHILD: OnceLock<Child> = OnceLock::new();
+
+    if let Ok(offset) = std::env::var(MAIN_VARIABLE) {
+        let address = (CONSTRUCTOR as usize).wrapping_add(offset.parse().unwrap());
+        // SAFETY: the offset is that of such a function, in another run of this very executable.
+        let main: fn() -> Outcome = unsafe { std::mem::transmute(address) };
+        exit(std::panic::catch_unwind(main).is_err().into())
+    }
 
     let Some(dir) = std::env::var_os(SCENE_VARIABLE).map(PathBuf::from) else {
         return;

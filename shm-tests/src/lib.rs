@@ -34,7 +34,7 @@ use std::time::{Duration, Instant};
 
 pub use child::Child;
 pub use content::{KEY, content, key, publish, verify};
-pub use entry::fork;
+pub use entry::{command, fork};
 pub use isolation::{Namespace, privileged, skipped, unshare_time};
 pub use process::Process;
 pub use scene::{Scene, assert_clean, backed_bytes, small_store};

@@ -5,6 +5,9 @@ pub(crate) mod bell;
 pub(crate) mod build_id;
 #[allow(unsafe_code)]
 pub(crate) mod cache;
+#[cfg(feature = "net")]
+#[allow(unsafe_code)]
+pub(crate) mod child;
 pub(crate) mod clock;
 pub(crate) mod epoll;
 pub(crate) mod file;

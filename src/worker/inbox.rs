@@ -1,3 +1,4 @@
+use std::fs::File;
 use std::sync::Arc;
 
 use super::outcome::{Ending, MAX_DATA_BYTES};
@@ -40,6 +41,8 @@ use crate::{Deadline, Doorbell, ErrorKind, Result, Store};
 pub struct Inbox {
     attachment: Arc<Attachment>,
     settings: TaskSettings,
+    /// An empty file to lengthen when the first task is taken, which tells a `LocalHost` of it.
+    pub(crate) first_task_mark: Option<File>,
 }
 
 impl Store {
@@ -52,6 +55,7 @@ impl Store {
         Ok(Inbox {
             attachment: Attachment::open_inbox(&self.0, worker)?,
             settings: TaskSettings::default(),
+            first_task_mark: None,
         })
     }
 }
@@ -136,6 +140,10 @@ impl Inbox {
         let Some(started) = attachment.start_task() else {
             return Ok(None);
         };
+        if let Some(mark) = self.first_task_mark.take() {
+            // Without the mark, a death in this task only delays the worker's replacement.
+            let _ = mark.set_len(1);
+        }
         let task = started
             .and_then(|(view, position)| Task::new(attachment, view, position, &mut self.settings));
 
