@@ -44,6 +44,7 @@
 //! | To | Use | Feature |
 //! | --- | --- | --- |
 //! | share bytes, values or [`Plan`]s on one host | [`Store`], [`Writer`], [`Reader`] | |
+//! | make a value once for all the processes of a host | [`Cache`] | |
 //! | run tasks in a pool of workers | [`Inbox`], [`Task`] | |
 //! | wait in an event loop | [`Doorbell`] | |
 //! | await readers, inboxes and tasks, on any runtime | [`Watcher`] | |
@@ -143,8 +144,8 @@ pub use plan::{
 /// The version of rkyv that [`Schema`] types must be derived with.
 pub use rkyv;
 pub use store::{
-    Counters, Doorbell, EntryStat, EntryState, HandleStat, Keep, Reader, Reservation, Role, Stat,
-    Store, StoreOptions, View, Writer,
+    Cache, Counters, Doorbell, EntryStat, EntryState, HandleStat, Keep, Lookup, Reader,
+    Reservation, Role, SharedBytes, Stat, Store, StoreOptions, Vacancy, View, Writer,
 };
 #[cfg(crash_points)]
 pub use sys::crash;

@@ -40,7 +40,11 @@ shareable!(
     Writer
 );
 shareable!(Counters, EntryStat, EntryState, HandleStat, Role, Stat);
+shareable!(Cache, Lookup, SharedBytes, Vacancy);
 shareable!(Inbox, Task, Watcher);
+// What `Bytes::from_owner` and Arrow's `Buffer::from_custom_allocation` ask of an owner.
+const fn is_owner<T: AsRef<[u8]> + Send + Sync + std::panic::RefUnwindSafe + 'static>() {}
+const _: () = is_owner::<SharedBytes>();
 shareable!(Canceller, Pool);
 // A batch need only be `Send`, which is all that a `Cell` is.
 movable!(

@@ -3,7 +3,10 @@
 use std::io::Write;
 use std::time::Duration;
 
-use plancast::{Edge, ErrorKind, Keep, Key, Plan, Result, Schema, StageId, Store, StoreOptions};
+use plancast::{
+    Edge, ErrorKind, Keep, Key, Plan, Reservation, Result, Schema, SharedBytes, StageId, Store,
+    StoreOptions, View,
+};
 
 const KEY: Key = Key::new(7, 1, 0);
 const LONG: Duration = Duration::from_secs(20);
@@ -298,6 +301,65 @@ fn a_reservation_never_shows_an_earlier_plan() {
         refused(reader.wait(next, LONG), ErrorKind::WriterDied, "gave up");
         Ok(())
     });
+}
+
+#[test]
+fn a_reservation_that_was_overrun_is_not_published() {
+    let overruns: [fn(&mut Reservation); 4] = [
+        |room| std::io::BufWriter::new(room).write_all(&[1; 31]).unwrap(),
+        |room| assert_eq!(room.write(&[1; 31]).unwrap(), 18),
+        |room| _ = write!(room, "{:18}{}", "", "more".len()),
+        |room| _ = (room.fill(18, |_| ()), room.fill(1, |_| ())),
+    ];
+    for overrun in overruns {
+        with_store(small(), |store| {
+            let mut room = store.writer()?.reserve(KEY, 18, Keep::claims(1), LONG)?;
+            overrun(&mut room);
+            refused(room.commit(), ErrorKind::InvalidInput, "than the 18 bytes");
+            refused(
+                store.reader()?.wait(KEY, LONG),
+                ErrorKind::WriterDied,
+                "gave up",
+            );
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn shared_bytes_are_aligned_and_keep_their_entry_until_the_last_clone_goes() {
+    for len in [0, 1, 1000, 3_000_000] {
+        with_store(small(), |store| {
+            let mut plan = Plan::builder();
+            plan.common("odd")?;
+            let scan = plan.stage(&vec![7; len])?;
+            store
+                .writer()?
+                .publish(KEY, &plan.build()?, Keep::claims(1), LONG)?;
+
+            let common = store.reader()?.wait(KEY, LONG)?.into_bytes()?;
+            let part = |pick: &dyn Fn(&View) -> Result<&[u8]>| {
+                SharedBytes::new(common.view().clone(), pick)
+            };
+            let stage = part(&|view| Ok(view.plan()?.stage(scan)?.bytes()))?;
+            refused(
+                part(&|_| Ok(b"elsewhere")),
+                ErrorKind::InvalidInput,
+                "no part of",
+            );
+            assert_eq!(common.as_ref(), b"odd");
+            for bytes in [&common, &stage] {
+                assert_eq!(bytes.as_ptr().addr() % View::ALIGNMENT, 0);
+            }
+
+            drop(common);
+            assert_eq!(store.stat()?.entries.len(), 1);
+            std::thread::spawn(move || assert!(*stage == *vec![7; len]))
+                .join()
+                .unwrap();
+            Ok(())
+        });
+    }
 }
 
 #[test]

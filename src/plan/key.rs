@@ -53,6 +53,12 @@ impl Key {
         }
     }
 
+    /// The digest that it was [made from](Self::from_digest); `None` for a round's key.
+    pub fn digest(self) -> Option<[u8; 32]> {
+        let bytes = std::array::from_fn(|i| self.words[i / 8].to_be_bytes()[i % 8]);
+        self.is_digest.then_some(bytes)
+    }
+
     /// Whether it names content rather than a round.
     pub fn is_digest(self) -> bool {
         self.is_digest

@@ -96,6 +96,14 @@ impl Keep {
         }
     }
 
+    /// For the cache, whose entries outlive their writer and stay until their room is wanted.
+    pub(super) fn cached() -> Self {
+        Self {
+            flags: EntryWord::LEASED,
+            ..Self::lease()
+        }
+    }
+
     pub(crate) fn is_lease(&self) -> bool {
         self.flags & EntryWord::LEASED != 0
     }

@@ -13,6 +13,7 @@ use super::parts::{
 use crate::error::error;
 use crate::sys::map::{Access, Mapping};
 use crate::sys::records::{Record, Records, Rows, Shared};
+use crate::sys::sync::Relaxed;
 use crate::sys::{crash_point, file};
 use crate::{Error, Key, Result};
 
@@ -189,6 +190,20 @@ impl MappedStore {
         wanted: impl Fn(usize, EntryWord) -> bool,
     ) -> Result<Option<(usize, EntryWord)>> {
         self.table.find_where(&self.entries, key, wanted)
+    }
+
+    /// Whether the handle that published an entry is still attached.
+    pub(super) fn is_writer_alive(&self, index: usize, word: EntryWord) -> bool {
+        // Relaxed: a stale value only costs a sweep.
+        let incarnation = self.entries.ledger(index).incarnation.load(Relaxed);
+        self.slots.is_alive(word.writer(), incarnation)
+    }
+
+    /// Makes a cached entry, which the caller has pinned, the most recently used.
+    pub(super) fn note_use(&self, index: usize) {
+        let now = self.totals.cache_uses.fetch_add(1, Relaxed); // Only a guide to eviction.
+        crash_point!("cache.counted");
+        self.entries.set_last_use(index, now);
     }
 
     /// The cancel or failure that `key` has met, if any.

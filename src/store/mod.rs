@@ -33,7 +33,10 @@ mod parts;
 
 pub(crate) use attachment::Attachment;
 pub(crate) use format::{INLINE_OUTCOME_BYTES, WAIT_SLICE};
-pub use handles::{Doorbell, Reader, Reservation, Store, StoreOptions, View, Writer};
+pub use handles::{
+    Cache, Doorbell, Lookup, Reader, Reservation, SharedBytes, Store, StoreOptions, Vacancy, View,
+    Writer,
+};
 pub use inspect::{Counters, EntryStat, EntryState, HandleStat, Role, Stat};
 pub use keep::Keep;
 #[cfg(feature = "dispatch")]

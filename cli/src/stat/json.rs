@@ -45,6 +45,7 @@ fn entry(entry: &EntryStat) -> Value {
         "holders": entry.holders.len(),
         "claims_left": entry.claims_left,
         "leased": entry.leased,
+        "cached": entry.cached,
         "plan": entry.plan.map(|key| key.to_string()),
         "age_ms": millis(entry.age),
         "expires_in_ms": entry.expires_in.map(millis),

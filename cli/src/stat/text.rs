@@ -68,6 +68,8 @@ fn entry(entry: &EntryStat) -> [String; 8] {
         entry.holders.len().to_string(),
         if entry.leased {
             "lease".into()
+        } else if entry.cached {
+            "cache".into()
         } else {
             entry.claims_left.to_string()
         },

@@ -230,6 +230,11 @@ typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
 #define PLANCAST_EDGE_MATERIALIZED 2
 
 /**
+ * What the address of an entry's bytes, and of each part of a plan, is a multiple of.
+ */
+#define PLANCAST_ALIGNMENT 64
+
+/**
  * A reader without a name.
  */
 #define PLANCAST_ANONYMOUS -1
@@ -534,6 +539,33 @@ typedef plancast_handle plancast_reader;
  * A read-only borrow of an entry. Releasing the last one frees the entry.
  */
 typedef plancast_handle plancast_view;
+
+/**
+ * What names an entry of the cache: a hash of all that the entry depends on.
+ */
+typedef struct plancast_digest {
+  uint8_t bytes[32];
+} plancast_digest;
+
+/**
+ * A handle of a store's cache. An entry there outlives its maker, and stays until it is evicted or
+ * its room is wanted: the least recently used goes first. Views stay valid whatever is evicted.
+ */
+typedef plancast_handle plancast_cache;
+
+/**
+ * The turn to make an entry of the cache. If it is released unfilled, or its process dies, a
+ * waiter gets the turn.
+ */
+typedef plancast_handle plancast_vacancy;
+
+/**
+ * One entry of the cache.
+ */
+typedef struct plancast_cached {
+  struct plancast_digest digest;
+  uint64_t size;
+} plancast_cached;
 
 /**
  * Where a worker gets its tasks, one at a time.
@@ -1152,7 +1184,8 @@ plancast_status plancast_reader_wait(plancast_reader reader,
  * Gives one part of a view or task, in place. `part` is a stage's number or a PLANCAST_PART_ value.
  * A task in the coordinator has its own stage, the parameters, the context and its task parameters.
  *
- * The bytes are read-only and never change. They are valid until the handle is released or the task
+ * The bytes are read-only, never change, and start at a multiple of PLANCAST_ALIGNMENT, except in a
+ * task in the coordinator. They are valid until the handle is released or the task
  * ends, and not in a forked child.
  */
 plancast_status plancast_read(plancast_handle handle, int64_t part, struct plancast_bytes *bytes);
@@ -1166,6 +1199,64 @@ plancast_status plancast_count_stages(plancast_handle handle, size_t *count);
  * How many tasks, on all hosts, run `stage` in the round of a view or of a worker's task.
  */
 plancast_status plancast_count_workers(plancast_handle handle, uint32_t stage, uint32_t *count);
+
+/**
+ * The BLAKE3 hash of `bytes`.
+ */
+plancast_status plancast_digest_of(struct plancast_bytes bytes, struct plancast_digest *digest);
+
+/**
+ * Attaches to the store's cache, which takes a slot. Adding an entry through this handle trims the
+ * cache to `max_bytes`, or with 0 to half of the store's capacity, and to half of its entries.
+ */
+plancast_status plancast_cache_open(plancast_store store,
+                                    uint64_t max_bytes,
+                                    plancast_cache *cache);
+
+/**
+ * Gives either a `view` of the entry or, if there is none, the `vacancy` in which to make it. The
+ * other is 0. While another has the vacancy, it waits; after PLANCAST_TIMED_OUT, call again to resume.
+ */
+plancast_status plancast_cache_lookup(plancast_cache cache,
+                                      struct plancast_digest digest,
+                                      int64_t timeout_ms,
+                                      plancast_view *view,
+                                      plancast_vacancy *vacancy);
+
+/**
+ * Copies `bytes` into the cache, and wakes those who wait for them. The timeout is as a writer's.
+ * After PLANCAST_TOO_LARGE, PLANCAST_FULL or PLANCAST_TIMED_OUT, a waiter gets the turn. Release
+ * the vacancy afterwards.
+ */
+plancast_status plancast_vacancy_fill(plancast_vacancy vacancy,
+                                      struct plancast_bytes bytes,
+                                      int64_t timeout_ms);
+
+/**
+ * Gives a view of the entry, or PLANCAST_NOT_FOUND. It neither waits nor counts as a use.
+ */
+plancast_status plancast_cache_peek(plancast_cache cache,
+                                    struct plancast_digest digest,
+                                    plancast_view *view);
+
+/**
+ * Lists the entries, from the least recently used to the most.
+ */
+plancast_status plancast_cache_list(plancast_cache cache,
+                                    struct plancast_cached *entries,
+                                    size_t capacity,
+                                    size_t *count);
+
+/**
+ * Evicts the entry that a view from this handle shows, as when it proves stale. A newer entry with
+ * the same digest stays.
+ */
+plancast_status plancast_cache_evict(plancast_cache cache, plancast_view view);
+
+/**
+ * Evicts every entry. Those that are still being made will be added.
+ */
+plancast_status plancast_cache_clear(plancast_cache cache);
 
 /**
  * Opens the inbox of the worker with this id, which the engine chooses. `max_outcome` is the most

@@ -23,6 +23,8 @@ mod writer;
 mod plan;
 mod view;
 
+mod cache;
+
 mod worker;
 
 mod connection;

@@ -31,6 +31,10 @@ impl Kind for View {
     const NAME: &'static str = "a view";
 }
 
+/// What the address of an entry's bytes, and of each part of a plan, is a multiple of.
+pub const PLANCAST_ALIGNMENT: usize = 64;
+const _: () = assert!(PLANCAST_ALIGNMENT == View::ALIGNMENT);
+
 /// A reader without a name.
 pub const PLANCAST_ANONYMOUS: i64 = -1;
 
@@ -163,7 +167,8 @@ fn lend_part(handle: u64, part: i64) -> Result<plancast_bytes> {
 /// Gives one part of a view or task, in place. `part` is a stage's number or a PLANCAST_PART_ value.
 /// A task in the coordinator has its own stage, the parameters, the context and its task parameters.
 ///
-/// The bytes are read-only and never change. They are valid until the handle is released or the task
+/// The bytes are read-only, never change, and start at a multiple of PLANCAST_ALIGNMENT, except in a
+/// task in the coordinator. They are valid until the handle is released or the task
 /// ends, and not in a forked child.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_read(

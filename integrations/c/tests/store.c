@@ -177,6 +177,39 @@ static void a_killed_owner_ends_the_wait(void) {
     REQUIRE(waitpid(child, NULL, 0) == child);
 }
 
+static void the_cache_gives_one_vacancy_and_then_the_entry(void) {
+    plancast_cache cache;
+    plancast_digest digest;
+    plancast_view view;
+    plancast_vacancy vacancy, none;
+    plancast_cached listed;
+    plancast_bytes bytes;
+    size_t count;
+    OK(plancast_cache_open(store, 0, &cache));
+    OK(plancast_digest_of(text("abc"), &digest));
+    REQUIRE(memcmp(digest.bytes, "\x64\x37\xb3\xac", 4) == 0);
+
+    OK(plancast_cache_lookup(cache, digest, 0, &view, &vacancy));
+    REQUIRE(view == 0 && vacancy != 0);
+    FAILS(plancast_cache_lookup(cache, digest, 1, &view, &none), PLANCAST_TIMED_OUT, "making it");
+    FAILS(plancast_cache_peek(cache, digest, &view), PLANCAST_NOT_FOUND, "6437b3ac");
+    OK(plancast_vacancy_fill(vacancy, text("plan"), LONG_MS));
+    FAILS(plancast_vacancy_fill(vacancy, text("again"), LONG_MS), PLANCAST_INVALID_INPUT, "used");
+
+    OK(plancast_cache_list(cache, &listed, 1, &count));
+    REQUIRE(count == 1 && listed.size == 4 && memcmp(&listed.digest, &digest, sizeof digest) == 0);
+    OK(plancast_cache_lookup(cache, digest, 0, &view, &none));
+    OK(plancast_cache_evict(cache, view));
+    OK(plancast_read(view, PLANCAST_PART_COMMON, &bytes));
+    REQUIRE(none == 0 && is(bytes, "plan") && (uintptr_t)bytes.data % PLANCAST_ALIGNMENT == 0);
+    plancast_release(view);
+
+    OK(plancast_cache_lookup(cache, digest, 0, &view, &vacancy));
+    OK(plancast_vacancy_fill(vacancy, text("newer"), LONG_MS));
+    OK(plancast_cache_clear(cache));
+    REQUIRE(usage().entries == 0);
+}
+
 static atomic_bool stop;
 
 /* It allocates nothing, since AddressSanitizer's allocator is not safe across such a fork. */
@@ -221,5 +254,6 @@ int main(void) {
     RUN(a_wait_resumes_and_rings_its_doorbell_without_a_thread);
     RUN(names_leases_and_cancels_end_entries);
     RUN(a_killed_owner_ends_the_wait);
+    RUN(the_cache_gives_one_vacancy_and_then_the_entry);
     RUN(a_child_gets_errors_and_no_deadlock_from_inherited_handles);
 }

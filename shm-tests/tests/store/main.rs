@@ -5,6 +5,7 @@ mod actors;
 mod probes;
 mod service;
 
+mod cache;
 mod containers;
 #[cfg(crash_points)]
 mod crash_points;

@@ -109,6 +109,26 @@ impl Published {
         }
     }
 
+    /// Where `part` lies in the entry or in its plan, if it does.
+    pub(crate) fn span_of(&self, part: &[u8]) -> Option<Span> {
+        [(false, &self.own), (true, &self.plan)]
+            .into_iter()
+            .find_map(|(is_in_plan, location)| {
+                let range = range_within(self.lend(location).ok()?, part)?;
+                Some(Span { is_in_plan, range })
+            })
+    }
+
+    /// The bytes of a span from [`Self::span_of`].
+    pub(crate) fn span(&self, span: &Span) -> Result<&[u8]> {
+        let location = if span.is_in_plan {
+            &self.plan
+        } else {
+            &self.own
+        };
+        Ok(&self.lend(location)?[span.range.clone()])
+    }
+
     /// As [`Payload::get`], for a part of the entry or, if that is a round, of its plan. It skips the
     /// check if another process has made the same one.
     pub(crate) fn get<'a, T: Schema>(&'a self, part: Payload<'a>) -> Result<&'a Archived<T>> {
@@ -150,15 +170,8 @@ impl Published {
         };
         let generation = entries.word(index).generation();
 
-        let whole = self.lend(location).ok()?;
-        let address = part.bytes.as_ptr().addr();
-        let start = address.checked_sub(whole.as_ptr().addr())?;
-        let range = start..start + part.bytes.len();
-        if range.end > whole.len() {
-            return None;
-        }
-
-        let alignment = address % MARKED_ALIGNMENT;
+        let range = range_within(self.lend(location).ok()?, part.bytes)?;
+        let alignment = part.bytes.as_ptr().addr() % MARKED_ALIGNMENT;
         Some(Subject::new(&[
             build_low,
             build_high,
@@ -187,6 +200,19 @@ impl Published {
         let bytes = unsafe { mapping.bytes(location.start, location.len) };
         bytes.ok_or_else(|| out_of_bounds(attachment))
     }
+}
+
+/// A part of a [`Published`].
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Span {
+    is_in_plan: bool,
+    range: Range<usize>,
+}
+
+fn range_within(whole: &[u8], part: &[u8]) -> Option<Range<usize>> {
+    let start = part.as_ptr().addr().checked_sub(whole.as_ptr().addr())?;
+    let end = start + part.len();
+    (end <= whole.len()).then_some(start..end)
 }
 
 /// The bytes of a RESERVED entry, for the writer that reserved it.
@@ -307,6 +333,13 @@ impl Unpublished {
         // entry but cannot free it under our pin. `&mut self` excludes this process's other threads.
         let bytes = mapping.and_then(|mapping| unsafe { mapping.bytes_mut(start, part.len()) });
         bytes.ok_or_else(|| out_of_bounds(attachment))
+    }
+
+    /// A second hold on the entry, which this writer has just given the word `live`.
+    pub(crate) fn pin_published(&self, live: EntryWord) -> Pin {
+        let attachment = self.attachment();
+        let now_ms = attachment.clock.now_ms();
+        Pin::unconfirmed(attachment, self.entry().index, live, now_ms)
     }
 
     /// Lets go of the entry. Gives back its own mapping, if any, since unmapping it can be slow.

@@ -10,7 +10,7 @@ mod publish;
 mod window;
 
 pub(super) use attach::{Pace, Purpose};
-pub(super) use bytes::{Published, Unpublished};
+pub(super) use bytes::{Published, Span, Unpublished};
 pub(super) use pin::Pin;
 pub(crate) use presence::Attachment;
 pub(super) use publish::Publisher;

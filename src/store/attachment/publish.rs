@@ -11,11 +11,11 @@ use crate::error::error;
 use crate::plan::Tag;
 use crate::store::format::{Cause, EntryWord, State};
 use crate::store::keep::Keep;
-use crate::store::lock::Guard;
+use crate::store::lock::{Allocation, Guard};
 use crate::store::mapped::MappedStore;
 use crate::store::parts::{EntryRef, NewEntry};
 use crate::sys::sync::Relaxed;
-use crate::{Deadline, Error, Key, Result, Session};
+use crate::{Deadline, Error, ErrorKind, Key, Result, Session};
 
 /// Everything about a new entry but its bytes.
 #[derive(Clone, Copy)]
@@ -31,6 +31,8 @@ pub(crate) struct Request<'a> {
     pub(crate) unbacked: u64,
     /// The lengths of up to two more entries that must still fit afterwards.
     pub(crate) headroom: [Option<u64>; 2],
+    /// For a cached entry, the most that the cache may take with it.
+    pub(crate) cache_bytes: Option<u64>,
 }
 
 impl<'a> Request<'a> {
@@ -45,6 +47,7 @@ impl<'a> Request<'a> {
             may_overflow: true,
             unbacked: 0,
             headroom: [None; 2],
+            cache_bytes: None,
         }
     }
 }
@@ -77,12 +80,18 @@ impl<'a> Publisher<'a> {
             flags |= EntryWord::ROUND;
         }
 
+        if let Some(max_bytes) = request.cache_bytes {
+            self.trim_cache(request.len, max_bytes)?;
+        }
+
         let allocator = self.guard.allocator();
         allocator.collect_freed();
         if request.headroom != [None; 2] {
             allocator.check_headroom(request.len, request.may_overflow, request.headroom)?;
         }
-        let allocation = allocator.allocate(request.len, request.may_overflow, request.unbacked)?;
+        let allocation = allocator
+            .allocate(request.len, request.may_overflow, request.unbacked)
+            .or_else(|refusal| self.allocate_by_evicting(request, refusal))?;
         let index = allocation.index;
 
         // The key's old tombstone goes, and so does the one that this entry has been.
@@ -114,6 +123,70 @@ impl<'a> Publisher<'a> {
         chains.link(index, request.key);
         drop(plan_pin);
         Ok(pin)
+    }
+
+    /// Evicts until the cache is within its bounds with `len` bytes more. It leaves half of the
+    /// store's entries alone, or the tombstones would be recycled at once.
+    fn trim_cache(&self, len: u64, max_bytes: u64) -> Result<()> {
+        if len > max_bytes {
+            return Err(error!(
+                TooLarge,
+                "{len} bytes are over the cache's limit of {max_bytes}; raise that, or leave them out"
+            ));
+        }
+
+        // Those that are still being made cannot be evicted, so they are counted first.
+        let entries = &self.attachment.store.entries;
+        let mut cached = entries.cached();
+        cached.sort_by_key(|(_, word)| word.state() != State::Live);
+
+        // The new entry takes the place of its vacancy, so it adds nothing to the count.
+        let mut bytes = len;
+        for (count, (index, word)) in (1..).zip(cached.into_iter().rev()) {
+            bytes = bytes.saturating_add(entries.extent(index).len);
+            if word.state() == State::Live && (bytes > max_bytes || count > entries.len() / 2) {
+                self.evict(index, word);
+            } else if bytes > max_bytes {
+                return Err(error!(
+                    Full,
+                    "entries that are still being copied take the cache's {max_bytes} bytes; try again"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Evicts cached entries that nobody is reading, until a request that found no room fits.
+    #[cold]
+    fn allocate_by_evicting(
+        &self,
+        request: &Request<'_>,
+        mut refusal: Error,
+    ) -> Result<Allocation> {
+        let entries = &self.attachment.store.entries;
+        let allocator = self.guard.allocator();
+        // A request that may not overflow has not yet tried everything else.
+        if refusal.kind() != ErrorKind::Full || !request.may_overflow {
+            return Err(refusal);
+        }
+
+        for (index, word) in entries.cached() {
+            if word.state() != State::Live || entries.holders(index).next().is_some() {
+                continue;
+            }
+            self.evict(index, word);
+            allocator.collect_freed();
+            match allocator.allocate(request.len, true, request.unbacked) {
+                Ok(allocation) => return Ok(allocation),
+                Err(error) => refusal = error,
+            }
+        }
+        Err(refusal)
+    }
+
+    fn evict(&self, index: usize, word: EntryWord) {
+        let settler = self.attachment.settler();
+        settler.close_if_open(EntryRef::new(index, word), Cause::LeaseEnded);
     }
 
     #[inline]

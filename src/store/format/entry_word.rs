@@ -73,7 +73,7 @@ impl Cause {
 pub(crate) struct EntryWord(pub(crate) u64);
 
 impl EntryWord {
-    /// Views need no claim, and only the writer ends the entry.
+    /// Views need no claim. Only its writer ends the entry, unless it [is cached](Self::is_cached).
     pub(crate) const LEASED: u64 = 1 << 7;
     /// The entry closes when its writer goes.
     pub(crate) const BOUND: u64 = 1 << 8;
@@ -106,6 +106,11 @@ impl EntryWord {
     #[inline]
     pub(crate) fn has(self, flag: u64) -> bool {
         self.0 & flag != 0
+    }
+
+    /// Whether the entry belongs to the cache: its lease is no writer's, and anyone may end it.
+    pub(crate) fn is_cached(self) -> bool {
+        self.has(Self::LEASED) && !self.has(Self::BOUND)
     }
 
     pub(crate) fn writer(self) -> usize {

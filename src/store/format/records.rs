@@ -55,6 +55,8 @@ shared_record! {
         pub(crate) expired: AtomicU64,
         pub(crate) reclaimed: AtomicU64,
         pub(crate) refused: AtomicU64,
+        /// Uses of cached entries. It is the clock that tells which was used least recently.
+        pub(crate) cache_uses: AtomicU64,
     }
 }
 
@@ -203,7 +205,8 @@ shared_record! {
     Bits, 16 bytes, align 16 {
         /// Which slots have the entry pinned. Only that slot, or its reaper, writes a bit.
         pub(crate) holders: AtomicU64,
-        /// Which named claims are left. Written while INIT, and cleared while pinned.
+        /// Which named claims are left. Written while INIT, and cleared while pinned. A cached entry
+        /// has none, and its first word is [`Totals::cache_uses`] as of its last use.
         pub(crate) names: AtomicU64,
     }
 }

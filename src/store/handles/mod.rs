@@ -1,5 +1,6 @@
 //! The store's public handles.
 
+mod cache;
 mod doorbell;
 mod reader;
 mod reservation;
@@ -7,9 +8,10 @@ mod store;
 mod view;
 mod writer;
 
+pub use cache::{Cache, Lookup, Vacancy};
 pub use doorbell::Doorbell;
 pub use reader::Reader;
 pub use reservation::Reservation;
 pub use store::{Store, StoreOptions};
-pub use view::View;
+pub use view::{SharedBytes, View};
 pub use writer::Writer;

@@ -270,11 +270,11 @@ impl Reader {
 }
 
 /// Shows a wait in `stat` until it is dropped.
-struct Waiting<'a>(&'a Attachment);
+pub(super) struct Waiting<'a>(&'a Attachment);
 
 impl<'a> Waiting<'a> {
     #[inline]
-    fn show(attachment: &'a Attachment, key: Key) -> Self {
+    pub(super) fn show(attachment: &'a Attachment, key: Key) -> Self {
         let slots = &attachment.store.slots;
         slots.note_waiting(attachment.slot(), key, attachment.clock.now_ms());
         Self(attachment)

@@ -1,9 +1,11 @@
 use std::io;
 use std::sync::Arc;
 
+use super::view::View;
 use crate::error::error;
 use crate::store::attachment::{Attachment, Unpublished, prefetch};
-use crate::store::format::State;
+use crate::store::format::{EntryWord, State};
+use crate::store::mapped::MappedStore;
 use crate::store::parts::EntryRef;
 use crate::sys::crash_point;
 use crate::{Error, Key, Result};
@@ -11,7 +13,8 @@ use crate::{Error, Key, Result};
 /// Room for one entry, being filled in place from its start to its end.
 ///
 /// Fill it through [`io::Write`] or [`fill`](Self::fill), then [`commit`](Self::commit). Dropping it
-/// instead tells waiting readers that the writer gave up. The room stays this writer's own even if
+/// instead tells waiting readers that the writer gave up. Once more has been written than fits, it
+/// can only be dropped. The room stays this writer's own even if
 /// the key is cancelled meanwhile.
 ///
 /// ```
@@ -33,6 +36,8 @@ use crate::{Error, Key, Result};
 pub struct Reservation {
     key: Key,
     filled: usize,
+    /// Whether bytes were refused. A `BufWriter` that is dropped hides that from its owner.
+    is_overrun: bool,
     room: Unpublished,
 }
 
@@ -42,6 +47,7 @@ impl Reservation {
         Self {
             key,
             filled: 0,
+            is_overrun: false,
             room,
         }
     }
@@ -89,6 +95,7 @@ impl Reservation {
     pub(crate) fn unfilled(&mut self, len: usize) -> Result<&mut [u8]> {
         let remaining = self.remaining();
         if len > remaining {
+            self.is_overrun = true;
             self.room.attachment().check_process()?;
             return Err(error!(
                 InvalidInput,
@@ -109,7 +116,7 @@ impl Reservation {
     ///
     /// # Errors
     /// `Cancelled`, `Failed` or `Expired` if the key was ended meanwhile; `InvalidInput` if bytes
-    /// remain unwritten; `Removed`; `Forked`.
+    /// remain unwritten, or more were written than fit; `Removed`; `Forked`.
     #[inline(always)]
     pub fn commit(self) -> Result<()> {
         let attachment = Arc::clone(self.room.attachment());
@@ -118,35 +125,71 @@ impl Reservation {
         attachment.look_for_removal()
     }
 
+    /// Like `commit`, for a cached entry. The writer's own hold becomes the view's, so no eviction
+    /// can come between the two.
+    pub(super) fn commit_to_view(self) -> Result<View> {
+        let attachment = Arc::clone(self.room.attachment());
+        let store = &*attachment.store;
+        attachment.check_process()?;
+        store.note_use(self.room.entry().index);
+
+        let live = self.make_live(store)?;
+        let pin = self.room.pin_published(live);
+        let key = self.key;
+        self.announce(store);
+        View::open(key, pin)
+    }
+
     /// Like `commit`, but does not ask whether the file has been deleted. `attachment` is the
     /// reservation's own, which the caller keeps since the pin goes early.
     #[inline(always)]
     pub(in crate::store) fn commit_entry(self, attachment: &Attachment) -> Result<EntryRef> {
         attachment.check_process()?;
-        if self.remaining() != 0 {
-            return Err(error!(
-                InvalidInput,
-                "{} reserved bytes were never written",
-                self.remaining()
-            ));
+        let entry = self.room.entry();
+        self.make_live(&attachment.store)?;
+        self.announce(&attachment.store);
+        Ok(entry)
+    }
+
+    /// Returns the entry's new word. Nothing may be written afterwards.
+    #[inline(always)]
+    fn make_live(&self, store: &MappedStore) -> Result<EntryWord> {
+        if self.is_overrun || self.remaining() != 0 {
+            return Err(self.wrong_length());
         }
 
-        let store = &*attachment.store;
-        let entry = self.room.entry();
-        let word = store.entries.word(entry.index);
+        let index = self.room.entry().index;
+        let word = store.entries.word(index);
         let live = word.with_state(State::Live);
-        if word.state() != State::Reserved || !store.entries.swap_word(entry.index, word, live) {
+        if word.state() != State::Reserved || !store.entries.swap_word(index, word, live) {
             return Err(self.refusal());
         }
         crash_point!("publish.live");
+        Ok(live)
+    }
 
+    /// Lets go of a LIVE entry, and wakes its readers.
+    #[inline(always)]
+    fn announce(self, store: &MappedStore) {
         // Before the wake-up, while no reader wants the entry's cache line.
         let _mapping = self.room.unpin();
         store.wake_bucket(store.table.bucket_of(self.key));
 
         store.lock.hints().count_published();
         prefetch::next_entry(store);
-        Ok(entry)
+    }
+
+    #[cold]
+    fn wrong_length(&self) -> Error {
+        if self.is_overrun {
+            let len = self.room.len();
+            return error!(
+                InvalidInput,
+                "more was written than the {len} bytes that were reserved; reserve the whole length"
+            );
+        }
+        let left = self.remaining();
+        error!(InvalidInput, "{left} reserved bytes were never written")
     }
 
     /// Why the entry has closed before its commit.
@@ -162,7 +205,9 @@ impl Reservation {
 
 impl io::Write for Reservation {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // The caller may overlook a short count, so `commit` is told too.
         let len = bytes.len().min(self.remaining());
+        self.is_overrun |= len < bytes.len();
         self.append(&bytes[..len]).map_err(io::Error::other)?;
         Ok(len)
     }

@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::cache::Cache;
 use super::reader::Reader;
 use super::writer::Writer;
 use crate::error::error;
@@ -142,6 +143,15 @@ impl Store {
     /// As for [`writer`](Self::writer); `InvalidInput` unless `name` is below the number of slots.
     pub fn named_reader(&self, name: u32) -> Result<Reader> {
         Reader::attach(&self.0, Some(name))
+    }
+
+    /// Attaches a handle of the store's cache. It takes a slot until it, its clones and all that
+    /// came from them are dropped.
+    ///
+    /// # Errors
+    /// As for [`writer`](Self::writer).
+    pub fn cache(&self) -> Result<Cache> {
+        Cache::attach(&self.0)
     }
 
     /// Clears away what the dead and the expired have left, then describes the store. It takes no

@@ -1,8 +1,11 @@
+use std::ops::Deref;
+use std::sync::Arc;
+
 use rkyv::Archived;
 
 use crate::error::error;
 use crate::plan::Tag;
-use crate::store::attachment::{Pin, Published};
+use crate::store::attachment::{Pin, Published, Span};
 use crate::store::format::Cause;
 use crate::{Key, Payload, PlanView, Result, RoundView, Schema};
 
@@ -11,6 +14,9 @@ use crate::{Key, Payload, PlanView, Result, RoundView, Schema};
 /// The bytes never change while it lives: not through a cancel, expiry, the removal of the store or
 /// anyone's death. In a forked child its methods give `Forked`, dropping it does nothing, and
 /// references taken before the fork must not be used.
+///
+/// The published bytes, and each part of a plan or round, start at a multiple of
+/// [`ALIGNMENT`](Self::ALIGNMENT).
 ///
 /// ```
 /// # use plancast::{ErrorKind, Keep, Key};
@@ -38,6 +44,10 @@ pub struct View {
 }
 
 impl View {
+    /// What the address of an entry's bytes, and of each part of a plan, is a multiple of. It is
+    /// what Arrow recommends for its buffers.
+    pub const ALIGNMENT: usize = 64;
+
     #[inline(always)]
     pub(in crate::store) fn open(key: Key, pin: Pin) -> Result<Self> {
         Ok(Self {
@@ -64,6 +74,14 @@ impl View {
     #[inline(always)]
     pub fn bytes(&self) -> Result<&[u8]> {
         self.payload().map(Payload::bytes)
+    }
+
+    /// [`bytes`](Self::bytes) as a value that owns the view.
+    ///
+    /// # Errors
+    /// As for [`bytes`](Self::bytes).
+    pub fn into_bytes(self) -> Result<SharedBytes> {
+        SharedBytes::new(self, Self::bytes)
     }
 
     /// [`bytes`](Self::bytes) as a checked `T`. Processes of one executable
@@ -149,5 +167,80 @@ impl View {
             return Err(error);
         }
         Ok(())
+    }
+}
+
+/// Bytes of an entry, in place, that keep their [`View`] for as long as they or a clone live.
+///
+/// They can be stored or sent to another thread, and suit `bytes::Bytes::from_owner` and through
+/// that Arrow's buffers. They are [aligned](View::ALIGNMENT) as in the view.
+///
+/// ```
+/// use plancast::{Keep, Plan, SharedBytes};
+///
+/// # let dir = tempfile::tempdir_in("/dev/shm")?;
+/// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # let key = plancast::Key::new(7, 1, 0);
+/// let mut plan = Plan::builder();
+/// let scan = plan.stage("scan orders")?;
+/// store.writer()?.publish(key, &plan.build()?, Keep::claims(1), timeout)?;
+///
+/// let view = store.reader()?.wait(key, timeout)?;
+/// let stage = SharedBytes::new(view, |view| Ok(view.plan()?.stage(scan)?.bytes()))?;
+/// std::thread::spawn(move || assert_eq!(&*stage, b"scan orders")).join().unwrap();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Panics
+/// Reading them in a forked child panics, since the parent's hold does not protect the child.
+#[derive(Clone, Debug)]
+pub struct SharedBytes {
+    view: Arc<View>,
+    span: Span,
+}
+
+impl SharedBytes {
+    /// The part of `view` that `pick` returns. Several parts can share one `Arc<View>`.
+    ///
+    /// # Errors
+    /// Those of `pick`; `InvalidInput` if its bytes are not the view's; `Forked`.
+    pub fn new(
+        view: impl Into<Arc<View>>,
+        pick: impl FnOnce(&View) -> Result<&[u8]>,
+    ) -> Result<Self> {
+        let view = view.into();
+        view.pin().attachment().check_process()?;
+
+        let span = match pick(&view)? {
+            [] => Span::default(),
+            part => view.published.span_of(part).ok_or_else(|| {
+                error!(
+                    InvalidInput,
+                    "the bytes that were picked are no part of {}", view.key
+                )
+            })?,
+        };
+        Ok(Self { view, span })
+    }
+
+    /// The view that they are a part of.
+    pub fn view(&self) -> &Arc<View> {
+        &self.view
+    }
+}
+
+impl Deref for SharedBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        let bytes = self.view.published.span(&self.span);
+        bytes.expect("shared bytes cannot be read in a forked child")
+    }
+}
+
+impl AsRef<[u8]> for SharedBytes {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }

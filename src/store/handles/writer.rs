@@ -98,7 +98,11 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn reserve_for(&self, request: &Request<'_>, deadline: Deadline) -> Result<Reservation> {
+    pub(super) fn reserve_for(
+        &self,
+        request: &Request<'_>,
+        deadline: Deadline,
+    ) -> Result<Reservation> {
         let space = self.attachment.store.freed.signal();
         let mut ticket = None;
         loop {
@@ -174,12 +178,7 @@ impl Writer {
     /// Whether `key` has an entry whose writer is gone.
     fn is_orphaned(&self, key: Key) -> bool {
         let store = &*self.attachment.store;
-        let Ok(Some((index, word))) = store.find(key) else {
-            return false;
-        };
-        // Relaxed: a stale value only costs a sweep.
-        let incarnation = store.entries.ledger(index).incarnation.load(Relaxed);
-        !store.slots.is_alive(word.writer(), incarnation)
+        matches!(store.find(key), Ok(Some((index, word))) if !store.is_writer_alive(index, word))
     }
 
     pub(in crate::store) fn count_refusal(&self) {
@@ -270,7 +269,8 @@ impl Writer {
     pub fn end_lease(&self, key: Key) -> Result<bool> {
         let store = self.enter()?;
         let is_our_lease = |_, word: EntryWord| {
-            word.is_open() && word.has(EntryWord::LEASED) && word.writer() == self.attachment.slot()
+            let is_lease = word.has(EntryWord::LEASED) && !word.is_cached();
+            word.is_open() && is_lease && word.writer() == self.attachment.slot()
         };
         let Some((index, word)) = store.find_where(key, is_our_lease)? else {
             return Ok(false);

@@ -55,6 +55,8 @@ pub struct EntryStat {
     pub claims_left: u32,
     /// Whether a lease keeps it.
     pub leased: bool,
+    /// Whether it is in the [cache](crate::Cache), or a vacancy of that.
+    pub cached: bool,
     /// For a round, the key of the plan that it keeps in the store.
     pub plan: Option<Key>,
     /// The time since it was reserved.
@@ -193,6 +195,7 @@ fn entry_stat(
         holders: entries.holders(index).collect(),
         claims_left: 0,
         leased: false,
+        cached: false,
         plan: plan.map(|(_, plan)| plan.key.load()),
         age: clock.since(entries.ledger(index).created_at_ms.load(Relaxed)),
         expires_in: None,
@@ -201,7 +204,8 @@ fn entry_stat(
     // Closing has voided these.
     if word.is_open() {
         stat.claims_left = entries.claims_left(index, word);
-        stat.leased = word.has(EntryWord::LEASED);
+        stat.cached = word.is_cached();
+        stat.leased = word.has(EntryWord::LEASED) && !stat.cached;
         stat.expires_in = match entries.record(index).expires_at_ms.load(Relaxed) {
             0 => None,
             at_ms => Some(Duration::from_millis(at_ms.saturating_sub(clock.now_ms()))),

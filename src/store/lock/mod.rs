@@ -17,7 +17,7 @@ use crate::sys::crash_point;
 use crate::sys::records::Record;
 use crate::sys::sync::{Acquire, Relaxed, Release};
 use crate::{Deadline, Result};
-pub(super) use allocator::{Allocator, AllocatorHints, AllocatorRecords};
+pub(super) use allocator::{Allocation, Allocator, AllocatorHints, AllocatorRecords};
 pub(super) use chains::Chains;
 
 /// A holder's death raises no signal, so a waiter checks on it this often.

@@ -235,3 +235,24 @@ fn a_round_that_races_the_end_of_the_lease_has_its_plan_or_is_refused() {
         assert_eq!(w.read(&w.reader(None), KEY), Ok(got.is_ok()));
     });
 }
+
+#[test]
+fn of_two_lookups_one_makes_the_entry_and_the_other_waits_for_it() {
+    /// Whether it had to make the entry.
+    fn look_up(cache: &crate::Cache) -> bool {
+        let (view, is_maker) = match cache.lookup(PLAN, NEVER).unwrap() {
+            crate::Lookup::Hit(view) => (view, false),
+            crate::Lookup::Miss(vacancy) => (vacancy.fill("p", NEVER).unwrap(), true),
+        };
+        assert_eq!(view.bytes().unwrap(), b"p");
+        is_maker
+    }
+
+    explore(4, 2, |w| {
+        let caches = [w.store.cache().unwrap(), w.store.cache().unwrap()];
+        let [a, b] = caches.clone();
+        let [by_a, by_b] = race!(w, { look_up(&a) }, { look_up(&b) });
+        assert_ne!(by_a, by_b);
+        caches[0].clear().unwrap();
+    });
+}

@@ -49,7 +49,8 @@ mutation 'looking for rounds before holders' entries::a_round_that_races lifecyc
     '«entries.is_held(index, word, slots)»' \
     'entries.rounds_of(index).next().is_some() || entries.is_held(index, EntryWord(0), slots)'
 mutation 'unpinning the plan before linking to it' entries::a_round_that_races \
-    attachment/publish.rs '«allocator.collect_freed()»;' 'plan_pin = None; allocator.collect_freed()'
+    attachment/publish.rs '«allocator.collect_freed()»;
+        if request' 'plan_pin = None; allocator.collect_freed()'
 
 # Missing steps.
 mutation 'no settle after an unpin' entries::one_claim attachment/pin.rs \
@@ -68,6 +69,8 @@ mutation 'a recoverer that probes the lock without holding it' recovery::a_slow_
     '«locker.try_lock(slot as u64, Mode::Shared)»' 'Ok(!store.slots.is_locked(slot))'
 mutation 'no second look after the death of an owner' recovery::what_an_owner handles/reader.rs \
     'Some(«self.find_after_death(key)?»)' 'return Err(writer_died(key))'
+mutation 'no second look before taking a vacancy' entries::of_two_lookups handles/cache.rs \
+    'if «self.find(key, EntryWord::is_open)?.is_some()» {' false
 mutation 'no mark for the rest of a chain' entries::a_key_is_found lock/chains.rs \
     'bucket.marks.store(«marks», Relaxed)' 0
 mutation 'no wake-up after freeing' waking::the_last_release parts/freed.rs \

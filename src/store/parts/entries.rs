@@ -365,6 +365,24 @@ impl Entries {
     }
 }
 
+/// The cache. Relaxed throughout: the order of use is only a guide to eviction.
+impl Entries {
+    /// The caller has the entry pinned.
+    pub(crate) fn set_last_use(&self, index: usize, now: u64) {
+        self.rows.tail(index)[0].names.store(now, Relaxed);
+        crash_point!("cache.used");
+    }
+
+    /// The cache's open entries and vacancies, the least recently used first.
+    pub(crate) fn cached(&self) -> Vec<(usize, EntryWord)> {
+        let all = (0..self.len()).map(|index| (index, self.word(index)));
+        let mut cached = Vec::from_iter(all.filter(|(_, word)| word.is_open() && word.is_cached()));
+        // Each time is read once, since others change them during the sort.
+        cached.sort_by_cached_key(|(index, _)| self.rows.tail(*index)[0].names.load(Relaxed));
+        cached
+    }
+}
+
 /// Why an entry closed.
 impl Entries {
     /// Records a reason. The caller holds the writers' lock, and has seen no verdict in the word.

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use nix::sys::wait::{WaitStatus, waitpid};
-use plancast::{Keep, Key, Schema, Session, Store, Writer};
+use plancast::{Cache, Keep, Key, Lookup, Schema, Session, Store, Writer};
 use shm_tests::*;
 
 use super::{KEYS, MAX_OVERFLOW, STORE_BYTES, tasks};
@@ -21,7 +21,7 @@ pub struct Tour {
     pub partner: Option<Partner>,
 }
 
-pub const TOURS: [Tour; 10] = [
+pub const TOURS: [Tour; 11] = [
     Tour {
         name: "create",
         victim: create,
@@ -40,6 +40,11 @@ pub const TOURS: [Tour; 10] = [
     Tour {
         name: "read",
         victim: read,
+        partner: None,
+    },
+    Tour {
+        name: "cache",
+        victim: cache,
         partner: None,
     },
     Tour {
@@ -143,6 +148,27 @@ fn read(store: &Store, arm: &dyn Fn()) -> Outcome {
         if let Some(view) = tolerate(reader.wait(key, MOMENT)) {
             verify(&view);
         }
+    }
+    Ok(())
+}
+
+/// Finds or makes a cached entry, unless somebody else is making it.
+pub fn use_cache(cache: &Cache, number: u8, timeout: Duration) -> plancast::Result<()> {
+    let key = Key::from_digest([number; 32]);
+    let view = match cache.lookup(key, timeout)? {
+        Lookup::Hit(view) => view,
+        Lookup::Miss(vacancy) => vacancy.fill(&content(key, SMALL), timeout)?,
+    };
+    assert_eq!(verify(&view), SMALL);
+    Ok(())
+}
+
+/// A miss, a hit, and a miss that evicts.
+fn cache(store: &Store, arm: &dyn Fn()) -> Outcome {
+    let cache = store.cache()?.max_bytes(SMALL as u64);
+    arm();
+    for number in [1, 1, 2] {
+        use_cache(&cache, number, PATIENCE)?;
     }
     Ok(())
 }

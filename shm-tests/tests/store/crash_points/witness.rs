@@ -5,7 +5,7 @@ use std::time::Duration;
 use plancast::{ErrorKind, Keep, Key, Reader, Store, View, Writer};
 use shm_tests::*;
 
-use super::tours::OVERFLOWS;
+use super::tours::{OVERFLOWS, use_cache};
 use super::{ENTRIES, KEYS};
 use crate::actors::{SMALL, tolerate, within_a_second};
 
@@ -118,6 +118,13 @@ impl Witness {
         );
         within_a_second(|| self.waiter.join());
         self.churn(PATIENCE)?;
+
+        // No vacancy of the victim's is left in the way.
+        let cache = self.store.cache()?;
+        for number in [1, 2] {
+            use_cache(&cache, number, ONE_SECOND)?;
+        }
+        cache.clear()?;
         let entries = self.store.stat()?.entries;
 
         for view in self.views.drain(..) {
