@@ -5,7 +5,6 @@
 use std::collections::BTreeSet;
 
 const SPECIFICATION: &str = include_str!("../proto/plancast.proto");
-const FEATURES: &str = include_str!("../src/wire/features.rs");
 const SOURCES: [&str; 5] = [
     include_str!("../src/wire/message/mod.rs"),
     include_str!("../src/wire/message/commands.rs"),
@@ -37,7 +36,7 @@ fn specified() -> BTreeSet<String> {
         .filter(|line| !line.starts_with("//"))
     {
         match words(line)[..] {
-            [] | ["syntax" | "package" | "oneof", _] | ["NO_FEATURE", _] => {}
+            [] | ["syntax" | "package" | "oneof", _] => {}
             ["message" | "enum", name] => owner = name,
             [ref kind @ .., name, number] => {
                 fields.insert(field(owner, name, &kind.join(" "), number));
@@ -84,25 +83,11 @@ fn implemented(source: &str) -> Vec<String> {
     fields
 }
 
-fn features() -> impl Iterator<Item = String> {
-    FEATURES.lines().filter_map(|line| match words(line)[..] {
-        ["pub", "crate", "const", name, "Self", "Self", "1", bit] => {
-            let value = 1 << bit.parse::<u32>().unwrap();
-            Some(field("Feature", name, "", &value.to_string()))
-        }
-        _ => None,
-    })
-}
-
 #[test]
 fn the_specification_has_every_field_of_the_code_and_no_other() {
-    let implemented: BTreeSet<_> = SOURCES
-        .into_iter()
-        .flat_map(implemented)
-        .chain(features())
-        .collect();
+    let implemented: BTreeSet<_> = SOURCES.into_iter().flat_map(implemented).collect();
     let specified = specified();
-    assert!(specified.contains("Start.tasks: repeated Task = 3"));
+    assert!(specified.contains("Tasks.tasks: repeated Task = 3"));
 
     let unspecified: Vec<_> = implemented.difference(&specified).collect();
     let unimplemented: Vec<_> = specified.difference(&implemented).collect();

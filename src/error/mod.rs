@@ -22,7 +22,7 @@ macro_rules! kinds {
 
         #[cfg(feature = "dispatch")]
         impl ErrorKind {
-            /// A kind that only a newer peer knows reads as `Failed`.
+            /// A number that names no kind reads as `Failed`.
             pub(crate) fn from_number(number: u32) -> Self {
                 match number {
                     $($number => Self::$name,)*
@@ -118,6 +118,7 @@ struct Inner {
     host: Option<String>,
     task: Option<TaskName>,
     failure: Option<Failure>,
+    is_draining: bool,
     /// Nothing changes it, so a panic cannot leave it half changed.
     source: Option<Arc<AssertUnwindSafe<io::Error>>>,
 }
@@ -139,6 +140,7 @@ impl Error {
             host: None,
             task: None,
             failure: None,
+            is_draining: false,
             source: None,
         }))
     }
@@ -170,6 +172,18 @@ impl Error {
     /// The task's failure, if that is the cause.
     pub fn failure(&self) -> Option<&Failure> {
         self.0.failure.as_ref()
+    }
+
+    /// Whether the [host](Self::host) refused the query because its writer is draining before it
+    /// exits. The kind is then `Busy`.
+    pub fn is_draining(&self) -> bool {
+        self.0.is_draining
+    }
+
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn of_drain(mut self) -> Self {
+        self.0.is_draining = true;
+        self
     }
 
     #[cfg(feature = "dispatch")]

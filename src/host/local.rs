@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::machine::{LOCK_TIMEOUT, Limits, Machine, Room};
-use crate::mailbox::{Handle, Spool};
+use crate::mailbox::Spool;
 use crate::store::{
     Assignment, Cause, Collected, EntryRef, HostWriter, InboxState, Refusal, Request,
 };
@@ -198,18 +198,5 @@ impl Machine for LocalMachine {
         if let Some(spool) = &mut self.spool {
             spool.remove(ticket);
         }
-    }
-
-    fn expand(&mut self, job: u64, ticket: u64, handles: Vec<Handle>) {
-        if let Some(spool) = &mut self.spool {
-            spool.expand(job, ticket, handles);
-        }
-    }
-
-    fn take_expanded(&mut self) -> Vec<(u64, Result<()>)> {
-        self.spool
-            .as_mut()
-            .map(Spool::take_expanded)
-            .unwrap_or_default()
     }
 }

@@ -6,7 +6,6 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::mailbox::Handle;
 use crate::store::{Cause, Collected, EntryRef, InboxState, Refusal, Request};
 use crate::{Error, Key, Result, Session};
 
@@ -41,7 +40,7 @@ pub(crate) trait Machine {
 
     fn limits(&self) -> Limits;
 
-    /// Does a little of what is slow: returning memory, removing and expanding files.
+    /// Does a little of what is slow: returning memory, removing files.
     fn work(&mut self);
     fn has_work(&self) -> bool;
 
@@ -99,8 +98,4 @@ pub(crate) trait Machine {
     fn create_dir(&mut self, ticket: u64) -> Result<PathBuf>;
     fn discard_edge(&mut self, ticket: u64, from: u32, to: u32);
     fn remove_dir(&mut self, ticket: u64);
-    /// Starts to make these files of format 1, for an older worker.
-    fn expand(&mut self, job: u64, ticket: u64, handles: Vec<Handle>);
-    /// The jobs of [`Self::expand`] that have ended since the last call.
-    fn take_expanded(&mut self) -> Vec<(u64, Result<()>)>;
 }

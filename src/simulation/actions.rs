@@ -112,7 +112,7 @@ impl World {
                 }
             }
             Action::ReapWorker { host, id } => self.reap_worker(host, id),
-            Action::StartWorker { host, id } => self.start_worker(host, id, false),
+            Action::StartWorker { host, id } => self.start_worker(host, id),
 
             Action::KillWriter(host) => {
                 self.judge.excuse(ErrorKind::Unreachable, |_| true);

@@ -122,7 +122,6 @@ impl Coverage {
             "retried",
             "job done",
             "job rerun",
-            "old consumer",
             "relayed",
             "drained",
             "full store",

@@ -7,14 +7,11 @@ use std::rc::Rc;
 use super::store::{EntryState, FakeEntry, FakeStore, Halt, InboxPhase};
 use crate::error::error;
 use crate::host::machine::{Limits, Machine, Room};
-use crate::mailbox::Handle;
 use crate::store::{Cause, Collected, EntryRef, InboxState, Refusal, Request};
 use crate::{Error, ErrorKind, Key, Result, Session};
 
 pub(super) struct FakeMachine {
     store: Rc<RefCell<FakeStore>>,
-    expansions: Vec<(u64, u64, Vec<Handle>)>,
-    expanded: Vec<(u64, Result<()>)>,
 }
 
 pub(super) struct FakeRoom {
@@ -71,8 +68,6 @@ impl FakeMachine {
     pub(super) fn new(store: &Rc<RefCell<FakeStore>>) -> Self {
         Self {
             store: Rc::clone(store),
-            expansions: Vec::new(),
-            expanded: Vec::new(),
         }
     }
 
@@ -106,18 +101,10 @@ impl Machine for FakeMachine {
         }
     }
 
-    fn work(&mut self) {
-        for (job, ticket, handles) in std::mem::take(&mut self.expansions) {
-            for Handle { id, .. } in handles {
-                let file = (id.from, id.to, id.producer);
-                self.store().expanded.insert((ticket, file, id.partition));
-            }
-            self.expanded.push((job, Ok(())));
-        }
-    }
+    fn work(&mut self) {}
 
     fn has_work(&self) -> bool {
-        !self.expansions.is_empty()
+        false
     }
 
     fn reserve(&mut self, request: &Request<'_>) -> Result<FakeRoom> {
@@ -259,7 +246,7 @@ impl Machine for FakeMachine {
         let inbox = &self.store().inboxes[slot];
         (inbox.worker == Some(worker)).then_some(InboxState {
             is_busy: !matches!(inbox.phase, InboxPhase::Idle),
-            is_old: inbox.is_old,
+            is_old: false,
         })
     }
 
@@ -353,13 +340,5 @@ impl Machine for FakeMachine {
 
     fn remove_dir(&mut self, ticket: u64) {
         assert!(self.store().directories.remove(&ticket).is_some());
-    }
-
-    fn expand(&mut self, job: u64, ticket: u64, handles: Vec<Handle>) {
-        self.expansions.push((job, ticket, handles));
-    }
-
-    fn take_expanded(&mut self) -> Vec<(u64, Result<()>)> {
-        std::mem::take(&mut self.expanded)
     }
 }

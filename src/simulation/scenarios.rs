@@ -27,7 +27,7 @@ fn world(hardware: Hardware) -> World {
     let mut world = World::new(Rng::with_seed(0), hardware, 1);
     for host in 0..hardware.hosts {
         for id in 0..3 {
-            world.start_worker(host, id, false);
+            world.start_worker(host, id);
         }
     }
     world
@@ -167,7 +167,7 @@ fn a_large_plan_gets_its_turn_among_small_ones() {
             ..ROOMY
         });
         for id in [3, 4] {
-            world.start_worker(0, id, false);
+            world.start_worker(0, id);
         }
 
         // They overlap, so the store is never empty unless newcomers are held back.
@@ -232,7 +232,7 @@ fn past_the_backlog_limit_only_newcomers_are_refused() {
     let held = world.hosts[0].writer.as_ref().unwrap().stats();
     assert!(held.backlog_bytes <= limit && held.queries > 10, "{held:?}");
 
-    world.start_worker(0, 7, false);
+    world.start_worker(0, 7);
     world.run_queries();
     for query in 0..60 {
         let kind = world.error_of(query).map(Error::kind);
@@ -275,7 +275,7 @@ fn many_groups_that_are_ready_at_once_take_memory_in_line_with_the_plan() {
     });
     let workers = 64;
     for id in 3..workers {
-        world.start_worker(0, id, false);
+        world.start_worker(0, id);
     }
 
     let mut spec = Spec {

@@ -25,14 +25,13 @@ pub(super) fn random_world(seed: u64) -> World {
     };
     let coordinators = rng.usize(1..=3);
     let has_faults = rng.bool();
-    let has_old_workers = rng.u8(..6) == 0;
 
     let mut world = World::new(rng.fork(), hardware, coordinators);
     for host in 0..hardware.hosts {
         world.network.latencies[host] = Duration::from_micros(rng.choice([50, 500, 8000]).unwrap());
         world.hosts[host].is_firewalled = rng.u8(..12) == 0;
         for id in 0..WORKERS {
-            world.start_worker(host, id, has_old_workers && rng.bool());
+            world.start_worker(host, id);
         }
     }
 
@@ -41,9 +40,6 @@ pub(super) fn random_world(seed: u64) -> World {
     let queries = rng.usize(2..10);
     for _ in 0..queries {
         let mut spec = random_query(&mut rng, &world, &mut plans);
-        if has_old_workers {
-            spec.attempts = 1;
-        }
         if !has_faults {
             spec.failure_odds = 0;
         }
@@ -55,7 +51,7 @@ pub(super) fn random_world(seed: u64) -> World {
         };
         world.after(at, Action::Dispatch(Box::new(spec)));
     }
-    if !has_old_workers && rng.u8(..3) == 0 {
+    if rng.u8(..3) == 0 {
         world.begin_job(rng.u32(1..6), rng.u32(1..6));
     }
 

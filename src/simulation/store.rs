@@ -46,7 +46,6 @@ pub(super) enum InboxPhase {
 pub(super) struct FakeInbox {
     /// A worker that has been killed stays here until it is reaped.
     pub(super) worker: Option<u32>,
-    pub(super) is_old: bool,
     pub(super) phase: InboxPhase,
     pub(super) is_woken: bool,
     pub(super) halt: Option<Halt>,
@@ -77,8 +76,6 @@ pub(super) struct FakeStore {
 
     /// By ticket. Each file has the number of the run that wrote it.
     pub(super) directories: BTreeMap<u64, BTreeMap<FileName, u64>>,
-    /// The files of format 1 that have been made for older workers, by ticket and partition too.
-    pub(super) expanded: BTreeSet<(u64, FileName, u32)>,
 
     pub(super) lock_waits: usize,
     /// How often the writer has asked anything of the store.

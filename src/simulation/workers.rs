@@ -9,7 +9,7 @@ use super::store::{EntryState, FakeInbox, FileName, Halt, InboxPhase};
 use super::world::World;
 use crate::error::error;
 use crate::mailbox::records::{Commit, Commits, Inputs, Piece, Sources};
-use crate::mailbox::{Exchange, Handle, Locations, PartitionId};
+use crate::mailbox::{Exchange, Locations};
 use crate::plan::{MailboxFormat, TaskView};
 use crate::worker::{Ending, Success};
 use crate::{Edge, ErrorKind, Failure, RoundView, StageId};
@@ -41,7 +41,7 @@ fn is_written(producer: u32, partition: u32) -> bool {
 
 impl World {
     /// Opens an inbox, after reaping a dead predecessor as a real worker does.
-    pub(super) fn start_worker(&mut self, host: usize, id: u32, is_old: bool) {
+    pub(super) fn start_worker(&mut self, host: usize, id: u32) {
         self.reap_worker(host, id);
 
         let mut store = self.hosts[host].store.borrow_mut();
@@ -54,7 +54,6 @@ impl World {
             .expect("there are slots to spare");
         store.inboxes[slot] = FakeInbox {
             worker: Some(id),
-            is_old,
             ..FakeInbox::default()
         };
 
@@ -139,7 +138,6 @@ impl World {
     fn take_task(&mut self, number: usize) -> Option<RunningTask> {
         let Worker { host, id, slot, .. } = self.workers[number];
         let mut store = self.hosts[host].store.borrow_mut();
-        let is_old = store.inboxes[slot].is_old;
         let phase = std::mem::replace(&mut store.inboxes[slot].phase, InboxPhase::Running);
         let InboxPhase::Assigned(round, position) = phase else {
             unreachable!("it was due");
@@ -178,8 +176,8 @@ impl World {
         let mut ending = Ending::Succeeded(Success::new(&run.to_le_bytes()));
         if !view.mailboxes().unwrap().is_empty() {
             let locations = Exchange::decode_locations(view.mailboxes().unwrap()).unwrap();
-            ending = match self.read_inputs(query, host, &task, &locations, is_old) {
-                Ok(()) => self.write_outputs(query, host, run, view, &task, &locations, is_old),
+            ending = match self.read_inputs(query, host, &task, &locations) {
+                Ok(()) => self.write_outputs(query, host, run, view, &task, &locations),
                 Err(error) => Ending::Failed(error.into()),
             };
         }
@@ -230,36 +228,7 @@ impl World {
         host: usize,
         task: &TaskView<'_>,
         locations: &Locations,
-        is_old: bool,
     ) -> crate::Result<()> {
-        if task.format == MailboxFormat::V1 {
-            self.judge.coverage.note("old consumer");
-            for Handle {
-                id,
-                host: position,
-                len,
-            } in Handle::decode_all(task.inputs).unwrap()
-            {
-                let source = World::host_at(&locations.addresses[position as usize]);
-                let file = (id.from, id.to, id.producer);
-                assert_eq!(id.partition, task.index);
-                assert_eq!(len > 64, is_written(id.producer, id.partition));
-                self.read_file(query, source, locations.ticket, file)?;
-
-                let expanded = &self.hosts[host].store.borrow().expanded;
-                let is_there = expanded.contains(&(locations.ticket, file, id.partition));
-                assert!(
-                    source != host || is_there,
-                    "a local file of format 1 was not made"
-                );
-            }
-            return Ok(());
-        }
-
-        assert!(
-            !is_old || task.inputs.is_empty(),
-            "an old worker was given new inputs"
-        );
         let sources = Sources::decode(task.sources).unwrap();
         for input in Inputs::decode(task.inputs).unwrap().stages {
             let mut pieces = Piece::unpack(&input.pieces).unwrap().into_iter();
@@ -328,7 +297,6 @@ impl World {
         Ok(run)
     }
 
-    #[expect(clippy::too_many_arguments)]
     fn write_outputs(
         &mut self,
         query: usize,
@@ -337,19 +305,12 @@ impl World {
         round: RoundView<'_>,
         task: &TaskView<'_>,
         locations: &Locations,
-        is_old: bool,
     ) -> Ending {
         let mut store = self.hosts[host].store.borrow_mut();
-        let format = if is_old {
-            MailboxFormat::V1
-        } else {
-            task.format
-        };
         let StageId(from) = task.stage;
         let producer = task.index;
 
         let mut commits = Commits::default();
-        let mut handles = Vec::new();
         for (stage, StageId(to), kind) in
             self.judge.records[query].spec.plan.view().edges().unwrap()
         {
@@ -370,34 +331,14 @@ impl World {
                     bytes: 100,
                 });
                 pieces.extend(piece);
-
-                if format == MailboxFormat::V1 {
-                    store
-                        .expanded
-                        .insert((locations.ticket, (from, to, producer), partition));
-                    let handle = Handle {
-                        id: PartitionId {
-                            from,
-                            producer,
-                            to,
-                            partition,
-                        },
-                        host: locations.host,
-                        len: Piece::v1_len(&piece),
-                    };
-                    handle.encode(&mut handles);
-                }
             }
             let pieces = Piece::pack(&pieces);
             commits.outputs.push(Commit { to, pieces });
         }
 
         Ending::Succeeded(Success {
-            format,
-            committed: match format {
-                MailboxFormat::V1 => handles,
-                MailboxFormat::V2 => commits.encode_to_vec(),
-            },
+            format: MailboxFormat::V2,
+            committed: commits.encode_to_vec(),
             ..Success::new(&run.to_le_bytes())
         })
     }

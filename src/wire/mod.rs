@@ -1,16 +1,14 @@
 //! What coordinators and writers say to each other. There is no socket, thread or clock here: bytes
 //! come in through `Read` and leave through `Write`, and the time is an argument.
 //!
-//! `message` and `features` are the vocabulary, `frame` reads it from a stream, and `outbox` writes
+//! `message` is the vocabulary, `frame` reads it from a stream, and `outbox` writes
 //! it. `chunk` cuts a plan into frames, and `pacer` decides when those may leave.
 
 pub(crate) mod chunk;
-mod features;
 pub(crate) mod frame;
 pub(crate) mod message;
 mod outbox;
 mod pacer;
 
-pub(crate) use features::Features;
 pub(crate) use outbox::Outbox;
 pub(crate) use pacer::{MAX_WINDOW_BYTES, Pacer, Receipts};

@@ -203,7 +203,7 @@ mod tests {
     fn frames_that_have_left_stop_counting_though_the_outbox_is_never_empty() {
         let mut outbox = Outbox::default();
         for _ in 0..1000 {
-            outbox.send(Body::Want(1));
+            outbox.send(Body::Forget(1));
             let all_but_a_byte = &mut vec![0; outbox.len() - 1];
             outbox.write_to(&mut &mut all_but_a_byte[..]).unwrap();
         }

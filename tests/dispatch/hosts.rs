@@ -15,7 +15,8 @@ fn reconnect(fixture: &mut Fixture, wire: &mut Wire, writer: ServiceBuilder) {
 fn greet(fixture: &mut Fixture, wire: &Wire) -> plancast::Result<()> {
     let mut bytes = Vec::new();
     while wire.link.transmit(&mut bytes).unwrap() != 0 {}
-    fixture.service.receive(wire.peer, &bytes).unwrap();
+    // A writer that refuses the connection says why in its answer.
+    let _ = fixture.service.receive(wire.peer, &bytes);
 
     bytes.clear();
     while fixture.service.transmit(wire.peer, &mut bytes).unwrap() != 0 {}

@@ -9,13 +9,12 @@ mod hosts;
 mod limits;
 mod progress;
 mod pullers;
-mod releases;
 mod replanning;
 mod wakers;
 
 // The tests take these through `super::*`.
 use std::time::Duration;
 
-use plancast::{Edge, ErrorKind, Failure, Keep, Link, Plan, Query, Round, Service, StageId, Store};
+use plancast::{Edge, ErrorKind, Failure, Keep, Plan, Query, Round, Service, StageId, Store};
 
 use fixture::*;

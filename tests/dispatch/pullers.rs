@@ -6,9 +6,9 @@ use super::*;
 
 const CHUNK_BYTES: usize = 64 << 10;
 
-const HELLO: [u8; 6] = [0x0a, 4, 0x08, 1, 0x10, 1];
+const HELLO: [u8; 8] = [0x0a, 6, 0x08, 2, 0x10, 2, 0x28, 1];
 /// A receipt for far more than was ever sent.
-const FALSE_RECEIPT: [u8; 8] = [0xb8, 0x01, 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
+const FALSE_RECEIPT: [u8; 7] = [0x58, 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
 
 /// A writer that has a plan, and a peer of it that speaks by hand.
 struct Source {
@@ -30,7 +30,7 @@ impl Source {
         let entries = fixture.store.stat().unwrap().entries;
         let stored = entries.iter().find(|entry| entry.key.is_digest()).unwrap();
         let hex = stored.key.to_string();
-        let mut pull = vec![0xaa, 0x01, 36, 0x08, 1, 0x12, 32];
+        let mut pull = vec![0xd2, 0x02, 36, 0x08, 1, 0x12, 32];
         pull.extend((0..32).map(|at| u8::from_str_radix(&hex[2 * at..][..2], 16).unwrap()));
 
         let mut source = Self {

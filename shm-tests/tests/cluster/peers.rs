@@ -17,8 +17,11 @@ fn a_connection_that_breaks_the_protocol_is_refused_alone() -> Outcome {
         (header(0, u32::MAX), "4294967295 bytes, over the limit"),
         (header(1, 100), "did not begin with a greeting"),
         (control(&[0xff; 9]), "malformed message"),
-        (hello(7, 9), "no protocol version in common"),
-        (hello(1, 1).repeat(2), "out of turn"),
+        (
+            hello(1, 1),
+            "speaks protocol version 1, and the writer version 2",
+        ),
+        (hello(2, 2).repeat(2), "out of turn"),
     ];
 
     for (bytes, words) in violations {
@@ -38,7 +41,7 @@ fn a_claimed_length_takes_no_memory_until_its_bytes_come() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[0]);
     let mut socket = enter(&cluster[0], DISPATCH);
 
-    socket.write_all(&[hello(1, 1), header(0, 32 << 20), vec![0; 100]].concat())?;
+    socket.write_all(&[hello(2, 2), header(0, 32 << 20), vec![0; 100]].concat())?;
     eventually("the writer has read it", || {
         cluster[0].vitals().bytes_received != 0
     });
@@ -50,8 +53,8 @@ fn a_claimed_length_takes_no_memory_until_its_bytes_come() -> Outcome {
 fn a_peer_that_keeps_asking_and_never_reads_is_dropped() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[0]);
     let mut socket = enter(&cluster[0], DISPATCH);
-    let goodbyes = control(&[0x42, 0]).repeat(1000);
-    socket.write_all(&hello(1, 1))?;
+    let goodbyes = control(&[0xda, 1, 0]).repeat(1000);
+    socket.write_all(&hello(2, 2))?;
 
     let mut writes = 0;
     while writes < 300 && socket.write_all(&goodbyes).is_ok() {

@@ -8,7 +8,7 @@ use std::net::TcpStream;
 
 use crate::credentials::issue;
 use crate::prelude::*;
-use crate::wire::{DISPATCH, control, enter, hello, last_words};
+use crate::wire::{DISPATCH, control, enter, last_words};
 
 const PLAN_BYTES: usize = 300 << 10;
 
@@ -161,9 +161,10 @@ fn pull_request(site: &Site) -> Vec<u8> {
     let hex = plan.key.to_string();
     let digest = (0..32).map(|at| u8::from_str_radix(&hex[2 * at..][..2], 16).unwrap());
 
-    let mut pull = vec![0xaa, 0x01, 36, 0x08, 1, 0x12, 32];
+    let mut pull = vec![0xd2, 0x02, 36, 0x08, 1, 0x12, 32];
     pull.extend(digest);
-    [hello(1, 1), control(&pull)].concat()
+    let hello_of_puller = control(&[0x0a, 6, 0x08, 2, 0x10, 2, 0x28, 1]);
+    [hello_of_puller, control(&pull)].concat()
 }
 
 #[test]

@@ -6,13 +6,12 @@ use bytes::Bytes;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::QueryId;
-use super::conversation::Outgoing;
 use super::shared::Shared;
+use super::starts::Start;
 use crate::coordinator::host::Host;
 use crate::error::prefix;
-use crate::wire::Features;
 use crate::wire::chunk::HashedPlan;
-use crate::wire::message::{Body, PlanSource, Start, Stop, StopMode, WireKey, micros_until};
+use crate::wire::message::{Body, List, Open, PlanSource, Stop, StopMode, WireKey, micros_until};
 
 /// A plan up to this size follows its first `Start` unasked, which saves a round trip. A larger one
 /// waits until the writer has room and has not got it from someone else.
@@ -33,6 +32,8 @@ pub(super) struct Introduction {
     pub(super) lacks_plan: bool,
     pub(super) source: Option<(Host, PlanSource)>,
     pub(super) widest: u32,
+    pub(super) position: u32,
+    pub(super) tasks: u64,
 }
 
 #[derive(Debug)]
@@ -43,7 +44,6 @@ pub(super) struct Contacts {
     pub(super) plan_id: u64,
     /// The encoded part that every host gets once.
     pub(super) common: Bytes,
-    pub(super) needs: Features,
     /// The ticket of its mailboxes, if it has any.
     pub(super) ticket: Option<u64>,
     hosts: FxHashMap<Host, Standing>,
@@ -63,7 +63,6 @@ impl Contacts {
             plan,
             plan_id,
             common: Bytes::new(),
-            needs: Features::NONE,
             ticket: None,
             hosts: FxHashMap::with_capacity_and_hasher(hosts, FxBuildHasher),
         }
@@ -78,60 +77,54 @@ impl Contacts {
         self.hosts.contains_key(&host)
     }
 
-    /// Sends a host its first `Start`.
+    /// Opens the query on a host.
     pub(super) fn introduce(
         &mut self,
         shared: &mut Shared,
         host: Host,
-        mut start: Start,
         introduction: Introduction,
         deadline: Option<Instant>,
     ) {
         let (source_host, source) = introduction.source.unzip();
-        start.remaining_us = micros_until(deadline, shared.now);
-        start.widest = introduction.widest;
-        start.plan_source = source.map(Box::new);
-
-        let mut outgoing = self.outgoing(start);
-        outgoing.common = self.common.clone();
-
-        // Chunks must not overtake a `Start` that waits for the Welcome.
         let follows = introduction.lacks_plan
             && source_host.is_none()
-            && self.plan.len() <= UNASKED_PLAN_BYTES
-            && !shared.peers.get(host).conversation.would_hold(&outgoing);
-        if let Some(Body::Start(start)) = &mut outgoing.message.body {
-            start.plan_follows = follows;
-        }
+            && self.plan.len() <= UNASKED_PLAN_BYTES;
+        let open = Open {
+            query: self.id,
+            remaining_us: micros_until(deadline, shared.now),
+            widest: introduction.widest,
+            tasks: introduction.tasks,
+            plan_source: source.map(Box::new),
+            plan_follows: follows,
+            ticket: self.ticket.unwrap_or(0),
+            host: introduction.position,
+            ..Open::default()
+        };
 
         self.hosts.insert(host, Standing::Open);
         shared
             .peers
             .need_plan(host, self.plan_id, &self.plan, source_host);
-        shared.peers.send(host, outgoing);
+        shared.peers.send_with(host, Body::Open(open), &self.common);
         if follows {
             shared.peers.send_plan(host, self.plan_id, 0);
         }
     }
 
-    /// Sends a later `Start`.
-    pub(super) fn send(&self, shared: &mut Shared, host: Host, start: Start) {
-        shared.peers.send(host, self.outgoing(start));
-    }
-
-    fn outgoing(&self, start: Start) -> Outgoing {
-        let has_inputs = start.tasks.iter().any(|task| !task.inputs.is_empty());
-        let start = Start {
-            query: self.id,
-            ..start
-        };
-
-        Outgoing {
-            owner: self.id,
-            needs: self.needs,
-            inputs_of: if has_inputs { self.ticket } else { None },
-            ..Body::Start(start).into()
+    pub(super) fn send(&self, shared: &mut Shared, host: Host, mut start: Start) {
+        start.tasks.query = self.id;
+        if !start.sources.is_empty() {
+            let list = List {
+                query: self.id,
+                id: 0,
+                bytes: start.sources,
+            };
+            shared.peers.send(host, Body::List(list));
+            for task in &mut start.tasks.tasks {
+                task.lists.push(0);
+            }
         }
+        shared.peers.send(host, Body::Tasks(start.tasks));
     }
 
     pub(super) fn renew(&self, shared: &mut Shared, deadline: Option<Instant>) {

@@ -1,7 +1,6 @@
 //! One connection to one writer, from Hello to its end.
 //!
-//! Messages leave in the order in which they were sent. One that depends on what the writer can do
-//! waits for its Welcome, and so does everything after it.
+//! Messages leave in the order in which they were sent, without waiting for the Welcome.
 //!
 //! The queue holds references into shared plans, and is topped up a few chunks at a time. So a
 //! stopped host costs little memory, and a message never waits behind more than those few chunks.
@@ -12,17 +11,15 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use prost::Message as _;
 use rustc_hash::FxHashMap;
 
 use super::QueryId;
+use crate::Result;
 use crate::error::error;
-use crate::mailbox::records::{Inputs, Sources};
+use crate::wire::Outbox;
 use crate::wire::chunk::{HashedPlan, chunk_count};
-use crate::wire::frame::{CHUNK_BYTES, FrameReader, MAX_CONTROL_BYTES};
-use crate::wire::message::{Body, Message, Renew, Start, VERSIONS, WriterInfo, micros_until};
-use crate::wire::{Features, Outbox};
-use crate::{Error, Result};
+use crate::wire::frame::{CHUNK_BYTES, FrameReader};
+use crate::wire::message::{Body, Hello, Message, Renew, Welcome, micros_until};
 
 const TOP_UP_BYTES: usize = 4 * CHUNK_BYTES;
 /// A host gets no new queries with this much unsent,
@@ -56,44 +53,12 @@ impl Route {
     }
 }
 
-#[derive(Debug)]
-pub(super) struct Outgoing {
-    pub(super) message: Message,
-    /// The encoded `Common` of a first `Start`.
-    pub(super) common: Bytes,
-    /// The query or question that fails if the writer cannot take this.
-    pub(super) owner: QueryId,
-    pub(super) needs: Features,
-    /// The ticket of a `Start` with inputs, which an older writer gets as handles.
-    pub(super) inputs_of: Option<u64>,
-}
-
-impl From<Body> for Outgoing {
-    fn from(body: Body) -> Self {
-        Self {
-            message: body.into(),
-            common: Bytes::new(),
-            owner: 0,
-            needs: Features::NONE,
-            inputs_of: None,
-        }
-    }
-}
-
-impl Outgoing {
-    fn len(&self) -> usize {
-        self.message.encoded_len() + self.common.len()
-    }
-}
-
 #[derive(Debug, Default)]
 pub(super) enum Greeting {
     #[default]
     NotSent,
-    /// With the features that were offered.
-    Sent(Features),
-    /// A writer of the first release tells nothing of itself.
-    Welcomed(Features, Option<Box<WriterInfo>>),
+    Sent,
+    Welcomed(Box<Welcome>),
 }
 
 /// A plan that open queries need on this host.
@@ -119,8 +84,8 @@ type Transfers = VecDeque<(u64, u32)>;
 pub(super) struct Conversation {
     pub(super) reader: FrameReader,
     pub(super) greeting: Greeting,
-    /// Whether everything waits for the Welcome, which must show that this is the right writer.
-    pub(super) checks_name: bool,
+    /// Whether the writer reports the chunks that it gets, so that they can be paced.
+    pub(super) has_receipts: bool,
     pub(super) awaits_goodbye: bool,
     /// Why the host is given no new query on this connection, while it is not.
     pub(super) refusal: Option<crate::Error>,
@@ -128,8 +93,6 @@ pub(super) struct Conversation {
     /// New deadlines wait here while the outbox is blocked, so that only each query's last is kept.
     pub(super) renewals: BTreeMap<QueryId, Option<Instant>>,
     outbox: Outbox,
-    held: VecDeque<Outgoing>,
-    held_bytes: usize,
     /// Since when writes have taken nothing of the outbox.
     blocked_since: Option<Instant>,
     /// Those that go as fast as the socket takes them, and those that wait for the pacer.
@@ -138,74 +101,23 @@ pub(super) struct Conversation {
 }
 
 impl Conversation {
-    /// `None` before the Welcome.
-    pub(super) fn features(&self) -> Option<Features> {
-        match self.greeting {
-            Greeting::Welcomed(features, _) => Some(features),
-            Greeting::NotSent | Greeting::Sent(_) => None,
-        }
-    }
-
-    pub(super) fn info(&self) -> Option<&WriterInfo> {
+    /// `None` until it has come.
+    pub(super) fn welcome(&self) -> Option<&Welcome> {
         match &self.greeting {
-            Greeting::Welcomed(_, info) => info.as_deref(),
-            Greeting::NotSent | Greeting::Sent(_) => None,
+            Greeting::Welcomed(welcome) => Some(welcome),
+            Greeting::NotSent | Greeting::Sent => None,
         }
     }
 
-    pub(super) fn greet(&mut self, offered: Features) {
-        if matches!(self.greeting, Greeting::NotSent) {
-            self.greeting = Greeting::Sent(offered);
-            self.outbox.send(Message {
-                features: offered.0,
-                ..Body::Hello(VERSIONS).into()
-            });
-        }
+    pub(super) fn greet(&mut self, hello: Hello) {
+        self.greeting = Greeting::Sent;
+        self.has_receipts = hello.has_receipts;
+        self.outbox.send(Body::Hello(hello));
     }
 
-    pub(super) fn would_hold(&self, outgoing: &Outgoing) -> bool {
-        let depends_on_writer =
-            outgoing.needs != Features::NONE || outgoing.inputs_of.is_some() || self.checks_name;
-        self.features().is_none() && (depends_on_writer || !self.held.is_empty())
-    }
-
-    /// An error is for the message's owner alone.
-    pub(super) fn send(&mut self, mut outgoing: Outgoing) -> Result<()> {
-        if self.would_hold(&outgoing) {
-            self.held_bytes += outgoing.len();
-            self.held.push_back(outgoing);
-            return Ok(());
-        }
-
-        let features = self.features().unwrap_or_default();
-        check_features(features, outgoing.needs)?;
-        if let (Some(ticket), Some(Body::Start(start))) =
-            (outgoing.inputs_of, &mut outgoing.message.body)
-            && !features.contains(Features::MAILBOX_V2)
-        {
-            give_handles(start, ticket, outgoing.common.len())?;
-        }
-
-        self.outbox.send_with(&outgoing.message, &outgoing.common);
-        Ok(())
-    }
-
-    /// Sends what was waiting for the Welcome. Returns the owners of what this writer cannot take.
-    pub(super) fn release_held(&mut self) -> Vec<(QueryId, Error)> {
-        self.held_bytes = 0;
-
-        let mut refused: Vec<(QueryId, Error)> = Vec::new();
-        for outgoing in std::mem::take(&mut self.held) {
-            let owner = outgoing.owner;
-            if let Err(error) = self.send(outgoing) {
-                refused.push((owner, error));
-            }
-        }
-        refused
-    }
-
-    fn backlog(&self) -> usize {
-        self.outbox.len() + self.held_bytes
+    /// Sends `body` merged with `shared`, which is another message's encoding.
+    pub(super) fn send(&mut self, body: Body, shared: &Bytes) {
+        self.outbox.send_with(&Message::from(body), shared);
     }
 
     /// Fails if the host is to be given no new query: it is refused, or too far behind.
@@ -223,7 +135,7 @@ impl Conversation {
             MAX_BACKLOG_BYTES
         };
 
-        let backlog = self.backlog();
+        let backlog = self.outbox.len();
         if backlog >= limit {
             return Err(error!(
                 Busy,
@@ -235,12 +147,11 @@ impl Conversation {
 
     /// Whether it has left so much unread that not even cancels are worth queueing.
     pub(super) fn is_hopeless(&self) -> bool {
-        self.backlog() >= 2 * MAX_BACKLOG_BYTES
+        self.outbox.len() >= 2 * MAX_BACKLOG_BYTES
     }
 
     pub(super) fn has_output(&self) -> bool {
-        let has_renewals = !self.renewals.is_empty() && self.held.is_empty();
-        !self.outbox.is_empty() || !self.free.is_empty() || has_renewals
+        !self.outbox.is_empty() || !self.free.is_empty() || !self.renewals.is_empty()
     }
 
     /// Starts to send a needed plan, or starts again.
@@ -303,8 +214,7 @@ impl Conversation {
 
     /// Makes one write. Zero means that there is nothing to send, or that `sink` is full.
     pub(super) fn write_to(&mut self, sink: &mut impl Write, now: Instant) -> Result<usize> {
-        // A renewal must not overtake its query's `Start`.
-        if self.blocked_since.is_none() && self.held.is_empty() {
+        if self.blocked_since.is_none() {
             while let Some((query, deadline)) = self.renewals.pop_first() {
                 let remaining_us = micros_until(deadline, now);
                 self.outbox.send(Body::Renew(Renew {
@@ -322,45 +232,4 @@ impl Conversation {
         }
         Ok(written)
     }
-}
-
-pub(super) fn check_features(agreed: Features, needs: Features) -> Result<()> {
-    if agreed.contains(needs) {
-        return Ok(());
-    }
-    let purpose = needs.without(agreed).describe();
-    Err(error!(
-        Unsupported,
-        "its writer is too old to {purpose}; upgrade it"
-    ))
-}
-
-/// Rewrites the inputs of a `Start` as the handles that a writer of the first release passes on.
-fn give_handles(start: &mut Start, ticket: u64, common_len: usize) -> Result<()> {
-    let too_many = || {
-        error!(
-            TooLarge,
-            "its writer is too old to take this many mailboxes at once; upgrade it, or use fewer tasks"
-        )
-    };
-    let sources = Sources::decode(std::mem::take(&mut start.sources)).unwrap_or_default();
-    let mut len = start.encoded_len() + common_len;
-
-    for task in &mut start.tasks {
-        let inputs = Inputs::decode(std::mem::take(&mut task.inputs)).unwrap_or_default();
-        let handles = inputs.to_handles(&sources, ticket, task.stage, task.index);
-
-        let mut encoded = Vec::new();
-        for (handle, _) in handles.ok_or_else(too_many)? {
-            handle.encode(&mut encoded);
-        }
-
-        // The margin is for the length of the field, and of the message around it.
-        len += encoded.len() + 16;
-        if len > MAX_CONTROL_BYTES {
-            return Err(too_many());
-        }
-        task.inputs = encoded.into();
-    }
-    Ok(())
 }

@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::contacts::Contacts;
-use super::conversation::check_features;
 use super::schedule::Schedule;
 use super::shared::Shared;
 use crate::coordinator::host::Host;
-use crate::coordinator::round::{Place, Round};
+use crate::coordinator::round::Place;
 use crate::error::error;
-use crate::wire::Features;
 use crate::{Error, Result};
 
 /// Also finds a worker that would get two tasks at once in a round that does not queue.
@@ -57,18 +55,6 @@ pub(super) fn widest_by_host(
     (widest, clash)
 }
 
-pub(super) fn needed_features(round: &Round) -> Features {
-    let uses = [
-        (!round.pools.is_empty(), Features::POOLS),
-        (round.attempts > 1, Features::ATTEMPTS),
-        (round.job.is_some(), Features::JOBS),
-        (round.absent_timeout.is_some(), Features::ABSENT_TIMEOUT),
-        (!round.selections.is_empty(), Features::MAILBOX_V2),
-    ];
-    let used = uses.into_iter().filter(|(is_used, _)| *is_used);
-    used.fold(Features::NONE, |all, (_, feature)| all | feature)
-}
-
 /// Fails if a writer's Welcome has shown that it would refuse the query, now or in a later group.
 pub(super) fn foresee_refusal(
     shared: &Shared,
@@ -78,10 +64,7 @@ pub(super) fn foresee_refusal(
     for (&host, &widest) in hosts {
         let remote = shared.peers.find(host)?;
         let check = || {
-            if let Some(features) = remote.conversation.features() {
-                check_features(features, contacts.needs)?;
-            }
-            let Some(info) = remote.conversation.info() else {
+            let Some(info) = remote.conversation.welcome() else {
                 return Ok(());
             };
 
@@ -105,7 +88,7 @@ pub(super) fn check_twin(shared: &Shared, twin: Host, instance: u64) -> Result<(
     let other = shared.peers.find(twin)?;
     if other
         .conversation
-        .info()
+        .welcome()
         .is_some_and(|info| info.instance == instance)
     {
         return Err(error!(

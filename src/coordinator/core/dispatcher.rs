@@ -6,17 +6,15 @@ use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use super::QueryId;
-use super::conversation::{Outgoing, Route};
+use super::conversation::{Greeting, Route};
 use super::demands::check_twin;
-use super::peers::wrong_writer;
 use super::query::QueryState;
 use super::shared::{Settings, Shared};
 use super::table::QueryTable;
 use crate::coordinator::host::{Host, HostInfo, WorkerInfo};
 use crate::error::error;
-use crate::wire::Features;
 use crate::wire::frame::Kind;
-use crate::wire::message::{Body, Message, VERSIONS, Workers};
+use crate::wire::message::{Body, Delay, Ended, Message, Started, Trouble, Workers};
 use crate::{Error, Result};
 
 /// What a [`Coordinator`](crate::Coordinator) has done, and what it holds now.
@@ -79,12 +77,6 @@ impl Dispatcher {
         while let Some(id) = self.queries.first_due(now) {
             self.queries
                 .update(id, |query| query.on_timer(&mut self.shared));
-        }
-        for (id, error) in self.shared.peers.take_refused() {
-            match self.questions.get_mut(&id) {
-                Some(question) => question.answer = Some(Err(error)),
-                None => self.abort(id, error),
-            }
         }
         self.shared.tend_plans();
     }
@@ -158,15 +150,16 @@ impl Dispatcher {
     /// Has nothing sent to `host` unless its writer gives this name.
     pub(crate) fn expect_name(&mut self, host: Host, name: &str) -> Result<()> {
         let remote = self.shared.peers.find(host)?;
-        let is_connected = remote.conversation.features().is_some();
-        if is_connected && remote.name.as_deref() != Some(name) {
-            let error = wrong_writer(name, remote.name.as_deref());
-            return Err(self.shared.peers.blame(host, error));
+        let is_waiting = matches!(remote.conversation.greeting, Greeting::Sent);
+        if let Some(welcome) = remote.conversation.welcome() {
+            let checked = welcome.check_name(name);
+            checked.map_err(|error| self.shared.peers.blame(host, error))?;
         }
 
-        let remote = self.shared.peers.get(host);
-        remote.name = Some(name.into());
-        remote.conversation.checks_name = true;
+        self.shared.peers.get(host).name = Some(name.into());
+        if is_waiting {
+            self.shared.peers.send(host, Body::ExpectName(name.into()));
+        }
         Ok(())
     }
 
@@ -260,33 +253,32 @@ impl Dispatcher {
     fn on_message(&mut self, host: Host, message: Message) -> Result<()> {
         let shared = &mut self.shared;
         match message.body {
-            Some(Body::Report(report)) => {
-                self.queries
-                    .update(report.query, |query| query.on_report(shared, host, report));
+            Some(
+                body @ (Body::Refused(Trouble { query, .. })
+                | Body::Failed(Trouble { query, .. })
+                | Body::Published(query)
+                | Body::Started(Started { query, .. })
+                | Body::Ended(Ended { query, .. })
+                | Body::LacksRoom(Delay { query, .. })
+                | Body::LacksWorker(Delay { query, .. })),
+            ) => {
+                _ = self
+                    .queries
+                    .update(query, |query| query.on_report(shared, host, body))
             }
-            Some(Body::Want(plan)) => shared.peers.send_plan(host, plan, message.first_chunk),
+            Some(Body::Alone(_) | Body::Draining(())) => {}
+            Some(Body::Want(want)) => shared.peers.send_plan(host, want.plan, want.first_chunk),
             Some(Body::Received(total)) => shared.peers.on_receipt(host, total, shared.now),
             Some(Body::SourceFailed(plan)) => shared.on_source_failed(host, plan),
             Some(Body::Workers(workers)) => self.on_workers(host, workers),
             Some(Body::Goodbye(())) => shared.peers.get(host).conversation.awaits_goodbye = false,
             Some(Body::Refuse(problem)) => return Err(problem.into()),
 
-            Some(Body::Welcome(version)) => {
-                if !(VERSIONS.oldest..=VERSIONS.newest).contains(&version) {
-                    return Err(error!(
-                        WrongVersion,
-                        "the writer chose protocol version {version}, which was not offered"
-                    ));
-                }
-                shared
-                    .peers
-                    .on_welcome(host, message.features, message.writer)?;
+            Some(Body::Welcome(welcome)) => {
+                shared.peers.on_welcome(host, welcome)?;
                 self.abort_twins(host);
             }
-
-            // A newer writer's message that this build can do without.
-            None => {}
-            Some(_) => return Err(error!(Protocol, "the peer sent a coordinator's message")),
+            _ => return Err(error!(Protocol, "the peer sent a coordinator's message")),
         }
         Ok(())
     }
@@ -294,7 +286,7 @@ impl Dispatcher {
     /// Fails the queries that have turned out to name one writer twice.
     fn abort_twins(&mut self, host: Host) {
         let remote = self.shared.peers.get(host);
-        let (Some(twin), Some(info)) = (remote.twin, remote.conversation.info()) else {
+        let (Some(twin), Some(info)) = (remote.twin, remote.conversation.welcome()) else {
             return;
         };
         let instance = info.instance;
@@ -326,12 +318,7 @@ impl Dispatcher {
 
         let id = self.shared.next_id();
         self.questions.insert(id, Question { host, answer: None });
-        let outgoing = Outgoing {
-            owner: id,
-            needs: Features::WORKER_LIST,
-            ..Body::AskWorkers(id).into()
-        };
-        self.shared.peers.send(host, outgoing);
+        self.shared.peers.send(host, Body::AskWorkers(id));
         Ok(id)
     }
 

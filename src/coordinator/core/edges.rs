@@ -122,8 +122,8 @@ pub(super) fn wire(
     let mut hosts: BTreeSet<Host> = hosts_of.values().flatten().copied().collect();
 
     let mut wiring = Wiring {
+        ticket,
         mailboxes: Mailboxes {
-            ticket,
             quota: round.mailbox_quota,
             ..Mailboxes::default()
         },

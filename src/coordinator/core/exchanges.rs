@@ -9,7 +9,13 @@ use std::ops::Range;
 use crate::coordinator::host::Host;
 use crate::coordinator::outcomes::PartitionSize;
 use crate::mailbox::records::{BROADCAST, Input, Piece, Source};
-use crate::wire::message::Discard;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct EdgeFiles {
+    pub(super) ticket: u64,
+    pub(super) from: u32,
+    pub(super) to: u32,
+}
 
 pub(super) type ExchangeId = u64;
 
@@ -17,7 +23,7 @@ pub(super) type ExchangeId = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Location {
     pub(super) host: Host,
-    pub(super) edge: Discard,
+    pub(super) edge: EdgeFiles,
     pub(super) is_v1: bool,
 }
 
@@ -38,7 +44,7 @@ pub(crate) struct Exchange {
     /// Built when consumers start, and dropped when an output changes.
     index: Option<ConsumerIndex>,
     /// Every place where a producer may have written, whether or not it succeeded.
-    files: BTreeSet<(Host, Discard)>,
+    files: BTreeSet<(Host, EdgeFiles)>,
     users: usize,
 }
 
@@ -108,7 +114,7 @@ impl Exchange {
         self.present().map(|output| output.location.host)
     }
 
-    pub(super) fn expect_files(&mut self, host: Host, edge: Discard) {
+    pub(super) fn expect_files(&mut self, host: Host, edge: EdgeFiles) {
         self.files.insert((host, edge));
     }
 
@@ -257,7 +263,7 @@ impl Exchanges {
     }
 
     /// Returns the files to discard, if that was the last user.
-    pub(super) fn remove_user(&mut self, id: ExchangeId) -> BTreeSet<(Host, Discard)> {
+    pub(super) fn remove_user(&mut self, id: ExchangeId) -> BTreeSet<(Host, EdgeFiles)> {
         let exchange = self.get(id);
         exchange.users -= 1;
         if exchange.users != 0 {

@@ -12,19 +12,19 @@ use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::QueryId;
 use super::contacts::{Contacts, Introduction};
-use super::demands::{foresee_refusal, needed_features, widest_by_host};
+use super::demands::{foresee_refusal, widest_by_host};
 use super::edges::{check_handle, widths, wire};
 use super::query::{Phase, QueryState, RoundContent, check_message_len};
 use super::schedule::Schedule;
 use super::shape::Shape;
 use super::shared::Shared;
-use super::starts::TaskExtras;
+use super::starts::{Start, TaskExtras};
 use super::wiring::Wiring;
 use crate::coordinator::host::Host;
 use crate::coordinator::round::{Place, Round};
 use crate::error::error;
 use crate::wire::chunk::HashedPlan;
-use crate::wire::message::{Common, Message, Start, WireKey};
+use crate::wire::message::{Body, Common, Message, Open, Publish, WireKey};
 use crate::{Key, Result};
 
 /// `ticket` is a random number, which only the query's own processes will learn.
@@ -61,7 +61,6 @@ pub(super) fn launch(
     let new_plan_id = shared.next_id();
     let plan_id = shared.plans.register(&plan, new_plan_id).id;
     let mut contacts = Contacts::new(id, key, plan, plan_id, hosts.len());
-    contacts.needs = needed_features(&round);
 
     let wiring = wire(shared, &mut round, &shape, &schedule, ticket);
     contacts.ticket = wiring.as_ref().map(|_| ticket);
@@ -123,16 +122,17 @@ fn encode_common(
         queue: round.queue,
         wait_for_space: round.wait_for_space || round.readers.values().any(|it| it.wait_for_space),
         mailboxes: wiring.map(|wiring| wiring.mailboxes.clone()),
-        is_v2: true,
+        is_eager: wiring.is_some_and(|wiring| !wiring.mailboxes.kept.is_empty()),
+        may_resume: false,
         job: round.job.map(|job| job.number),
         absent_timeout_us: round.absent_timeout.map(micros),
     };
 
-    let message = Message {
-        common: Some(common),
-        ..Message::default()
+    let open = Open {
+        common: Some(Box::new(common)),
+        ..Open::default()
     };
-    message.encode_to_vec().into()
+    Message::from(Body::Open(open)).encode_to_vec().into()
 }
 
 fn new_query(
@@ -181,7 +181,7 @@ fn send_first_starts(
     if query.wiring.is_none() && round.attempts == 1 {
         let mut marked = FxHashSet::with_capacity_and_hasher(hosts.len(), FxBuildHasher);
         for (host, start) in starts.iter_mut().rev() {
-            start.is_final = marked.insert(*host) && !query.keyed.contains(host);
+            start.tasks.is_final = marked.insert(*host) && !query.keyed.contains(host);
         }
     }
 
@@ -209,33 +209,38 @@ fn send_first_starts(
             .extend(hosts.keys());
     }
 
-    let keyed = round.readers.iter().map(|(host, keep)| {
-        let start = Start {
-            readers: Some(keep.into()),
-            ..Start::default()
-        };
-        (*host, start)
-    });
+    let mut counts = BTreeMap::new();
+    for host in query
+        .schedule
+        .tasks
+        .iter()
+        .filter_map(|task| task.outcome.host)
+    {
+        *counts.entry(host).or_default() += 1;
+    }
+
     // The hosts of later groups get the plan while the first run, so that no barrier waits for it.
-    let later = hosts.keys().map(|host| (*host, Start::default()));
-
-    for (host, mut start) in keyed.chain(starts).chain(later) {
-        if contacts.has_contacted(host) {
-            if start.part.is_some() {
-                contacts.send(shared, host, start);
-            }
-            continue;
-        }
-
-        start.host = query
-            .wiring
-            .as_ref()
-            .map_or(0, |wiring| wiring.position_of(host));
+    for (&host, &widest) in hosts {
         let introduction = Introduction {
             lacks_plan: lacking.binary_search(&host).is_ok(),
             source: sources.remove(&host),
-            widest: hosts[&host],
+            widest,
+            tasks: counts.get(&host).copied().unwrap_or(0),
+            position: query
+                .wiring
+                .as_ref()
+                .map_or(0, |wiring| wiring.position_of(host)),
         };
-        contacts.introduce(shared, host, start, introduction, query.deadline);
+        contacts.introduce(shared, host, introduction, query.deadline);
+    }
+    for (&host, keep) in &round.readers {
+        let publish = Publish {
+            query: contacts.id,
+            readers: keep.into(),
+        };
+        shared.peers.send(host, Body::Publish(publish));
+    }
+    for (host, start) in starts {
+        contacts.send(shared, host, start);
     }
 }

@@ -4,17 +4,16 @@ use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
 use std::time::Instant;
 
+use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
 use super::QueryId;
-use super::conversation::{
-    Compression, Conversation, Greeting, NeededPlan, Outgoing, Route, SentChunk,
-};
+use super::conversation::{Compression, Conversation, Greeting, NeededPlan, Route, SentChunk};
 use crate::coordinator::host::{Host, HostInfo, HostState};
 use crate::error::error;
+use crate::wire::Pacer;
 use crate::wire::chunk::HashedPlan;
-use crate::wire::message::{Body, WriterInfo};
-use crate::wire::{Features, Pacer};
+use crate::wire::message::{Body, Hello, Welcome};
 use crate::{Error, Result};
 
 /// What outlasts a connection.
@@ -42,30 +41,12 @@ impl RemoteHost {
             address: self.address.clone(),
             state: match self.conversation.greeting {
                 Greeting::NotSent => HostState::Disconnected,
-                Greeting::Sent(_) => HostState::Connecting,
+                Greeting::Sent => HostState::Connecting,
                 Greeting::Welcomed(..) => HostState::Connected,
             },
             name: self.name.clone(),
             advertised: self.advertised.clone(),
             error: self.last_error.clone(),
-        }
-    }
-
-    fn offered_features(&self) -> Features {
-        if self.route.is_paced() {
-            Features::ALL
-        } else {
-            Features::ALL.without(Features::RECEIPTS)
-        }
-    }
-
-    /// Whether its chunks count against the shared link. Before the Welcome, they may.
-    fn sends_receipts(&self) -> bool {
-        match self.conversation.greeting {
-            Greeting::NotSent => false,
-            Greeting::Sent(features) | Greeting::Welcomed(features, _) => {
-                features.contains(Features::RECEIPTS)
-            }
         }
     }
 }
@@ -90,8 +71,6 @@ pub(super) struct Peers {
     pacer: Pacer<usize>,
     /// Hosts that have had something to send since [`Self::take_with_output`].
     with_output: BTreeSet<usize>,
-    /// Queries and questions whose message a writer cannot take.
-    refused: Vec<(QueryId, Error)>,
     /// Plans of which a whole copy has gone out since [`Self::take_sent_plans`].
     sent_plans: Vec<u64>,
     pub(super) traffic: Traffic,
@@ -107,7 +86,6 @@ impl Peers {
             instances: HashMap::new(),
             pacer: Pacer::new(),
             with_output: BTreeSet::new(),
-            refused: Vec::new(),
             sent_plans: Vec::new(),
             traffic: Traffic::default(),
         }
@@ -176,24 +154,36 @@ impl Peers {
         }
     }
 
-    pub(super) fn send(&mut self, host: Host, outgoing: impl Into<Outgoing>) {
-        let outgoing = outgoing.into();
-        let owner = outgoing.owner;
-        self.with_output.insert(host.index);
-
-        let remote = self.get(host);
-        remote.conversation.greet(remote.offered_features());
-        if let Err(error) = remote.conversation.send(outgoing) {
-            self.refused.push((owner, self.blame(host, error)));
-        }
+    pub(super) fn send(&mut self, host: Host, body: Body) {
+        self.send_with(host, body, &Bytes::new());
     }
 
-    /// Sends what an older writer has no use for only to one that has `feature`, or may have.
-    pub(super) fn send_if_understood(&mut self, host: Host, feature: Features, body: Body) {
-        let features = self.get(host).conversation.features();
-        if features.is_none_or(|features| features.contains(feature)) {
-            self.send(host, body);
+    /// Sends `body` merged with `shared`, which is another message's encoding.
+    pub(super) fn send_with(&mut self, host: Host, body: Body, shared: &Bytes) {
+        self.greet(host);
+        self.with_output.insert(host.index);
+        self.get(host).conversation.send(body, shared);
+    }
+
+    /// Begins a conversation, unless there is one.
+    pub(super) fn greet(&mut self, host: Host) {
+        let origin = self.origin;
+        let remote = self.get(host);
+        if !matches!(remote.conversation.greeting, Greeting::NotSent) {
+            return;
         }
+
+        remote.conversation.greet(Hello {
+            origin,
+            has_receipts: remote.route.is_paced(),
+            ..Hello::new()
+        });
+        if let Some(name) = remote.name.clone() {
+            remote
+                .conversation
+                .send(Body::ExpectName(name), &Bytes::new());
+        }
+        self.with_output.insert(host.index);
     }
 
     pub(super) fn renew(&mut self, host: Host, query: QueryId, deadline: Option<Instant>) {
@@ -202,44 +192,25 @@ impl Peers {
     }
 
     /// An error ends the connection.
-    pub(super) fn on_welcome(
-        &mut self,
-        host: Host,
-        features: u64,
-        info: Option<Box<WriterInfo>>,
-    ) -> Result<()> {
+    pub(super) fn on_welcome(&mut self, host: Host, welcome: Welcome) -> Result<()> {
         let remote = self.get(host);
-        let Greeting::Sent(offered) = remote.conversation.greeting else {
+        if !matches!(remote.conversation.greeting, Greeting::Sent) {
             return Err(error!(Protocol, "the peer sent a message out of turn"));
-        };
+        }
+        if let Some(expected) = &remote.name {
+            welcome.check_name(expected)?;
+        }
 
         let text = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
-        let name = info.as_ref().and_then(|info| text(&info.name));
-        if let Some(expected) = &remote.name
-            && name.as_ref() != Some(expected)
-        {
-            return Err(wrong_writer(expected, name.as_deref()));
-        }
-        remote.name = name;
-        remote.advertised = info.as_ref().and_then(|info| text(&info.advertised));
+        remote.name = text(&welcome.name);
+        remote.advertised = text(&welcome.advertised);
         remote.last_error = None;
 
-        let instance = info.as_ref().map(|info| info.instance);
-        let features = offered.agreed_with(features);
-        remote.conversation.greeting = Greeting::Welcomed(features, info);
-        for (owner, error) in remote.conversation.release_held() {
-            self.refused.push((owner, self.blame(host, error)));
-        }
-        self.with_output.insert(host.index);
-
-        if !features.contains(Features::RECEIPTS) {
-            self.pacer.remove(host.index);
-        }
-        if let Some(instance) = instance {
-            let first = *self.instances.entry(instance).or_insert(host);
-            if first != host {
-                self.get(host).twin = Some(first);
-            }
+        let instance = welcome.instance;
+        remote.conversation.greeting = Greeting::Welcomed(Box::new(welcome));
+        let first = *self.instances.entry(instance).or_insert(host);
+        if first != host {
+            self.get(host).twin = Some(first);
         }
         Ok(())
     }
@@ -251,11 +222,10 @@ impl Peers {
         remote.twin = None;
 
         let ended = std::mem::take(&mut remote.conversation);
-        remote.conversation.checks_name = remote.name.is_some();
         self.with_output.remove(&host.index);
         self.pacer.remove(host.index);
 
-        if let Some(info) = ended.info()
+        if let Some(info) = ended.welcome()
             && self.instances.get(&info.instance) == Some(&host)
         {
             self.instances.remove(&info.instance);
@@ -302,10 +272,7 @@ impl Peers {
         };
 
         let len = needed.plan.len();
-        let has_receipts = conversation
-            .features()
-            .is_some_and(|it| it.contains(Features::RECEIPTS));
-        let is_paced = has_receipts && !Pacer::<usize>::is_exempt(len);
+        let is_paced = conversation.has_receipts && !Pacer::<usize>::is_exempt(len);
         conversation.begin_transfer(id, first_chunk, is_paced);
 
         if is_paced {
@@ -364,7 +331,7 @@ impl Peers {
             return false;
         };
 
-        if remote.sends_receipts() {
+        if remote.conversation.has_receipts {
             self.pacer.on_sent(host.index, bytes, now);
         }
         if is_last {
@@ -403,23 +370,7 @@ impl Peers {
             .map(move |index| Host { coordinator, index })
     }
 
-    pub(super) fn take_refused(&mut self) -> Vec<(QueryId, Error)> {
-        std::mem::take(&mut self.refused)
-    }
-
     pub(super) fn take_sent_plans(&mut self) -> Vec<u64> {
         std::mem::take(&mut self.sent_plans)
     }
-}
-
-pub(super) fn wrong_writer(expected: &str, found: Option<&str>) -> Error {
-    let found = match found {
-        Some(name) => format!("is called {:?}", crate::error::prefix(name, 256)),
-        None => "gives no name".into(),
-    };
-    error!(
-        Unreachable,
-        "the writer at this address {found}, but {expected:?} was expected; correct the address or, \
-         if the host has been replaced, forget it"
-    )
 }

@@ -20,7 +20,7 @@ use prost::Message as _;
 use super::contacts::Contacts;
 use super::schedule::Schedule;
 use super::shared::Shared;
-use super::starts::{TaskExtras, build_starts};
+use super::starts::{Start, TaskExtras, build_starts};
 use super::wiring::Wiring;
 use crate::coordinator::host::Host;
 use crate::coordinator::outcomes::{Outcome, Outcomes};
@@ -29,7 +29,7 @@ use crate::coordinator::round::Place;
 use crate::error::error;
 use crate::mailbox::Locations;
 use crate::wire::frame::MAX_CONTROL_BYTES;
-use crate::wire::message::{Blob, Start, StopMode};
+use crate::wire::message::{Blob, StopMode};
 use crate::{Error, ErrorKind, Key, Plan, Result, StageId};
 
 /// Room for the fields of a `Start` that are filled in as it is sent.
@@ -172,7 +172,7 @@ impl QueryState {
 
         let common_len = self.contacts.as_ref().map_or(0, |it| it.common.len());
         for (_, start) in &starts {
-            check_message_len(start.encoded_len() + common_len)?;
+            check_message_len(start.tasks.encoded_len().max(start.sources.len()) + common_len)?;
         }
         Ok(starts)
     }

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use super::peers::{Peers, RemoteHost};
 use crate::coordinator::host::{Host, Relay};
-use crate::wire::Features;
 use crate::wire::message::PlanSource;
 
 const FAN_OUT: usize = 2;
@@ -126,10 +125,7 @@ impl Relays {
         }
     }
 
-    /// A host that has not said Welcome yet gets the benefit of the doubt: an old one ignores its
-    /// source, and turns its own pullers away.
     fn can_pull(&self, host: Host, remote: &RemoteHost, now: Instant) -> bool {
-        let features = remote.conversation.features();
         let until = self
             .reputations
             .get(&host)
@@ -137,7 +133,6 @@ impl Relays {
 
         remote.route.resolved.is_some()
             && (!remote.route.is_local || self.policy == Relay::Always)
-            && features.is_none_or(|features| features.contains(Features::RELAY))
             && until.is_none_or(|until| until <= now)
     }
 

@@ -9,7 +9,7 @@ use crate::coordinator::outcomes::Outcome;
 use crate::coordinator::progress::TaskState;
 use crate::coordinator::round::Place;
 use crate::error::error;
-use crate::wire::message::Report;
+use crate::wire::message::Body;
 use crate::worker::{Ending, Success};
 use crate::{Error, ErrorKind, Failure, Result};
 
@@ -17,58 +17,52 @@ use crate::{Error, ErrorKind, Failure, Result};
 const CAUSE_GRACE: Duration = Duration::from_millis(500);
 
 impl QueryState {
-    pub(super) fn on_report(&mut self, shared: &mut Shared, host: Host, report: Report) {
+    pub(super) fn on_report(&mut self, shared: &mut Shared, host: Host, report: Body) {
         let Some(contacts) = self.contacts.as_mut().filter(|it| it.is_open_on(host)) else {
             return;
         };
-        if report.is_released {
-            contacts.on_released(shared, host);
-        }
-        if let Some(problem) = report.problem {
-            let error = shared.peers.blame(host, problem.into());
-            return self.abort(shared, error);
-        }
-
-        match report.delay {
-            Some(lack) if lack.is_empty() => _ = self.lacks.remove(&host),
-            Some(lack) => _ = self.lacks.insert(host, lack),
-            None => {}
-        }
-        match report.absence.map(Error::from) {
-            Some(absence) if absence.stage().is_none() => _ = self.absences.remove(&host),
-            Some(absence) => _ = self.absences.insert(host, absence),
-            None => {}
-        }
-
-        let Some(part) = report.part else {
-            if report.is_last {
-                self.unpublished.remove(&host);
+        match report {
+            Body::Refused(trouble) | Body::Failed(trouble) => {
+                let error = shared.peers.blame(host, trouble.problem.into());
+                return self.abort(shared, error);
             }
-            return self.advance(shared);
-        };
-
-        for &[position, worker] in report.started.as_chunks().0 {
-            if let Some(task) = self.schedule.awaited(host, part, position)
-                && self.schedule.tasks[task].state == TaskState::Queued
-            {
-                self.schedule.tasks[task].outcome.worker = Some(worker);
-                self.schedule.set_state(task, TaskState::Running);
+            Body::LacksRoom(delay) => match delay.cause {
+                Some(lack) => _ = self.lacks.insert(host, Error::from(lack).to_string()),
+                None => _ = self.lacks.remove(&host),
+            },
+            Body::LacksWorker(delay) => match delay.cause {
+                Some(absence) => _ = self.absences.insert(host, absence.into()),
+                None => _ = self.absences.remove(&host),
+            },
+            Body::Published(_) => _ = self.unpublished.remove(&host),
+            Body::Started(started) => {
+                for &[id, worker] in started.tasks.as_chunks().0 {
+                    if let Some(task) = self.schedule.awaited(host, id)
+                        && self.schedule.tasks[task].state == TaskState::Queued
+                    {
+                        self.schedule.tasks[task].outcome.worker = Some(worker);
+                        self.schedule.set_state(task, TaskState::Running);
+                    }
+                }
             }
-        }
-
-        for ending in report.endings {
-            let Some(task) = self.schedule.awaited(host, part, ending.position) else {
-                continue;
-            };
-            if ending.worker.is_some() {
-                self.schedule.tasks[task].outcome.worker = ending.worker;
+            Body::Ended(ended) => {
+                if ended.is_released {
+                    contacts.on_released(shared, host);
+                }
+                for ending in ended.endings {
+                    let Some(task) = self.schedule.awaited(host, ending.task) else {
+                        continue;
+                    };
+                    if ending.worker.is_some() {
+                        self.schedule.tasks[task].outcome.worker = ending.worker;
+                    }
+                    let malformed =
+                        || Ending::Failed(error!(Protocol, "its outcome is malformed").into());
+                    let ending = Ending::decode(&ending.record).unwrap_or_else(malformed);
+                    self.on_ending(shared, task, ending);
+                }
             }
-            let malformed = || Ending::Failed(error!(Protocol, "its outcome is malformed").into());
-            self.on_ending(
-                shared,
-                task,
-                Ending::decode(&ending.record).unwrap_or_else(malformed),
-            );
+            _ => {}
         }
         self.advance(shared);
     }

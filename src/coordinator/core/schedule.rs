@@ -65,7 +65,6 @@ pub(super) struct Schedule {
     barriers: BTreeSet<(usize, usize)>,
     /// The tasks of all `Start`s, one after the other, and where each has its own, by its number.
     sent: Vec<usize>,
-    parts: Vec<Range<usize>>,
     ready: Vec<usize>,
     /// Groups that have completed since [`Self::take_completed`].
     completed: Vec<usize>,
@@ -125,7 +124,6 @@ impl Schedule {
             tasks,
             groups,
             barriers: std::mem::take(&mut shape.barriers),
-            parts: Vec::new(),
             completed: Vec::new(),
             running: 0,
             is_halted: false,
@@ -154,21 +152,18 @@ impl Schedule {
 
     /// Marks tasks as sent to their host in one `Start`, and returns its number.
     pub(super) fn add_part(&mut self, tasks: impl Iterator<Item = usize>) -> u32 {
-        let part = self.parts.len() as u32;
         let first = self.sent.len();
         for task in tasks {
+            self.tasks[task].part = self.sent.len() as u32;
             self.sent.push(task);
-            self.tasks[task].part = part;
             self.set_state(task, TaskState::Queued);
         }
-        self.parts.push(first..self.sent.len());
-        part
+        first as u32
     }
 
     /// The task that a report speaks of, if its ending is awaited.
-    pub(super) fn awaited(&self, host: Host, part: u32, position: u32) -> Option<usize> {
-        let carried = &self.sent[self.parts.get(part as usize)?.clone()];
-        let number = *carried.get(position as usize)?;
+    pub(super) fn awaited(&self, host: Host, part: u32) -> Option<usize> {
+        let number = *self.sent.get(part as usize)?;
         let task = &self.tasks[number];
 
         let is_awaited =

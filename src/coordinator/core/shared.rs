@@ -11,8 +11,7 @@ use super::plans::KnownPlans;
 use super::relay::Relays;
 use crate::Error;
 use crate::coordinator::host::{Host, Relay};
-use crate::wire::Features;
-use crate::wire::message::Body;
+use crate::wire::message::{Body, Discard};
 
 /// While chunks wait for receipts, silent hosts are looked for this often.
 const PACING_CHECK: Duration = Duration::from_millis(20);
@@ -78,8 +77,7 @@ impl Shared {
             for host in pullers {
                 let remote = self.peers.find(host);
                 if remote.is_ok_and(|remote| remote.conversation.needed.contains_key(&plan_id)) {
-                    self.peers
-                        .send_if_understood(host, Features::RELAY, Body::Offer(plan_id));
+                    self.peers.send(host, Body::Offer(plan_id));
                 }
             }
         }
@@ -105,15 +103,21 @@ impl Shared {
     /// Stops using an exchange, and has its files removed if nobody else does.
     pub(super) fn release_exchange(&mut self, id: ExchangeId) {
         for (host, edge) in self.exchanges.remove_user(id) {
-            self.peers
-                .send_if_understood(host, Features::MAILBOX_V2, Body::Discard(edge));
+            self.peers.send(
+                host,
+                Body::Discard(Discard {
+                    ticket: edge.ticket,
+                    from: edge.from,
+                    to: edge.to,
+                    outputs: Vec::new(),
+                }),
+            );
         }
     }
 
     pub(super) fn end_job(&mut self, job: u64) {
         for host in self.jobs.remove(&job).unwrap_or_default() {
-            self.peers
-                .send_if_understood(host, Features::JOBS, Body::EndJob(job));
+            self.peers.send(host, Body::EndJob(job));
         }
     }
 

@@ -11,13 +11,18 @@ use super::wiring::Wiring;
 use crate::coordinator::host::Host;
 use crate::coordinator::outcomes::Outcome;
 use crate::coordinator::round::Place;
-use crate::wire::message::{self, Blob, Pool, Start};
+use crate::wire::message::{self, Blob, Pool, Tasks};
 use crate::{Result, StageId};
 
 /// A `Start` takes no more tasks once it has this many or this much. So a wide stage fits a writer
 /// of the first release, and no message takes a writer long to read.
 const TASKS_PER_START: usize = 1024;
 const BYTES_PER_START: usize = 1 << 20;
+
+pub(super) struct Start {
+    pub(super) tasks: Tasks,
+    pub(super) sources: Bytes,
+}
 
 /// What a round gives to single tasks.
 #[derive(Debug, Default)]
@@ -29,7 +34,7 @@ pub(super) struct TaskExtras {
 /// A `Start` for one host that is still taking tasks.
 #[derive(Default)]
 struct OpenStart {
-    start: Start,
+    start: Tasks,
     /// The round's number for each of the start's pools.
     pools: Vec<usize>,
     bytes: usize,
@@ -79,6 +84,7 @@ impl OpenStart {
         self.pools.push(pool);
         self.start.pools.push(Pool {
             workers: extras.pools[pool].clone(),
+            is_movable: false,
         });
         self.pools.len() as u32 - 1
     }
@@ -129,14 +135,13 @@ pub(super) fn build_starts(
 
             let (carried, rest) = waiting.split_at(open.start.tasks.len());
             waiting = rest;
-            let start = Start {
-                part: Some(schedule.add_part(carried.iter().map(|(_, number)| *number))),
-                host: wiring.map_or(0, |wiring| wiring.position_of(host)),
-                sources: sources.clone(),
+            let tasks = Tasks {
+                first: schedule.add_part(carried.iter().map(|(_, number)| *number)),
                 addresses: addresses.clone(),
                 ..open.start
             };
-            starts.push((host, start));
+            let sources = sources.clone();
+            starts.push((host, Start { tasks, sources }));
         }
     }
     Ok(starts)

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use prost::Message as _;
 
-use super::exchanges::{ExchangeId, Location};
+use super::exchanges::{EdgeFiles, ExchangeId, Location};
 use super::schedule::Schedule;
 use super::shared::Shared;
 use crate::coordinator::host::Host;
@@ -13,9 +13,8 @@ use crate::coordinator::outcomes::{EdgeSizes, Outcome};
 use crate::coordinator::round::Selection;
 use crate::error::error;
 use crate::mailbox::records::{Commits, Inputs, Piece, Sources};
-use crate::mailbox::{Handle, Locations, PartitionId};
-use crate::plan::MailboxFormat;
-use crate::wire::message::{Discard, Mailboxes};
+use crate::mailbox::{Locations, PartitionId};
+use crate::wire::message::Mailboxes;
 use crate::worker::Success;
 use crate::{Result, StageId};
 
@@ -32,6 +31,7 @@ pub(super) struct RoundEdge {
 pub(super) struct Wiring {
     /// As the first `Start` to each host gave them.
     pub(super) mailboxes: Mailboxes,
+    pub(super) ticket: u64,
     /// Every host that runs a task or has an input, in order. A source names one by its position.
     pub(super) hosts: Vec<Host>,
     /// By producer and consumer, and the other way round.
@@ -80,7 +80,7 @@ impl Wiring {
     /// For a task in the coordinator, which is on none of the hosts.
     pub(super) fn local_locations(&self, shared: &Shared) -> Locations {
         Locations {
-            ticket: self.mailboxes.ticket,
+            ticket: self.ticket,
             quota: self.mailboxes.quota,
             host: u32::MAX,
             dir: Default::default(),
@@ -152,11 +152,7 @@ impl Wiring {
             )
         };
 
-        let mut committed = match success.format {
-            MailboxFormat::V1 => self.read_handles(shared, task, &success.committed),
-            MailboxFormat::V2 => read_commits(&success.committed),
-        }
-        .ok_or_else(foreign)?;
+        let mut committed = read_commits(&success.committed).ok_or_else(foreign)?;
 
         let mut outputs = Vec::new();
         for (&(_, to), edge) in self
@@ -189,7 +185,7 @@ impl Wiring {
             let location = Location {
                 host: task.host.ok_or_else(foreign)?,
                 edge: self.files_of(from, to),
-                is_v1: success.format == MailboxFormat::V1,
+                is_v1: false,
             };
             if !shared
                 .exchanges
@@ -202,39 +198,9 @@ impl Wiring {
         Ok(())
     }
 
-    /// An older worker reports a handle for every partition, empty or not, in their order.
-    fn read_handles(
-        &self,
-        shared: &mut Shared,
-        task: &Outcome,
-        bytes: &[u8],
-    ) -> Option<BTreeMap<StageId, Vec<Piece>>> {
-        let mut committed = BTreeMap::new();
-        for handles in Handle::decode_all(bytes)?.chunk_by(|a, b| a.id.to == b.id.to) {
-            let to = StageId(handles[0].id.to);
-            let edge = self.edges.get(&(task.stage, to))?;
-
-            let is_own = |(partition, handle): (u32, &Handle)| {
-                handle.id.partition == partition
-                    && (handle.id.from, handle.id.producer) == (task.stage.0, task.index)
-                    && self.hosts.get(handle.host as usize).copied() == task.host
-            };
-            let is_whole = edge.exchange.is_none_or(|exchange| {
-                shared.exchanges.get(exchange).partitions() as usize == handles.len()
-            });
-            let pieces = handles.iter().filter_map(Piece::from_handle).collect();
-
-            let is_sound = is_whole && (0..).zip(handles).all(is_own);
-            if !is_sound || committed.insert(to, pieces).is_some() {
-                return None;
-            }
-        }
-        Some(committed)
-    }
-
-    pub(super) fn files_of(&self, from: StageId, to: StageId) -> Discard {
-        Discard {
-            ticket: self.mailboxes.ticket,
+    pub(super) fn files_of(&self, from: StageId, to: StageId) -> EdgeFiles {
+        EdgeFiles {
+            ticket: self.ticket,
             from: from.0,
             to: to.0,
         }

@@ -15,8 +15,8 @@ use super::room::{Obstacle, Urgency};
 use super::state::HostCore;
 use crate::error::error;
 use crate::host::machine::Machine;
-use crate::plan::{Digest, MailboxFormat, shared_len, tasks_len};
-use crate::wire::message::{Common, Start, moment_after};
+use crate::plan::{Digest, shared_len, tasks_len};
+use crate::wire::message::{Body, Common, Open, Tasks, Trouble, moment_after};
 use crate::{Keep, Result};
 
 /// Tasks of several `Start`s share a round while they add no more than this to it.
@@ -24,39 +24,40 @@ const MERGE_BYTES: u64 = 256 << 10;
 
 impl<M: Machine> HostCore<M> {
     /// `message_bytes` is the length of the message, which stays in memory with what it brought.
-    pub(super) fn on_start(
+    pub(super) fn on_open(
         &mut self,
         peer: Peer,
-        mut start: Start,
-        common: Option<Common>,
-        mut message_bytes: usize,
+        mut open: Open,
+        message_bytes: usize,
     ) -> Result<()> {
-        let id = (peer, start.query);
-        let is_first = common.is_some();
-        if let Some(common) = common {
-            self.begin(id, &mut start, common, message_bytes)?;
-            message_bytes = 0;
-        }
+        let id = (peer, open.query);
+        let common = open.common.take().unwrap_or_default();
+        self.begin(id, &mut open, *common, message_bytes)?;
 
-        // If it is not here, the query has been refused or has ended.
-        if !self.queries.contains(id) || self.queries[id].phase == Phase::Halted {
-            return Ok(());
-        }
-
-        let plan_follows = start.plan_follows;
-        if let Err(error) = self.enqueue(id, start, message_bytes) {
-            self.fail(id, &error);
-        } else if is_first {
-            self.prefetch_plan(id, plan_follows);
+        if self.queries.contains(id) {
+            if open.wants_answer {
+                self.connections.send(peer, Body::Opened(open.query));
+            }
+            self.prefetch_plan(id, open.plan_follows);
         }
         Ok(())
+    }
+
+    /// Adds to a query, unless it has been refused or has ended. An error fails the query.
+    pub(super) fn extend(&mut self, id: QueryId, add: impl FnOnce(&mut Self) -> Result<()>) {
+        if !self.queries.contains(id) || self.queries[id].phase == Phase::Halted {
+            return;
+        }
+        if let Err(error) = self.check_backlog().and_then(|()| add(self)) {
+            self.fail(id, &error);
+        }
     }
 
     /// Opens a query, or tells its coordinator why not. An error ends the connection.
     fn begin(
         &mut self,
         id: QueryId,
-        start: &mut Start,
+        start: &mut Open,
         mut common: Common,
         message_bytes: usize,
     ) -> Result<()> {
@@ -81,13 +82,20 @@ impl<M: Machine> HostCore<M> {
             .admit(peer, start, &common, message_bytes)
             .and_then(|()| {
                 let mailboxes = common.mailboxes.as_ref();
-                let create = |it| self.directories.create(&mut self.machine, peer, it);
+                let create = |it| {
+                    self.directories
+                        .create(&mut self.machine, peer, start.ticket, it)
+                };
                 mailboxes.map(create).transpose()
             });
         let dir = match admitted {
             Ok(dir) => dir,
             Err(error) => {
-                self.report_problem(id, &error);
+                let trouble = Trouble {
+                    query: id.1,
+                    problem: (&error).into(),
+                };
+                self.connections.send(peer, Body::Refused(trouble));
                 return Ok(());
             }
         };
@@ -110,6 +118,7 @@ impl<M: Machine> HostCore<M> {
         query.plan_source = start.plan_source.take();
         query.dir = dir;
         query.host = start.host;
+        query.ticket = start.ticket;
         query.locate(addresses.unwrap_or_default());
 
         let bytes = message_bytes + query.locations.len();
@@ -117,13 +126,7 @@ impl<M: Machine> HostCore<M> {
         Ok(())
     }
 
-    fn admit(
-        &self,
-        peer: Peer,
-        start: &Start,
-        common: &Common,
-        message_bytes: usize,
-    ) -> Result<()> {
+    fn admit(&self, peer: Peer, start: &Open, common: &Common, message_bytes: usize) -> Result<()> {
         let connection = self.connections.get(peer);
         if let Some(refusal) = connection.and_then(|it| it.refusal.clone()) {
             return Err(refusal);
@@ -136,21 +139,20 @@ impl<M: Machine> HostCore<M> {
             return Err(error!(
                 Busy,
                 "the writer is draining before it exits; try again when it is back"
-            ));
+            )
+            .of_drain());
         }
 
         // A query that comes alone is always let in, whatever the limit.
         let backlog = self.backlog_bytes();
-        let own = cost_of_query(start.tasks.len(), message_bytes);
+        let own = cost_of_query(start.tasks.min(1024) as usize, message_bytes);
         if backlog != 0 && backlog + own > self.options.backlog_limit {
             return Err(self.backlog_error());
         }
 
         let key = common.key.get();
         self.machine.check_unused(key)?;
-        if start.readers.is_none() {
-            self.machine.check_unused(key.for_group(0))?;
-        }
+        self.machine.check_unused(key.for_group(0))?;
         if self.queries.has_key(key) {
             return Err(error!(
                 AlreadyExists,
@@ -180,10 +182,9 @@ impl<M: Machine> HostCore<M> {
         )
     }
 
-    /// An error fails the query.
-    fn enqueue(&mut self, id: QueryId, mut start: Start, message_bytes: usize) -> Result<()> {
+    fn check_backlog(&self) -> Result<()> {
         // An open query may go past the limit that keeps new ones out, since it must be able to end.
-        if message_bytes != 0 && self.backlog_bytes() / 2 > self.options.backlog_limit {
+        if self.backlog_bytes() / 2 > self.options.backlog_limit {
             if self.queries.len() > 1 {
                 return Err(self.backlog_error());
             }
@@ -194,20 +195,15 @@ impl<M: Machine> HostCore<M> {
                 self.options.backlog_limit
             ));
         }
-
-        let query = &mut self.queries[id];
-        if !start.addresses.is_empty() {
-            query.locate(std::mem::take(&mut start.addresses));
-        }
-
-        match (start.part, start.readers.take()) {
-            (Some(part), _) => self.enqueue_tasks(id, part, start, message_bytes),
-            (None, Some(readers)) => self.enqueue_readers(id, readers.into(), message_bytes),
-            (None, None) => Ok(()),
-        }
+        Ok(())
     }
 
-    fn enqueue_readers(&mut self, id: QueryId, keep: Keep, message_bytes: usize) -> Result<()> {
+    pub(super) fn enqueue_readers(
+        &mut self,
+        id: QueryId,
+        keep: Keep,
+        message_bytes: usize,
+    ) -> Result<()> {
         let turn = self.open_batch(id);
         self.batches.charge(turn, 0, message_bytes);
 
@@ -221,13 +217,17 @@ impl<M: Machine> HostCore<M> {
         Ok(())
     }
 
-    fn enqueue_tasks(
+    pub(super) fn enqueue_tasks(
         &mut self,
         id: QueryId,
-        part: u32,
-        start: Start,
+        mut start: Tasks,
         mut message_bytes: usize,
     ) -> Result<()> {
+        if !start.addresses.is_empty() {
+            self.queries[id].locate(std::mem::take(&mut start.addresses));
+        }
+
+        let part = start.first;
         let is_final = start.is_final;
         let mut tasks = self.read_tasks(id, part, start)?;
         if tasks.len() > self.limits.slots {
@@ -260,7 +260,7 @@ impl<M: Machine> HostCore<M> {
         Ok(())
     }
 
-    fn read_tasks(&self, id: QueryId, part: u32, start: Start) -> Result<Vec<HostTask>> {
+    fn read_tasks(&self, id: QueryId, part: u32, start: Tasks) -> Result<Vec<HostTask>> {
         let query = &self.queries[id];
         let malformed = |what| error!(Protocol, "the coordinator sent {what}");
         if start.tasks.is_empty() || query.parts.contains_key(&part) {
@@ -276,11 +276,6 @@ impl<M: Machine> HostCore<M> {
             pools.push(pool.workers.into());
         }
 
-        let format = if query.common.is_v2 {
-            MailboxFormat::V2
-        } else {
-            MailboxFormat::V1
-        };
         let mut tasks = Vec::with_capacity(start.tasks.len());
         for (position, spec) in (0..).zip(start.tasks) {
             let takers = match spec.pool.map(|pool| pools.get(pool as usize)) {
@@ -288,12 +283,13 @@ impl<M: Machine> HostCore<M> {
                 Some(Some(pool)) => Takers::Pool(Arc::clone(pool)),
                 Some(None) => return Err(malformed("a task of an unknown pool")),
             };
+            let list = |id| query.lists.get(id).cloned();
+            let lists = spec.lists.iter().map(list).collect::<Option<_>>();
             tasks.push(HostTask {
                 part,
-                position,
+                id: part.wrapping_add(position),
                 spec,
-                format,
-                sources: start.sources.clone(),
+                lists: lists.ok_or_else(|| malformed("a task of an unknown list"))?,
                 takers,
                 state: TaskState::Queued,
                 claim: None,

@@ -11,11 +11,8 @@ use crate::error::error;
 use crate::host::machine::Machine;
 use crate::plan::Digest;
 use crate::store::Cause;
-use crate::wire::Features;
 use crate::wire::frame::Kind;
-use crate::wire::message::{
-    Body, Cancel, Hello, Message, Pull, Stop, StopMode, VERSIONS, Workers, moment_after,
-};
+use crate::wire::message::{Body, Cancel, Message, Pull, Stop, StopMode, Workers, moment_after};
 use crate::{Error, Result};
 
 /// A peer that goes on sending with this many messages unread is dropped.
@@ -92,7 +89,7 @@ impl<M: Machine> HostCore<M> {
         }
 
         let connection = self.connections.get_mut(peer)?;
-        if connection.features.contains(Features::RECEIPTS)
+        if connection.has_receipts
             && let Some(total) = connection.receipts.take_due()
         {
             self.connections.send(peer, Body::Received(total));
@@ -125,7 +122,7 @@ impl<M: Machine> HostCore<M> {
             match connection.role {
                 Role::Unknown => self.on_greeting(peer, message)?,
                 Role::Coordinator | Role::Puller => self.on_message(peer, message, header.len)?,
-                Role::Source => self.on_source_message(peer, message)?,
+                Role::Source => self.on_source_message(message)?,
             }
         } else {
             if connection.role == Role::Unknown {
@@ -145,35 +142,53 @@ impl<M: Machine> HostCore<M> {
         let Some(Body::Hello(theirs)) = message.body else {
             return Err(no_greeting());
         };
-        let version = agree_on_version(theirs)?;
+        theirs.check_version()?;
 
         let connection = self.connections.get_mut(peer)?;
-        connection.role = Role::Coordinator;
-        connection.features = Features::ALL.agreed_with(message.features);
-
-        let welcome = Message {
-            features: Features::ALL.0,
-            writer: Some(Box::new(self.info.clone())),
-            ..Body::Welcome(version).into()
+        connection.has_receipts = theirs.has_receipts;
+        connection.role = if theirs.is_puller {
+            Role::Puller
+        } else {
+            Role::Coordinator
         };
-        self.connections.send(peer, welcome);
+        self.connections
+            .send(peer, Body::Welcome(self.info.clone()));
         Ok(())
     }
 
     fn on_message(&mut self, peer: Peer, message: Message, len: usize) -> Result<()> {
-        // A newer peer's message that this build can do without.
-        let Some(body) = message.body else {
-            return Ok(());
-        };
+        let body = message.body.ok_or_else(out_of_turn)?;
         let connection = self.connections.get_mut(peer)?;
 
         match (connection.role, body) {
-            (_, Body::Pull(pull)) => self.on_pull(peer, &pull)?,
+            (Role::Puller, Body::Pull(pull)) => self.on_pull(peer, &pull)?,
             (_, Body::EndPull(id)) => self.feeds.remove(peer, id),
             (_, Body::Received(total)) => self.feeds.pacer.on_receipt(peer, total, self.now),
             (Role::Puller, _) => return Err(out_of_turn()),
 
-            (_, Body::Start(start)) => self.on_start(peer, start, message.common, len)?,
+            (_, Body::ExpectName(name)) => self.info.check_name(&name)?,
+            (_, Body::Open(open)) => self.on_open(peer, open, len)?,
+            (_, Body::Publish(publish)) => {
+                let id = (peer, publish.query);
+                self.extend(id, |core| {
+                    core.enqueue_readers(id, publish.readers.into(), len)
+                });
+            }
+            (_, Body::List(list)) => {
+                let id = (peer, list.query);
+                if self.queries.contains(id) {
+                    self.queries[id].lists.insert(list.id, list.bytes);
+                }
+            }
+            (_, Body::Tasks(tasks)) => {
+                let id = (peer, tasks.query);
+                self.extend(id, |core| core.enqueue_tasks(id, tasks, len));
+            }
+            (_, Body::Hurry(query)) => {
+                if self.queries.contains((peer, query)) {
+                    self.queries[(peer, query)].common.is_eager = true;
+                }
+            }
             (_, Body::Stop(stop)) => self.on_stop(peer, &stop),
             (_, Body::Renew(renew)) => {
                 let id = (peer, renew.query);
@@ -210,34 +225,17 @@ impl<M: Machine> HostCore<M> {
         Ok(())
     }
 
-    fn on_source_message(&mut self, peer: Peer, message: Message) -> Result<()> {
+    fn on_source_message(&mut self, message: Message) -> Result<()> {
         match message.body {
-            Some(Body::Welcome(_)) => {
-                let features = Features::ALL.agreed_with(message.features);
-                if !features.contains(Features::RELAY) {
-                    return Err(error!(
-                        Unsupported,
-                        "that writer is too old to pass plans on"
-                    ));
-                }
-                self.connections.get_mut(peer)?.features = features;
-                Ok(())
-            }
+            Some(Body::Welcome(_)) => Ok(()),
             Some(Body::Refuse(problem)) => Err(problem.into()),
-            Some(_) => Err(out_of_turn()),
-            None => Ok(()),
+            _ => Err(out_of_turn()),
         }
     }
 
     fn on_pull(&mut self, peer: Peer, pull: &Pull) -> Result<()> {
         let digest = Digest::try_from(&pull.digest[..])
             .map_err(|_| error!(Protocol, "the peer sent a malformed digest"))?;
-
-        let connection = self.connections.get_mut(peer)?;
-        if !connection.plans.is_empty() {
-            return Err(out_of_turn());
-        }
-        connection.role = Role::Puller;
 
         // The puller's `Start` may have overtaken this host's, so an unknown plan is no error.
         self.feeds.add(peer, pull.plan, digest)?;
@@ -302,22 +300,6 @@ impl<M: Machine> HostCore<M> {
         }
         self.connections.send(peer, Body::Workers(answer));
     }
-}
-
-fn agree_on_version(theirs: Hello) -> Result<u32> {
-    let version = theirs.newest.min(VERSIONS.newest);
-    if version < theirs.oldest.max(VERSIONS.oldest) {
-        return Err(error!(
-            WrongVersion,
-            "no protocol version in common: the coordinator speaks {} to {}, the writer {} to {}; \
-             upgrade the older one",
-            theirs.oldest,
-            theirs.newest,
-            VERSIONS.oldest,
-            VERSIONS.newest
-        ));
-    }
-    Ok(version)
 }
 
 fn no_greeting() -> Error {

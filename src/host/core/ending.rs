@@ -11,7 +11,7 @@ use super::state::HostCore;
 use crate::error::error;
 use crate::host::machine::Machine;
 use crate::store::{Cause, Collected};
-use crate::wire::message::{Body, Report, StopMode, TaskEnding};
+use crate::wire::message::{Body, Delay, StopMode, TaskEnding, Trouble};
 use crate::worker::Ending;
 use crate::{Error, Key};
 
@@ -93,7 +93,7 @@ impl<M: Machine> HostCore<M> {
         let ended = &batch.tasks()[task.index];
         let part = ended.part;
         let ending = TaskEnding {
-            position: ended.position,
+            task: ended.id,
             record,
             worker: ended.spec.pool.and(worker),
         };
@@ -124,8 +124,8 @@ impl<M: Machine> HostCore<M> {
 
         let query = &mut self.queries[id];
         let news = query.parts.get_mut(&part).expect("the part has news");
-        let mut report = news.take_report(number, part);
-        if report.is_last {
+        let (started, mut report) = news.take_reports(number);
+        if news.outstanding() == 0 {
             query.parts.remove(&part);
         }
         let is_done = query.phase == Phase::Final && query.parts.is_empty();
@@ -148,7 +148,12 @@ impl<M: Machine> HostCore<M> {
                 connection.owes_last_report = true;
             }
         }
-        self.connections.send(peer, Body::Report(report));
+        if !started.tasks.is_empty() {
+            self.connections.send(peer, Body::Started(started));
+        }
+        if !report.endings.is_empty() {
+            self.connections.send(peer, Body::Ended(report));
+        }
     }
 
     /// Reports a failure. The query starts nothing more, and waits for its `Stop`.
@@ -160,16 +165,11 @@ impl<M: Machine> HostCore<M> {
         };
         tracing::warn!(parent: &self.queries[id].span, error = %logged, "failed");
         self.halt(id);
-        self.report_problem(id, error);
-    }
-
-    pub(super) fn report_problem(&mut self, (peer, query): QueryId, error: &Error) {
-        let report = Report {
-            query,
-            problem: Some(error.into()),
-            ..Report::default()
+        let trouble = Trouble {
+            query: id.1,
+            problem: error.into(),
         };
-        self.connections.send(peer, Body::Report(report));
+        self.connections.send(id.0, Body::Failed(trouble));
     }
 
     /// Tells the coordinator when a wait for room begins, and when it is over.
@@ -180,13 +180,11 @@ impl<M: Machine> HostCore<M> {
         }
         query.is_delay_reported = is_waiting;
 
-        let lack = if is_waiting { &self.lack } else { "" };
-        let report = Report {
+        let delay = Delay {
             query: id.1,
-            delay: Some(lack.into()),
-            ..Report::default()
+            cause: is_waiting.then(|| (&error!(Full, "{}", self.lack)).into()),
         };
-        self.connections.send(id.0, Body::Report(report));
+        self.connections.send(id.0, Body::LacksRoom(delay));
     }
 
     /// Takes a query out of every line.
@@ -296,12 +294,7 @@ impl<M: Machine> HostCore<M> {
 
     /// Tells the coordinator that keyed readers need wait no longer.
     pub(super) fn report_published(&mut self, (peer, query): QueryId) {
-        let report = Report {
-            query,
-            is_last: true,
-            ..Report::default()
-        };
-        self.connections.send(peer, Body::Report(report));
+        self.connections.send(peer, Body::Published(query));
     }
 
     /// Takes a batch's rounds out of the store.

@@ -10,8 +10,7 @@ use super::state::HostCore;
 use crate::Error;
 use crate::error::error;
 use crate::host::machine::Machine;
-use crate::wire::Features;
-use crate::wire::message::{Body, Problem, Report, StopMode};
+use crate::wire::message::{Body, Delay, Problem, StopMode};
 
 /// One tick looks at about this many queries and workers. The next goes on from there.
 const LOOKS_PER_TICK: usize = 4096;
@@ -66,14 +65,12 @@ impl<M: Machine> HostCore<M> {
         let before = std::mem::replace(&mut self.queries[id].absence, absence);
 
         let is_news = before.is_some() || found.is_some();
-        if is_news && self.connections.has_feature(id.0, Features::PROGRESS) {
-            let problem = found.map(|task| Problem::from(&self.absence_error(task, "")));
-            let report = Report {
+        if is_news {
+            let delay = Delay {
                 query: id.1,
-                absence: Some(problem.unwrap_or_default()),
-                ..Report::default()
+                cause: found.map(|task| Problem::from(&self.absence_error(task, ""))),
             };
-            self.connections.send(id.0, Body::Report(report));
+            self.connections.send(id.0, Body::LacksWorker(delay));
         }
     }
 

@@ -30,7 +30,6 @@ impl<M: Machine> HostCore<M> {
             && let Some(transfer) = self.plans.transfer_mut(digest)
             && transfer.sender() == peer
         {
-            // An older coordinator resends from the start, which is slow but no stall.
             transfer.moved_at = self.now;
             if transfer.next_chunk == header.chunk {
                 wanted = Some((digest, transfer));

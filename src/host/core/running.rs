@@ -3,8 +3,6 @@
 //! A free worker is offered the first task in its lane. If that task is not in the store yet, its
 //! batch gets in line for room, and the worker is offered it again once it has been published.
 
-use prost::Message as _;
-
 use super::parts::batch::TaskState;
 use super::parts::ids::{QueryId, TaskRef, Turn};
 use super::parts::query::{KeyedRound, Phase};
@@ -12,9 +10,7 @@ use super::room::{Obstacle, Urgency};
 use super::state::{Assigned, HostCore};
 use crate::error::error;
 use crate::host::machine::{Machine, Room};
-use crate::mailbox::Handle;
-use crate::mailbox::records::{Inputs, Sources};
-use crate::plan::{MailboxFormat, Tag, encode_round};
+use crate::plan::{Tag, encode_round};
 use crate::store::{Cause, EntryRef, Refusal, Request};
 use crate::{Error, ErrorKind, Keep, Result};
 
@@ -60,20 +56,11 @@ impl<M: Machine> HostCore<M> {
         let Some((slot, inbox)) = self.roster.find(&self.machine, worker) else {
             return;
         };
-        if inbox.is_busy || self.batches[task.turn].expansions != 0 {
+        if inbox.is_busy {
             return;
-        }
-
-        if inbox.is_old
-            && let Err(error) = self.adapt_to_old_worker(task, worker)
-        {
-            return self.fail(self.batches[task.turn].query, &error);
         }
 
         let batch = &self.batches[task.turn];
-        if batch.expansions != 0 {
-            return;
-        }
         if batch.tasks()[task.index].claim.is_none() {
             return self.admission.enter(task.turn);
         }
@@ -156,7 +143,7 @@ impl<M: Machine> HostCore<M> {
         self.report_delay(id, true);
     }
 
-    /// Publishes a batch's round, or else has it wait for its plan or its files.
+    /// Publishes a batch's round, or else has it wait for its plan.
     fn publish(&mut self, id: QueryId, turn: Turn) -> Result<(), Obstacle> {
         let digest = self.queries[id].digest;
         let Some(plan) = self.obtain_plan(id, turn, Urgency::Now, false)? else {
@@ -168,10 +155,6 @@ impl<M: Machine> HostCore<M> {
         let is_queued = self.queries[id].common.queue;
         if !is_queued {
             self.check_workers(turn)?;
-            if self.batches[turn].expansions != 0 {
-                self.admission.leave(turn);
-                return Ok(());
-            }
         }
 
         let round = match self.write_round(id, turn, plan) {
@@ -275,9 +258,6 @@ impl<M: Machine> HostCore<M> {
             if inbox.is_busy || is_spoken_for {
                 return Err(self.refusal(task, Refusal::Busy));
             }
-            if inbox.is_old {
-                self.adapt_to_old_worker(task, worker)?;
-            }
         }
         Ok(())
     }
@@ -317,76 +297,5 @@ impl<M: Machine> HostCore<M> {
             task.spec.stage
         );
         error.about(task.name(Some(task.spec.worker)))
-    }
-
-    /// A worker of the first release reads its inputs as files and handles of format 1. This gives
-    /// the task those, and starts making the files that it will look for on this host.
-    fn adapt_to_old_worker(&mut self, task_ref: TaskRef, worker: u32) -> Result<()> {
-        let batch = &mut self.batches[task_ref.turn];
-        let task = &batch.tasks()[task_ref.index];
-        let query = &self.queries[batch.query];
-        let (Some(ticket), MailboxFormat::V2) = (query.ticket(), task.format) else {
-            return Ok(());
-        };
-
-        let too_old = |what| {
-            let error = error!(
-                Unsupported,
-                "worker {worker} is too old to {what}; upgrade it"
-            );
-            error.about(task.name(Some(worker)))
-        };
-        if task.spec.attempt != 0 {
-            return Err(too_old("write mailboxes in a second attempt"));
-        }
-        if task.spec.inputs.is_empty() {
-            return Ok(());
-        }
-
-        let inputs = Inputs::decode(task.spec.inputs.clone()).ok();
-        let sources = Sources::decode(task.sources.clone()).ok();
-        let handles = inputs.zip(sources).and_then(|(inputs, sources)| {
-            inputs.to_handles(&sources, ticket, task.spec.stage, task.spec.index)
-        });
-        let handles = handles.ok_or_else(|| too_old("read kept outputs, or chosen partitions"))?;
-
-        let mut encoded = Vec::with_capacity(handles.len() * Handle::BYTES);
-        let mut missing = Vec::new();
-        for (handle, exists) in handles {
-            handle.encode(&mut encoded);
-            if handle.host == query.host && !exists {
-                missing.push(handle);
-            }
-        }
-
-        if !missing.is_empty() {
-            batch.expansions += 1;
-            self.machine.expand(task_ref.turn, ticket, missing);
-        }
-        if let Some(claim) = batch.downgrade(task_ref.index, encoded) {
-            self.machine.revoke_claim(claim.round, claim.position);
-        }
-        let need = batch.unpublished_len();
-        self.set_need(task_ref.turn, Some(need));
-        Ok(())
-    }
-
-    /// Lets a batch go on whose files for an older worker have been made.
-    pub(super) fn on_expanded(&mut self, turn: Turn, result: Result<()>) {
-        // Its query may have ended meanwhile.
-        if !self.batches.contains(turn) {
-            return;
-        }
-        let batch = &mut self.batches[turn];
-        batch.expansions -= 1;
-
-        let id = batch.query;
-        let query = &self.queries[id];
-        match result {
-            _ if query.phase == Phase::Halted => {}
-            Err(error) => self.fail(id, &error),
-            Ok(()) if query.common.queue => self.board.touch_batch(turn),
-            Ok(()) => self.admission.enter(turn),
-        }
     }
 }

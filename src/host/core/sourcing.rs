@@ -19,7 +19,7 @@ use crate::store::{EntryRef, Request};
 use crate::wire::MAX_WINDOW_BYTES;
 use crate::wire::chunk::{chunk_count, compress};
 use crate::wire::frame::{CHUNK_BYTES, Kind};
-use crate::wire::message::{self, Body, Message};
+use crate::wire::message::{self, Body, Want};
 use crate::{Keep, Key};
 
 /// A coordinator that is silent for this long loses its transfer to another with the same plan.
@@ -65,8 +65,13 @@ impl<M: Machine> HostCore<M> {
         let (owner, _) = id;
         let pull = self.begin_pull(id);
         if pull.is_none() && !follows {
-            self.connections
-                .send(owner, Body::Want(self.queries[id].common.plan));
+            self.connections.send(
+                owner,
+                Body::Want(Want {
+                    plan: self.queries[id].common.plan,
+                    first_chunk: 0,
+                }),
+            );
         }
 
         let transfer = Transfer {
@@ -170,11 +175,13 @@ impl<M: Machine> HostCore<M> {
             self.end_pull(pull);
         }
 
-        let want = Message {
-            first_chunk,
-            ..Body::Want(plan_id).into()
-        };
-        self.connections.send(owner, want);
+        self.connections.send(
+            owner,
+            Body::Want(Want {
+                plan: plan_id,
+                first_chunk,
+            }),
+        );
     }
 
     /// A coordinator stops sending a plan when its last query for it ends.

@@ -14,7 +14,7 @@ use super::parts::ids::{Peer, QueryId, TaskRef, Turn};
 use super::parts::plans::PlanCache;
 use super::parts::roster::Roster;
 use crate::host::machine::{Limits, Machine};
-use crate::wire::message::WriterInfo;
+use crate::wire::message::Welcome;
 
 /// What a [`Service`](crate::Service) has done, and what it holds now.
 #[derive(Clone, Debug, Default)]
@@ -64,7 +64,7 @@ pub(crate) struct HostCore<M: Machine> {
     pub(crate) options: Options,
     pub(super) limits: Limits,
     /// What its Welcome says.
-    pub(super) info: WriterInfo,
+    pub(super) info: Welcome,
     /// The time, as of the call that is running.
     pub(super) now: Instant,
 
@@ -103,13 +103,16 @@ pub(crate) struct HostCore<M: Machine> {
 impl<M: Machine> HostCore<M> {
     pub(crate) fn new(machine: M, options: Options, now: Instant) -> Self {
         let limits = machine.limits();
-        let info = WriterInfo {
+        let info = Welcome {
             instance: options.instance,
             name: options.name.clone(),
             advertised: options.advertised.clone(),
             slots: limits.slots as u32,
             max_plan: limits.max_entry_bytes,
             has_mailbox_dir: limits.has_mailbox_dir,
+            max_tasks: 2 * options.backlog_limit as u64 / 256,
+            is_alone: false,
+            is_draining: false,
         };
 
         Self {

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use super::state::HostCore;
 use crate::host::machine::Machine;
 use crate::store::WAIT_SLICE;
-use crate::wire::Features;
 
 /// How often deadlines, local cancels and stalled plans are looked for, and waiting news is sent.
 const TICK: Duration = Duration::from_millis(100);
@@ -25,10 +24,6 @@ impl<M: Machine> HostCore<M> {
         self.is_step_due = false;
 
         self.machine.work();
-        for (turn, result) in self.machine.take_expanded() {
-            self.on_expanded(turn, result);
-        }
-
         self.collect_outcomes();
         if now >= self.polled_at + POLL {
             self.poll();
@@ -100,18 +95,14 @@ impl<M: Machine> HostCore<M> {
             let is_taken = task
                 .claim
                 .is_some_and(|claim| !self.machine.has_claim(claim.round, claim.position));
-            if !is_taken
-                || !self
-                    .connections
-                    .has_feature(batch.query.0, Features::PROGRESS)
-            {
+            if !is_taken {
                 continue;
             }
 
             assigned.is_reported = true;
             let part = self.queries[batch.query].parts.get_mut(&task.part);
             let part = part.expect("a part stays until its tasks have ended");
-            part.add_started(task.position, assigned.worker);
+            part.add_started(task.id, assigned.worker);
             self.unreported.insert((batch.query, task.part));
         }
     }

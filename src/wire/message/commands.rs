@@ -7,56 +7,63 @@ use bytes::Bytes;
 use super::values::{Blob, WireKey};
 use crate::Keep;
 
+/// Opens a conversation. Its first two fields never change, so that any two releases can tell each
+/// other which versions have met.
 #[derive(Clone, Copy, prost::Message)]
 pub(crate) struct Hello {
     #[prost(uint32, tag = "1")]
     pub(crate) oldest: u32,
     #[prost(uint32, tag = "2")]
     pub(crate) newest: u32,
+    /// The coordinator's random number. It orders gangs of equal rank.
+    #[prost(fixed64, tag = "3")]
+    pub(crate) origin: u64,
+    /// Whoever gets chunks on this connection says so with `Received`.
+    #[prost(bool, tag = "4")]
+    pub(crate) has_receipts: bool,
+    /// The sender is another writer, which only pulls plans.
+    #[prost(bool, tag = "5")]
+    pub(crate) is_puller: bool,
 }
 
-/// Publishes a round for keyed readers, or starts some tasks. With neither, it only has the host
-/// get the plan, ready for later tasks.
+/// Makes a query known to a host, which then gets its plan.
 #[derive(Clone, prost::Message)]
-pub(crate) struct Start {
-    /// The coordinator's number for the query. It is never reused, so nothing stale can match it.
+pub(crate) struct Open {
+    /// The coordinator's number for the query. No other has it, so nothing stale can match it.
     #[prost(uint64, tag = "1")]
     pub(crate) query: u64,
-    /// A number for these tasks that no other `Start` of the query has. Absent for keyed readers.
-    #[prost(uint32, optional, tag = "2")]
-    pub(crate) part: Option<u32>,
-    #[prost(message, repeated, tag = "3")]
-    pub(crate) tasks: Vec<Task>,
-    #[prost(message, optional, tag = "4")]
-    pub(crate) readers: Option<Readers>,
-    /// This host's position among the round's addresses.
-    #[prost(uint32, tag = "5")]
-    pub(crate) host: u32,
-    /// The plan's chunks follow unasked.
-    #[prost(bool, tag = "6")]
-    pub(crate) plan_follows: bool,
+    /// Protobuf merges concatenated messages, so this is encoded once and appended to every host's.
+    #[prost(message, optional, boxed, tag = "2")]
+    pub(crate) common: Option<Box<Common>>,
     /// Absent for no deadline.
-    #[prost(uint64, optional, tag = "7")]
+    #[prost(uint64, optional, tag = "3")]
     pub(crate) remaining_us: Option<u64>,
-    /// No other will follow, and the writer may release the query once its tasks have ended.
-    #[prost(bool, tag = "8")]
-    pub(crate) is_final: bool,
-    #[prost(message, repeated, tag = "9")]
-    pub(crate) pools: Vec<Pool>,
-    /// The encoded `Sources` of these tasks' inputs.
-    #[prost(bytes = "bytes", tag = "10")]
-    pub(crate) sources: Bytes,
-    /// If there are any, they replace those of `Mailboxes`.
-    #[prost(string, repeated, tag = "11")]
-    pub(crate) addresses: Vec<String>,
-    /// The most tasks of the query, now or later, that must run at once on this host.
-    #[prost(uint32, tag = "12")]
-    pub(crate) widest: u32,
-    #[prost(message, optional, boxed, tag = "13")]
+    /// The plan's chunks follow unasked.
+    #[prost(bool, tag = "4")]
+    pub(crate) plan_follows: bool,
+    #[prost(message, optional, boxed, tag = "5")]
     pub(crate) plan_source: Option<Box<PlanSource>>,
+    /// The most tasks of the query that must run at once on this host.
+    #[prost(uint32, tag = "6")]
+    pub(crate) widest: u32,
+    /// The most that it will have on this host at once, running or queued.
+    #[prost(uint64, tag = "7")]
+    pub(crate) tasks: u64,
+    /// The length of those tasks' own parameters.
+    #[prost(uint64, tag = "8")]
+    pub(crate) task_bytes: u64,
+    /// Names the directory of its mailboxes on this host. Only its own processes learn it.
+    #[prost(fixed64, tag = "9")]
+    pub(crate) ticket: u64,
+    /// Asks for `Opened`.
+    #[prost(bool, tag = "10")]
+    pub(crate) wants_answer: bool,
+    /// This host's position among the round's addresses.
+    #[prost(uint32, tag = "11")]
+    pub(crate) host: u32,
 }
 
-/// What all of a query's hosts are told once.
+/// What all of a query's hosts are told alike.
 #[derive(Clone, prost::Message)]
 pub(crate) struct Common {
     #[prost(message, required, tag = "1")]
@@ -81,26 +88,70 @@ pub(crate) struct Common {
     pub(crate) wait_for_space: bool,
     #[prost(message, optional, tag = "10")]
     pub(crate) mailboxes: Option<Mailboxes>,
-    /// Tasks' inputs are in mailbox format 2, and their outputs and outcomes may be.
-    #[prost(bool, tag = "11")]
-    pub(crate) is_v2: bool,
-    #[prost(uint64, optional, tag = "12")]
+    #[prost(uint64, optional, tag = "11")]
     pub(crate) job: Option<u64>,
-    #[prost(uint64, optional, tag = "13")]
+    #[prost(uint64, optional, tag = "12")]
     pub(crate) absent_timeout_us: Option<u64>,
+    /// Each task's ending is wanted at once.
+    #[prost(bool, tag = "13")]
+    pub(crate) is_eager: bool,
+    /// If this connection or this writer is lost, the query may be opened again under its key.
+    #[prost(bool, tag = "14")]
+    pub(crate) may_resume: bool,
 }
 
 #[derive(Clone, prost::Message)]
 pub(crate) struct Mailboxes {
-    #[prost(fixed64, tag = "1")]
-    pub(crate) ticket: u64,
-    #[prost(uint64, tag = "2")]
+    #[prost(uint64, tag = "1")]
     pub(crate) quota: u64,
+    /// Producer and consumer of each edge whose files outlive the query, until a `Discard`.
+    #[prost(uint32, repeated, tag = "2")]
+    pub(crate) kept: Vec<u32>,
     #[prost(string, repeated, tag = "3")]
     pub(crate) addresses: Vec<String>,
-    /// Producer and consumer of each edge whose files outlive the query, until a `Discard`.
-    #[prost(uint32, repeated, tag = "4")]
-    pub(crate) kept: Vec<u32>,
+}
+
+/// Publishes a query's round under its key.
+#[derive(Clone, prost::Message)]
+pub(crate) struct Publish {
+    #[prost(uint64, tag = "1")]
+    pub(crate) query: u64,
+    #[prost(message, required, tag = "2")]
+    pub(crate) readers: Readers,
+}
+
+/// Inputs that several tasks read. The host keeps them while the query is open.
+#[derive(Clone, prost::Message)]
+pub(crate) struct List {
+    #[prost(uint64, tag = "1")]
+    pub(crate) query: u64,
+    #[prost(uint32, tag = "2")]
+    pub(crate) id: u32,
+    /// An encoded `PieceList`.
+    #[prost(bytes = "bytes", tag = "3")]
+    pub(crate) bytes: Bytes,
+}
+
+/// Starts or queues some of a query's tasks.
+#[derive(Clone, prost::Message)]
+pub(crate) struct Tasks {
+    #[prost(uint64, tag = "1")]
+    pub(crate) query: u64,
+    /// The id of the first, from which the others count on. Each sending of a task has a new one.
+    #[prost(uint32, tag = "2")]
+    pub(crate) first: u32,
+    #[prost(message, repeated, tag = "3")]
+    pub(crate) tasks: Vec<Task>,
+    #[prost(message, repeated, tag = "4")]
+    pub(crate) pools: Vec<Pool>,
+    #[prost(message, optional, tag = "5")]
+    pub(crate) gang: Option<Gang>,
+    /// No more will follow, and the writer may release the query once its tasks have ended.
+    #[prost(bool, tag = "6")]
+    pub(crate) is_final: bool,
+    /// If there are any, they replace those of `Mailboxes`.
+    #[prost(string, repeated, tag = "7")]
+    pub(crate) addresses: Vec<String>,
 }
 
 #[derive(Clone, prost::Message)]
@@ -113,14 +164,20 @@ pub(crate) struct Task {
     pub(crate) worker: u32,
     #[prost(message, optional, tag = "4")]
     pub(crate) bytes: Option<Blob>,
-    /// Mailbox handles, or an encoded `Inputs` in format 2.
+    /// An encoded `Inputs`.
     #[prost(bytes = "bytes", tag = "5")]
     pub(crate) inputs: Bytes,
-    /// A position in the `Start`'s pools, in place of `worker`.
+    /// A position in the message's pools, in place of `worker`.
     #[prost(uint32, optional, tag = "6")]
     pub(crate) pool: Option<u32>,
     #[prost(uint32, tag = "7")]
     pub(crate) attempt: u32,
+    /// The ids of the `List`s that it reads.
+    #[prost(uint32, repeated, tag = "8")]
+    pub(crate) lists: Vec<u32>,
+    /// Workers that have failed it. They get it again only if the rest of its pool is absent.
+    #[prost(uint32, repeated, tag = "9")]
+    pub(crate) avoid: Vec<u32>,
 }
 
 /// Workers of which any may take a task.
@@ -128,6 +185,33 @@ pub(crate) struct Task {
 pub(crate) struct Pool {
     #[prost(uint32, repeated, tag = "1")]
     pub(crate) workers: Vec<u32>,
+    /// The pool goes on to other hosts, so it is for the coordinator to act on absent workers.
+    #[prost(bool, tag = "2")]
+    pub(crate) is_movable: bool,
+}
+
+/// Says that a message's tasks queue, and stream to each other. A host's share of one gang comes in
+/// consecutive messages, which hold nothing else.
+#[derive(Clone, Copy, prost::Message)]
+pub(crate) struct Gang {
+    /// Sets it apart from the query's other gangs.
+    #[prost(uint32, tag = "1")]
+    pub(crate) number: u32,
+    /// How many tasks it has on this host.
+    #[prost(uint32, tag = "2")]
+    pub(crate) tasks: u32,
+    /// Its place among the gangs of all coordinators. With one, workers are only set aside until `Go`.
+    #[prost(uint64, optional, tag = "3")]
+    pub(crate) rank: Option<u64>,
+}
+
+/// Asks for those of these tasks back that no worker has taken.
+#[derive(Clone, prost::Message)]
+pub(crate) struct Withdraw {
+    #[prost(uint64, tag = "1")]
+    pub(crate) query: u64,
+    #[prost(uint32, repeated, tag = "2")]
+    pub(crate) tasks: Vec<u32>,
 }
 
 /// A [`Keep`].
@@ -233,8 +317,8 @@ pub(crate) struct Cancel {
     pub(crate) reason: String,
 }
 
-/// Nobody will read the files of this edge any more.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+/// Nobody will read these files any more.
+#[derive(Clone, prost::Message)]
 pub(crate) struct Discard {
     #[prost(fixed64, tag = "1")]
     pub(crate) ticket: u64,
@@ -242,4 +326,7 @@ pub(crate) struct Discard {
     pub(crate) from: u32,
     #[prost(uint32, tag = "3")]
     pub(crate) to: u32,
+    /// The producer of each file, followed by its attempt. None stands for the whole edge.
+    #[prost(uint32, repeated, tag = "4")]
+    pub(crate) outputs: Vec<u32>,
 }

@@ -1,6 +1,5 @@
-//! The control messages. They are protobuf, so fields can be added without a new version; a field's
-//! number and meaning never change. `proto/plancast.proto` specifies them, and a test holds the two
-//! together.
+//! The control messages. They are protobuf: `proto/plancast.proto` specifies them, and a test holds
+//! the two together.
 
 mod commands;
 mod reports;
@@ -12,18 +11,12 @@ use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_f
 
 use crate::Result;
 use crate::error::error;
-pub(crate) use commands::{
-    Cancel, Common, Discard, Hello, Mailboxes, PlanSource, Pool, Pull, Renew, Start, Stop,
-    StopMode, Task,
-};
-pub(crate) use reports::{Report, TaskEnding, Workers, WriterInfo};
-pub(crate) use values::{Blob, Problem, WireKey, micros_until, moment_after};
+pub(crate) use commands::*;
+pub(crate) use reports::*;
+pub(crate) use values::*;
 
-/// The protocol versions that this build speaks.
-pub(crate) const VERSIONS: Hello = Hello {
-    oldest: 1,
-    newest: 1,
-};
+/// The one version of the protocol that this build speaks.
+const VERSION: u32 = 2;
 
 /// The most tasks, endings, pools and addresses in one message. Each takes two bytes on the wire,
 /// but a hundred once it is decoded.
@@ -31,24 +24,13 @@ const MAX_ITEMS: usize = 1 << 17;
 
 #[derive(Clone, prost::Message)]
 pub(crate) struct Message {
+    /// Number 16 stays free, since the greeting of version 1 has a field there.
     #[prost(
         oneof = "Body",
-        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 19, 20, 21, 22, 23, 24, 25"
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 17, 18, 19, 20, 21, 22, \
+                23, 24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43"
     )]
     pub(crate) body: Option<Body>,
-    /// Goes with a query's first `Start` to each host. Protobuf merges concatenated messages, so
-    /// this part is encoded once and appended to every host's.
-    #[prost(message, optional, tag = "15")]
-    pub(crate) common: Option<Common>,
-    /// Goes with `Hello` and `Welcome`.
-    #[prost(uint64, tag = "16")]
-    pub(crate) features: u64,
-    /// Goes with `Welcome`.
-    #[prost(message, optional, boxed, tag = "17")]
-    pub(crate) writer: Option<Box<WriterInfo>>,
-    /// Goes with `Want`: the writer has the chunks before this one.
-    #[prost(uint32, tag = "18")]
-    pub(crate) first_chunk: u32,
 }
 
 #[derive(Clone, prost::Oneof)]
@@ -56,71 +38,146 @@ pub(crate) enum Body {
     // From the coordinator. A writer that pulls plans from another also begins with `Hello`.
     #[prost(message, tag = "1")]
     Hello(Hello),
-    #[prost(message, tag = "2")]
-    Start(Start),
+    /// The writer refuses the connection unless this is its name.
+    #[prost(string, tag = "2")]
+    ExpectName(String),
     #[prost(message, tag = "3")]
-    Stop(Stop),
+    Open(Open),
     #[prost(message, tag = "4")]
-    Renew(Renew),
-    /// Ends the lease on the plan with this id.
-    #[prost(uint64, tag = "5")]
-    Forget(u64),
+    Publish(Publish),
+    #[prost(message, tag = "5")]
+    List(List),
     #[prost(message, tag = "6")]
-    CancelKey(Cancel),
+    Tasks(Tasks),
     #[prost(message, tag = "7")]
+    Stop(Stop),
+    #[prost(message, tag = "8")]
+    Renew(Renew),
+    #[prost(message, tag = "17")]
+    Withdraw(Withdraw),
+    /// From now on, each ending of the query with this number is wanted at once.
+    #[prost(uint64, tag = "18")]
+    Hurry(u64),
+    /// Every host has set workers aside for the gang, so its tasks may start.
+    #[prost(message, tag = "19")]
+    Go(GangName),
+    /// Answers `Recall`: the coordinator no longer counts on this host's `SetAside`.
+    #[prost(message, tag = "20")]
+    Yield(GangName),
+    /// Ends the lease on the plan with this id.
+    #[prost(uint64, tag = "9")]
+    Forget(u64),
+    #[prost(message, tag = "21")]
+    CancelKey(Cancel),
+    #[prost(message, tag = "22")]
     EndSession(Cancel),
-    #[prost(message, tag = "13")]
+    #[prost(message, tag = "23")]
     Discard(Discard),
     /// No more rounds of the job with this id will come.
-    #[prost(uint64, tag = "14")]
+    #[prost(uint64, tag = "24")]
     EndJob(u64),
     /// Asks for `Workers`, which will carry this number.
-    #[prost(uint64, tag = "19")]
+    #[prost(uint64, tag = "25")]
     AskWorkers(u64),
     /// The plan with this id should have arrived from its source by now. If not, ask for it.
-    #[prost(uint64, tag = "24")]
+    #[prost(uint64, tag = "26")]
     Offer(u64),
 
     // From either side.
     /// The writer answers it once it has let go of everything.
-    #[prost(message, tag = "8")]
+    #[prost(message, tag = "27")]
     Goodbye(()),
     /// How many bytes of chunks' bodies have arrived on this connection.
-    #[prost(uint64, tag = "23")]
+    #[prost(uint64, tag = "11")]
     Received(u64),
 
     // From the writer.
-    /// The version to speak.
-    #[prost(uint32, tag = "9")]
-    Welcome(u32),
-    /// Why the writer is closing the connection.
+    /// Why the writer is closing the connection. Like `Hello`, it is the same in every version.
     #[prost(message, tag = "10")]
     Refuse(Problem),
-    /// Asks for the plan with this id.
-    #[prost(uint64, tag = "11")]
-    Want(u64),
+    #[prost(message, tag = "28")]
+    Welcome(Welcome),
+    /// Whether this is now the writer's only coordinator.
+    #[prost(bool, tag = "29")]
+    Alone(bool),
+    /// The writer takes no new queries, and will exit when the open ones have ended.
+    #[prost(message, tag = "30")]
+    Draining(()),
     #[prost(message, tag = "12")]
-    Report(Report),
-    #[prost(message, tag = "20")]
+    Want(Want),
+    /// The query with this number has been let in.
+    #[prost(uint64, tag = "31")]
+    Opened(u64),
+    /// The query was not let in, so nothing of it has run.
+    #[prost(message, tag = "32")]
+    Refused(Trouble),
+    /// The query starts nothing more here, and waits for its `Stop`.
+    #[prost(message, tag = "33")]
+    Failed(Trouble),
+    /// The keyed readers of the query with this number need wait no longer.
+    #[prost(uint64, tag = "13")]
+    Published(u64),
+    #[prost(message, tag = "15")]
+    Started(Started),
+    #[prost(message, tag = "14")]
+    Ended(Ended),
+    #[prost(message, tag = "34")]
+    EndingPart(EndingPart),
+    /// Answers `Withdraw` with the tasks that have been taken out of line, if there are any.
+    #[prost(message, tag = "35")]
+    Withdrawn(Withdraw),
+    #[prost(message, tag = "36")]
+    LacksRoom(Delay),
+    /// The cause names a task none of whose workers has an inbox open.
+    #[prost(message, tag = "37")]
+    LacksWorker(Delay),
+    /// The gang has all that it needs here, until `Go` or `Yield`.
+    #[prost(message, tag = "38")]
+    SetAside(GangName),
+    /// An earlier gang needs what has been set aside for this one.
+    #[prost(message, tag = "39")]
+    Recall(GangName),
+    #[prost(message, tag = "40")]
     Workers(Workers),
     /// The source that was named for the plan with this id did not deliver it.
-    #[prost(uint64, tag = "25")]
+    #[prost(uint64, tag = "41")]
     SourceFailed(u64),
 
     // From one writer to another.
-    #[prost(message, tag = "21")]
+    #[prost(message, tag = "42")]
     Pull(Pull),
     /// Withdraws the `Pull` with this id.
-    #[prost(uint64, tag = "22")]
+    #[prost(uint64, tag = "43")]
     EndPull(u64),
 }
 
 impl From<Body> for Message {
     fn from(body: Body) -> Self {
+        Self { body: Some(body) }
+    }
+}
+
+impl Hello {
+    /// A greeting of this version that says nothing else.
+    pub(crate) fn new() -> Self {
         Self {
-            body: Some(body),
+            oldest: VERSION,
+            newest: VERSION,
             ..Self::default()
         }
+    }
+
+    /// Fails unless the sender speaks this version. The writer logs the error and sends it back.
+    pub(crate) fn check_version(&self) -> Result<()> {
+        if (self.oldest..=self.newest).contains(&VERSION) {
+            return Ok(());
+        }
+        Err(error!(
+            WrongVersion,
+            "the coordinator speaks protocol version {}, and the writer version {VERSION}; run one \
+             release of plancast on every host",
+            self.newest
+        ))
     }
 }
 
@@ -142,6 +199,7 @@ impl Message {
 #[derive(Clone, Copy)]
 enum Level {
     Message,
+    Open,
     Common,
     List,
 }
@@ -154,8 +212,9 @@ fn count_items(mut bytes: &[u8], level: Level, mut count: usize) -> usize {
     {
         count += 1;
         let inner = match (level, tag) {
-            (Level::Message, 15) => Some(Level::Common),
-            (Level::Message, 2 | 12) | (Level::Common, 10) => Some(Level::List),
+            (Level::Message, 3) => Some(Level::Open),
+            (Level::Open, 2) => Some(Level::Common),
+            (Level::Message, 6 | 14) | (Level::Common, 10) => Some(Level::List),
             _ => None,
         };
 

@@ -1,12 +1,14 @@
 //! What a writer tells a coordinator.
 
+use bytes::Bytes;
+
 use super::values::Problem;
 use crate::Result;
-use crate::error::error;
+use crate::error::{error, prefix};
 
 /// Who a writer is, and what its host has room for.
 #[derive(Clone, prost::Message)]
-pub(crate) struct WriterInfo {
+pub(crate) struct Welcome {
     /// Random, and new with each service.
     #[prost(fixed64, tag = "1")]
     pub(crate) instance: u64,
@@ -22,10 +24,34 @@ pub(crate) struct WriterInfo {
     pub(crate) max_plan: u64,
     #[prost(bool, tag = "6")]
     pub(crate) has_mailbox_dir: bool,
+    /// The most tasks that one query can have on this host at once.
+    #[prost(uint64, tag = "7")]
+    pub(crate) max_tasks: u64,
+    /// As for `Alone`.
+    #[prost(bool, tag = "8")]
+    pub(crate) is_alone: bool,
+    #[prost(bool, tag = "9")]
+    pub(crate) is_draining: bool,
 }
 
 /// A writer refuses a query by these rules, and a coordinator foresees that by the same.
-impl WriterInfo {
+impl Welcome {
+    pub(crate) fn check_name(&self, expected: &str) -> Result<()> {
+        if self.name == expected {
+            return Ok(());
+        }
+        let found = match prefix(&self.name, 256) {
+            "" => "gives no name".into(),
+            name => format!("is called {name:?}"),
+        };
+        Err(error!(
+            Unreachable,
+            "the writer at this address {found}, but {:?} was expected; correct the address or, if \
+             the host has been replaced, forget it",
+            prefix(expected, 256)
+        ))
+    }
+
     pub(crate) fn check_size(&self, what: &str, len: u64) -> Result<()> {
         let limit = self.max_plan;
         if len > limit {
@@ -50,6 +76,18 @@ impl WriterInfo {
         Ok(())
     }
 
+    pub(crate) fn check_task_count(&self, tasks: u64) -> Result<()> {
+        let limit = self.max_tasks;
+        if tasks > limit {
+            return Err(error!(
+                TooLarge,
+                "the round has {tasks} tasks for this host, whose writer can queue {limit}; give \
+                 each more to do, place them on a `Pool`, or raise the writer's backlog limit"
+            ));
+        }
+        Ok(())
+    }
+
     pub(crate) fn check_mailbox_dir(&self) -> Result<()> {
         if !self.has_mailbox_dir {
             return Err(error!(
@@ -61,46 +99,78 @@ impl WriterInfo {
     }
 }
 
-/// News of one `Start`, or of its whole query.
+/// Asks for a plan's chunks.
+#[derive(Clone, Copy, prost::Message)]
+pub(crate) struct Want {
+    #[prost(uint64, tag = "1")]
+    pub(crate) plan: u64,
+    /// The writer has those before this one.
+    #[prost(uint32, tag = "2")]
+    pub(crate) first_chunk: u32,
+}
+
+/// Why a query cannot go on here.
 #[derive(Clone, prost::Message)]
-pub(crate) struct Report {
+pub(crate) struct Trouble {
     #[prost(uint64, tag = "1")]
     pub(crate) query: u64,
-    #[prost(uint32, optional, tag = "2")]
-    pub(crate) part: Option<u32>,
-    #[prost(message, repeated, tag = "3")]
+    #[prost(message, required, tag = "2")]
+    pub(crate) problem: Problem,
+}
+
+/// What holds a query up, to be quoted if its deadline passes.
+#[derive(Clone, prost::Message)]
+pub(crate) struct Delay {
+    #[prost(uint64, tag = "1")]
+    pub(crate) query: u64,
+    /// Absent when the wait is over.
+    #[prost(message, optional, tag = "2")]
+    pub(crate) cause: Option<Problem>,
+}
+
+/// Tasks that workers have taken.
+#[derive(Clone, prost::Message)]
+pub(crate) struct Started {
+    #[prost(uint64, tag = "1")]
+    pub(crate) query: u64,
+    /// The id of each, followed by its worker.
+    #[prost(uint32, repeated, tag = "2")]
+    pub(crate) tasks: Vec<u32>,
+}
+
+/// Tasks that have ended.
+#[derive(Clone, prost::Message)]
+pub(crate) struct Ended {
+    #[prost(uint64, tag = "1")]
+    pub(crate) query: u64,
+    #[prost(message, repeated, tag = "2")]
     pub(crate) endings: Vec<TaskEnding>,
-    /// Nothing more will come for this part; for keyed readers, the round is published.
-    #[prost(bool, tag = "4")]
-    pub(crate) is_last: bool,
-    /// Fails the query.
-    #[prost(message, optional, tag = "5")]
-    pub(crate) problem: Option<Problem>,
-    /// The room that the query lacks, to be quoted if its deadline passes. Empty when that is over.
-    #[prost(string, optional, tag = "6")]
-    pub(crate) delay: Option<String>,
-    /// The position of each task that is in an inbox now, followed by its worker.
-    #[prost(uint32, repeated, tag = "7")]
-    pub(crate) started: Vec<u32>,
-    /// Like `delay`, for a task whose worker is absent. It names no task when that is over.
-    #[prost(message, optional, tag = "8")]
-    pub(crate) absence: Option<Problem>,
-    /// The writer has released the query, as its final `Start` allowed, so success needs no `Stop`.
-    #[prost(bool, tag = "9")]
+    /// The writer has released the query, as its final `Tasks` allowed, so success needs no `Stop`.
+    #[prost(bool, tag = "3")]
     pub(crate) is_released: bool,
 }
 
 #[derive(Clone, prost::Message)]
 pub(crate) struct TaskEnding {
-    /// The task's position in its `Start`.
     #[prost(uint32, tag = "1")]
-    pub(crate) position: u32,
-    /// An outcome record, as the worker wrote it.
+    pub(crate) task: u32,
+    /// An outcome record as the worker wrote it, or what `EndingPart`s have left of one.
     #[prost(bytes = "vec", tag = "2")]
     pub(crate) record: Vec<u8>,
     /// The member of its pool that took it.
     #[prost(uint32, optional, tag = "3")]
     pub(crate) worker: Option<u32>,
+}
+
+/// The next bytes of a long outcome record.
+#[derive(Clone, prost::Message)]
+pub(crate) struct EndingPart {
+    #[prost(uint64, tag = "1")]
+    pub(crate) query: u64,
+    #[prost(uint32, tag = "2")]
+    pub(crate) task: u32,
+    #[prost(bytes = "bytes", tag = "3")]
+    pub(crate) bytes: Bytes,
 }
 
 /// The workers that have an inbox open.

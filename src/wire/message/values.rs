@@ -52,6 +52,15 @@ impl WireKey {
     }
 }
 
+/// One of a query's gangs.
+#[derive(Clone, Copy, prost::Message)]
+pub(crate) struct GangName {
+    #[prost(uint64, tag = "1")]
+    pub(crate) query: u64,
+    #[prost(uint32, tag = "2")]
+    pub(crate) number: u32,
+}
+
 /// A payload.
 #[derive(Clone, prost::Message)]
 pub(crate) struct Blob {
@@ -92,6 +101,9 @@ pub(crate) struct Problem {
     index: u32,
     #[prost(uint32, optional, tag = "5")]
     worker: Option<u32>,
+    /// The cause is that the writer is draining.
+    #[prost(bool, tag = "6")]
+    is_draining: bool,
 }
 
 impl From<&Error> for Problem {
@@ -103,6 +115,7 @@ impl From<&Error> for Problem {
             stage: task.map(|task| task.stage),
             index: task.map_or(0, |task| task.index),
             worker: error.worker(),
+            is_draining: error.is_draining(),
         }
     }
 }
@@ -110,7 +123,10 @@ impl From<&Error> for Problem {
 impl From<Problem> for Error {
     fn from(problem: Problem) -> Self {
         let message = prefix(&problem.message, MAX_PROBLEM_BYTES);
-        let error = Self::new(ErrorKind::from_number(problem.kind), message);
+        let mut error = Self::new(ErrorKind::from_number(problem.kind), message);
+        if problem.is_draining {
+            error = error.of_drain();
+        }
 
         match problem.stage {
             Some(stage) => error.about(TaskName {

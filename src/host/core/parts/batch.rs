@@ -37,12 +37,11 @@ pub(crate) struct Claim {
 
 #[derive(Debug)]
 pub(crate) struct HostTask {
-    /// The `Start` that it came in, and its position there.
+    /// The id of the first task of the message that it came in, and its own.
     pub(crate) part: u32,
-    pub(crate) position: u32,
+    pub(crate) id: u32,
     pub(crate) spec: message::Task,
-    pub(crate) format: MailboxFormat,
-    pub(crate) sources: Bytes,
+    pub(crate) lists: Vec<Bytes>,
     pub(crate) takers: Takers,
     pub(crate) state: TaskState,
     pub(crate) claim: Option<Claim>,
@@ -55,9 +54,9 @@ impl HostTask {
             index: self.spec.index,
             attempt: self.spec.attempt,
             bytes: self.spec.bytes.as_ref().map(Blob::get).unwrap_or_default(),
-            format: self.format,
+            format: MailboxFormat::V2,
             inputs: &self.spec.inputs,
-            sources: &self.sources,
+            sources: self.lists.first().map_or(&[], |list| list),
         }
     }
 
@@ -86,8 +85,6 @@ pub(crate) struct Batch {
     pub(crate) shared_len: usize,
     /// The length of the round that it has yet to publish.
     pub(crate) need: Option<u64>,
-    /// How many of its tasks are having files made for older workers. All wait for those.
-    pub(crate) expansions: usize,
     tasks: Vec<HostTask>,
     queued: usize,
     assigned: usize,
@@ -103,7 +100,6 @@ impl Batch {
             locations,
             shared_len,
             need: None,
-            expansions: 0,
             tasks: Vec::new(),
             queued: 0,
             assigned: 0,
@@ -170,15 +166,6 @@ impl Batch {
             }
         }
         std::mem::take(&mut self.rounds)
-    }
-
-    /// Replaces a queued task's inputs with handles of format 1. Returns the claim that it had.
-    pub(crate) fn downgrade(&mut self, index: usize, handles: Vec<u8>) -> Option<Claim> {
-        let task = &mut self.tasks[index];
-        task.format = MailboxFormat::V1;
-        task.spec.inputs = handles.into();
-        task.sources = Bytes::new();
-        task.claim.take()
     }
 
     pub(crate) fn set_state(&mut self, index: usize, state: TaskState) {

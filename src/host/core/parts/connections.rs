@@ -9,8 +9,8 @@ use crate::Result;
 use crate::error::error;
 use crate::plan::Digest;
 use crate::wire::frame::FrameReader;
-use crate::wire::message::{Body, Message, PlanSource, VERSIONS};
-use crate::wire::{Features, Outbox, Receipts};
+use crate::wire::message::{Body, Hello, Message, PlanSource};
+use crate::wire::{Outbox, Receipts};
 
 /// A connection to another writer is closed when it has not been used for this long.
 const SOURCE_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -39,7 +39,7 @@ pub(crate) enum SocketRequest {
 #[derive(Debug)]
 pub(crate) struct HostConnection {
     pub(crate) role: Role,
-    pub(crate) features: Features,
+    pub(crate) has_receipts: bool,
     pub(crate) reader: FrameReader,
     pub(crate) receipts: Receipts,
     /// Plans by the ids that their chunks carry: a coordinator's leases, or the pulls from a source.
@@ -79,7 +79,7 @@ impl Connections {
 
         let connection = HostConnection {
             role,
-            features: Features::NONE,
+            has_receipts: role == Role::Source,
             reader: FrameReader::default(),
             receipts: Receipts::default(),
             plans: BTreeMap::new(),
@@ -112,11 +112,6 @@ impl Connections {
         self.by_peer
             .iter()
             .map(|(peer, connection)| (*peer, connection))
-    }
-
-    pub(crate) fn has_feature(&self, peer: Peer, feature: Features) -> bool {
-        self.get(peer)
-            .is_some_and(|it| it.features.contains(feature))
     }
 
     /// The queue of a peer that is connected, for sending something.
@@ -155,11 +150,12 @@ impl Connections {
         }
 
         let peer = self.add(Role::Source);
-        let hello = Message {
-            features: (Features::RELAY | Features::RECEIPTS).0,
-            ..Body::Hello(VERSIONS).into()
+        let hello = Hello {
+            has_receipts: true,
+            is_puller: true,
+            ..Hello::new()
         };
-        self.send(peer, hello);
+        self.send(peer, Body::Hello(hello));
         self.sources.insert(source.resolved.clone(), (peer, now));
         self.requests
             .push(SocketRequest::Open(peer, source.clone()));

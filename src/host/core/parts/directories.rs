@@ -24,16 +24,17 @@ impl Directories {
         &mut self,
         machine: &mut impl Machine,
         peer: Peer,
+        ticket: u64,
         mailboxes: &Mailboxes,
     ) -> Result<PathBuf> {
-        let path = machine.create_dir(mailboxes.ticket)?;
+        let path = machine.create_dir(ticket)?;
 
         let (kept, _) = mailboxes.kept.as_chunks();
         let directory = Directory {
             is_query_open: true,
             kept: kept.iter().copied().collect(),
         };
-        self.0.insert((peer, mailboxes.ticket), directory);
+        self.0.insert((peer, ticket), directory);
         Ok(path)
     }
 

@@ -11,7 +11,7 @@ use crate::Key;
 use crate::mailbox::Locations;
 use crate::plan::{Digest, SharedSections};
 use crate::store::EntryRef;
-use crate::wire::message::{Common, PlanSource, Report, TaskEnding};
+use crate::wire::message::{Common, Ended, PlanSource, Started, TaskEnding};
 use crate::worker::Ending;
 
 /// Successes wait for the rest of their part, until the next tick or this many bytes.
@@ -48,6 +48,9 @@ pub(crate) struct HostQuery {
     pub(crate) dir: Option<PathBuf>,
     /// This host's position among the round's addresses.
     pub(crate) host: u32,
+    pub(crate) ticket: u64,
+    /// The inputs that its tasks share, by id.
+    pub(crate) lists: BTreeMap<u32, Bytes>,
     pub(crate) batches: BTreeSet<Turn>,
     pub(crate) first_turn: Option<Turn>,
     /// The `Start`s that have tasks outstanding.
@@ -76,6 +79,8 @@ impl HostQuery {
             locations: Bytes::new(),
             dir: None,
             host: 0,
+            ticket: 0,
+            lists: BTreeMap::new(),
             batches: BTreeSet::new(),
             first_turn: None,
             parts: BTreeMap::new(),
@@ -91,15 +96,13 @@ impl HostQuery {
         self.common.queue || self.common.wait_for_space
     }
 
-    /// Whether each success is reported at once. An output that is kept counts from the moment that
-    /// the coordinator hears of it, and would be made again if the round failed before that.
+    /// Whether each success is reported at once.
     pub(crate) fn reports_eagerly(&self) -> bool {
-        let mailboxes = self.common.mailboxes.as_ref();
-        mailboxes.is_some_and(|mailboxes| !mailboxes.kept.is_empty())
+        self.common.is_eager
     }
 
     pub(crate) fn ticket(&self) -> Option<u64> {
-        Some(self.common.mailboxes.as_ref()?.ticket)
+        self.common.mailboxes.as_ref().map(|_| self.ticket)
     }
 
     /// Tells later batches where the mailboxes are.
@@ -108,7 +111,7 @@ impl HostQuery {
             return;
         };
         let locations = Locations {
-            ticket: mailboxes.ticket,
+            ticket: self.ticket,
             quota: mailboxes.quota,
             host: self.host,
             dir: dir.clone(),
@@ -166,15 +169,14 @@ impl Part {
         is_failure || self.outstanding == 0 || self.ending_bytes >= REPORT_BYTES
     }
 
-    pub(crate) fn take_report(&mut self, query: u64, part: u32) -> Report {
+    pub(crate) fn take_reports(&mut self, query: u64) -> (Started, Ended) {
         self.ending_bytes = 0;
-        Report {
+        let tasks = std::mem::take(&mut self.started);
+        let ended = Ended {
             query,
-            part: Some(part),
             endings: std::mem::take(&mut self.endings),
-            started: std::mem::take(&mut self.started),
-            is_last: self.outstanding == 0,
-            ..Report::default()
-        }
+            is_released: false,
+        };
+        (Started { query, tasks }, ended)
     }
 }
