@@ -6,14 +6,12 @@
 //!
 //! ```
 //! use std::time::Duration;
-//! use plancast::{Keep, Key, Schema, Store};
+//! use plancast::{Keep, Key, Store};
 //!
-//! #[derive(rkyv::Archive, rkyv::Serialize)]
+//! #[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+//! #[schema(name = "engine.Scan/1")]
 //! struct Scan {
 //!     table: String,
-//! }
-//! impl Schema for Scan {
-//!     const NAME: &str = "engine.Scan/1";
 //! }
 //!
 //! # let name = format!("doc-{}", std::process::id());
@@ -137,10 +135,12 @@ pub use mailbox::{Batch, Fetcher, StageBatches};
 pub use mailbox::{Batches, Output, Partition, StageInput};
 #[cfg(feature = "net")]
 pub use net::Credentials;
+pub use plan::schema;
 pub use plan::{
     Content, Edge, Group, Key, Payload, Plan, PlanBuilder, PlanView, RoundView, Schema, Session,
     StageId,
 };
+pub use plancast_derive::Schema;
 /// The version of rkyv that [`Schema`] types must be derived with.
 pub use rkyv;
 pub use store::{

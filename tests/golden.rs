@@ -3,18 +3,15 @@
 
 use std::time::Duration;
 
-use plancast::{Edge, ErrorKind, Keep, Key, Schema, StageId, Store};
+use plancast::{Edge, ErrorKind, Keep, Key, StageId, Store};
 
 const LONG: Duration = Duration::from_secs(20);
 const KEY: Key = Key::new(7, 1, 0).with_origin(42);
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "golden.Scan/1")]
 struct Scan {
     table: String,
-}
-
-impl Schema for Scan {
-    const NAME: &str = "golden.Scan/1";
 }
 
 fn common() -> Vec<u8> {
@@ -83,6 +80,55 @@ fn a_store_of_version_1_opens_whole() {
         .publish(Key::new(1, 3, 0), "anew", Keep::claims(1), LONG)
         .unwrap();
     store.check(LONG).unwrap();
+}
+
+/// Release 0.1.1 left the sample, whose value has no fingerprint.
+#[test]
+#[cfg(target_endian = "little")]
+fn a_typed_value_without_a_fingerprint_opens_under_its_name() {
+    #[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+    #[schema(name = "golden.Operator/1")]
+    #[rkyv(serialize_bounds(__S: rkyv::ser::Writer + rkyv::ser::Allocator, __S::Error: rkyv::rancor::Source))]
+    #[rkyv(bytecheck(bounds(__C: rkyv::validation::ArchiveContext, __C::Error: rkyv::rancor::Source)))]
+    #[allow(dead_code)]
+    enum Operator {
+        Scan {
+            table: String,
+            options: std::collections::BTreeMap<String, u64>,
+        },
+        Limit {
+            rows: u64,
+            offset: u64,
+            #[rkyv(omit_bounds)]
+            input: Box<Operator>,
+        },
+    }
+
+    let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    let sample = include_bytes!("golden/store-v1-typed.lz4");
+    std::fs::write(&file, lz4_flex::decompress_size_prepended(sample).unwrap()).unwrap();
+    let reader = Store::open(file.path()).unwrap().reader().unwrap();
+    let view = reader.wait(Key::new(7, 1, 0), LONG).unwrap();
+
+    let ArchivedOperator::Limit {
+        rows,
+        offset,
+        input,
+    } = view.get::<Operator>().unwrap()
+    else {
+        panic!("the root is no limit");
+    };
+    let ArchivedOperator::Scan { table, options } = &**input else {
+        panic!("its input is no scan");
+    };
+    assert_eq!((rows.to_native(), offset.to_native()), (10, 1000));
+    assert_eq!(table, "lineitem_1998");
+    assert_eq!(options.get("rows").unwrap().to_native(), 5_000_000_000);
+
+    assert_eq!(
+        view.get::<Scan>().err().unwrap().kind(),
+        ErrorKind::WrongType
+    );
 }
 
 /// A link to a free entry would lend bytes that any writer may take.

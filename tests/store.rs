@@ -4,30 +4,24 @@ use std::io::Write;
 use std::time::Duration;
 
 use plancast::{
-    Edge, ErrorKind, Keep, Key, Plan, Reservation, Result, Schema, SharedBytes, StageId, Store,
+    Edge, ErrorKind, Keep, Key, Plan, Reservation, Result, SharedBytes, StageId, Store,
     StoreOptions, View,
 };
 
 const KEY: Key = Key::new(7, 1, 0);
 const LONG: Duration = Duration::from_secs(20);
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "test.Scan")]
 struct Scan {
     table: String,
 }
 
-impl Schema for Scan {
-    const NAME: &str = "test.Scan";
-}
-
 /// The same shape as `Scan`.
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "test.Sort")]
 struct Sort {
     column: String,
-}
-
-impl Schema for Sort {
-    const NAME: &str = "test.Sort";
 }
 
 /// Gives `test` a new store, which it must leave consistent and empty.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use plancast::{Deadline, Fetcher, Output, Result, Schema, StageId, Task};
+use plancast::{Deadline, Fetcher, Output, Result, StageId, Task};
 
 pub const SCAN: StageId = StageId(0);
 pub const JOIN: StageId = StageId(1);
@@ -19,7 +19,8 @@ const JOINED_ROWS: u8 = 2;
 /// A key and a value.
 type Row = [u32; 2];
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "recover.Stage/1")]
 pub enum Stage {
     /// The first attempt of the task with the index `stuck` hangs with half of its output written.
     Scan {
@@ -30,17 +31,10 @@ pub enum Stage {
     Sum,
 }
 
-impl Schema for Stage {
-    const NAME: &str = "recover.Stage/1";
-}
-
 /// The sum of the orders' amounts in each region.
-#[derive(Debug, Default, PartialEq, rkyv::Archive, rkyv::Serialize)]
+#[derive(Debug, Default, PartialEq, rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "recover.Totals/1")]
 pub struct Totals(pub [u64; REGIONS]);
-
-impl Schema for Totals {
-    const NAME: &str = "recover.Totals/1";
-}
 
 /// A customer's id and region.
 fn customer(id: u32) -> Row {

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use plancast::{Fetcher, Output, Partition, Result, Schema, StageId, Task};
+use plancast::{Fetcher, Output, Partition, Result, StageId, Task};
 use tpchgen::distribution::Distributions;
 use tpchgen::generators::{LineItemGenerator, OrderGenerator};
 use tpchgen::text::TextPool;
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "tpch.Stage/1")]
 pub enum Stage {
     /// Gives order key and priority.
     ScanOrders { scale: f64 },
@@ -17,10 +18,6 @@ pub enum Stage {
     Join { orders: u32, lines: u32 },
     /// Gives priority, lines and revenue for each priority.
     Aggregate { input: u32 },
-}
-
-impl Schema for Stage {
-    const NAME: &str = "tpch.Stage/1";
 }
 
 type Row = [i64; 3];

@@ -2,15 +2,12 @@ use std::error::Error;
 use std::process::Command;
 use std::time::Duration;
 
-use plancast::{Keep, Key, Schema, Store};
+use plancast::{Keep, Key, Store};
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "tutorial.Scan/1")]
 struct Scan {
     table: String,
-}
-
-impl Schema for Scan {
-    const NAME: &str = "tutorial.Scan/1";
 }
 
 const KEY: Key = Key::new(7, 1, 0);

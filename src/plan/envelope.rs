@@ -34,7 +34,6 @@ pub(super) fn section_len(len: usize) -> usize {
 
 pub(crate) type Buffer = AlignedVec<ALIGNMENT>;
 
-#[derive(Debug)]
 pub(super) struct EnvelopeBuilder {
     bytes: Buffer,
     table: Vec<[u64; 3]>,
@@ -54,6 +53,10 @@ impl EnvelopeBuilder {
 
     pub(super) fn sections(&self) -> usize {
         self.table.len()
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.bytes.len()
     }
 
     pub(super) fn push(&mut self, content: &(impl Content + ?Sized)) -> Result<()> {

@@ -92,7 +92,7 @@ impl Plan {
     /// [`View::bytes`](crate::View::bytes) or [`View::get`](crate::View::get).
     ///
     /// # Errors
-    /// `InvalidInput` if a value cannot be serialized.
+    /// `InvalidInput` if a value cannot be serialized; `TooLarge` if it is too deep.
     pub fn new(content: &(impl Content + ?Sized)) -> Result<Self> {
         let mut plan = Self::builder();
         plan.common(content)?;
@@ -126,7 +126,6 @@ impl Encode for Plan {
 }
 
 /// Builds a [`Plan`], serializing each stage as it is added.
-#[derive(Debug)]
 pub struct PlanBuilder {
     envelope: EnvelopeBuilder,
     edges: Vec<[u32; 3]>,
@@ -136,7 +135,7 @@ impl PlanBuilder {
     /// Sets the section that every stage shares, such as a range table.
     ///
     /// # Errors
-    /// `InvalidInput` if a value cannot be serialized.
+    /// `InvalidInput` if a value cannot be serialized; `TooLarge` if it is too deep.
     pub fn common(&mut self, content: &(impl Content + ?Sized)) -> Result<()> {
         self.envelope.set(COMMON, content)
     }
@@ -144,7 +143,8 @@ impl PlanBuilder {
     /// Adds a stage.
     ///
     /// # Errors
-    /// `InvalidInput` if a value cannot be serialized; `TooLarge` past 2³² stages.
+    /// `InvalidInput` if a value cannot be serialized; `TooLarge` if it is too deep, or past 2³²
+    /// stages.
     pub fn stage(&mut self, content: &(impl Content + ?Sized)) -> Result<StageId> {
         let id = u32::try_from(self.envelope.sections() - FIRST_STAGE)
             .map_err(|_| error!(TooLarge, "a plan holds at most 2^32 stages"))?;
@@ -183,6 +183,16 @@ impl PlanBuilder {
             sending: super::sending::SendingCache::new(bytes.len()),
             bytes,
         })))
+    }
+}
+
+impl fmt::Debug for PlanBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PlanBuilder")
+            .field("stages", &(self.envelope.sections() - FIRST_STAGE))
+            .field("edges", &self.edges.len())
+            .field("bytes", &self.envelope.size())
+            .finish()
     }
 }
 

@@ -6,6 +6,7 @@ mod groups;
 mod key;
 mod payload;
 mod round;
+pub mod schema;
 #[cfg(feature = "dispatch")]
 mod sending;
 
@@ -16,11 +17,12 @@ pub use groups::Group;
 #[cfg(feature = "dispatch")]
 pub(crate) use groups::find_groups;
 pub use key::{Key, Session};
-pub use payload::{Content, Payload, Schema};
+pub use payload::{Content, Payload};
 pub(crate) use payload::{Tag, sealed::Private};
 pub use round::RoundView;
 pub(crate) use round::{MailboxFormat, TaskView};
 #[cfg(feature = "dispatch")]
 pub(crate) use round::{SharedSections, encode_round, shared_len, tasks_len};
+pub use schema::Schema;
 #[cfg(feature = "dispatch")]
 pub(crate) use sending::{Digest, DropListener};

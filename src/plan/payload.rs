@@ -1,89 +1,21 @@
-//! Bytes that know their type: opaque, or an rkyv archive with a schema id.
-
-mod serializer;
+//! Bytes that know their type: opaque, opaque with a name, or the archive of a [`Schema`] value.
 
 use std::fmt;
-use std::num::NonZeroUsize;
 
-use rkyv::api::high::HighValidator;
-use rkyv::bytecheck::CheckBytes;
-use rkyv::rancor::{BoxedError, Failure, Source};
-use rkyv::validation::{Validator, archive::ArchiveValidator, shared::SharedValidator};
-use rkyv::{Archive, Archived, Serialize};
+use rkyv::Archived;
 
 use super::envelope::Buffer;
-use crate::Result;
+use super::schema::{self, Schema, Summary, fnv1a};
 use crate::error::error;
 use crate::sys::cache;
+use crate::{Error, Result};
 use sealed::Private;
-use serializer::Serializer;
 
 /// As much as a first-level cache holds.
 const PREFETCHED_LINES: usize = 512;
 
-/// An rkyv type that can be published and viewed in place.
-///
-/// ```
-/// #[derive(rkyv::Archive, rkyv::Serialize)]
-/// struct Scan {
-///     table: String,
-/// }
-///
-/// impl plancast::Schema for Scan {
-///     const NAME: &str = "engine.Scan/1";
-/// }
-/// ```
-///
-/// # Caveats
-///
-/// **Use `u64` and `i64`, not `usize` and `isize`.** rkyv keeps only the low 32 bits of those,
-/// without an error, unless its `pointer_width_64` feature is on in every program.
-///
-/// ```
-/// #[derive(rkyv::Archive, rkyv::Serialize)]
-/// struct Estimate {
-///     cut_short: usize,
-///     rows: u64,
-/// }
-/// # impl plancast::Schema for Estimate { const NAME: &str = "engine.Estimate/1"; }
-///
-/// let plan = plancast::Plan::new(&Estimate { cut_short: 5_000_000_000, rows: 5_000_000_000 })?;
-/// let estimate = plan.view().common()?.get::<Estimate>()?;
-/// assert_eq!(estimate.cut_short, 705_032_704);
-/// assert_eq!(estimate.rows, 5_000_000_000);
-/// # Ok::<(), plancast::Error>(())
-/// ```
-///
-/// **Keep a tree's children in a `Vec`, or bound its depth.** Serializing recurses. Through vectors
-/// and hash maps, a value that is too deep for the thread's stack gives `TooLarge`, provided that
-/// 128 KiB of it were free at the start. Down a chain of bare `Box`es or small `BTreeMap`s rkyv
-/// makes no call in which to refuse it, so some thousands of those overflow the stack and end the
-/// process.
-///
-/// **Align no archived type to more than 32 bytes.** rkyv panics if it needs more padding than that.
-pub trait Schema:
-    Archive<
-        Archived: for<'a> CheckBytes<HighValidator<'a, BoxedError>>
-                      + for<'a> CheckBytes<HighValidator<'a, Failure>>,
-    > + for<'a, 'b> Serialize<Serializer<'a, 'b>>
-{
-    /// Identifies the type between programs; change it whenever the fields change. Validation
-    /// proves only that bytes have the right shape, and two types can share a shape.
-    const NAME: &str;
-
-    /// How many boxes, vectors and strings may nest. Checking recurses, so the limit is what
-    /// keeps a deep archive from overflowing a reader's stack.
-    const MAX_DEPTH: usize = 512;
-
-    /// Whether a process may skip its check of a value in a store when another process of the same
-    /// executable has just made it. Turn it off if a hand-written `CheckBytes` or `Verify` looks at
-    /// anything but the bytes, such as a registry of the process's own or a shared library. The
-    /// executable is known by its build id, so turn it off too if you give the linker a fixed one.
-    const SHARE_CHECKS: bool = true;
-}
-
-/// Says what a run of bytes holds. For an archive, the low byte is rkyv's format and the rest is a
-/// hash of the schema's name.
+/// Says what a run of bytes holds. For an archive or named bytes, the low byte says which, with
+/// rkyv's format, and the rest is a hash of the name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(unreachable_pub)] // Named by the sealed trait.
 pub struct Tag(pub(crate) u64);
@@ -92,24 +24,24 @@ impl Tag {
     pub(crate) const OPAQUE: Self = Self(0);
     pub(crate) const PLAN: Self = Self(1);
     pub(crate) const ROUND: Self = Self(2);
+    const NAMED: u64 = 3;
     const ARCHIVE_BIT: u64 = 0x80;
 
     fn of<T: Schema>() -> Self {
         Self(const { fnv1a(T::NAME.as_bytes()) << 8 } | rkyv_format())
     }
 
+    fn named(name: &str) -> Self {
+        Self(fnv1a(name.as_bytes()) << 8 | Self::NAMED)
+    }
+
     fn is_archive(self) -> bool {
         self.0 & Self::ARCHIVE_BIT != 0
     }
-}
 
-const fn fnv1a(mut bytes: &[u8]) -> u64 {
-    let mut hash = 0xcbf2_9ce4_8422_2325_u64;
-    while let [byte, rest @ ..] = bytes {
-        hash = (hash ^ *byte as u64).wrapping_mul(0x100_0000_01b3);
-        bytes = rest;
+    fn is_named(self) -> bool {
+        self.0 & 0xff == Self::NAMED
     }
-    hash
 }
 
 /// Any crate in a program can change rkyv's byte order, alignment and pointer width through its
@@ -179,7 +111,7 @@ impl<T: Schema> sealed::Encode for T {
     }
 
     fn append_payload(&self, _: Private, buffer: &mut Buffer) -> Result<Tag> {
-        serializer::append(self, T::NAME, buffer)?;
+        schema::append(self, buffer)?;
         Ok(Tag::of::<T>())
     }
 }
@@ -199,6 +131,36 @@ impl<'a> Payload<'a> {
         }
     }
 
+    /// Opaque bytes with a name that a reader can [insist on](Self::bytes_named), for a plan in a format
+    /// of its own. Publish it, or make it a stage, parameters or an outcome.
+    ///
+    /// ```
+    /// use plancast::{Payload, Plan};
+    ///
+    /// let plan = Plan::new(&Payload::named("substrait.Plan/0.53", b"..."))?;
+    /// let common = plan.view().common()?;
+    /// assert_eq!(common.bytes_named("substrait.Plan/0.53")?, b"...");
+    /// assert!(common.bytes_named("substrait.Plan/0.60").is_err());
+    /// # Ok::<(), plancast::Error>(())
+    /// ```
+    pub fn named(name: &str, bytes: &'a [u8]) -> Self {
+        Self {
+            bytes,
+            tag: Tag::named(name),
+        }
+    }
+
+    /// The bytes, if they were [given this name](Self::named).
+    ///
+    /// # Errors
+    /// `WrongType` if they have another name, or none.
+    pub fn bytes_named(self, name: &str) -> Result<&'a [u8]> {
+        if self.tag != Tag::named(name) {
+            return Err(self.unexpected(&format!("bytes named {name}")));
+        }
+        Ok(self.bytes)
+    }
+
     /// The bytes, whatever their type.
     #[inline]
     pub fn bytes(self) -> &'a [u8] {
@@ -208,15 +170,12 @@ impl<'a> Payload<'a> {
     /// Checks that the bytes are a well-formed `T`, and returns it without copying.
     ///
     /// # Errors
-    /// `WrongType` if something else was stored, `TooLarge` past [`Schema::MAX_DEPTH`], and
-    /// `Damaged` if the archive is malformed.
+    /// `WrongType` if something else was stored, or a `T` of a build in which it differs; `TooLarge`
+    /// past [`Schema::MAX_DEPTH`] or this thread's stack; `Damaged` if the archive is malformed.
     pub fn get<T: Schema>(self) -> Result<&'a Archived<T>> {
         self.expect::<T>()?;
         self.prefetch();
-
-        // Checking is quicker with an error that says nothing, so only a refusal is done again.
-        self.check::<T, Failure>()
-            .or_else(|_| self.check::<T, BoxedError>().map_err(refusal::<T>))
+        schema::check::<T>(self.bytes)
     }
 
     /// Checks and walks jump about, and would wait for one cache line at a time.
@@ -226,21 +185,10 @@ impl<'a> Payload<'a> {
         }
     }
 
-    fn check<T: Schema, E: Source>(self) -> Result<&'a Archived<T>, E>
-    where
-        Archived<T>: for<'v> CheckBytes<HighValidator<'v, E>>,
-    {
-        // The root takes one level, and rkyv fails on *reaching* its limit.
-        let depth = NonZeroUsize::new(T::MAX_DEPTH.saturating_add(2));
-        let archive = ArchiveValidator::with_max_depth(self.bytes, depth);
-        let mut validator = Validator::new(archive, SharedValidator::new());
-        rkyv::api::access_with_context(self.bytes, &mut validator)
-    }
-
-    /// Like [`get`](Self::get), but compares only the schema id and does not walk the archive.
+    /// Like [`get`](Self::get), but compares only the name and fingerprint, and does not walk the archive.
     ///
     /// # Safety
-    /// The bytes must be an unaltered archive of this very `T`, whose alignment is at most 64.
+    /// The bytes must be an unaltered archive of this very `T`, and aligned as when it was built.
     ///
     /// # Errors
     /// `WrongType` if something else was stored.
@@ -252,55 +200,50 @@ impl<'a> Payload<'a> {
     }
 
     fn expect<T: Schema>(self) -> Result<()> {
-        let wanted = Tag::of::<T>();
-        let name = T::NAME;
-        if self.tag == wanted {
-            Ok(())
-        } else if self.tag == Tag::OPAQUE && self.bytes.is_empty() {
-            Err(error!(
-                WrongType,
-                "expected {name}, but found nothing; was it set?"
-            ))
-        } else if !self.tag.is_archive() {
-            Err(error!(
-                WrongType,
-                "expected {name}, but found opaque bytes; read them as bytes"
-            ))
-        } else if self.tag.0 >> 8 == wanted.0 >> 8 {
-            Err(error!(
+        if self.tag != Tag::of::<T>() {
+            return Err(self.not_a(T::NAME, Tag::of::<T>()));
+        }
+
+        // A value that version 0.1 left in a store has no fingerprint, and is known by its name alone.
+        match schema::stored_fingerprint(self.bytes) {
+            Some(stored) if stored != Summary::of::<T>().fingerprint => Err(builds_differ(T::NAME)),
+            _ => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn not_a(self, name: &str, wanted: Tag) -> Error {
+        if self.tag.is_archive() && self.tag.0 >> 8 == wanted.0 >> 8 {
+            return error!(
                 WrongType,
                 "the {name} was archived with other rkyv format features (byte order, alignment \
                  or pointer width); build both programs with the same"
-            ))
-        } else {
-            Err(error!(
-                WrongType,
-                "expected {name}, but found another type; compare Schema::NAME on both sides"
-            ))
+            );
         }
+        self.unexpected(name)
+    }
+
+    #[cold]
+    fn unexpected(self, wanted: &str) -> Error {
+        let found = if self.tag == Tag::OPAQUE && self.bytes.is_empty() {
+            "nothing; was it set?"
+        } else if self.tag.is_archive() {
+            "a value of another type; compare the names on both sides"
+        } else if self.tag.is_named() {
+            "other named bytes; compare the names on both sides, and read them with bytes_named"
+        } else {
+            "opaque bytes with no name; read them as bytes"
+        };
+        error!(WrongType, "expected {wanted}, but found {found}")
     }
 }
 
-/// rkyv wraps its first error in a trace per level. Only the `Debug` form of the innermost trace
-/// tells the depth limit from damage.
 #[cold]
-fn refusal<T: Schema>(error: BoxedError) -> crate::Error {
-    let chain = std::iter::successors(Some(BoxedError::inner(&error)), |error| error.source());
-    let chain: Vec<_> = chain.collect();
-    if matches!(chain[..], [.., trace, _] if format!("{trace:?}").contains("MaximumSubtreeDepth")) {
-        let name = T::NAME;
-        let limit = T::MAX_DEPTH;
-        return error!(
-            TooLarge,
-            "the {name} is nested deeper than the limit of {limit}; flatten it, or raise \
-             Schema::MAX_DEPTH"
-        );
-    }
+fn builds_differ(name: &str) -> Error {
     error!(
-        Damaged,
-        "the archive of {} is damaged: {}",
-        T::NAME,
-        chain[chain.len() - 1]
+        WrongType,
+        "the two builds differ in the type {name}: in a field or variant of it, or of a type inside \
+         it; build the program that wrote it and this one from the same definition"
     )
 }
 

@@ -1,46 +1,69 @@
 //! Noticing that a recursion is about to overflow the thread's stack.
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-/// Finding the stack's end can mean reading `/proc`, so it waits until this much has been used.
-const UNWATCHED_BYTES: usize = 64 << 10;
-/// Room for the frames up to the next look, and for making an error.
-const MARGIN_BYTES: usize = 64 << 10;
+use rustix::process::{Resource, getpid, getrlimit};
 
-/// Watches the stack of the thread that made it, which grows downwards.
+/// Finding the stack's end can mean reading `/proc`, so it waits until this much has been used. It
+/// is half of the smallest stack that glibc gives a thread.
+const UNWATCHED_BYTES: usize = 8 << 10;
+/// Room for the frames up to the next look, and for a signal handler or the allocator. It is a
+/// quarter of the stack that musl gives a thread.
+const MARGIN_BYTES: usize = 32 << 10;
+
+thread_local! {
+    /// The lowest and highest address of the thread's stack, once they have been looked up.
+    static BOUNDS: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
+}
+
+/// Watches the stack of the thread that made it, which grows downwards. A stack whose end is unknown,
+/// such as a coroutine's, always has room.
 #[derive(Debug)]
 pub(crate) struct StackGauge {
+    start: usize,
     floor: usize,
-    knows_end: bool,
 }
 
 impl StackGauge {
     #[inline]
     pub(crate) fn new() -> Self {
+        let start = position();
         Self {
-            floor: position().saturating_sub(UNWATCHED_BYTES),
-            knows_end: false,
+            start,
+            floor: start.saturating_sub(UNWATCHED_BYTES),
         }
     }
 
-    /// Whether it is safe to go a little deeper. It always is on a stack whose end is unknown, such
-    /// as a coroutine's.
+    /// Whether it is safe to go a little deeper than the caller is.
     #[inline]
     pub(crate) fn has_room(&mut self) -> bool {
-        position() >= self.floor || self.has_room_above_end()
+        self.can_reach(position())
+    }
+
+    /// Whether it is safe to use so many bytes, from where the gauge was made.
+    #[inline]
+    pub(crate) fn has_room_for(&mut self, bytes: usize) -> bool {
+        self.can_reach(self.start.saturating_sub(bytes))
+    }
+
+    #[inline]
+    fn can_reach(&mut self, address: usize) -> bool {
+        address >= self.floor || address >= self.find_floor()
     }
 
     #[cold]
-    fn has_room_above_end(&mut self) -> bool {
-        if !self.knows_end {
-            self.knows_end = true;
-            self.floor = match thread_stack() {
-                Some(stack) if stack.contains(&position()) => stack.start + MARGIN_BYTES,
-                _ => 0,
-            };
-        }
-        position() >= self.floor
+    fn find_floor(&mut self) -> usize {
+        let (lowest, highest) = BOUNDS.get().unwrap_or_else(|| {
+            let stack = first_stack().or_else(thread_stack).unwrap_or_default();
+            (stack.start, stack.end)
+        });
+        BOUNDS.set(Some((lowest, highest)));
+
+        let is_known = (lowest..highest).contains(&self.start);
+        self.floor = if is_known { lowest + MARGIN_BYTES } else { 0 };
+        self.floor
     }
 }
 
@@ -50,13 +73,32 @@ fn position() -> usize {
     (&raw const local).addr()
 }
 
-/// The addresses that this thread's stack may take: `pthread_getattr_np(3)`.
-fn thread_stack() -> Option<Range<usize>> {
-    // For the first thread, musl tells only how far the stack has grown so far.
-    if cfg!(target_env = "musl") && rustix::thread::gettid() == rustix::process::getpid() {
+/// The addresses that the process's first stack may grow to, if this thread runs on it. For that
+/// stack, musl's `pthread_getattr_np` tells only how far it has grown so far.
+fn first_stack() -> Option<Range<usize>> {
+    if rustix::thread::gettid() != getpid() {
         return None;
     }
 
+    // The names of mapped files need not be UTF-8.
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    let maps = String::from_utf8_lossy(&maps);
+    let line = maps.lines().rfind(|line| line.ends_with(" [stack]"))?;
+    let mut addresses = line
+        .split(['-', ' '])
+        .map(|hex| usize::from_str_radix(hex, 16).ok());
+    let mapped = addresses.next()??..addresses.next()??;
+
+    // The child of a fork has one thread, on the stack of whichever thread forked.
+    if !mapped.contains(&position()) {
+        return None;
+    }
+    let limit = getrlimit(Resource::Stack).current.unwrap_or(u64::MAX);
+    Some(mapped.end.saturating_sub(limit as usize)..mapped.end)
+}
+
+/// The addresses that this thread's stack may take: `pthread_getattr_np(3)`.
+fn thread_stack() -> Option<Range<usize>> {
     let mut attributes = MaybeUninit::uninit();
     let mut lowest = std::ptr::null_mut();
     let mut len = 0;

@@ -143,7 +143,7 @@ impl Task {
     }
 
     /// The stage to run, as a checked `T`. No other stage is touched. Workers of one executable
-    /// [share the check](Schema::SHARE_CHECKS).
+    /// [share the check](crate::schema::ShareChecks).
     ///
     /// # Errors
     /// As for [`payload`](Self::payload) and [`Payload::get`].

@@ -3,16 +3,13 @@
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
-use plancast::{Schema, TaskState};
+use plancast::TaskState;
 
 use super::*;
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "test.Rows/1")]
 struct Rows(u64);
-
-impl Schema for Rows {
-    const NAME: &str = "test.Rows/1";
-}
 
 fn poll_once<F: Future>(future: F) -> Poll<F::Output> {
     pin!(future).poll(&mut Context::from_waker(Waker::noop()))

@@ -1,10 +1,10 @@
 //! An engine's plan, as trees of operators. The same structs go through prost and through rkyv.
 
-use plancast::Schema;
 
 pub const STAGES: usize = 8;
 
-#[derive(Clone, prost::Message, rkyv::Archive, rkyv::Serialize)]
+#[derive(Clone, prost::Message, rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "bench.Node/1")]
 #[rkyv(serialize_bounds(__S: rkyv::ser::Writer + rkyv::ser::Allocator, __S::Error: rkyv::rancor::Source))]
 #[rkyv(bytecheck(bounds(__C: rkyv::validation::ArchiveContext, __C::Error: rkyv::rancor::Source)))]
 pub struct Node {
@@ -20,7 +20,8 @@ pub struct Node {
 }
 
 /// What every stage needs.
-#[derive(Clone, prost::Message, rkyv::Archive, rkyv::Serialize)]
+#[derive(Clone, prost::Message, rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "bench.Common/2")]
 pub struct Common {
     /// Differs in each round, so that no plan is found in a cache.
     #[prost(uint64, tag = "1")]
@@ -36,14 +37,6 @@ pub struct Tree {
     pub common: Common,
     #[prost(message, repeated, tag = "2")]
     pub stages: Vec<Node>,
-}
-
-impl Schema for Node {
-    const NAME: &str = "bench.Node/1";
-}
-
-impl Schema for Common {
-    const NAME: &str = "bench.Common/2";
 }
 
 /// Visits every node, as an executor does when it starts. Both forms give the same number.

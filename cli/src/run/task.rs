@@ -1,10 +1,11 @@
 //! What a worker of `run` does with its stage. It stands in for an executor.
 
-use plancast::{Error, ErrorKind, Fetcher, Partition, Payload, Result, Schema, StageId, Task};
+use plancast::{Error, ErrorKind, Fetcher, Partition, Payload, Result, StageId, Task};
 use sha2::{Digest, Sha256};
 
 /// A stage that has a type. Any other is a file's bytes.
-#[derive(Default, rkyv::Archive, rkyv::Serialize)]
+#[derive(Default, rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "plancast.run.Slice/1")]
 pub struct Slice {
     pub operators: Vec<Operator>,
     /// The stages whose mailboxes it reads.
@@ -13,23 +14,16 @@ pub struct Slice {
     pub output: Option<u32>,
 }
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
 pub struct Operator {
     pub name: String,
     pub depth: u32,
 }
 
-impl Schema for Slice {
-    const NAME: &str = "plancast.run.Slice/1";
-}
-
 /// A round's parameters: the result of the InitPlan before it.
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "plancast.run.Params/1")]
 pub struct Params(pub u64);
-
-impl Schema for Params {
-    const NAME: &str = "plancast.run.Params/1";
-}
 
 impl Slice {
     /// A scan of a table with many partitions, which is what makes real plans large.

@@ -5,13 +5,14 @@
 use std::collections::BTreeMap;
 use std::hint::black_box;
 
-use plancast::{Edge, Payload, Plan, Result, Schema, StageId, fuzzing};
+use plancast::{Edge, Payload, Plan, Result, StageId, fuzzing};
 use rkyv::rancor::Source;
 use rkyv::ser::{Allocator, Writer};
 use rkyv::util::AlignedVec;
 use rkyv::validation::ArchiveContext;
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "fuzz.Node", max_depth = 16)]
 #[rkyv(serialize_bounds(__S: Writer + Allocator, __S::Error: Source))]
 #[rkyv(bytecheck(bounds(__C: ArchiveContext, __C::Error: Source)))]
 struct Node {
@@ -19,11 +20,6 @@ struct Node {
     options: BTreeMap<u32, Option<bool>>,
     #[rkyv(omit_bounds)]
     inputs: Vec<Node>,
-}
-
-impl Schema for Node {
-    const NAME: &str = "fuzz.Node";
-    const MAX_DEPTH: usize = 16;
 }
 
 fn seeds() -> Result<[Vec<u8>; 3]> {

@@ -270,12 +270,9 @@ fn a_forked_child_opens_its_own_connection_and_leaves_its_parents_alone() {
     parent.join();
 }
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+#[schema(name = "test.RowCount/1")]
 struct RowCount(u64);
-
-impl plancast::Schema for RowCount {
-    const NAME: &str = "test.RowCount/1";
-}
 
 #[test]
 fn a_task_knows_its_place_and_returns_a_typed_value() -> Outcome {

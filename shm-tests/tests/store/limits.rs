@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use plancast::{ErrorKind, Keep, Plan, Schema, Store};
+use plancast::{ErrorKind, Keep, Plan, Store};
 use rkyv::rancor::Source;
 use rkyv::ser::{Allocator, Writer};
 use rkyv::validation::ArchiveContext;
@@ -125,13 +125,22 @@ fn signals_throughout_a_wait_neither_shorten_nor_lengthen_it() {
     waiter.join();
 }
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
-#[rkyv(serialize_bounds(__S: Writer + Allocator))]
-#[rkyv(bytecheck(bounds(__C: ArchiveContext, __C::Error: Source)))]
-struct Nested(#[rkyv(omit_bounds)] Option<Box<Nested>>);
+/// Defines a chain of boxes. All have one fingerprint, so each can read the others.
+macro_rules! chain {
+    ($type:ident, $max_depth:literal) => {
+        #[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+        #[schema(name = "test.Chain", max_depth = $max_depth)]
+        #[rkyv(serialize_bounds(__S: Writer + Allocator))]
+        #[rkyv(bytecheck(bounds(__C: ArchiveContext, __C::Error: Source)))]
+        struct $type(#[rkyv(omit_bounds)] Option<Box<$type>>);
+    };
+}
+chain!(Limited, 512);
+chain!(Unlimited, 1_000_000);
 
-impl Schema for Nested {
-    const NAME: &str = "test.Nested";
+/// Dropping it would recurse too.
+fn chain_of(depth: usize) -> ManuallyDrop<Unlimited> {
+    ManuallyDrop::new((0..depth).fold(Unlimited(None), |inner, _| Unlimited(Some(inner.into()))))
 }
 
 #[test]
@@ -139,69 +148,60 @@ fn an_archive_nested_200_000_deep_is_an_error_that_names_the_limit() {
     let scene = Scene::new();
     let writer = scene.spawn(|me| {
         let writer = me.store().writer()?;
-        // Serializing and dropping recurse too; it is the reader that has an ordinary stack.
+        // It is the reader that has an ordinary stack.
         let deep = std::thread::Builder::new()
             .stack_size(1 << 30)
             .spawn(move || {
-                for (query, depth) in [(0, 200_000), (1, Nested::MAX_DEPTH)] {
-                    let value =
-                        (0..depth).fold(Nested(None), |inner, _| Nested(Some(inner.into())));
+                for (query, depth) in [(0, 200_000), (1, 512)] {
                     writer
-                        .publish(key(query), &value, Keep::claims(1), PATIENCE)
+                        .publish(key(query), &*chain_of(depth), Keep::claims(1), PATIENCE)
                         .unwrap();
                 }
             });
         deep?.join().unwrap();
         Ok(())
     });
+    writer.join();
 
     let reader = scene.spawn(|me| {
+        limit_stack()?;
         let reader = me.store().reader()?;
         let too_deep = reader.wait(key(0), PATIENCE)?;
         assert_fails(
-            too_deep.get::<Nested>(),
+            too_deep.get::<Limited>(),
             ErrorKind::TooLarge,
             "limit of 512",
         );
-        assert!(reader.wait(key(1), PATIENCE)?.get::<Nested>()?.0.is_some());
-        Ok(())
-    });
+        assert!(reader.wait(key(1), PATIENCE)?.get::<Limited>()?.0.is_some());
 
-    writer.join();
-    reader.join();
-}
-
-#[derive(rkyv::Archive, rkyv::Serialize)]
-#[rkyv(serialize_bounds(__S: Writer + Allocator, __S::Error: Source))]
-#[rkyv(bytecheck(bounds(__C: ArchiveContext, __C::Error: Source)))]
-struct Operator(#[rkyv(omit_bounds)] Vec<Operator>);
-
-impl Schema for Operator {
-    const NAME: &str = "test.Operator";
-}
-
-#[test]
-fn a_tree_that_is_too_deep_for_the_stack_is_refused_on_any_thread() {
-    fn serialize(depth: usize) -> plancast::Result<Plan> {
-        let tree = (0..depth).fold(Operator(vec![]), |child, _| Operator(vec![child]));
-        // Dropping it would recurse too.
-        Plan::new(&*ManuallyDrop::new(tree))
-    }
-
-    fn refuses_only_the_deep() {
         assert_fails(
-            serialize(200_000),
+            too_deep.get::<Unlimited>(),
             ErrorKind::TooLarge,
             "this thread's stack",
         );
-        let plan = serialize(200).unwrap();
-        plan.view().common().unwrap().get::<Operator>().unwrap();
+        Ok(())
+    });
+    reader.join();
+}
+
+fn limit_stack() -> Outcome {
+    let (_, hard) = getrlimit(Resource::RLIMIT_STACK)?;
+    Ok(setrlimit(Resource::RLIMIT_STACK, hard.min(4 << 20), hard)?)
+}
+
+#[test]
+fn a_chain_that_is_too_deep_for_the_stack_is_refused_on_any_thread() {
+    fn refuses_only_the_deep() {
+        let too_deep = Plan::new(&*chain_of(200_000));
+        assert_fails(too_deep, ErrorKind::TooLarge, "this thread's stack");
+
+        let plan = Plan::new(&*chain_of(512)).unwrap();
+        plan.view().common().unwrap().get::<Unlimited>().unwrap();
     }
 
     let scene = Scene::empty();
     let planner = scene.spawn(|_| {
-        let (_, hard) = getrlimit(Resource::RLIMIT_STACK)?;
-        setrlimit(Resource::RLIMIT_STACK, hard.min(8 << 20), hard)?;
+        limit_stack()?;
         refuses_only_the_deep();
 
         let thread = std::thread::Builder::new().stack_size(2 << 20);

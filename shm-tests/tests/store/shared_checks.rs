@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use plancast::{ErrorKind, Keep, Reader, Schema};
 use rkyv::bytecheck::Verify;
-use rkyv::rancor::Fallible;
+use rkyv::rancor::{Fallible, Source};
 use shm_tests::*;
 
 const LEN: usize = 4096;
@@ -14,44 +14,47 @@ const LEN: usize = 4096;
 /// How many checks this process has made. Relaxed: it orders nothing.
 static CHECKS: AtomicU32 = AtomicU32::new(0);
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
-#[rkyv(bytecheck(verify))]
-struct Counted(Vec<u8>);
+/// Defines a list whose checks are counted. All have one fingerprint, so each can read the others.
+macro_rules! counted {
+    ($type:ident, $archived:ident, $($options:tt)*) => {
+        #[derive(rkyv::Archive, rkyv::Serialize, Schema)]
+        #[rkyv(bytecheck(verify))]
+        #[schema(name = "test.List/1", $($options)*)]
+        struct $type(Vec<u8>);
 
-// SAFETY: it accepts everything, and the type has no invariant of its own.
-unsafe impl<C: Fallible + ?Sized> Verify<C> for ArchivedCounted {
-    fn verify(&self, _: &mut C) -> Result<(), C::Error> {
-        CHECKS.fetch_add(1, Relaxed);
-        Ok(())
-    }
+        // SAFETY: it accepts everything, and the type has no invariant of its own.
+        unsafe impl<C: Fallible + ?Sized> Verify<C> for $archived {
+            fn verify(&self, _: &mut C) -> Result<(), C::Error> {
+                CHECKS.fetch_add(1, Relaxed);
+                Ok(())
+            }
+        }
+    };
 }
+counted!(Vouched, ArchivedVouched, unsafe(share_checks));
+counted!(Unvouched, ArchivedUnvouched,);
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
-struct Unshared(Counted);
+#[derive(rkyv::Archive, rkyv::Serialize, Schema)]
+struct Outer<T>(Option<Box<T>>);
 
-#[derive(rkyv::Archive, rkyv::Serialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, Schema)]
+#[schema(name = "test.List/1")]
 struct Bytes(Vec<u8>);
 
-/// It has the shape of `Bytes`, but most bytes are no `bool`.
-#[derive(rkyv::Archive, rkyv::Serialize)]
-struct Flags(Vec<bool>);
+/// It has the fingerprint of `Bytes`, but its check refuses most bytes.
+#[derive(rkyv::Archive, rkyv::Serialize, Schema)]
+#[rkyv(bytecheck(verify))]
+#[schema(name = "test.List/1", unsafe(share_checks))]
+struct Flags(Vec<u8>);
 
-// They all have one name, as if someone had forgotten to change it.
-impl Schema for Counted {
-    const NAME: &str = "test.List/1";
-}
-
-impl Schema for Unshared {
-    const NAME: &str = Counted::NAME;
-    const SHARE_CHECKS: bool = false;
-}
-
-impl Schema for Bytes {
-    const NAME: &str = Counted::NAME;
-}
-
-impl Schema for Flags {
-    const NAME: &str = Counted::NAME;
+// SAFETY: the type has no invariant that unsafe code relies on.
+unsafe impl<C: Fallible<Error: Source> + ?Sized> Verify<C> for ArchivedFlags {
+    fn verify(&self, _: &mut C) -> Result<(), C::Error> {
+        let are_flags = self.0.iter().all(|&byte| byte <= 1);
+        are_flags
+            .then_some(())
+            .ok_or_else(|| Source::new(std::fmt::Error))
+    }
 }
 
 /// Only an arena of 2 MiB is aligned alike in every process.
@@ -65,10 +68,13 @@ fn trusting(reader: Reader) -> Reader {
     reader
 }
 
-fn count_checks<T: Schema>(me: &Child) -> Outcome {
+fn count_checks<T>(me: &Child) -> Outcome
+where
+    Outer<T>: Schema,
+{
     let reader = trusting(me.store().reader()?);
     me.pause();
-    reader.wait(KEY, PATIENCE)?.get::<T>()?;
+    reader.wait(KEY, PATIENCE)?.get::<Outer<T>>()?;
     me.send(&CHECKS.load(Relaxed));
     Ok(())
 }
@@ -80,7 +86,7 @@ fn checks_by(body: Body) -> Vec<u32> {
     readers.iter().for_each(Process::paused);
 
     let writer = scene.store().writer().unwrap();
-    let value = Counted(vec![7; LEN]);
+    let value = Outer(Some(Box::new(Bytes(vec![7; LEN]))));
     writer
         .publish(KEY, &value, Keep::claims(3), PATIENCE)
         .unwrap();
@@ -95,13 +101,14 @@ fn checks_by(body: Body) -> Vec<u32> {
 }
 
 #[test]
-fn only_the_first_process_checks_a_value_unless_its_type_asks_for_all() {
-    assert_eq!(checks_by(count_checks::<Counted>), [1, 0, 0]);
-    assert_eq!(checks_by(count_checks::<Unshared>), [1, 1, 1]);
+fn only_the_first_process_checks_a_value_unless_a_type_in_it_has_a_verify_that_nobody_vouches_for()
+{
+    assert_eq!(checks_by(count_checks::<Vouched>), [1, 0, 0]);
+    assert_eq!(checks_by(count_checks::<Unvouched>), [1, 1, 1]);
 }
 
 #[test]
-fn the_check_of_one_type_does_not_vouch_for_another_of_the_same_name() -> Outcome {
+fn the_check_of_one_type_does_not_vouch_for_another_with_the_same_fingerprint() -> Outcome {
     let scene = scene();
     let writer = scene.store().writer()?;
     let reader = trusting(scene.store().reader()?);
@@ -139,7 +146,7 @@ fn damage_at_rest_is_found_although_the_value_was_checked_before() -> Outcome {
     let scene = scene();
     let writer = scene.store().writer()?;
     let store = scene.store();
-    writer.publish(KEY, &Flags(vec![true; LEN]), Keep::claims(2), PATIENCE)?;
+    writer.publish(KEY, &Flags(vec![1; LEN]), Keep::claims(2), PATIENCE)?;
     trusting(store.reader()?)
         .wait(KEY, PATIENCE)?
         .get::<Flags>()?;

@@ -9,6 +9,7 @@ use super::attach::{Pace, Purpose};
 use super::pin::Pin;
 use super::presence::Attachment;
 use super::window::{WriteWindow, map_for_reading};
+use crate::plan::schema::Summary;
 use crate::plan::{Payload, Schema, Tag};
 use crate::store::format::{Cause, EntryWord, State};
 use crate::store::mapped::MappedStore;
@@ -141,7 +142,8 @@ impl Published {
         if marks.has(&subject, attachment.slot(), attachment.clock.now_ms()) {
             part.prefetch();
             // SAFETY: the machine code of this `T`'s own check has accepted this range of this
-            // generation of the entry, whose bytes never change. Only plancast writes marks.
+            // generation of the entry, whose bytes never change, and that check depends on nothing
+            // else. Only plancast writes marks.
             return unsafe { part.get_unchecked::<T>() };
         }
 
@@ -152,11 +154,15 @@ impl Published {
 
     /// What a mark for `part` as a `T` must prove. `None` if it is to have none.
     fn subject<T: Schema>(&self, part: Payload<'_>) -> Option<Subject> {
-        if !T::SHARE_CHECKS || part.bytes.len() < MIN_MARKED_BYTES {
+        if part.bytes.len() < MIN_MARKED_BYTES {
+            return None;
+        }
+        let summary = Summary::of::<T>();
+        if !summary.shares_checks {
             return None;
         }
 
-        // Neither `Schema::NAME` nor a `TypeId` changes when a field does. The code of the check does.
+        // A fingerprint does not change when a `Verify` or rkyv does. The code of the check does.
         let program = self.pin.attachment().marking_program.as_ref()?;
         let [build_low, build_high, check] = program.identify(Payload::get::<T> as *const ())?;
 
@@ -176,6 +182,7 @@ impl Published {
             build_low,
             build_high,
             check,
+            summary.fingerprint,
             index as u64,
             generation,
             range.start as u64,

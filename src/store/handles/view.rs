@@ -85,7 +85,7 @@ impl View {
     }
 
     /// [`bytes`](Self::bytes) as a checked `T`. Processes of one executable
-    /// [share the check](Schema::SHARE_CHECKS).
+    /// [share the check](crate::schema::ShareChecks).
     ///
     /// # Errors
     /// As for [`bytes`](Self::bytes) and [`Payload::get`].

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use nix::sys::wait::{WaitStatus, waitpid};
-use plancast::{Cache, Keep, Key, Lookup, Schema, Session, Store, Writer};
+use plancast::{Cache, Keep, Key, Lookup, Session, Store, Writer};
 use shm_tests::*;
 
 use super::{KEYS, MAX_OVERFLOW, STORE_BYTES, tasks};
@@ -175,12 +175,9 @@ fn cache(store: &Store, arm: &dyn Fn()) -> Outcome {
 
 /// Leaves the mark by which others may skip their check of a typed value.
 fn check(store: &Store, arm: &dyn Fn()) -> Outcome {
-    #[derive(rkyv::Archive, rkyv::Serialize)]
+    #[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
+    #[schema(name = "test.Text/1")]
     struct Text(String);
-
-    impl Schema for Text {
-        const NAME: &str = "test.Text/1";
-    }
 
     let writer = store.writer()?;
     let digest = Key::from_digest([8; 32]);

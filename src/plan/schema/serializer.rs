@@ -1,7 +1,8 @@
-//! What rkyv serializes a [`Schema`](crate::Schema) value with.
+//! Writes a [`Schema`] value: a prefix with its fingerprint, and then its archive.
 //!
-//! rkyv recurses as deep as the value nests, and calls back only to write and to borrow scratch
-//! space. Both calls therefore look at the stack, and give an error before it overflows.
+//! rkyv finds the root from the end, so it ignores the prefix. It recurses as deep as the value nests,
+//! and calls back only to write and to borrow scratch space. Both calls look at the stack, for the
+//! sake of the parts that the [walk](super::depth) could not see into.
 
 #![allow(unreachable_pub)] // The types are named by a bound of `Schema`.
 
@@ -9,13 +10,15 @@ use std::alloc::Layout;
 use std::fmt;
 use std::ptr::NonNull;
 
-use rkyv::Serialize;
 use rkyv::api::high::{HighSerializer, to_bytes_in_with_alloc};
 use rkyv::primitive::FixedIsize;
 use rkyv::rancor::{BoxedError, Source};
 use rkyv::ser::allocator::ArenaHandle;
 use rkyv::ser::{Allocator, Positional, Writer};
 
+use super::depth::Limit;
+use super::validator::check_depth;
+use super::{Depth, Schema, Summary, TooDeep};
 use crate::Result;
 use crate::error::error;
 use crate::plan::envelope::Buffer;
@@ -23,25 +26,47 @@ use crate::sys::stack::StackGauge;
 
 pub type Serializer<'a, 'b> = HighSerializer<Section<'b>, Scratch<'a>, BoxedError>;
 
-/// Adds the archive of `value`, which is a `name`, to the end of `buffer`.
-pub(super) fn append<T>(value: &T, name: &str, buffer: &mut Buffer) -> Result<()>
-where
-    T: for<'a, 'b> Serialize<Serializer<'a, 'b>>,
-{
+/// Tells a fingerprint from the first bytes of a value that version 0.1 stored, which has none. It is
+/// not UTF-8, so no string begins with it.
+const MAGIC: [u8; 8] = *b"\xffPCtype\xfe";
+
+/// The fingerprint of the type that wrote `bytes`.
+#[inline]
+pub(in crate::plan) fn stored_fingerprint(bytes: &[u8]) -> Option<u64> {
+    let fingerprint = bytes.strip_prefix(&MAGIC)?.first_chunk()?;
+    Some(u64::from_le_bytes(*fingerprint))
+}
+
+/// Adds `value` to the end of `buffer`.
+pub(in crate::plan) fn append<T: Schema>(value: &T, buffer: &mut Buffer) -> Result<()> {
+    let is_measured = Depth::walk(value).map_err(TooDeep::into_error::<T>)?;
+
+    let start = buffer.len();
+    let section = Section::new(buffer);
+    section.buffer.extend_from_slice(&MAGIC);
+    section
+        .buffer
+        .extend_from_slice(&Summary::of::<T>().fingerprint.to_le_bytes());
+
     let serialized = rkyv::util::with_arena(|arena| {
         let scratch = Scratch {
             arena: arena.acquire(),
             stack: StackGauge::new(),
         };
-        to_bytes_in_with_alloc(value, Section::new(buffer), scratch).map(drop)
+        to_bytes_in_with_alloc(value, section, scratch).map(drop)
     });
 
     match serialized {
-        Ok(()) => Ok(()),
-        Err(cause) if BoxedError::inner(&cause).is::<TooDeep>() => {
-            Err(error!(TooLarge, "cannot serialize a {name}: {cause}"))
+        Ok(()) if is_measured => Ok(()),
+        Ok(()) => check_depth::<T>(&buffer[start..]).map_err(TooDeep::into_error::<T>),
+        Err(cause) if BoxedError::inner(&cause).is::<OutOfStack>() => {
+            Err(TooDeep(Limit::Stack).into_error::<T>())
         }
-        Err(cause) => Err(error!(InvalidInput, "cannot serialize a {name}: {cause}")),
+        Err(cause) => Err(error!(
+            InvalidInput,
+            "cannot serialize a {}: {cause}",
+            T::NAME
+        )),
     }
 }
 
@@ -76,7 +101,7 @@ impl<E: Source> Writer<E> for Section<'_> {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> Result<(), E> {
         if !self.stack.has_room() {
-            return Err(too_deep());
+            return Err(out_of_stack());
         }
         // Every value is aligned by a write of its padding, and most need none.
         if bytes.is_empty() {
@@ -103,7 +128,7 @@ unsafe impl<E: Source> Allocator<E> for Scratch<'_> {
     #[inline]
     unsafe fn push_alloc(&mut self, layout: Layout) -> Result<NonNull<[u8]>, E> {
         if !self.stack.has_room() {
-            return Err(too_deep());
+            return Err(out_of_stack());
         }
         // SAFETY: the caller's contract is the same.
         unsafe { self.arena.push_alloc(layout) }
@@ -123,22 +148,19 @@ impl fmt::Debug for Scratch<'_> {
 }
 
 #[derive(Debug)]
-struct TooDeep;
+struct OutOfStack;
 
-impl fmt::Display for TooDeep {
+impl fmt::Display for OutOfStack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(
-            "it is nested too deep for this thread's stack; flatten it, or serialize it on a thread \
-             with a larger one",
-        )
+        f.write_str("the thread's stack is nearly full")
     }
 }
 
-impl std::error::Error for TooDeep {}
+impl std::error::Error for OutOfStack {}
 
 #[cold]
-fn too_deep<E: Source>() -> E {
-    E::new(TooDeep)
+fn out_of_stack<E: Source>() -> E {
+    E::new(OutOfStack)
 }
 
 #[cold]

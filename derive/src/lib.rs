@@ -1,0 +1,274 @@
+//! The derive macro of `plancast::Schema`. Use it through `plancast`, which documents it.
+
+mod input;
+
+use input::{ByHand, Definition, Field, Sharing, Variant, mentions};
+use proc_macro2::TokenStream;
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
+use syn::spanned::Spanned;
+use syn::{DeriveInput, Generics, Member, Path, PathArguments, parse_macro_input, parse_quote};
+
+/// Implements the trait `Schema`, whose page lists the attributes.
+#[proc_macro_derive(Schema, attributes(schema))]
+pub fn derive_schema(tokens: proc_macro::TokenStream) -> proc_macro::TokenStream {
+    let input = parse_macro_input!(tokens as DeriveInput);
+    Definition::parse(&input)
+        .map(|definition| expand(&input, &definition))
+        .unwrap_or_else(syn::Error::into_compile_error)
+        .into()
+}
+
+fn expand(input: &DeriveInput, definition: &Definition) -> TokenStream {
+    let Definition { library, name, .. } = definition;
+    let ident = &input.ident;
+    let generics = bounded_generics(&input.generics, definition);
+    let (parameters, arguments, bounds) = generics.split_for_impl();
+    let bounds = bounds
+        .map(|clause| clause.predicates.iter())
+        .into_iter()
+        .flatten();
+    let bounds = quote!(#(#bounds,)*);
+
+    let (described, describing_trait, archiving_trait) = match &definition.remote {
+        Some(remote) => (
+            quote!(#remote),
+            quote!(DescribeWith<#remote>),
+            quote!(with::ArchiveWith<#remote>),
+        ),
+        None => (quote!(Self), quote!(Describe), quote!(Archive)),
+    };
+
+    let yes = quote!({ __schema::ShareChecks::yes() });
+    let (sharing, proviso) = match &definition.sharing {
+        Sharing::Never => (quote!(__schema::ShareChecks::NO), quote!()),
+        Sharing::Vouched(span) => (quote_spanned!(*span=> unsafe #yes), quote!()),
+        Sharing::IfDerived(resolver) => (
+            quote!(unsafe #yes),
+            quote!(__description.expect_resolver::<<Self as __rkyv::#archiving_trait>::Resolver>(#resolver);),
+        ),
+    };
+
+    // `cargo check` evaluates a free constant, but a generic one waits until the type is used.
+    let fields_aligned = definition.fields().map(|field| {
+        let (ty, wrapper) = (&field.ty, field.archiver());
+        assert_aligned(
+            quote!(<#wrapper as __rkyv::with::ArchiveWith<#ty>>::Archived),
+            ty,
+        )
+    });
+    let self_aligned = assert_aligned(
+        quote!(<#ident #arguments as __rkyv::#archiving_trait>::Archived),
+        ident,
+    );
+    let aligned = fields_aligned.chain([self_aligned]);
+    let (aligned_now, aligned_on_use) = if input.generics.params.is_empty() {
+        (quote!(#(const _: () = #aligned;)*), quote!())
+    } else {
+        (quote!(), quote!(#(const { #aligned };)*))
+    };
+
+    let constants = input
+        .generics
+        .const_params()
+        .map(|parameter| &parameter.ident);
+    let variants = definition.variants.iter().map(describe_variant);
+    let measure = measure(definition);
+
+    // A stand-in for a remote type is never a value itself.
+    let max_depth = definition.max_depth.iter();
+    let schema = definition.remote.is_none().then(|| {
+        quote! {
+            #[automatically_derived]
+            impl #parameters #library::Schema for #ident #arguments
+            where #bounds Self: __schema::Archivable
+            {
+                const NAME: &'static str = #name;
+                #(const MAX_DEPTH: usize = #max_depth;)*
+            }
+        }
+    });
+
+    quote! {
+        const _: () = {
+            use #library::{rkyv as __rkyv, schema as __schema};
+
+            #aligned_now
+            #schema
+
+            #[automatically_derived]
+            impl #parameters __schema::#describing_trait for #ident #arguments
+            where #bounds Self: __rkyv::#archiving_trait
+            {
+                const SHARE_CHECKS: __schema::ShareChecks<Self> = #sharing;
+
+                fn describe(__description: &mut __schema::Description) {
+                    #aligned_on_use
+                    #proviso
+                    __description.word(#name);
+                    #(__description.word(#constants);)*
+                    #(#variants)*
+                }
+
+                #[inline]
+                fn measure(
+                    __value: &#described,
+                    __depth: &mut __schema::Depth,
+                ) -> ::core::result::Result<(), __schema::TooDeep> {
+                    #measure
+                }
+            }
+        };
+    }
+}
+
+/// Bounds each generic field, as rkyv does. The bound of a recursive field would be a cycle, so there
+/// its type parameters are bounded instead.
+fn bounded_generics(generics: &Generics, definition: &Definition) -> Generics {
+    let mut bounded = generics.clone();
+    let bounds = &mut bounded.make_where_clause().predicates;
+
+    for field in definition.fields() {
+        let Field { ty, wrapper, .. } = field;
+        let (archiver, describer) = (field.archiver(), field.describer());
+        let mut parameters = generics
+            .type_params()
+            .map(|parameter| &parameter.ident)
+            .filter(|parameter| mentions(quote!(#ty #archiver #describer), &parameter.to_string()));
+
+        if field.omits_bounds {
+            for parameter in parameters {
+                bounds.push(parse_quote!(#parameter: __schema::Describe));
+            }
+        } else if parameters.next().is_none() {
+            // Without a bound, a fault is reported at the field and not where the type is used.
+        } else if wrapper.is_none() && field.by_hand.is_none() {
+            bounds.push(parse_quote!(#ty: __schema::Describe));
+        } else {
+            bounds.push(parse_quote!(#archiver: __rkyv::with::ArchiveWith<#ty>));
+            bounds.push(parse_quote!(#describer: __schema::DescribeWith<#ty>));
+        }
+    }
+    bounded
+}
+
+fn assert_aligned(archived: TokenStream, culprit: &impl Spanned) -> TokenStream {
+    quote_spanned!(culprit.span()=> __schema::assert_aligned::<#archived>())
+}
+
+fn describe_variant(variant: &Variant) -> TokenStream {
+    // Names are marked with characters that no name has, so a variant is never taken for a field.
+    let name = variant
+        .ident
+        .iter()
+        .map(|ident| format!("|{}", ident.unraw()));
+    let discriminant = variant.discriminant.iter();
+    let fields = variant.fields.iter().map(describe_field);
+    quote! {
+        #(__description.word(#name);)*
+        #(__description.word((#discriminant) as i128);)*
+        #(#fields)*
+    }
+}
+
+fn describe_field(field: &Field) -> TokenStream {
+    let name = match &field.member {
+        Member::Named(ident) => format!(".{}", ident.unraw()),
+        Member::Unnamed(index) => format!(".{}", index.index),
+    };
+    let foreign_name = match &field.by_hand {
+        Some(ByHand::Name(name)) => quote!(__description.word(#name);),
+        _ => quote!(),
+    };
+    let niches = field.niches.iter().map(|niching| match niching {
+        Some(niching) => quote!(#niching),
+        None => quote!(__rkyv::with::DefaultNiche),
+    });
+
+    let (ty, archiver, describer) = (&field.ty, field.archiver(), field.describer());
+    let part = quote_spanned!(ty.span()=> part_as::<#archiver, #describer, #ty>());
+    quote! {
+        __description.word(#name);
+        #foreign_name
+        #(__description.type_name::<#niches>();)*
+        __description.#part;
+    }
+}
+
+/// The body of `measure`, which visits the fields that the value has.
+fn measure(definition: &Definition) -> TokenStream {
+    let owner = match &definition.remote {
+        Some(remote) => without_arguments(remote).into_token_stream(),
+        None => quote!(Self),
+    };
+
+    let listed = definition
+        .variants
+        .iter()
+        .filter(|variant| !variant.is_other);
+    let arms = listed.map(|variant| {
+        let mut bindings = Vec::new();
+        let mut visits = Vec::new();
+        for (index, field) in variant.fields.iter().enumerate() {
+            let (member, binding) = (&field.member, format_ident!("__field{index}"));
+            let value = if let Some(getter) = &field.getter {
+                quote!(::core::borrow::Borrow::borrow(&#getter(__value)))
+            } else {
+                bindings.push(quote!(#member: #binding));
+                quote!(#binding)
+            };
+
+            let (ty, archiver, describer) = (&field.ty, field.archiver(), field.describer());
+            let visit = quote_spanned!(ty.span()=> visit_as::<#archiver, #describer, #ty>);
+            visits.push(quote!(__depth.#visit(#value)?;));
+        }
+
+        let ident = variant.ident.iter();
+        quote!(#owner #(::#ident)* { #(#bindings,)* .. } => { #(#visits)* })
+    });
+
+    let slots = definition.fields().map(|field| {
+        let (ty, archiver) = (&field.ty, field.archiver());
+        quote!(__schema::Depth::field_bytes::<#archiver, #ty>())
+    });
+    quote! {
+        __depth.spend(const { 0 #(+ #slots)* });
+        match __value {
+            #(#arms)*
+            #[allow(unreachable_patterns)]
+            _ => {}
+        }
+        ::core::result::Result::Ok(())
+    }
+}
+
+/// A path as a pattern spells it.
+fn without_arguments(path: &Path) -> Path {
+    let mut path = path.clone();
+    for segment in &mut path.segments {
+        segment.arguments = PathArguments::None;
+    }
+    path
+}
+
+impl Field {
+    /// The `ArchiveWith` that archives the field.
+    fn archiver(&self) -> TokenStream {
+        match &self.wrapper {
+            Some(wrapper) => quote!(#wrapper),
+            None => quote_spanned!(self.ty.span()=> __rkyv::with::Identity),
+        }
+    }
+
+    /// The `DescribeWith` that describes the field.
+    fn describer(&self) -> TokenStream {
+        match &self.by_hand {
+            Some(ByHand::With(describer)) => quote!(#describer),
+            Some(ByHand::Name(_)) => {
+                let archiver = self.archiver();
+                quote!(__schema::Foreign<#archiver>)
+            }
+            None => self.archiver(),
+        }
+    }
+}
