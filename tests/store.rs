@@ -1,6 +1,7 @@
 //! The store as one process sees it. Behaviour between processes is tested in `shm-tests`.
 
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use plancast::{
@@ -410,6 +411,94 @@ fn what_is_not_this_kind_of_store_is_refused() {
     .unwrap();
     refused(Store::open(&path), ErrorKind::WrongVersion, "version 9");
     Store::remove(&path).unwrap();
+}
+
+#[test]
+fn an_option_that_an_existing_store_lacks_is_refused() {
+    with_store(small(), |store| {
+        for (options, words) in [
+            (small().size(2 << 20), "size is 1048576, not 2097152"),
+            (small().entries(7), "entries is 341, not 7"),
+            (small().slots(7), "slots is 128, not 7"),
+            (small().max_plan(7), "plan limit is 1073741824, not 7"),
+            (small().max_overflow(0), "limit is 2147483648, not 0"),
+            (small().group(7), "not shared with group 7"),
+        ] {
+            refused(options.open(store.path()), ErrorKind::AlreadyExists, words);
+            refused(
+                options.open_or_create(store.path()),
+                ErrorKind::AlreadyExists,
+                words,
+            );
+        }
+        small().slots(128).open_or_create(store.path())?;
+        Store::options().open_or_create(store.path()).map(drop)
+    });
+}
+
+#[test]
+fn a_store_that_others_can_read_is_refused_but_can_be_removed() {
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let path = dir.path().join("store");
+    for mode in [0o604, 0o640, 0o644, 0o664] {
+        small().create(&path).unwrap();
+        std::fs::set_permissions(&path, PermissionsExt::from_mode(mode)).unwrap();
+        refused(
+            small().open_or_create(&path),
+            ErrorKind::Denied,
+            "chmod it to 600",
+        );
+        Store::remove(&path).unwrap();
+    }
+}
+
+#[test]
+fn a_doorbell_takes_one_page_of_the_users_budget_for_pipes() {
+    with_store(small(), |store| {
+        let bytes = rustix::pipe::fcntl_getpipe_size(store.reader()?.doorbell()?).unwrap();
+        assert_eq!(bytes, rustix::param::page_size());
+        Ok(())
+    });
+}
+
+#[test]
+fn on_a_disk_the_file_grows_no_longer_than_what_it_holds_at_once() {
+    const LEN: usize = 1 << 20;
+    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let kind = rustix::fs::statfs(dir.path()).unwrap().f_type;
+    let store = match small().create(dir.path().join("store")) {
+        Ok(store) if kind != libc::TMPFS_MAGIC => store,
+        _ => return eprintln!("skipped: needs the target directory on a disk"),
+    };
+
+    // Each thread has two entries at a time, and one entry outlives them all.
+    let publish = |thread: u8, query: u64| {
+        let key = Key::new(thread.into(), query, 0);
+        let bytes = vec![thread * 32 + query as u8; LEN];
+        store
+            .writer()?
+            .publish(key, &bytes, Keep::claims(1), LONG)?;
+        Ok::<_, plancast::Error>((store.reader()?.wait(key, LONG)?, bytes))
+    };
+    let verify = |(view, bytes): (View, Vec<u8>)| assert!(view.bytes().unwrap() == bytes);
+    let lasting = publish(4, 0).unwrap();
+    std::thread::scope(|scope| {
+        for thread in 0..3 {
+            scope.spawn(move || {
+                let mut held = publish(thread, 0).unwrap();
+                for query in 1..32 {
+                    verify(std::mem::replace(
+                        &mut held,
+                        publish(thread, query).unwrap(),
+                    ));
+                }
+            });
+        }
+    });
+    verify(lasting);
+
+    store.check(LONG).unwrap();
+    assert!(store.path().metadata().unwrap().len() <= 12 * LEN as u64);
 }
 
 #[test]

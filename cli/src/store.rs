@@ -4,14 +4,15 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::value_parser;
-use plancast::{Keep, Key, Store, StoreOptions};
+use plancast::{Keep, Key, Reader, StageId, Store, StoreOptions, View};
 
 use crate::input::Input;
 use crate::output;
 use crate::units::{parse_size, parse_time, parse_timeout};
 
+/// What the help of `read --poll` promises.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Which store.
@@ -59,9 +60,9 @@ fn parse_group(text: &str) -> Result<u32, &'static str> {
 pub struct Create {
     #[command(flatten)]
     pub target: Target,
-    /// Memory to reserve for a new store, tables included [default: 32MiB]
+    /// Memory to reserve, tables included [default: 32MiB]
     #[arg(long, value_parser = parse_size)]
-    pub size: Option<u64>,
+    size: Option<u64>,
     /// Its entries, for live keys and tombstones [default: 4864, at most one per 3KiB]
     #[arg(long, value_name = "N")]
     entries: Option<u32>,
@@ -74,7 +75,7 @@ pub struct Create {
     /// What it may borrow for plans that find no room in it [default: twice --max-plan]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_overflow: Option<u64>,
-    /// Touch every page now rather than on first use
+    /// Map every page into this process now rather than on first use
     #[arg(long)]
     prefault: bool,
 }
@@ -194,21 +195,53 @@ pub struct Read {
     /// Keep the view until standard input closes, and only then write it
     #[arg(long)]
     hold: bool,
+    /// Of a plan that has stages, write this one
+    #[arg(long, value_name = "N")]
+    stage: Option<u32>,
+    /// Of a plan that has stages, write the section that they have in common
+    #[arg(long, conflicts_with = "stage")]
+    common: bool,
 }
 
 impl Read {
     pub fn run(&self) -> Result<()> {
         let reader = self.target.open()?.reader()?;
-        let view = if self.poll {
-            reader.wait_polling(self.key, POLL_INTERVAL, self.wait.timeout)?
-        } else {
-            reader.wait(self.key, self.wait.timeout)?
-        };
+
+        // The claim is spent only once there is known to be something to write.
+        let peeked = self.wait_for_view(&reader.peeking())?;
+        self.part(&peeked)?;
+        let view = self.wait_for_view(&reader)?;
+        drop(peeked);
 
         if self.hold {
             io::copy(&mut io::stdin(), &mut io::sink()).context("cannot read standard input")?;
         }
-        output::bytes(view.bytes()?).context("cannot write the plan")
+        output::bytes(self.part(&view)?).context("cannot write the plan")
+    }
+
+    fn wait_for_view(&self, reader: &Reader) -> plancast::Result<View> {
+        if self.poll {
+            reader.wait_polling(self.key, POLL_INTERVAL, self.wait.timeout)
+        } else {
+            reader.wait(self.key, self.wait.timeout)
+        }
+    }
+
+    /// The bytes that were asked for. A part of a plan never passes for the whole.
+    fn part<'a>(&self, view: &'a View) -> Result<&'a [u8]> {
+        if let Some(stage) = self.stage {
+            return Ok(view.plan()?.stage(StageId(stage))?.bytes());
+        }
+        if let Ok(plan) = view.plan()
+            && let Some(last) = plan.stage_count()?.checked_sub(1)
+        {
+            ensure!(
+                self.common,
+                "{} is a plan with stages 0 to {last}; choose a part of it with --stage N or --common",
+                self.key
+            );
+        }
+        Ok(view.bytes()?)
     }
 }
 

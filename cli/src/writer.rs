@@ -114,17 +114,10 @@ impl Args {
     }
 
     fn open_store(&self) -> Result<Store> {
-        let options = self.store.options();
-        let store = options.open_or_create(&self.store.target.store)?;
-
-        let size_bytes = store.stat()?.size_bytes;
-        if self.store.size.is_some_and(|size| size != size_bytes) {
-            tracing::warn!(
-                size_bytes,
-                "--size applies only to a new store; remove this one to resize it"
-            );
-        }
-        Ok(store)
+        Ok(self
+            .store
+            .options()
+            .open_or_create(&self.store.target.store)?)
     }
 
     fn service_builder(&self) -> ServiceBuilder {

@@ -25,6 +25,7 @@ pub struct Keep {
 }
 
 impl Keep {
+    /// Longer than any wait for a reader to start, and short enough that a lost one costs little.
     const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
     /// Until `readers` views have been taken and released. The entry outlives its writer.

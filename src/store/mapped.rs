@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::format::{Array, EntryWord, Geometry, HEADER_BYTES, MAGIC, State, Totals};
 use super::lock::{Allocator, AllocatorRecords, Chains, WritersLock};
 use super::parts::{
-    Arena, Bells, Entries, Freed, Inboxes, Owners, ProbeFiles, Slots, StoreFile, Table, Tail,
+    Arena, Bells, Entries, Freed, Inboxes, Owners, ProbeFiles, Reuse, Slots, StoreFile, Table, Tail,
 };
 use crate::error::error;
 use crate::sys::map::{Access, Mapping};
@@ -53,6 +53,8 @@ impl MappedStore {
         geometry: Geometry,
         prefault: bool,
     ) -> Result<Box<Self>> {
+        file::check_size_limit(geometry.tail)?;
+        file::check_room(&file, geometry.tail)?;
         file::reserve(&file, 0, geometry.tail)?;
         crash_point!("create.reserved");
         file.write_all_at(&geometry.encode(), 0)
@@ -110,7 +112,6 @@ impl MappedStore {
         let totals: Record<Totals> = tables.record(geometry.totals)?;
         let buckets = tables.records(geometry.buckets)?;
         let slots = Slots::new(tables.records(geometry.slots)?, file.clone());
-        let tail = Tail::new(geometry.tail, totals.clone(), file.clone());
         let freed = Freed::new(tables.records(geometry.freed)?, file.clone());
         let entries = Entries::new(
             tables.rows(geometry.entries, geometry.slot_words)?,
@@ -118,6 +119,14 @@ impl MappedStore {
             tables.records(geometry.ledgers)?,
             tables.records(geometry.reasons)?,
         );
+
+        let inboxes = tables.records(geometry.inboxes)?;
+        let reuse = (!is_in_memory).then(|| Reuse {
+            entries: entries.clone(),
+            inboxes: inboxes.clone(),
+            file: file.clone(),
+        });
+        let tail = Tail::new(&geometry, totals.clone(), file.clone(), reuse);
 
         let allocator_records = AllocatorRecords {
             state: tables.record(geometry.allocator)?,
@@ -133,7 +142,6 @@ impl MappedStore {
             geometry,
         );
         let chains = Chains::new(buckets.clone(), entries.clone(), file.clone());
-        let inboxes = tables.records(geometry.inboxes)?;
 
         Ok(Box::new(Self {
             table: Table::new(buckets, file.clone()),
@@ -194,9 +202,8 @@ impl MappedStore {
 
     /// Whether the handle that published an entry is still attached.
     pub(super) fn is_writer_alive(&self, index: usize, word: EntryWord) -> bool {
-        // Relaxed: a stale value only costs a sweep.
-        let incarnation = self.entries.ledger(index).incarnation.load(Relaxed);
-        self.slots.is_alive(word.writer(), incarnation)
+        let incarnation = self.entries.publisher_incarnation(index);
+        incarnation.is_some_and(|incarnation| self.slots.is_alive(word.writer(), incarnation))
     }
 
     /// Makes a cached entry, which the caller has pinned, the most recently used.

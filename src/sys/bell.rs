@@ -11,6 +11,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::pipe::fcntl_setpipe_size;
 use rustix::process::geteuid;
 
 use super::{crash_point, file};
@@ -36,6 +37,10 @@ impl Bell {
             ));
         }
         file::share(&bell.0, group)?;
+
+        // A pipe has 16 pages by default, and once a user's pipes have 16,384 in all, each new one of
+        // theirs is cut short: `pipe-user-pages-soft` in `pipe(7)`. The kernel rounds this up to one.
+        fcntl_setpipe_size(&bell.0, 1).map_err(|e| Error::os("shrink the doorbell's pipe", e))?;
         Ok(bell)
     }
 

@@ -131,6 +131,21 @@ pub(crate) fn open_trusted(path: &Path, group: Option<u32>) -> Result<File> {
     Ok(file)
 }
 
+/// Fails if anyone can read the file but its owner, and a group that it is [shared](share) with.
+pub(crate) fn check_private(file: &File, path: &Path) -> Result<()> {
+    let mode = metadata(file)?.mode() & 0o777;
+    let group_only_reads = mode & 0o060 == 0o040;
+    if mode & 0o004 == 0 && !group_only_reads {
+        return Ok(());
+    }
+    Err(error!(
+        Denied,
+        "refusing {}: with mode {mode:o}, other users can read its plans; chmod it to 600, or to 660 \
+         if it is shared with its group",
+        path.display()
+    ))
+}
+
 /// Like [`open_trusted`], but makes an empty file if there is none.
 pub(crate) fn open_or_create_trusted(path: &Path, group: Option<u32>) -> Result<File> {
     match read_write().create_new(true).mode(0o600).open(path) {
@@ -193,11 +208,11 @@ pub(crate) fn check_size_limit(end: u64) -> Result<()> {
 }
 
 /// Backs a range with memory now, so that touching it later cannot raise SIGBUS. After an error
-/// the caller gives the range back with [`punch`].
+/// the caller gives the range back with [`punch`]. It calls [`check_room`] first, or a hopeless
+/// reservation would fill the file system for a moment.
 pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
     let end = offset.saturating_add(len);
     check_size_limit(end)?;
-    let free = check_room(file, len)?;
 
     let mut at = offset;
     while at < end {
@@ -208,7 +223,9 @@ pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
                 crash_point!("file.grown");
             }
             Err(Errno::INTR) => {}
-            Err(Errno::NOSPC | Errno::DQUOT | Errno::NOMEM) => return Err(no_room(len, free)),
+            Err(Errno::NOSPC | Errno::DQUOT | Errno::NOMEM) => {
+                return Err(no_room(end - at, free_bytes(file)));
+            }
             Err(e) => {
                 return Err(Error::os(
                     format_args!("reserve {len} bytes for the store"),
@@ -220,13 +237,11 @@ pub(crate) fn reserve(file: &File, offset: u64, len: u64) -> Result<()> {
     Ok(())
 }
 
-/// Fails if the file system plainly lacks `len` bytes. Returns what it has, if it has a limit.
-pub(crate) fn check_room(file: &File, len: u64) -> Result<Option<u64>> {
-    let free = free_bytes(file);
-    if free.is_some_and(|free| free < len) {
-        Err(no_room(len, free))
-    } else {
-        Ok(free)
+/// Fails if the file system plainly lacks `len` bytes.
+pub(crate) fn check_room(file: &File, len: u64) -> Result<()> {
+    match free_bytes(file) {
+        Some(free) if free < len => Err(no_room(len, Some(free))),
+        _ => Ok(()),
     }
 }
 

@@ -10,6 +10,7 @@
 use std::ffi::c_int;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -50,11 +51,16 @@ impl Locker {
 
     /// False if another description holds a conflicting lock. Never waits.
     pub(crate) fn try_lock(&self, byte: u64, mode: Mode) -> Result<bool> {
+        self.try_lock_range(byte..byte + 1, mode)
+    }
+
+    /// Like [`Self::try_lock`], for several bytes.
+    pub(crate) fn try_lock_range(&self, bytes: Range<u64>, mode: Mode) -> Result<bool> {
         let kind = match mode {
             Mode::Shared => libc::F_RDLCK,
             Mode::Exclusive => libc::F_WRLCK,
         };
-        match fcntl(&self.0, libc::F_OFD_SETLK, Some(byte), kind) {
+        match fcntl(&self.0, libc::F_OFD_SETLK, bytes, kind) {
             Ok(_) => Ok(true),
             Err(e) if matches!(e.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => Ok(false),
             Err(cause) => Err(Error::os("lock the store's file", cause)),
@@ -62,7 +68,7 @@ impl Locker {
     }
 
     pub(crate) fn unlock(&self, byte: u64) -> Result<()> {
-        fcntl(&self.0, libc::F_OFD_SETLK, Some(byte), libc::F_UNLCK)
+        fcntl(&self.0, libc::F_OFD_SETLK, byte..byte + 1, libc::F_UNLCK)
             .map(drop)
             .map_err(|e| Error::os("unlock the store's file", e))
     }
@@ -126,21 +132,21 @@ fn unmap(anchor: Option<MmapRaw>, fork: &ForkGuard) {
 /// Whether some description holds `byte` exclusively. In doubt it does: the dead are found again
 /// later, but robbing the living cannot be undone.
 pub(crate) fn is_held(file: &File, byte: u64) -> bool {
-    has_exclusive_lock(file, Some(byte)).unwrap_or(true)
+    has_exclusive_lock(file, byte..byte + 1).unwrap_or(true)
 }
 
 /// Like [`is_held`], but false in doubt.
 pub(crate) fn is_surely_held(file: &File, byte: u64) -> bool {
-    has_exclusive_lock(file, Some(byte)).unwrap_or(false)
+    has_exclusive_lock(file, byte..byte + 1).unwrap_or(false)
 }
 
 /// Whether no description holds any byte exclusively. False in doubt.
 pub(crate) fn is_unlocked(file: &File) -> bool {
-    !has_exclusive_lock(file, None).unwrap_or(true)
+    !has_exclusive_lock(file, 0..i64::MAX as u64).unwrap_or(true)
 }
 
-fn has_exclusive_lock(file: &File, byte: Option<u64>) -> io::Result<bool> {
-    let conflict = fcntl(file, libc::F_OFD_GETLK, byte, libc::F_RDLCK)?;
+fn has_exclusive_lock(file: &File, bytes: Range<u64>) -> io::Result<bool> {
+    let conflict = fcntl(file, libc::F_OFD_GETLK, bytes, libc::F_RDLCK)?;
     Ok(conflict != libc::F_UNLCK)
 }
 
@@ -157,15 +163,13 @@ pub(crate) fn confirm(store: &File, byte: u64) -> Result<()> {
     ))
 }
 
-/// Runs an open-file-description lock `command` on one byte, or on all. Gives the kind that the
-/// kernel leaves.
-fn fcntl(file: &File, command: c_int, byte: Option<u64>, kind: c_int) -> io::Result<c_int> {
+/// Runs an open-file-description lock `command` on some bytes. Gives the kind that the kernel leaves.
+fn fcntl(file: &File, command: c_int, bytes: Range<u64>, kind: c_int) -> io::Result<c_int> {
     let mut lock = libc::flock {
         l_type: kind as _,
         l_whence: libc::SEEK_SET as _,
-        l_start: byte.unwrap_or(0) as _,
-        // A length of zero reaches to the end of the file, and beyond.
-        l_len: byte.is_some().into(),
+        l_start: bytes.start as _,
+        l_len: (bytes.end - bytes.start) as _,
         l_pid: 0,
     };
     // SAFETY: the descriptor is open, and the lock commands access only the `flock` given.

@@ -18,7 +18,7 @@ pub(crate) enum Access {
 }
 
 /// The size of a huge page where pages have 4 KiB. Elsewhere, aligning to it is merely useless.
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// An offset that no store's file reaches, so that a mapping of it has no memory to give.
 const PAST_EVERY_END: u64 = (1 << 63) - (1 << 48);
 /// Not yet in every libc's headers, and the same on every architecture.

@@ -1,5 +1,6 @@
 //! The input as numbered lines.
 
+/// As in a terminal.
 const TAB_WIDTH: usize = 8;
 
 /// A line that is not blank.

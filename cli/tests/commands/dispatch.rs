@@ -226,26 +226,6 @@ fn a_signalled_writer_exits_cleanly_and_leaves_only_its_store() {
 }
 
 #[test]
-fn a_writer_warns_only_of_a_size_that_its_store_does_not_have() {
-    let sandbox = Sandbox::new();
-    // The tables take most of this store.
-    for (size, warns) in [
-        ("2MiB", false),
-        ("2MiB", false),
-        ("4MiB", true),
-        ("256KiB", true),
-    ] {
-        let mut process = sandbox.spawn(&format!(
-            "writer ./s --listen ./socket --entries 3000 --size {size}"
-        ));
-        process.line();
-        process.signal(Signal::SIGTERM);
-        let log = process.finish().2;
-        assert_eq!(log.contains("--size applies only"), warns, "{size}: {log}");
-    }
-}
-
-#[test]
 fn a_writer_that_is_named_twice_is_wrong_usage() {
     Sandbox::new().fails("dispatch 1.1.0 - --to ./a,./a --readers 1", 2, "./a twice");
 }

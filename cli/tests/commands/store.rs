@@ -288,3 +288,41 @@ fn a_flag_that_could_have_no_effect_is_wrong_usage() {
     sandbox.fails("stat ./s --prometheus --interval 5s", 2, "--interval");
     sandbox.fails("stat ./s --json --interval 5s", 2, "--watch");
 }
+
+#[test]
+fn a_plan_with_stages_is_read_by_part_and_a_refusal_spends_no_claim() -> plancast::Result<()> {
+    let sandbox = with_store();
+    let mut plan = plancast::Plan::builder();
+    plan.common("tables")?;
+    plan.stage("scan")?;
+    plan.stage("join")?;
+    let writer = plancast::Store::open(sandbox.path("s"))?.writer()?;
+    let keep = plancast::Keep::claims(2);
+    writer.publish(
+        "7.1.0".parse()?,
+        &plan.build()?,
+        keep,
+        plancast::Deadline::NEVER,
+    )?;
+
+    sandbox.fails("read ./s 7.1.0", 1, "stages 0 to 1; choose");
+    sandbox.fails("read ./s 7.1.0 --stage 2", 1, "stage count is 2");
+    assert_eq!(sandbox.ok("read ./s 7.1.0 --stage 1"), b"join");
+    assert_eq!(sandbox.ok("read ./s 7.1.0 --common"), b"tables");
+    sandbox.assert_empty("./s");
+    Ok(())
+}
+
+#[test]
+fn a_writer_refuses_a_store_that_differs_from_its_flags() {
+    let sandbox = with_store();
+    for (flag, words) in [
+        ("--max-overflow 0", "2147483648, not 0"),
+        ("--size 2MiB", "1048576, not 2097152"),
+    ] {
+        sandbox.fails(&format!("writer ./s {flag} --listen ./socket"), 1, words);
+    }
+    sandbox
+        .spawn("writer ./s --size 1MiB --listen ./socket")
+        .line();
+}

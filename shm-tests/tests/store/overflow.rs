@@ -135,7 +135,7 @@ fn memory_that_no_entry_accounts_for_is_reported() -> Outcome {
     assert_eq!(store.stat()?.leaked_bytes, 0);
     writer.cancel(KEY, "", PATIENCE)?;
 
-    // This is what an older release leaves on huge pages.
+    // This is what a copy that fills holes leaves.
     let file = std::fs::File::options().write(true).open(store.path())?;
     file.write_all_at(&vec![0; LEAKED as usize], 4 << 20)?;
     let leaked = store.stat()?.leaked_bytes;
@@ -178,4 +178,22 @@ fn a_tmpfs_that_fills_up_while_a_plan_arrives_fails_only_that_query() {
         Ok(())
     });
     process.with("size=16m").join();
+}
+
+#[test]
+fn a_long_outcome_obeys_the_overflow_limit() -> Outcome {
+    let scene = Scene::with(small_store().max_overflow(100_000));
+    let store = scene.store();
+    let mut inbox = store.inbox(0)?;
+    let mut rig = Rig::new(&store)?;
+
+    let query = rig.dispatch(0, 100, 0)?;
+    let reported = rig.await_task(&mut inbox).succeed(&[1; 100_000]);
+    assert_fails(reported, ErrorKind::Full, "higher overflow limit");
+    assert_fails(rig.finish(query), ErrorKind::Full, "higher overflow limit");
+
+    let query = rig.dispatch(0, 100, 0)?;
+    rig.await_task(&mut inbox).succeed(&[1; 90_000])?;
+    assert_eq!(rig.finish(query)?.tasks[0].data, [1; 90_000]);
+    Ok(())
 }

@@ -115,3 +115,36 @@ fn a_second_owner_that_comes_and_goes_does_not_hide_the_first_ones_death() -> Ou
     assert_told(&waiter, ErrorKind::WriterDied, "writer died");
     Ok(())
 }
+
+#[test]
+fn a_restarted_publisher_replaces_what_its_killed_predecessor_left_unread() -> Outcome {
+    for is_killed in [true, false] {
+        let scene = Scene::new();
+        let old = scene.spawn(|me| {
+            let writer = me.store().writer()?;
+            publish(&writer, KEY, HUGE, 2);
+            me.pause();
+            Ok(())
+        });
+        old.paused();
+        let reader = scene.store().reader()?;
+        let old_view = reader.wait(KEY, PATIENCE)?;
+        let writer = scene.store().writer()?;
+        let again = || writer.publish(KEY, &content(KEY, SMALL), Keep::claims(1), PATIENCE);
+        assert_fails(again(), ErrorKind::AlreadyExists, "duplicate key");
+
+        if is_killed {
+            old.kill();
+            again()?;
+            assert_eq!(verify(&reader.wait(KEY, PATIENCE)?), SMALL);
+            assert_fails(old_view.check(), ErrorKind::WriterDied, "writer died");
+        } else {
+            // One that left in good order meant its entry to be read.
+            old.finish();
+            assert_fails(again(), ErrorKind::AlreadyExists, "duplicate key");
+            assert_eq!(verify(&reader.wait(KEY, PATIENCE)?), HUGE);
+        }
+        assert_eq!(verify(&old_view), HUGE);
+    }
+    Ok(())
+}

@@ -14,7 +14,6 @@ use crate::store::keep::Keep;
 use crate::store::lock::{Allocation, Guard};
 use crate::store::mapped::MappedStore;
 use crate::store::parts::{EntryRef, NewEntry};
-use crate::sys::sync::Relaxed;
 use crate::{Deadline, Error, ErrorKind, Key, Result, Session};
 
 /// Everything about a new entry but its bytes.
@@ -71,6 +70,11 @@ impl<'a> Publisher<'a> {
         let store = &*self.attachment.store;
         let keep = request.keep;
         let replaced = check_unused(store, request.key)?;
+        if let Some(entry) = replaced {
+            self.attachment
+                .settler()
+                .close_if_open(entry, Cause::WriterDied);
+        }
 
         // The pin keeps the plan until the round's link does.
         let mut flags = keep.flags;
@@ -97,7 +101,7 @@ impl<'a> Publisher<'a> {
         // The key's old tombstone goes, and so does the one that this entry has been.
         let chains = self.guard.chains();
         if let Some(tombstone) = replaced {
-            chains.unlink(tombstone);
+            chains.unlink(tombstone.index);
         }
         chains.unlink(index);
 
@@ -109,8 +113,8 @@ impl<'a> Publisher<'a> {
 
         let new = NewEntry {
             key: request.key,
-            extent: allocation.extent,
-            padding: allocation.padding,
+            extent: allocation.room.extent,
+            padding: allocation.room.padding,
             tag: request.tag,
             created_at_ms: now_ms,
             expires_at_ms: keep.expires_at_ms(now_ms),
@@ -225,9 +229,8 @@ impl<'a> Publisher<'a> {
                 continue;
             }
 
-            // Relaxed: records are written under the lock.
             let is_ours = word.writer() == self.attachment.slot()
-                && entries.ledger(index).incarnation.load(Relaxed) == self.attachment.incarnation;
+                && entries.publisher_incarnation(index) == Some(self.attachment.incarnation);
             if is_ours && entries.key(index).session() == Some(session) {
                 self.cancel_entry(index, Cause::Cancelled, reason);
             }
@@ -249,9 +252,10 @@ impl<'a> Publisher<'a> {
     }
 }
 
-/// Fails if `key` cannot be published. Returns the tombstone to replace, if there is one.
+/// Fails if `key` cannot be published. Returns what is to be replaced, if anything: a tombstone, or
+/// the entry of a publisher that has died, whose plan the new readers must not get.
 #[inline(always)]
-pub(crate) fn check_unused(store: &MappedStore, key: Key) -> Result<Option<usize>> {
+pub(crate) fn check_unused(store: &MappedStore, key: Key) -> Result<Option<EntryRef>> {
     // A digest may be published any number of times.
     if key.is_digest {
         return Ok(None);
@@ -260,11 +264,12 @@ pub(crate) fn check_unused(store: &MappedStore, key: Key) -> Result<Option<usize
         return Ok(None);
     };
 
-    if word.is_open() {
+    let is_orphan = word.is_open() && store.entries.publisher_incarnation(index).is_none();
+    if word.is_open() && !is_orphan {
         return Err(duplicate(key, "is in the store already"));
     }
-    if word.cause().is_replaceable() {
-        return Ok(Some(index));
+    if is_orphan || word.cause().is_replaceable() {
+        return Ok(Some(EntryRef::new(index, word)));
     }
     if !word.cause().is_verdict() {
         return Err(duplicate(key, "has been published before"));

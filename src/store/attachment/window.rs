@@ -9,10 +9,10 @@ use crate::store::format::{BLOCK_BYTES, REGION_ALIGNMENT};
 use crate::store::mapped::MappedStore;
 use crate::store::parts::{Extent, Padding};
 use crate::sys::file;
-use crate::sys::map::{Access, Mapping};
+use crate::sys::map::{Access, HUGE_PAGE_BYTES, Mapping};
 
-/// What a stepwise writer backs and maps at a time.
-const STEP_BYTES: usize = 1 << 20;
+/// What a stepwise writer backs and maps at a time: the least that can have a huge page.
+const STEP_BYTES: usize = HUGE_PAGE_BYTES;
 
 /// Maps all of a published extent that is not in the arena. It is boxed to keep views small.
 #[cold]

@@ -12,12 +12,14 @@ pub(crate) const HEADER_BYTES: usize = 64;
 pub(crate) const REGION_ALIGNMENT: u64 = 64 << 10;
 /// In a store of this size the arena starts on a huge page, so that a plan spans as few as can be.
 const LARGE_STORE_BYTES: u64 = 32 << 20;
+/// A huge page where pages have 4 KiB. It is part of the format, so it is the same everywhere.
 const LARGE_ARENA_ALIGNMENT: u64 = 2 << 20;
 /// The arena's unit of allocation.
 pub(crate) const BLOCK_BYTES: u64 = 512;
 
 /// A slot's number must fit the 16 bits that the packed words give it.
 const MAX_SLOTS: u64 = 1 << 16;
+/// A sweep reads every entry, and must stay within milliseconds.
 const MAX_ENTRIES: u64 = 1 << 20;
 /// Far beyond any machine, and small enough that no sum of sizes can overflow.
 const MAX_BYTES: u64 = 1 << 46;

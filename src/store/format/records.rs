@@ -48,8 +48,7 @@ shared_record! {
 shared_record! {
     /// What any process adds to. A kill can lose one count, so no decision rests on a counter.
     Totals, 64 bytes, align 64 {
-        /// Bytes of the file's sparse tail that have been handed out. Offsets are never reused, so
-        /// punching one out twice, or late, harms nobody.
+        /// How far into the file's sparse tail ranges have been handed out.
         pub(crate) tail_bytes: AtomicU64,
         pub(crate) freed: AtomicU64,
         pub(crate) expired: AtomicU64,
@@ -118,7 +117,7 @@ shared_record! {
         pub(crate) quorum: AtomicU32,
         /// The last part of the name of its doorbell's pipe.
         pub(crate) pipe: AtomicU32,
-        /// It has nothing to do with this slot's handle, and anyone writes it.
+        /// The mark has nothing to do with this slot's handle, and anyone writes it.
         pub(crate) check_mark: CheckMark,
     }
 }
@@ -193,7 +192,7 @@ shared_record! {
         pub(crate) claims: AtomicU32,
         /// A link to the next entry of the chain. Changed under the writers' lock.
         pub(crate) next: AtomicU32,
-        /// Its key's bit in [`Bucket::marks`]. Likewise.
+        /// Its key's bit in [`Bucket::marks`]. Changed under the writers' lock.
         pub(crate) mark: AtomicU32,
         /// A `Padding`. Written only for bytes in the tail.
         pub(crate) padding: AtomicU32,
@@ -218,10 +217,11 @@ shared_record! {
         pub(crate) bucket: AtomicU32,
         /// Non-zero from leaving the free queue until rejoining it.
         pub(crate) in_use: AtomicU32,
-        // These two are written while the entry is INIT.
+        /// Written while the entry is INIT.
         pub(crate) created_at_ms: AtomicU64,
-        /// The incarnation of the slot that published it.
-        pub(crate) incarnation: AtomicU64,
+        /// The incarnation of the slot that published it in bits 0–47, and above them that slot or
+        /// zero. Written while the entry is INIT, and cleared by the reaper if that handle dies.
+        pub(crate) publisher: AtomicU64,
     }
 }
 

@@ -43,6 +43,7 @@ type Found = (usize, EntryWord);
 pub struct Reader {
     attachment: Arc<Attachment>,
     name: Option<u32>,
+    spends_claims: bool,
 }
 
 impl Reader {
@@ -53,7 +54,17 @@ impl Reader {
         Ok(Self {
             attachment: Attachment::new(store, Purpose::Reader)?,
             name,
+            spends_claims: true,
         })
+    }
+
+    /// A clone whose views spend no claim, for a look at an entry that is still kept for others.
+    #[must_use]
+    pub fn peeking(&self) -> Self {
+        Self {
+            spends_claims: false,
+            ..self.clone()
+        }
     }
 
     /// Takes a view if `key` is published. For an entry in the arena, that and the release make no
@@ -179,7 +190,7 @@ impl Reader {
                 if let Some(pin) = Pin::new(attachment, index, word, now_ms) {
                     // Mapping can fail, so it comes before the claim, which cannot be given back.
                     let view = View::open(key, pin)?;
-                    if view.pin().claim(self.name) {
+                    if !self.spends_claims || view.pin().claim(self.name) {
                         return Ok(Some(view));
                     }
                     drop(view);

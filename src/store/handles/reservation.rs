@@ -90,7 +90,7 @@ impl Reservation {
     /// The next `len` bytes, still holding an earlier entry's. They must not reach the user.
     ///
     /// A `HostWriter`'s entry in the overflow gets its memory here, so this can fail with `Full`. The
-    /// work is in proportion to `len`, or to a megabyte if that is more.
+    /// work is in proportion to `len`, or to a huge page if that is more.
     #[inline(always)]
     pub(crate) fn unfilled(&mut self, len: usize) -> Result<&mut [u8]> {
         let remaining = self.remaining();

@@ -22,6 +22,14 @@ use crate::{Deadline, Error, ErrorKind, Result};
 const DIRECTORY: &str = "/dev/shm";
 const PREFIX: &str = "plancast.";
 
+/// Half of the 64 MiB that Docker gives `/dev/shm`.
+const DEFAULT_SIZE: u64 = 32 << 20;
+/// PostgreSQL's largest allocation, and so its largest serialized plan.
+const DEFAULT_MAX_PLAN: u64 = 1 << 30;
+/// Room for 4,096 live keys and 1,024 readers, with some over for tombstones and writers.
+const DEFAULT_ENTRIES: u64 = 4864;
+const DEFAULT_SLOTS: u64 = 1152;
+
 /// One host's store of plans in shared memory.
 ///
 /// It is known by a name, which stands for `/dev/shm/plancast.NAME`, or by a path if that has a
@@ -50,10 +58,10 @@ impl Store {
     /// The defaults, for creating a store or opening it in a special way.
     pub fn options() -> StoreOptions {
         StoreOptions {
-            size: 32 << 20,
+            size: None,
             entries: None,
             slots: None,
-            max_plan: 1 << 30,
+            max_plan: None,
             max_overflow: None,
             group: None,
             prefault: false,
@@ -177,14 +185,15 @@ impl Store {
     }
 }
 
-/// How to create or open a [`Store`]. The sizes apply only when one is created.
+/// How to create or open a [`Store`]. A store's sizes and group are fixed when it is created, so
+/// opening one that differs from an option that was set is refused.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct StoreOptions {
-    size: u64,
+    size: Option<u64>,
     entries: Option<u32>,
     slots: Option<u32>,
-    max_plan: u64,
+    max_plan: Option<u64>,
     max_overflow: Option<u64>,
     group: Option<u32>,
     prefault: bool,
@@ -193,7 +202,10 @@ pub struct StoreOptions {
 impl StoreOptions {
     /// The memory to reserve, tables included, in bytes. The default is 32 MiB.
     pub fn size(self, size: u64) -> Self {
-        Self { size, ..self }
+        Self {
+            size: Some(size),
+            ..self
+        }
     }
 
     /// How many entries there are, for live keys and tombstones. The default is 4,864, or one per
@@ -216,11 +228,15 @@ impl StoreOptions {
 
     /// The largest entry, in bytes. The default is 1 GiB.
     pub fn max_plan(self, max_plan: u64) -> Self {
-        Self { max_plan, ..self }
+        Self {
+            max_plan: Some(max_plan),
+            ..self
+        }
     }
 
-    /// How many bytes the entries that find no room in the arena may take in all. That memory is
-    /// borrowed from the file system and returned when they are freed. The default is twice
+    /// How many bytes the entries that find no room in the arena, and tasks' outcomes of over 432
+    /// bytes, may take in all. That memory is borrowed from the file system and returned when they
+    /// are freed. The default is twice
     /// [`max_plan`](Self::max_plan); zero keeps the store within its size.
     pub fn max_overflow(self, max_overflow: u64) -> Self {
         Self {
@@ -264,7 +280,8 @@ impl StoreOptions {
         if path.symlink_metadata().is_ok() {
             return Err(taken());
         }
-        let geometry = Geometry::new(self.size, |size| self.limits_at(size), sys::random()?)?;
+        let size = self.size.unwrap_or(DEFAULT_SIZE);
+        let geometry = Geometry::new(size, |size| self.limits_at(size), sys::random()?)?;
 
         // A kernel or file system on which nobody could attach is refused now, and by name.
         ForkGuard::new()?;
@@ -284,30 +301,68 @@ impl StoreOptions {
 
     /// These options with their defaults filled in, for a store of `size` bytes.
     fn limits_at(&self, size: u64) -> Limits {
-        let default_entries = (size / (3 << 10)).clamp(16, 4864);
-        let default_slots = (size / (8 << 10)).clamp(16, 1152);
+        // In a small store, these shares keep the tables to about a third of it.
+        let default_entries = (size / (3 << 10)).clamp(16, DEFAULT_ENTRIES);
+        let default_slots = (size / (8 << 10)).clamp(16, DEFAULT_SLOTS);
+        let max_plan = self.max_plan.unwrap_or(DEFAULT_MAX_PLAN);
         Limits {
             size,
             entries: self.entries.map_or(default_entries, u64::from),
             slots: self.slots.map_or(default_slots, u64::from),
-            max_plan: self.max_plan,
-            max_overflow: self.max_overflow.unwrap_or(self.max_plan.saturating_mul(2)),
+            max_plan,
+            max_overflow: self.max_overflow.unwrap_or(max_plan.saturating_mul(2)),
         }
     }
 
     /// Opens an existing store.
     ///
     /// # Errors
-    /// `NotFound`; `Denied` for a symbolic link or another user's file; `WrongVersion`; `Damaged`;
+    /// `NotFound`; `Denied` for a symbolic link, another user's file, or one that others can read;
+    /// `AlreadyExists` if it differs from an option that was set; `WrongVersion`; `Damaged`;
     /// `InvalidInput` for an empty name.
     pub fn open(&self, name: impl AsRef<Path>) -> Result<Store> {
         let path = locate(name.as_ref())?;
         let file = file::open_trusted(&path, self.group)?;
-        Ok(Store(Arc::from(MappedStore::open(
-            file,
-            path,
-            self.prefault,
-        )?)))
+        let store = MappedStore::open(file, path, self.prefault)?;
+        file::check_private(store.file.as_file(), store.file.path())?;
+        self.check_agrees_with(&store)?;
+        Ok(Store(Arc::from(store)))
+    }
+
+    /// Fails unless an existing store has every option that was set.
+    fn check_agrees_with(&self, store: &MappedStore) -> Result<()> {
+        let path = store.file.path().display();
+        let limits = store.geometry.limits;
+        for (option, asked, found) in [
+            ("size", self.size, limits.size),
+            (
+                "number of entries",
+                self.entries.map(u64::from),
+                limits.entries,
+            ),
+            ("number of slots", self.slots.map(u64::from), limits.slots),
+            ("plan limit", self.max_plan, limits.max_plan),
+            ("overflow limit", self.max_overflow, limits.max_overflow),
+        ] {
+            if let Some(asked) = asked
+                && asked != found
+            {
+                return Err(error!(
+                    AlreadyExists,
+                    "the store {path} exists, and its {option} is {found}, not {asked}; leave that \
+                     option out, or remove the store and create it again"
+                ));
+            }
+        }
+
+        match self.group {
+            Some(gid) if store.file.group()? != Some(gid) => Err(error!(
+                AlreadyExists,
+                "the store {path} exists, and is not shared with group {gid}; leave that option \
+                 out, or remove the store and create it again"
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// Opens the store, creating it if there is none. Any number of processes may race here.

@@ -52,7 +52,8 @@ impl Writer {
         Ok(Self { attachment })
     }
 
-    /// Copies `content` into the store under `key`, and wakes the readers that wait for it.
+    /// Copies `content` into the store under `key`, and wakes the readers that wait for it. It
+    /// replaces what a process that has died left unread under that key.
     ///
     /// # Errors
     /// `AlreadyExists` if the key has been used; `Cancelled` or `Failed` if it was ended first;

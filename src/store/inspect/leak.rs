@@ -34,7 +34,7 @@ fn measure(store: &MappedStore) -> Result<u64> {
 
     let mut accounted = store.tail.start().next_multiple_of(unit);
     for extent in overflow_entries(store).chain(long_outcomes(store)) {
-        // An older release does not pad, so its extents can start in the middle of a huge page.
+        // An extent from before a remount with huge pages can start in the middle of one.
         let from_page_start = Extent {
             len: extent.len.saturating_add(extent.offset % unit),
             ..extent

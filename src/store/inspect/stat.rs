@@ -22,8 +22,8 @@ pub struct Stat {
     pub used_bytes: u64,
     /// The part of `used_bytes` that is outside the arena.
     pub overflow_bytes: u64,
-    /// Memory that the store's file takes and no entry accounts for. It is zero unless an older
-    /// release or another program has left some, which comes back only when the store is removed.
+    /// Memory that the store's file takes and no entry accounts for. It is zero unless another
+    /// program has left some, which comes back only when the store is removed.
     pub leaked_bytes: u64,
     /// The largest entry that the store accepts.
     pub max_plan_bytes: u64,

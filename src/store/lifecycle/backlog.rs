@@ -21,9 +21,10 @@ pub(crate) struct Backlog {
 
 /// A range to punch.
 pub(super) struct Piece {
+    pub(super) entry: EntryRef,
     pub(super) range: Range<u64>,
-    /// The entry that has no memory left after it, if any.
-    pub(super) last_of: Option<EntryRef>,
+    /// Whether the entry has no memory left after it.
+    pub(super) is_last: bool,
 }
 
 impl Backlog {
@@ -53,8 +54,9 @@ impl Backlog {
             entries.push_front((entry, cut..left.end));
         }
         Some(Piece {
+            entry,
             range: left.start..cut,
-            last_of: is_last.then_some(entry),
+            is_last,
         })
     }
 }

@@ -9,7 +9,8 @@ use crate::store::parts::EntryRef;
 use crate::sys::sync::{Relaxed, SeqCst, fence};
 use crate::sys::{crash_point, file};
 
-/// What [`Settler::reclaim_some`] punches in one call.
+/// What [`Settler::reclaim_some`] punches in one call: a huge page, or a quarter of a millisecond
+/// in small ones.
 const RECLAIM_BYTES: u64 = 2 << 20;
 /// A piece counts as at least this much of that, for its system call and its entry.
 const MIN_PIECE_COST_BYTES: u64 = RECLAIM_BYTES / 16;
@@ -118,9 +119,17 @@ impl<'a> Settler<'a> {
             if self.defer(EntryRef::new(index, word), range.clone()) {
                 return true;
             }
-            store.tail.punch(range);
+            self.punch(EntryRef::new(index, word), range);
         }
         self.mark_free(index, word)
+    }
+
+    /// Punches a range of a CLOSED entry, which another process may free at any moment.
+    fn punch(self, entry: EntryRef, range: Range<u64>) {
+        self.store.tail.punch_recorded(range, || {
+            let word = self.store.entries.word(entry.index);
+            word.generation() == entry.generation && word.state() == State::Closed
+        });
     }
 
     /// Puts an entry's memory in the handle's backlog, if it has one.
@@ -185,10 +194,10 @@ impl<'a> Settler<'a> {
             && let Some(piece) = backlog.next_piece(RECLAIM_BYTES)
         {
             cost_bytes += MIN_PIECE_COST_BYTES.max(piece.range.end - piece.range.start);
-            self.store.tail.punch(piece.range);
+            self.punch(piece.entry, piece.range);
             crash_point!("reclaim.punched");
-            if let Some(entry) = piece.last_of {
-                self.free_reclaimed(holder, entry);
+            if piece.is_last {
+                self.free_reclaimed(holder, piece.entry);
             }
         }
         !backlog.is_empty()

@@ -12,7 +12,8 @@ use crate::sys::crash_point;
 use crate::sys::liveness::{LivenessLock, Mode};
 use crate::sys::sync::Relaxed;
 
-/// A sweep makes a system call per attached handle, so the whole host does one per interval.
+/// A sweep makes a system call per attached handle, so the whole host does one per interval. With
+/// `WAIT_SLICE`, this keeps the promise that a death is noticed within a second.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
@@ -77,6 +78,13 @@ impl<'a> Sweeper<'a> {
 
         if word.has(SlotWord::WRITER) {
             self.disown_work(slot, Cause::WriterDied);
+
+            // What it published stays for its readers, unless a successor uses the key again.
+            for index in 0..store.entries.len() {
+                store
+                    .entries
+                    .note_publisher_died(index, slot, word.incarnation());
+            }
         }
         store.shut_inbox(slot);
         self.clear_holds(slot);

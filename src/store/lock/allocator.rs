@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use crate::error::error;
 use crate::store::format::{AllocatorState, BLOCK_BYTES, Geometry, REGION_ALIGNMENT, State};
-use crate::store::parts::{Entries, Extent, Freed, Padding, StoreFile, Tail};
+use crate::store::parts::{Entries, Extent, Freed, Room, StoreFile, Tail};
 use crate::sys::records::{Record, Records};
 use crate::sys::sync::{AtomicU32, AtomicU64, Relaxed};
 use crate::sys::{crash_point, file};
@@ -38,8 +38,7 @@ pub(crate) struct AllocatorRecords {
 /// A free entry, and room for its bytes.
 pub(crate) struct Allocation {
     pub(crate) index: usize,
-    pub(crate) extent: Extent,
-    pub(crate) padding: Padding,
+    pub(crate) room: Room,
 }
 
 /// Whether [`Allocator::account`] counts an extent in or out.
@@ -175,22 +174,18 @@ impl Allocator {
             let what = "its free queue holds an entry that is in use";
             return Err(self.file.damaged(what));
         }
-        let (extent, padding) = self.find_room(len, may_overflow, unbacked)?;
+        let room = self.find_room(len, may_overflow, unbacked)?;
 
         state.queue_head.store(((head + 1) % size) as u32, Relaxed);
         crash_point!("allocate.advanced");
         state.queue_len.store(queued - 1, Relaxed);
         state.last_entry.store(index as u32, Relaxed);
-        state.last_offset.store(extent.offset, Relaxed);
+        state.last_offset.store(room.extent.offset, Relaxed);
         self.entries.ledger(index).in_use.store(1, Relaxed);
         crash_point!("allocate.dequeued");
 
-        self.account(extent, Change::Take);
-        Ok(Allocation {
-            index,
-            extent,
-            padding,
-        })
+        self.account(room.extent, Change::Take);
+        Ok(Allocation { index, room })
     }
 
     /// Fails with `Busy` if `len` bytes would fit, but entries of the lengths in `headroom` would
@@ -239,10 +234,10 @@ impl Allocator {
     }
 
     #[inline(always)]
-    fn find_room(&self, len: u64, may_overflow: bool, unbacked: u64) -> Result<(Extent, Padding)> {
+    fn find_room(&self, len: u64, may_overflow: bool, unbacked: u64) -> Result<Room> {
         if let Some(block) = self.first_fit(len.div_ceil(BLOCK_BYTES) as usize) {
             let offset = self.geometry.arena + block as u64 * BLOCK_BYTES;
-            return Ok((Extent { offset, len }, Padding::NONE));
+            return Ok(Room::in_arena(Extent { offset, len }));
         }
 
         let wanted = self.state.overflow_bytes.load(Relaxed).saturating_add(len);
@@ -252,7 +247,7 @@ impl Allocator {
         // Finding this out later would make and free an entry, which wakes whoever waits for space:
         // this very writer, over and over.
         file::check_room(self.file.as_file(), len.saturating_add(unbacked))?;
-        Ok(self.tail.take(len))
+        self.tail.take(len)
     }
 
     fn first_fit(&self, blocks: usize) -> Option<usize> {

@@ -44,7 +44,7 @@ impl Chains {
         crash_point!("link.next");
         marks.store(marks.load(Relaxed) | mark_of(key), Relaxed);
         crash_point!("link.marked");
-        head.store(index as u32 + 1, Release); // Likewise.
+        head.store(index as u32 + 1, Release); // Pairs with the walk in `find_where`.
         crash_point!("link.head");
     }
 

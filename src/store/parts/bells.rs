@@ -19,9 +19,11 @@ const UNARMED: u32 = 0;
 const ANY_BUCKET: u32 = u32::MAX;
 const NO_BUCKET: u32 = u32::MAX - 1;
 
+/// Bounds the names that a slot tries, and that a damaged number can make a reaper remove.
 const LAST_PIPE_NUMBER: u32 = 255;
 
-/// How many other handles' pipes a process keeps open.
+/// How many other handles' pipes a process keeps open: a host's usual workers, at a cost in
+/// descriptors that the C interface's manual promises.
 const CACHED_BELLS: usize = 32;
 
 /// Tells one pipe from every other that the store has had.

@@ -40,7 +40,7 @@ pub(crate) struct NewEntry<'a> {
     pub(crate) created_at_ms: u64,
     /// Zero for never.
     pub(crate) expires_at_ms: u64,
-    /// That of the writer's slot.
+    /// The incarnation of the writer's slot.
     pub(crate) incarnation: u64,
     pub(crate) claims: u32,
     pub(crate) names: &'a [u32],
@@ -200,7 +200,8 @@ impl Entries {
         entry.expires_at_ms.store(new.expires_at_ms, Relaxed);
         entry.claims.store(new.claims, Relaxed);
         ledger.created_at_ms.store(new.created_at_ms, Relaxed);
-        ledger.incarnation.store(new.incarnation, Relaxed);
+        let publisher = publisher_id(self.word(index).writer(), new.incarnation);
+        ledger.publisher.store(publisher, Relaxed);
         if !new.names.is_empty() {
             self.write_names(index, new.names);
         }
@@ -363,6 +364,37 @@ impl Entries {
             word.has(EntryWord::LEASED) || self.rows[index].claims.load(Relaxed) != 0
         }
     }
+}
+
+/// Publishers. Relaxed throughout: a stale value costs a sweep, or refuses a duplicate key.
+impl Entries {
+    /// The incarnation of the slot that published an entry, or `None` if that handle has died.
+    pub(crate) fn publisher_incarnation(&self, index: usize) -> Option<u64> {
+        match self.ledgers[index].publisher.load(Relaxed) {
+            0 => None,
+            id => Some(id & ((1 << INCARNATION_BITS) - 1)),
+        }
+    }
+
+    /// Records the death of a handle in an entry, if it published that. No other handle has its id,
+    /// so a reaper that runs late cannot mark a later generation.
+    pub(crate) fn note_publisher_died(&self, index: usize, slot: usize, incarnation: u64) {
+        let publisher = &self.ledgers[index].publisher;
+        let id = publisher_id(slot, incarnation);
+        if publisher.load(Relaxed) == id {
+            let _ = publisher.compare_exchange(id, 0, Relaxed, Relaxed);
+            crash_point!("reap.orphaned");
+        }
+    }
+}
+
+/// The width of a `SlotWord`'s incarnation.
+const INCARNATION_BITS: u32 = 48;
+
+/// A value for [`Ledger::publisher`]. Incarnations start at 1, so it is never zero.
+#[inline]
+fn publisher_id(slot: usize, incarnation: u64) -> u64 {
+    (slot as u64) << INCARNATION_BITS | incarnation
 }
 
 /// The cache. Relaxed throughout: the order of use is only a guide to eviction.

@@ -49,7 +49,7 @@ impl StoreFile {
     }
 
     /// The group that the store is shared with, as its companions must be.
-    pub(super) fn group(&self) -> Result<Option<u32>> {
+    pub(crate) fn group(&self) -> Result<Option<u32>> {
         Ok(file::shared_group(&file::metadata(self.as_file())?))
     }
 

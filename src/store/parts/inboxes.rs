@@ -134,7 +134,11 @@ impl Inboxes {
 
     fn discard_outcome(&self, slot: usize, word: InboxWord) {
         if let Some((extent, padding)) = self.long_outcome(slot, word) {
-            self.tail.punch(self.tail.range_of(extent, padding));
+            self.tail
+                .punch_recorded(self.tail.range_of(extent, padding), || {
+                    let now = self.word(slot);
+                    now.sequence() == word.sequence() && now.phase() != Phase::Idle
+                });
         }
     }
 
@@ -246,14 +250,18 @@ impl Inboxes {
     }
 
     fn write_long_outcome(&self, inbox: &Inbox, outcome: &[u8]) -> Result<()> {
+        self.tail.check_limit(outcome.len() as u64)?;
+        let room = self.tail.take(outcome.len() as u64)?;
+        let (extent, padding) = (room.extent, room.padding);
+
         // The range is recorded before it takes any memory, so that a reaper can find it.
         // Release, all three: pairs with `long_outcome`.
-        let (extent, padding) = self.tail.take(outcome.len() as u64);
         inbox.outcome_padding.store(padding.0, Release);
         inbox.outcome_offset.store(extent.offset, Release);
         crash_point!("outcome.placed");
         inbox.outcome_len.store(extent.len, Release);
         crash_point!("outcome.located");
+        drop(room);
 
         let copied = self.copy_to_tail(outcome, extent, padding);
         if copied.is_err() {

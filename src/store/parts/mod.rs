@@ -28,4 +28,4 @@ pub(super) use owners::Owners;
 pub(super) use probe_files::ProbeFiles;
 pub(super) use slots::Slots;
 pub(super) use table::{Table, mark_of};
-pub(super) use tail::{Extent, Padding, Tail};
+pub(super) use tail::{Extent, Padding, Reuse, Room, Tail};

@@ -205,6 +205,7 @@ fn recover(store: &Store, arm: &dyn Fn()) -> Outcome {
         writer.own_store()?;
         put(&writer, key(1), OVERFLOWS, Keep::claims(1));
         put(&writer, key(2), SMALL, Keep::lease());
+        put(&writer, key(4), SMALL, Keep::claims(1));
         let _held = (reader.wait(key(1), PATIENCE)?, reader.doorbell()?);
         let _room = writer.reserve(KEY, OVERFLOWS, Keep::claims(1), PATIENCE)?;
         plancast::crash::arm("reserve.half_written", libc::SIGKILL, 0);
@@ -214,7 +215,9 @@ fn recover(store: &Store, arm: &dyn Fn()) -> Outcome {
 
     arm();
     store.stat()?;
-    put(&store.writer()?, key(3), SMALL, Keep::claims(1));
+    let writer = store.writer()?;
+    put(&writer, key(3), SMALL, Keep::claims(1));
+    put(&writer, key(4), SMALL, Keep::claims(1));
     Ok(())
 }
 
