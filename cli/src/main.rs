@@ -61,9 +61,7 @@ enum Command {
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
-    RunWriter(run::child::Writer),
-    #[command(hide = true)]
-    RunReader(run::child::Reader),
+    RunReader,
 }
 
 fn main() -> ExitCode {
@@ -82,8 +80,7 @@ fn main() -> ExitCode {
         Command::Inspect(args) => args.run(),
         Command::Doctor(args) => args.run(),
         Command::Completions { shell } => completions(shell),
-        Command::RunWriter(args) => args.run(),
-        Command::RunReader(args) => args.run(),
+        Command::RunReader => run::reader::run(),
     };
 
     match outcome {

@@ -10,16 +10,18 @@
 //!
 //! `cargo run --example recover --features net`
 
-mod cluster;
 mod engine;
 mod operators;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::process::Command;
+use std::time::Duration;
 
-use cluster::Machine;
 use engine::Execution;
 use operators::{JOIN, SCAN, SUM, Stage};
-use plancast::{Coordinator, Host, StageId, TaskState};
+use plancast::{
+    Coordinator, Credentials, Deadline, Fetcher, Host, LocalHost, StageId, Store, TaskState, Worker,
+};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -28,15 +30,22 @@ const ORDERS: u32 = 30_000;
 const STUCK_TASK: u32 = 3;
 
 fn main() -> Result<()> {
-    if let [dir, role] = &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        return cluster::run_child(dir.as_ref(), role);
+    if let Some(mut worker) = Worker::attach()? {
+        let fetcher = Fetcher::new(Credentials::new());
+        loop {
+            operators::run(worker.inbox.next(Deadline::NEVER)?, &fetcher)?;
+        }
     }
 
-    let mut machines = [Machine::start()?, Machine::start()?, Machine::start()?];
     let coordinator = Coordinator::builder().build()?;
+    let mut machines = Vec::new();
     let mut hosts = Vec::new();
-    for machine in &machines {
-        hosts.push(coordinator.host(&machine.socket)?);
+    for _ in 0..3 {
+        let machine = LocalHost::builder(Command::new(std::env::current_exe()?), 3)
+            .store(Store::options().size(1 << 20))
+            .start(Duration::from_secs(30))?;
+        hosts.push(coordinator.host(machine.address())?);
+        machines.push(machine);
     }
 
     // Where each task has been sent, by stage and index.
@@ -59,7 +68,7 @@ fn main() -> Result<()> {
             && event.attempt == 0
         {
             println!("killing worker {worker} of the first host, in the middle of a scan");
-            cluster::kill(&mut machines[0].workers[worker as usize]);
+            machines[0].kill_worker(worker).expect("it can be killed");
         }
 
         if event.stage == JOIN && event.state == TaskState::Queued {
@@ -68,7 +77,7 @@ fn main() -> Result<()> {
             unfinished_joins.remove(&event.index);
             if unfinished_joins.is_empty() && !is_host_lost {
                 println!("killing the last host, with its outputs of the scan and the join");
-                machines[2].kill();
+                machines.pop();
                 is_host_lost = true;
             }
         }

@@ -11,31 +11,65 @@
 //!
 //! `cargo run --release --example tpch --features net [SCALE]`
 
-mod cluster;
 mod operators;
 
+use std::process::Command;
 use std::time::Duration;
 
-use cluster::{Cluster, WORKERS_PER_HOST};
 use operators::{Stage, Totals};
-use plancast::{Coordinator, Edge, Fetcher, Plan, Round};
+use plancast::lookahead::Pool;
+use plancast::{
+    Coordinator, Credentials, Deadline, Edge, Fetcher, LocalHost, Plan, Round, Store, Worker,
+};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const QUANTITY_BELOW: i64 = 25;
 const TIMEOUT: Duration = Duration::from_secs(300);
+const WORKERS_PER_HOST: u32 = 4;
+/// Unlike its arguments, a worker's environment is hidden from other users.
+const TOKEN_VARIABLE: &str = "TPCH_TOKEN";
+
+fn work(mut worker: Worker) -> Result<()> {
+    let credentials = Credentials::new().token(std::env::var(TOKEN_VARIABLE)?.as_bytes())?;
+    let fetcher = Fetcher::new(credentials).spawner(Pool::new(1));
+    loop {
+        let task = worker.inbox.next(Deadline::NEVER)?;
+        match operators::execute(&task, &fetcher) {
+            Ok(()) => task.succeed(&[])?,
+            Err(error) => task.fail(error)?,
+        }
+    }
+}
+
+fn start_host(token: &str) -> Result<LocalHost> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.env(TOKEN_VARIABLE, token);
+    let host = LocalHost::builder(command, WORKERS_PER_HOST)
+        .store(Store::options().size(2 << 20))
+        .listen("127.0.0.1:0", Credentials::new().token(token.as_bytes())?);
+    Ok(host.start(TIMEOUT)?)
+}
 
 fn main() -> Result<()> {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let scale = match &arguments[..] {
+    if let Some(worker) = Worker::attach()? {
+        return work(worker);
+    }
+    let scale = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [] => 0.01,
         [scale] => scale.parse()?,
-        role => return cluster::run_child(role),
+        _ => return Err("the only argument is a scale factor".into()),
     };
 
-    let cluster = Cluster::start(3)?;
+    let token = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
+    let hosts = [
+        start_host(&token)?,
+        start_host(&token)?,
+        start_host(&token)?,
+    ];
+    let credentials = Credentials::new().token(token.as_bytes())?;
     let coordinator = Coordinator::builder()
-        .credentials(cluster.credentials()?)
+        .credentials(credentials.clone())
         .build()?;
 
     let mut plan = Plan::builder();
@@ -64,8 +98,8 @@ fn main() -> Result<()> {
     let mut round = Round::new(coordinator.key(1, 1, 0))
         .staged()
         .place_in_coordinator(gather);
-    for address in &cluster.addresses {
-        let host = coordinator.host(address)?;
+    for host in &hosts {
+        let host = coordinator.host(host.address())?;
         round = round
             .place(orders, host, 0..half)
             .place(lines, host, half..WORKERS_PER_HOST)
@@ -75,7 +109,7 @@ fn main() -> Result<()> {
 
     let query = coordinator.dispatch(&plan.build()?, round, TIMEOUT)?;
     let task = query.next_local(TIMEOUT)?.ok_or("the gather never ran")?;
-    let fetcher = Fetcher::new(cluster.credentials()?);
+    let fetcher = Fetcher::new(credentials);
     let answer = operators::merge(&fetcher, &task.inputs(aggregate)?)?;
     task.succeed(&[])?;
 

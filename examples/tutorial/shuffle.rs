@@ -1,11 +1,11 @@
 use std::collections::BTreeMap;
 use std::error::Error;
-use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use plancast::{
-    Coordinator, Credentials, Deadline, Edge, Fetcher, Inbox, Plan, Round, Server, Service,
-    StageId, Store, Task,
+    Coordinator, Credentials, Deadline, Edge, Fetcher, Inbox, LocalHost, Plan, Round, StageId,
+    Store, Task, Worker,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -49,29 +49,20 @@ fn work(mut inbox: Inbox, fetcher: &Fetcher) -> plancast::Result<()> {
     }
 }
 
-/// Starts a writer and one worker, and returns the writer's address.
-fn start_host(path: &Path, credentials: &Credentials) -> plancast::Result<String> {
-    let store = Store::options().size(1 << 20).create(path)?;
-    let inbox = store.inbox(0)?;
-    let fetcher = Fetcher::new(credentials.clone());
-    std::thread::spawn(move || work(inbox, &fetcher));
-
-    let service = Service::builder()
-        .mailbox_dir(path.with_extension("mailboxes"))
-        .build(&store)?;
-    let server = Server::builder()
-        .credentials(credentials.clone())
-        .bind(service, "127.0.0.1:0")?;
-    let address = server.address().to_string();
-    std::thread::spawn(move || server.run());
-    Ok(address)
+fn start_host(credentials: &Credentials) -> Result<LocalHost, Box<dyn Error>> {
+    let host = LocalHost::builder(Command::new(std::env::current_exe()?), 1)
+        .store(Store::options().size(1 << 20))
+        .listen("127.0.0.1:0", credentials.clone());
+    Ok(host.start(TIMEOUT)?)
 }
 
 pub fn main() -> Result<(), Box<dyn Error>> {
-    let dir = tempfile::tempdir_in("/dev/shm")?;
     let credentials = Credentials::new().token(b"a secret that all hosts share")?;
-    let east = start_host(&dir.path().join("east"), &credentials)?;
-    let west = start_host(&dir.path().join("west"), &credentials)?;
+    if let Some(worker) = Worker::attach()? {
+        return Ok(work(worker.inbox, &Fetcher::new(credentials))?);
+    }
+    let east = start_host(&credentials)?;
+    let west = start_host(&credentials)?;
 
     let mut plan = Plan::builder();
     plan.stage("split")?;
@@ -84,7 +75,7 @@ pub fn main() -> Result<(), Box<dyn Error>> {
         .task_params(SPLIT, 0, "to be or not to be")
         .task_params(SPLIT, 1, "not to see the sea")
         .staged();
-    for address in [&east, &west] {
+    for address in [east.address(), west.address()] {
         let host = coordinator.host(address)?;
         round = round.place(SPLIT, host, [0]).place(COUNT, host, [0]);
     }
@@ -94,7 +85,5 @@ pub fn main() -> Result<(), Box<dyn Error>> {
         let size = &outcomes.edges[0].partitions[task.index as usize];
         println!("{} bytes: {}", size.bytes, str::from_utf8(&task.data)?);
     }
-
-    // This waits until the writers have let go of the query.
-    Ok(coordinator.close(TIMEOUT)?)
+    Ok(())
 }

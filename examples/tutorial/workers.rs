@@ -2,7 +2,7 @@ use std::error::Error;
 use std::process::Command;
 use std::time::Duration;
 
-use plancast::{Coordinator, Deadline, Failure, Plan, Round, Server, Service, Store, Task};
+use plancast::{Coordinator, Deadline, Failure, Inbox, LocalHost, Plan, Round, Task, Worker};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -13,8 +13,7 @@ fn divide(task: &Task) -> Result<u32, Failure> {
     quotient.ok_or_else(|| Failure::new(22012, "division by zero"))
 }
 
-fn work(path: &str, id: u32) -> Result<(), Box<dyn Error>> {
-    let mut inbox = Store::open(path)?.inbox(id)?;
+fn work(mut inbox: Inbox) -> plancast::Result<()> {
     loop {
         let task = inbox.next(Deadline::NEVER)?;
         match divide(&task) {
@@ -25,27 +24,15 @@ fn work(path: &str, id: u32) -> Result<(), Box<dyn Error>> {
 }
 
 pub fn main() -> Result<(), Box<dyn Error>> {
-    if let [_, path, id] = &std::env::args().collect::<Vec<_>>()[..] {
-        return work(path, id.parse()?);
+    // A worker is this program again.
+    if let Some(worker) = Worker::attach()? {
+        return Ok(work(worker.inbox)?);
     }
-
-    // The host has a store, a writer and two workers.
-    let dir = tempfile::tempdir_in("/dev/shm")?;
-    let path = format!("{}/store", dir.path().display());
-    let socket = format!("{path}.sock");
-    let store = Store::options().size(1 << 20).create(&path)?;
-    let server = Server::builder().bind(Service::builder().build(&store)?, &socket)?;
-    std::thread::spawn(move || server.run());
-
-    let program = std::env::current_exe()?;
-    let mut workers = Vec::new();
-    for id in ["0", "1"] {
-        workers.push(Command::new(&program).args([&path, id]).spawn()?);
-    }
+    let local = LocalHost::builder(Command::new(std::env::current_exe()?), 2).start(TIMEOUT)?;
 
     // The coordinator runs one plan twice, as four tasks each time.
     let coordinator = Coordinator::builder().build()?;
-    let host = coordinator.host(&socket)?;
+    let host = coordinator.host(local.address())?;
     let mut plan = Plan::builder();
     let stage = plan.stage("divide")?;
     let plan = plan.build()?;
@@ -68,10 +55,5 @@ pub fn main() -> Result<(), Box<dyn Error>> {
         }
     }
     println!("plans sent: {}", coordinator.stats().plan_transfers);
-
-    for mut worker in workers {
-        worker.kill()?;
-        worker.wait()?;
-    }
     Ok(())
 }

@@ -262,6 +262,7 @@ fn closing_lets_workers_exit_and_kills_those_that_do_not() -> Outcome {
         ErrorKind::TimedOut,
         "",
     );
+    drop(host);
     await_nothing_left(&scene, &pids);
     Ok(())
 }

@@ -158,11 +158,12 @@ impl LocalHost {
     }
 
     /// Ends the host gently. It refuses new queries and lets the open ones end. Then the workers'
-    /// inboxes give `Removed`, and it waits for their processes to exit.
+    /// inboxes give `Removed`, and it waits for their processes to exit. Its directories go when it is
+    /// dropped.
     ///
     /// # Errors
-    /// `TimedOut` if a query or a worker had to be cut short. The host is gone all the same.
-    pub fn close(self, deadline: impl Into<Deadline>) -> Result<()> {
+    /// `TimedOut`, after which the wait can be resumed, or the host be dropped to cut it short.
+    pub fn close(&self, deadline: impl Into<Deadline>) -> Result<()> {
         let deadline = deadline.into();
         self.fork.check()?;
 

@@ -147,7 +147,7 @@ impl Workers {
             None => Ok(()),
             Some(id) => Err(error!(
                 TimedOut,
-                "timed out waiting for worker {id} to exit, so it was killed"
+                "timed out waiting for worker {id} to exit"
             )),
         }
     }

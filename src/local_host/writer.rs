@@ -61,7 +61,7 @@ impl WriterThread {
         run.wait(deadline).unwrap_or_else(|| {
             Err(error!(
                 TimedOut,
-                "timed out waiting for the host's queries to end, so they were cancelled"
+                "timed out waiting for the host's queries to end"
             ))
         })
     }

@@ -2,42 +2,32 @@
 // in this process.
 
 use std::error::Error;
-use std::thread::JoinHandle;
+use std::process::Command;
 
-use plancast::{Coordinator, Deadline, Host, Server, ServerHandle, Service, Store};
+use plancast::{Coordinator, Deadline, Host, LocalHost, Store};
 
 pub struct Cluster {
     pub store: Store,
     pub socket: String,
     pub coordinator: Coordinator,
     pub host: Host,
-    server: ServerHandle,
-    serving: Option<JoinHandle<plancast::Result<()>>>,
-    _dir: tempfile::TempDir,
+    _local: LocalHost,
 }
 
 impl Cluster {
     pub fn start() -> Result<Self, Box<dyn Error>> {
-        let dir = tempfile::tempdir_in("/dev/shm")?;
-        let store = Store::options()
-            .size(1 << 20)
-            .create(dir.path().join("store"))?;
-
-        let socket = format!("{}/writer.sock", dir.path().display());
-        let service = Service::builder()
-            .mailbox_dir(dir.path().join("mailboxes"))
-            .build(&store)?;
-        let server = Server::builder().bind(service, &socket)?;
+        // It has no worker processes, as each example plays its workers itself.
+        let local = LocalHost::builder(Command::new("false"), 0)
+            .store(Store::options().size(1 << 20))
+            .spawn()?;
 
         let coordinator = Coordinator::builder().build()?;
         Ok(Self {
-            host: coordinator.host(&socket)?,
-            server: server.handle(),
-            serving: Some(std::thread::spawn(move || server.run())),
-            store,
-            socket,
+            store: local.store().clone(),
+            socket: local.address().into(),
+            host: coordinator.host(local.address())?,
             coordinator,
-            _dir: dir,
+            _local: local,
         })
     }
 
@@ -46,18 +36,5 @@ impl Cluster {
         let mut inbox = self.store.inbox(id)?;
         std::thread::spawn(move || inbox.next(Deadline::NEVER)?.succeed(b""));
         Ok(())
-    }
-}
-
-/// The server must have let go of the directory before that is removed.
-impl Drop for Cluster {
-    fn drop(&mut self) {
-        self.server.stop();
-        if let Some(serving) = self.serving.take() {
-            serving
-                .join()
-                .expect("the server panicked")
-                .expect("the server failed");
-        }
     }
 }

@@ -1,18 +1,26 @@
 //! A coordinator with its hosts, and the counting of what a plan costs them.
 
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use plancast::{Coordinator, Credentials, Fetcher, Host, Key, Plan, Store};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use plancast::{
+    Coordinator, Credentials, Fetcher, Host, Key, LocalHost, Plan, Store, StoreOptions,
+};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
-use super::child::STORE;
-use super::children::Children;
+use super::reader;
 use super::report::Measurement;
 use crate::credentials::random_hex;
+use crate::input::MAX_PLAN;
+use crate::threads;
 
 /// What the arenas share, so that a default /dev/shm of Docker's has room left for overflow.
 const ARENAS_BYTES: u64 = 12 << 20;
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the stores get to empty once a plan has been dropped.
 const FREE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -26,8 +34,11 @@ pub struct Cluster {
     stores: Vec<Store>,
     queries: u64,
     // Last, so that the coordinator is not left to see its hosts go.
-    _children: Children,
+    _running: RunningHosts,
 }
+
+/// Hosts that end when this is dropped, or before a signal ends this process.
+struct RunningHosts(Arc<Mutex<Vec<LocalHost>>>);
 
 /// The entries of all stores.
 #[derive(Default)]
@@ -39,43 +50,40 @@ struct Entries {
 impl Cluster {
     pub fn start(parent: &Path, hosts: u32, readers: u32, timeout: Duration) -> Result<Self> {
         let token = random_hex::<32>()?;
-        let credentials = || Credentials::new().token(token.as_bytes());
-        let children = Children::new(token.clone())?;
-        let coordinator = Coordinator::builder().credentials(credentials()?).build()?;
+        let credentials = Credentials::new().token(token.as_bytes())?;
+        let coordinator = Coordinator::builder()
+            .credentials(credentials.clone())
+            .build()?;
 
-        let run = random_hex::<6>()?;
-        let parent = std::path::absolute(parent)?;
-        let dirs: Vec<_> = (0..hosts)
-            .map(|host| parent.join(format!("plancast-run-{run}-{host}")))
-            .collect();
+        // Every host's writer is a thread of this process, with descriptors of its own.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
-        let geometry = store_geometry(hosts, readers);
-        let mut hosts = Vec::new();
+        let running = RunningHosts::new()?;
+        let mut handles = Vec::new();
         let mut stores = Vec::new();
-        for dir in &dirs {
-            children.spawn("run-writer", dir, &geometry)?;
-            hosts.push(coordinator.host(&children.wait_ready()?)?);
-            stores.push(Store::open(dir.join(STORE))?);
-        }
-
-        for dir in &dirs {
-            for id in 0..readers {
-                children.spawn("run-reader", dir, &[id.into()])?;
-            }
-            for _ in 0..readers {
-                children.wait_ready()?;
-            }
+        for _ in 0..hosts {
+            let mut started = running.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let host = LocalHost::builder(reader::command(&token)?, readers)
+                .store(store_options(hosts, readers))
+                .store_dir(parent)
+                .mailbox_dir(parent)
+                .listen("127.0.0.1:0", credentials.clone())
+                .start(START_TIMEOUT)?;
+            handles.push(coordinator.host(host.address())?);
+            stores.push(host.store().clone());
+            started.push(host);
         }
 
         Ok(Self {
             coordinator,
-            hosts,
+            hosts: handles,
             readers,
-            fetcher: Fetcher::new(credentials()?),
+            fetcher: Fetcher::new(credentials),
             timeout,
             stores,
             queries: 0,
-            _children: children,
+            _running: running,
         })
     }
 
@@ -130,8 +138,36 @@ impl Cluster {
     }
 }
 
-/// The size, entries and slots of each host's store.
-fn store_geometry(hosts: u32, readers: u32) -> [u64; 3] {
+impl RunningHosts {
+    fn new() -> Result<Self> {
+        let hosts = Arc::new(Mutex::new(Vec::new()));
+        let shared = Arc::clone(&hosts);
+
+        // The hosts would go anyway, but a moment after this process rather than before it.
+        let mut signals = Signals::new([SIGINT, SIGTERM])?;
+        threads::spawn(move || {
+            if let Some(signal) = signals.forever().next() {
+                // The lock is kept to the end, so that the main thread starts no more hosts and does
+                // not report their going as an error.
+                let mut hosts = shared.lock().unwrap_or_else(PoisonError::into_inner);
+                hosts.clear();
+                _ = signal_hook::low_level::emulate_default_handler(signal);
+            }
+        })?;
+        Ok(Self(hosts))
+    }
+}
+
+impl Drop for RunningHosts {
+    fn drop(&mut self) {
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clear();
+    }
+}
+
+fn store_options(hosts: u32, readers: u32) -> StoreOptions {
     // Each worker can be in a group of its own, and have an outcome waiting.
     let slots = u64::from(readers) + 8;
     let entries = u64::from(readers) * 2 + 64;
@@ -139,5 +175,11 @@ fn store_geometry(hosts: u32, readers: u32) -> [u64; 3] {
     // A store's size includes its tables. This is an upper bound on them.
     let tables = slots * 640 + entries * (512 + slots.div_ceil(64) * 16);
     let arena = (ARENAS_BYTES / u64::from(hosts)).max(192 << 10);
-    [arena + tables, entries, slots]
+
+    Store::options()
+        .size(arena + tables)
+        .entries(entries as u32)
+        .slots(slots as u32)
+        // A plan of the largest size, with room for its envelope.
+        .max_plan(MAX_PLAN + (1 << 20))
 }

@@ -1,13 +1,11 @@
 //! `plancast run`: a whole cluster on this machine, for as long as it takes to dispatch some plans.
 //!
-//! This process is the coordinator. [`children`] starts the writers and workers, which run
-//! [`child`], and [`cluster`] counts what each plan costs. A plan is a file's bytes, or is built by
-//! [`replay`].
+//! This process is the coordinator. [`cluster`] starts the hosts, whose workers run [`reader`], and
+//! counts what each plan costs. A plan is a file's bytes, or is built by [`replay`].
 
-pub mod child;
-mod children;
 mod cluster;
 mod progress;
+pub mod reader;
 mod replay;
 mod report;
 mod task;
@@ -34,7 +32,7 @@ pub struct Args {
     /// Plans to send to every reader; - for standard input [default: a built-in typed plan]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Writer processes, each with a store of its own
+    /// Hosts, each with a store and a writer of its own
     #[arg(long, value_name = "H", default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
     hosts: u32,
     /// Reader processes on each host [default: 4; with --explain, no fewer than the plan needs]

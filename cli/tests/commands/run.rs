@@ -6,6 +6,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 
 use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use plancast::Store;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -122,8 +124,8 @@ fn every_substrait_plan_reaches_48_readers_in_3_transfers() {
 fn idle_cluster(sandbox: &Sandbox) -> Process {
     let mut process = sandbox.spawn("run - --dir . --hosts 2 --readers 2");
     process.line();
-    assert_eq!(sandbox.processes().len(), 7);
-    assert_eq!(sandbox.files().len(), 2);
+    assert_eq!(sandbox.processes().len(), 5);
+    assert_eq!(sandbox.files().len(), 4);
     process
 }
 
@@ -146,22 +148,33 @@ fn a_signal_leaves_no_process_and_no_file() {
 }
 
 #[test]
-fn a_killed_child_fails_the_run_and_leaves_nothing() {
-    for victim in ["run-writer", "run-reader"] {
-        let sandbox = Sandbox::new();
-        let process = idle_cluster(&sandbox);
-        let is_victim = |pid: &_| {
-            fs::read_to_string(format!("/proc/{pid}/cmdline"))
-                .unwrap()
-                .contains(victim)
-        };
+fn a_killed_reader_is_replaced() {
+    let sandbox = Sandbox::new();
+    let process = idle_cluster(&sandbox);
+    let before = sandbox.processes();
+    let is_reader = |pid: &&Pid| pid.as_raw() as u32 != process.0.id();
+    kill(*before.iter().find(is_reader).unwrap(), Signal::SIGKILL).unwrap();
 
-        let pid = sandbox.processes().into_iter().find(is_victim).unwrap();
-        kill(pid, Signal::SIGKILL).unwrap();
-
-        process.fails(1, "127.0.0.1");
-        assert!(sandbox.files().is_empty() && sandbox.processes().is_empty());
-    }
+    eventually("another has attached", || {
+        let new = sandbox
+            .processes()
+            .into_iter()
+            .find(|it| !before.contains(it));
+        let stores = sandbox
+            .files()
+            .into_iter()
+            .map(|dir| sandbox.path(&dir).join("store"));
+        let mut handles = stores
+            .flat_map(Store::open)
+            .flat_map(|it| it.stat().unwrap().handles);
+        handles.any(|handle| Some(Pid::from_raw(handle.pid as i32)) == new)
+    });
+    assert!(
+        String::from_utf8(process.ok())
+            .unwrap()
+            .contains("to 4 readers")
+    );
+    assert!(sandbox.files().is_empty() && sandbox.processes().is_empty());
 }
 
 #[test]

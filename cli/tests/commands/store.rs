@@ -251,7 +251,7 @@ fn doctor_names_the_remedy_for_too_little_space() {
 #[test]
 fn completions_offer_the_public_commands_only() {
     let script = Sandbox::new().text("completions bash");
-    assert!(script.contains("--prometheus") && !script.contains("run-writer"));
+    assert!(script.contains("--prometheus") && !script.contains("run-reader"));
 }
 
 #[test]

@@ -1,11 +1,10 @@
 // A threadless coordinator sends a plan to a host's writer, and collects its workers' outcomes.
-// Threads stand in for the host's processes.
+// The workers are this program again.
 #include <plancast.h>
 
 #include <iostream>
 #include <stdexcept>
 #include <string>
-#include <thread>
 #include <vector>
 
 namespace {
@@ -39,22 +38,20 @@ template <class T> T sized() {
 plancast_bytes bytes(const std::string &text) { return {text.data(), text.size()}; }
 std::string text(plancast_bytes bytes) { return {static_cast<const char *>(bytes.data), bytes.size}; }
 
-void serve(plancast_server server) {
-    plancast_status status;
-    while ((status = plancast_server_step(server, PLANCAST_FOREVER)) != PLANCAST_FINISHED) check(status);
-}
-
-void work(plancast_store store, uint32_t id) {
-    Handle inbox, task;
+// Returns false once the host has closed.
+bool run_next_task(plancast_inbox inbox) {
+    Handle task;
     plancast_bytes stage, params;
-    check(plancast_inbox_open(store, id, 0, inbox.out()));
-    check(plancast_inbox_next(inbox, timeout_ms, task.out()));
+    plancast_status status = plancast_inbox_next(inbox, PLANCAST_FOREVER, task.out());
+    if (status == PLANCAST_REMOVED) return false;
+    check(status);
 
     auto assignment = sized<plancast_assignment>();
     check(plancast_task_assignment(task, &assignment));
     check(plancast_read(task, assignment.stage, &stage));
     check(plancast_read(task, PLANCAST_PART_PARAMS, &params));
     check(plancast_task_succeed(task, bytes(text(stage) + " since " + text(params))));
+    return true;
 }
 
 void coordinate(const std::string &address, const std::vector<uint32_t> &workers) {
@@ -89,23 +86,19 @@ void coordinate(const std::string &address, const std::vector<uint32_t> &workers
 
 }  // namespace
 
-int main(int argc, char **argv) {
-    const std::string path = argc > 1 ? argv[1] : "/dev/shm/plancast.example";
-    const std::string address = path + ".sock";
-    const std::vector<uint32_t> workers{0, 1, 2};
+int main() {
+    auto worker = sized<plancast_worker>();
+    check(plancast_worker_attach(0, &worker));
+    if (worker.found) {
+        while (run_next_task(worker.inbox)) {}
+        return 0;
+    }
 
-    Handle store, server;
-    auto options = sized<plancast_store_options>();
-    options.flags = PLANCAST_STORE_CREATE;
-    check(plancast_store_open(path.c_str(), &options, store.out()));
-    check(plancast_server_open(store, address.c_str(), nullptr, server.out()));
-
-    std::vector<std::thread> threads;
-    threads.emplace_back([&] { serve(server); });
-    for (size_t n = 0; n < workers.size(); n++) threads.emplace_back([&, n] { work(store, workers[n]); });
-    coordinate(address, workers);
-
-    check(plancast_drain(server));
-    for (auto &thread : threads) thread.join();
-    check(plancast_store_remove(path.c_str()));
+    Handle host;
+    const char *const self[] = {"/proc/self/exe", nullptr};
+    const char *address;
+    check(plancast_local_host_start(self, 3, nullptr, timeout_ms, host.out()));
+    check(plancast_local_host_address(host, &address));
+    coordinate(address, {0, 1, 2});
+    check(plancast_local_host_close(host, timeout_ms));
 }

@@ -1009,6 +1009,55 @@ typedef struct plancast_batch {
  */
 typedef plancast_handle plancast_output;
 
+/**
+ * How to start a host.
+ */
+typedef struct plancast_local_host_options {
+  size_t struct_size;
+  /**
+   * host:port or a socket's path. The default is a Unix socket that only this user can reach.
+   */
+  const char* address;
+  /**
+   * Where to make a private directory for the store. The default is /dev/shm.
+   */
+  const char* store_dir;
+  /**
+   * The store's size and limits.
+   */
+  const struct plancast_store_options *store;
+  /**
+   * The writer's options. A private directory is made in `mailbox_dir`, or else in $TMPDIR or /tmp.
+   */
+  const struct plancast_service_options *service;
+  /**
+   * NAME=VALUE strings to add to the workers' environment, up to a NULL.
+   */
+  const char *const *environment;
+} plancast_local_host_options;
+
+/**
+ * A store, a writer on a thread of this process, and worker processes that are replaced if they
+ * die. Releasing it kills them and removes its files. So does the end of this process, even by
+ * SIGKILL, for which a /bin/sh stands by. plancast_check() tells if the writer has failed, or if a
+ * worker keeps ending before its first task.
+ */
+typedef plancast_handle plancast_local_host;
+
+/**
+ * What a worker process of a plancast_local_host works with.
+ */
+typedef struct plancast_worker {
+  size_t struct_size;
+  /**
+   * Whether a host started this process. If not, the rest is 0.
+   */
+  bool found;
+  uint32_t id;
+  plancast_store store;
+  plancast_inbox inbox;
+} plancast_worker;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -1823,9 +1872,71 @@ plancast_status plancast_output_broadcast(plancast_output output, struct plancas
 plancast_status plancast_output_commit(plancast_output output);
 
 /**
- * Has a coordinator, server or fetcher read the files of its plancast_tcp_options again, on this
- * thread. New connections use what they hold now, and open ones stay. If it fails, nothing has
- * changed. It is not for a signal handler.
+ * Starts a host with so many workers, whose ids count from 0, and waits until each has called
+ * plancast_worker_attach(). `argv` is their program and its arguments, up to a NULL, as for
+ * execvp(). They have no standard input, and a process group of their own. After an error, nothing
+ * of the host is left.
+ */
+plancast_status plancast_local_host_start(const char *const *argv,
+                                          uint32_t workers,
+                                          const struct plancast_local_host_options *options,
+                                          int64_t timeout_ms,
+                                          plancast_local_host *host);
+
+/**
+ * Joins the host that started this process, if one did. The host then counts the worker as ready.
+ * `max_outcome` is as for plancast_inbox_open().
+ */
+plancast_status plancast_worker_attach(size_t max_outcome, struct plancast_worker *worker);
+
+/**
+ * Where the host's writer listens. It is valid until the release.
+ */
+plancast_status plancast_local_host_address(plancast_local_host host, const char* *address);
+
+/**
+ * A new handle on the host's store.
+ */
+plancast_status plancast_local_host_store(plancast_local_host host, plancast_store *store);
+
+/**
+ * The id of a worker's process, or 0 if it is between two.
+ */
+plancast_status plancast_local_host_worker_pid(plancast_local_host host,
+                                               uint32_t worker,
+                                               uint32_t *pid);
+
+/**
+ * Kills a worker's process with SIGKILL, and returns when it is dead. Another takes its place.
+ */
+plancast_status plancast_local_host_kill_worker(plancast_local_host host, uint32_t worker);
+
+/**
+ * Waits until every worker has attached, as after a kill.
+ */
+plancast_status plancast_local_host_wait_ready(plancast_local_host host, int64_t timeout_ms);
+
+/**
+ * Ends the writer at once, so that coordinators lose the host. The store and the workers stay.
+ */
+plancast_status plancast_local_host_stop_writer(plancast_local_host host);
+
+/**
+ * Starts a new writer at the same address, after stopping any that still runs.
+ */
+plancast_status plancast_local_host_restart_writer(plancast_local_host host);
+
+/**
+ * Refuses new queries and lets the open ones end. Then the workers' inboxes give PLANCAST_REMOVED,
+ * and it waits for their processes to exit. After PLANCAST_TIMED_OUT, call again to resume. The
+ * handle must still be released.
+ */
+plancast_status plancast_local_host_close(plancast_local_host host, int64_t timeout_ms);
+
+/**
+ * Has a coordinator, server, local host or fetcher read the files of its plancast_tcp_options
+ * again, on this thread. New connections use what they hold now, and open ones stay. If it fails,
+ * nothing has changed. It is not for a signal handler.
  */
 plancast_status plancast_reload_credentials(plancast_handle handle);
 

@@ -208,6 +208,20 @@ pub(crate) unsafe fn array<'a, T>(first: *const T, count: usize, name: &str) -> 
     Ok(unsafe { std::slice::from_raw_parts(first, count) })
 }
 
+/// The strings of a list that ends with NULL, of which a NULL list has none.
+///
+/// # Safety
+/// Unless it is null, `first` points to such a list, which lasts for `'a`.
+pub(crate) unsafe fn texts<'a>(first: *const *const c_char) -> Vec<&'a OsStr> {
+    if first.is_null() {
+        return Vec::new();
+    }
+    let first = first.cast::<Text>();
+    // SAFETY: the caller's promise, as nothing past the NULL is read. A `Text` is such a pointer.
+    let found = (0..).map_while(|position| unsafe { &*first.add(position) }.bytes());
+    found.map(OsStr::from_bytes).collect()
+}
+
 /// A struct to which later versions may add fields.
 ///
 /// # Safety

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use plancast::{Credentials, Result};
+use plancast::{Credentials, Result, Server, ServerBuilder};
 
 use crate::args::{Growable, Text, check_flags, invalid, plancast_bytes};
 
@@ -40,6 +40,14 @@ impl plancast_tcp_options {
         match self.peer_timeout_ms {
             0 => None,
             ms => Some(Duration::from_millis(ms.into())),
+        }
+    }
+
+    pub(crate) fn server_builder(&self, credentials: &Credentials) -> ServerBuilder {
+        let builder = Server::builder().credentials(credentials.clone());
+        match self.peer_timeout() {
+            Some(timeout) => builder.peer_timeout(timeout),
+            None => builder,
         }
     }
 

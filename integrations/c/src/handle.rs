@@ -9,6 +9,7 @@ use plancast::{Doorbell, Result, View};
 use crate::args::give;
 use crate::bell::{Bell, on_demand};
 use crate::coordinator::CoordinatorObject;
+use crate::local_host::LocalHostObject;
 use crate::query::QueryObject;
 use crate::service::ServiceObject;
 use crate::status::{call, plancast_status};
@@ -59,7 +60,7 @@ fn discard(object: Object) {
 /// least every PLANCAST_PATIENCE_MS.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_check(handle: plancast_handle) -> plancast_status {
-    const WANTED: &str = "a view, task or query";
+    const WANTED: &str = "a view, task, query or local host";
     call(|| {
         let object = table::find(handle, WANTED)?;
         if let Some(view) = object.downcast_ref::<View>() {
@@ -68,6 +69,8 @@ pub extern "C" fn plancast_check(handle: plancast_handle) -> plancast_status {
             task.check()
         } else if let Some(query) = object.downcast_ref::<QueryObject>() {
             query.check()
+        } else if let Some(local) = object.downcast_ref::<LocalHostObject>() {
+            local.host.check()
         } else {
             Err(table::wrong_kind(WANTED))
         }

@@ -44,4 +44,6 @@ mod fetcher;
 mod input;
 mod output;
 
+mod local_host;
+
 mod reload;

@@ -4,7 +4,9 @@ use std::ffi::CString;
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
 
-use plancast::{Credentials, Error, ErrorKind, Result, Server, ServerHandle, Service, Store};
+use plancast::{
+    Credentials, Error, ErrorKind, Result, Server, ServerHandle, Service, ServiceBuilder, Store,
+};
 
 use crate::args::{Growable, Text, deadline, give, poll_timeout_ms};
 use crate::connection::plancast_tcp_options;
@@ -24,9 +26,9 @@ pub type plancast_server = plancast_handle;
 pub struct plancast_service_options {
     struct_size: usize,
     /// Where this host's mailboxes go. Staged rounds with materialized edges need one.
-    mailbox_dir: Text,
+    pub(crate) mailbox_dir: Text,
     /// For a server on TCP.
-    tcp: *const plancast_tcp_options,
+    pub(crate) tcp: *const plancast_tcp_options,
     /// What the writer says that it is called. Keep it the same across restarts: a coordinator that
     /// finds another name at an address than it did before, or than it expects, runs nothing there.
     name: Text,
@@ -41,6 +43,25 @@ pub struct plancast_service_options {
 
 // SAFETY: it starts with its size, and the rest is whole words that may be zero.
 unsafe impl Growable for plancast_service_options {}
+
+impl plancast_service_options {
+    pub(crate) fn builder(&self) -> Result<ServiceBuilder> {
+        let mut builder = Service::builder();
+        if let Some(dir) = self.mailbox_dir.path() {
+            builder = builder.mailbox_dir(dir);
+        }
+        if let Some(name) = self.name.optional("name")? {
+            builder = builder.name(name);
+        }
+        if let Some(address) = self.advertise.optional("advertise")? {
+            builder = builder.advertise(address);
+        }
+        if self.backlog_limit != 0 {
+            builder = builder.backlog_limit(self.backlog_limit);
+        }
+        Ok(builder)
+    }
+}
 
 pub(crate) struct ServiceObject(pub(crate) Mutex<Service>);
 
@@ -60,19 +81,7 @@ impl Kind for ServerObject {
 }
 
 fn build(store: plancast_store, options: &plancast_service_options) -> Result<Service> {
-    let mut builder = Service::builder();
-    if let Some(dir) = options.mailbox_dir.path() {
-        builder = builder.mailbox_dir(dir);
-    }
-    if let Some(name) = options.name.optional("name")? {
-        builder = builder.name(name);
-    }
-    if let Some(address) = options.advertise.optional("advertise")? {
-        builder = builder.advertise(address);
-    }
-    if options.backlog_limit != 0 {
-        builder = builder.backlog_limit(options.backlog_limit);
-    }
+    let builder = options.builder()?;
     builder.build(&*table::get::<Store>(store)?)
 }
 
@@ -134,10 +143,7 @@ pub unsafe extern "C" fn plancast_server_open(
         let address = address.exact("address")?;
 
         let credentials = tcp.credentials()?;
-        let mut builder = Server::builder().credentials(credentials.clone());
-        if let Some(timeout) = tcp.peer_timeout() {
-            builder = builder.peer_timeout(timeout);
-        }
+        let builder = tcp.server_builder(&credentials);
 
         give(server, || {
             let server = builder.bind(build(store, &options)?, address)?;

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use plancast::Store;
+use plancast::{Store, StoreOptions};
 
 use crate::args::{Growable, Text, check_flags, give, invalid, required};
 use crate::status::{call, plancast_status};
@@ -49,6 +49,44 @@ pub struct plancast_store_options {
 // SAFETY: it starts with its size, and is integers that fill their last word.
 unsafe impl Growable for plancast_store_options {}
 
+impl plancast_store_options {
+    pub(crate) fn to_options(self) -> plancast::Result<StoreOptions> {
+        let known = PLANCAST_STORE_CREATE
+            | PLANCAST_STORE_EXCLUSIVE
+            | PLANCAST_STORE_PREFAULT
+            | PLANCAST_STORE_GROUP
+            | PLANCAST_STORE_NO_OVERFLOW;
+        check_flags(self.flags, known)?;
+        let has = |flag| self.flags & flag != 0;
+
+        let mut options = Store::options();
+        if has(PLANCAST_STORE_PREFAULT) {
+            options = options.prefault();
+        }
+        if has(PLANCAST_STORE_GROUP) {
+            options = options.group(self.group);
+        }
+        if self.size != 0 {
+            options = options.size(self.size);
+        }
+        if self.max_plan != 0 {
+            options = options.max_plan(self.max_plan);
+        }
+        if has(PLANCAST_STORE_NO_OVERFLOW) {
+            options = options.max_overflow(0);
+        } else if self.max_overflow != 0 {
+            options = options.max_overflow(self.max_overflow);
+        }
+        if self.entries != 0 {
+            options = options.entries(self.entries);
+        }
+        if self.slots != 0 {
+            options = options.slots(self.slots);
+        }
+        Ok(options)
+    }
+}
+
 /// What a store holds.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -81,39 +119,8 @@ pub unsafe extern "C" fn plancast_store_open(
 
 fn open(name: Text, given: plancast_store_options) -> plancast::Result<Store> {
     let name = required(name.path(), "name")?;
-    let known = PLANCAST_STORE_CREATE
-        | PLANCAST_STORE_EXCLUSIVE
-        | PLANCAST_STORE_PREFAULT
-        | PLANCAST_STORE_GROUP
-        | PLANCAST_STORE_NO_OVERFLOW;
-    check_flags(given.flags, known)?;
+    let options = given.to_options()?;
     let has = |flag| given.flags & flag != 0;
-
-    let mut options = Store::options();
-    if has(PLANCAST_STORE_PREFAULT) {
-        options = options.prefault();
-    }
-    if has(PLANCAST_STORE_GROUP) {
-        options = options.group(given.group);
-    }
-    if given.size != 0 {
-        options = options.size(given.size);
-    }
-    if given.max_plan != 0 {
-        options = options.max_plan(given.max_plan);
-    }
-    if has(PLANCAST_STORE_NO_OVERFLOW) {
-        options = options.max_overflow(0);
-    } else if given.max_overflow != 0 {
-        options = options.max_overflow(given.max_overflow);
-    }
-    if given.entries != 0 {
-        options = options.entries(given.entries);
-    }
-    if given.slots != 0 {
-        options = options.slots(given.slots);
-    }
-
     match (has(PLANCAST_STORE_CREATE), has(PLANCAST_STORE_EXCLUSIVE)) {
         (true, true) => options.create(name),
         (true, false) => options.open_or_create(name),

@@ -146,15 +146,18 @@ pub extern "C" fn plancast_inbox_open(
 ) -> plancast_status {
     call(|| {
         give(inbox, || {
-            let mut inbox = table::get::<Store>(store)?.inbox(worker)?;
-            if max_outcome != 0 {
-                inbox.set_max_outcome(max_outcome)?;
-            }
-            table::insert(InboxObject {
-                inbox: Mutex::new(inbox),
-                bell: OnceLock::new(),
-            })
+            insert_inbox(table::get::<Store>(store)?.inbox(worker)?, max_outcome)
         })
+    })
+}
+
+pub(crate) fn insert_inbox(mut inbox: Inbox, max_outcome: usize) -> Result<plancast_inbox> {
+    if max_outcome != 0 {
+        inbox.set_max_outcome(max_outcome)?;
+    }
+    table::insert(InboxObject {
+        inbox: Mutex::new(inbox),
+        bell: OnceLock::new(),
     })
 }
 
