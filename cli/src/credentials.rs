@@ -13,7 +13,7 @@ use plancast::Credentials;
 #[derive(clap::Args)]
 #[group(id = "credentials")]
 pub struct Args {
-    /// A secret that both ends hold [default on loopback: a file of this user's, made on first use]
+    /// A secret of 16 bytes or more that both ends hold, in a file of mode 600 [default on loopback: a file of this user's, made on first use]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// This end's TLS certificate chain, in PEM
@@ -22,7 +22,8 @@ pub struct Args {
     /// Its private key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
-    /// The authorities that the other end's certificate must come from, in PEM
+    /// The authorities that the other end's certificate must come from, in PEM; a writer that has a token
+    /// still asks every client for that
     #[arg(long, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
 }

@@ -1,25 +1,26 @@
 //! `plancast writer`: a host's writer service.
 
+use std::fs;
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
-use std::{fs, io};
 
 use anyhow::{Result, bail, ensure};
+use libsystemd::daemon::NotifyState;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use plancast::{Credentials, Server, ServerHandle, Service, ServiceBuilder, Store};
 use sha2::{Digest, Sha256};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::field::MakeExt;
 
 use crate::credentials::{self, Reach, parse_address};
-use crate::output::printable;
+use crate::log::Log;
 use crate::units::{parse_size, parse_time, parse_timeout};
-use crate::{output, store, systemd, threads};
+use crate::{output, store, threads};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,12 +64,25 @@ pub struct Args {
 
 impl Args {
     pub fn run(&self) -> Result<()> {
-        start_logging(self.log);
+        let _log = Log::start(self.log)?;
+        // Relaxed: it guards no data.
+        let has_failed = Arc::new(AtomicBool::new(false));
+        let result = self.serve(&has_failed);
+
+        // Printing the error can block, so from here on a signal kills.
+        has_failed.store(result.is_err(), Relaxed);
+        result
+    }
+
+    fn serve(&self, has_failed: &Arc<AtomicBool>) -> Result<()> {
         raise_descriptor_limit();
         let credentials = self.load_credentials()?;
 
         // Caught from here on, so that a signal during start-up leaves nothing behind either.
         let stop_signals = Signals::new([SIGTERM, SIGINT])?;
+        for signal in [SIGTERM, SIGINT] {
+            signal_hook::flag::register_conditional_default(signal, Arc::clone(has_failed))?;
+        }
         let reload_signals = Signals::new([SIGHUP])?;
 
         let store = self.open_store()?;
@@ -85,9 +99,10 @@ impl Args {
         reload_on(reload_signals, credentials)?;
 
         tracing::info!(address = %server.address(), store = %store.path().display(), "listening");
-        systemd::notify("READY=1");
-        // The service is no less useful if nobody reads its address.
-        _ = output::line(server.address());
+        notify(NotifyState::Ready);
+        // The service is no less useful if nobody reads its address, so it does not wait for that.
+        let address = server.address().to_owned();
+        threads::spawn(move || _ = output::line(&address))?;
 
         server.run()?;
         tracing::info!("stopped");
@@ -195,7 +210,7 @@ fn stop_on(mut signals: Signals, server: ServerHandle, drain_timeout: Duration) 
     threads::spawn(move || {
         _ = receiver.recv();
         // First, because an idle writer exits as soon as it drains.
-        systemd::notify("STOPPING=1");
+        notify(NotifyState::Stopping);
         server.drain();
         tracing::info!("draining; signal again to stop at once");
 
@@ -219,22 +234,11 @@ fn reload_on(mut signals: Signals, credentials: Credentials) -> Result<()> {
     })
 }
 
-fn start_logging(level: LevelFilter) {
-    // Fields can quote a peer, who must not be able to forge a line or drive the terminal.
-    let escaped = tracing_subscriber::fmt::format::debug_fn(|out, field, value| {
-        let value = printable(&format!("{value:?}"));
-        match field.name() {
-            "message" => out.write_str(&value),
-            name => write!(out, "{name}={value}"),
-        }
-    });
-    tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_target(false)
-        .with_writer(io::stderr)
-        .log_internal_errors(false)
-        .fmt_fields(escaped.delimited(" "))
-        .init();
+/// Tells a service manager how far the writer is, if one has asked to be told.
+fn notify(state: NotifyState) {
+    if let Err(error) = libsystemd::daemon::notify(false, &[state]) {
+        tracing::warn!(%error, "cannot notify the service manager");
+    }
 }
 
 /// Named after the store, so that a restarted writer finds and sweeps what a crash left.

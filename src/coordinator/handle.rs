@@ -18,8 +18,8 @@ use crate::{Deadline, Key, Plan, Result, Session};
 /// Sends plans to hosts and follows their queries, any number at once over one connection per host.
 ///
 /// Clones and threads share it. It has at most one thread, and others only while they look up hosts'
-/// names. In a forked child its methods give `Forked` or do nothing. Until such a child exits or
-/// calls `exec`, it keeps the connections open, so hosts cannot see the parent die.
+/// names. In a forked child its methods give `Forked` or do nothing. The child does not keep the
+/// connections, so hosts see the parent die.
 ///
 /// ```
 /// use plancast::{Coordinator, Plan, Round};

@@ -1,23 +1,22 @@
-//! The coordinator's sockets: one for each host, opened when there is something to send.
+//! The coordinator's sockets: a connection for each host, dialled when there is something to send.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mio::{Registry, Token};
 use rustc_hash::FxHashMap;
 use socket2::SockAddr;
 
 use super::core::{Dispatcher, Route};
 use super::host::Host;
 use crate::net::{
-    Address, CheckSchedule, Credentials, Dialer, Poller, Purpose, ReadyQueue, Stream, TURN_BYTES,
+    Address, Budget, CheckSchedule, Connection, Credentials, Endpoint, Purpose, ReadyQueue, Stream,
+    Wakeup,
 };
+use crate::sys::epoll::{EventKey, Poller};
 use crate::{Error, Result};
 
-/// No host's turn begins after the lock has been held this long, so that callers get it in between.
-const PROCESS_TIME: Duration = Duration::from_millis(2);
 /// About what one core compresses plans at. Over a faster link, they arrive sooner as they are.
 const FAST_BYTES_PER_SECOND: u64 = 800_000_000;
 
@@ -30,55 +29,24 @@ pub(super) struct SocketOptions {
 }
 
 pub(super) struct Sockets {
-    registry: Arc<Registry>,
+    poller: Arc<Poller>,
     options: SocketOptions,
-    /// By the index of their host, which is also their token.
-    sockets: FxHashMap<usize, HostSocket>,
+    connections: FxHashMap<EventKey, (Host, Connection)>,
     by_address: HashMap<String, Host>,
     /// Hosts that wait for a turn.
     ready: ReadyQueue,
     /// Hosts whose names wait for a caller to look them up.
-    unresolved: BTreeSet<usize>,
-    /// Every host whose socket is not closed is in here.
+    unresolved: BTreeSet<EventKey>,
+    /// Every host whose connection is not closed is in here.
     checks: CheckSchedule,
 }
 
-struct HostSocket {
-    host: Host,
-    address: Address,
-    state: SocketState,
-    /// The poller has reported the end of its connection, which must therefore be read to the end.
-    is_closing: bool,
-}
-
-enum SocketState {
-    Closed,
-    Dialing(Box<Dialer>),
-    Open(Stream),
-}
-
-/// Why a socket is being served.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Occasion {
-    /// The poller reported it, so there may be something to read.
-    Event,
-    /// The dispatcher has something new to send.
-    Output,
-}
-
-/// What a socket needs after its turn.
-enum Need {
-    Event,
-    AnotherTurn,
-    Lookup,
-}
-
 impl Sockets {
-    pub(super) fn new(registry: Arc<Registry>, options: SocketOptions) -> Self {
+    pub(super) fn new(poller: Arc<Poller>, options: SocketOptions) -> Self {
         Self {
-            registry,
+            poller,
             options,
-            sockets: FxHashMap::default(),
+            connections: FxHashMap::default(),
             by_address: HashMap::new(),
             ready: ReadyQueue::default(),
             unresolved: BTreeSet::new(),
@@ -96,33 +64,40 @@ impl Sockets {
         if let Some(host) = self.by_address.get(address.text()) {
             return Ok(*host);
         }
-        self.options.credentials.check_for_client(&address)?;
+        let options = &self.options;
+        options.credentials.check_for_client(&address)?;
 
         let host = dispatcher.add_host(address.text());
         dispatcher.set_route(host, route_to(resolved));
         self.by_address.insert(address.text().into(), host);
-        let socket = HostSocket {
-            host,
+
+        let connection = Connection::new(
             address,
-            state: SocketState::Closed,
-            is_closing: false,
-        };
-        self.sockets.insert(host.index, socket);
+            &options.credentials,
+            Purpose::Dispatch,
+            options.peer_timeout,
+        );
+        let connection = connection.with_lookup_threads(options.has_lookup_threads);
+        self.connections.insert(key_of(host), (host, connection));
         Ok(host)
     }
 
     /// Closes and forgets the socket of `host`, if it has one.
     pub(super) fn remove(&mut self, host: Host) {
-        if let Some(mut socket) = self.sockets.remove(&host.index) {
-            socket.close(&self.registry);
-            self.by_address.remove(socket.address.text());
-            self.unresolved.remove(&host.index);
+        if let Some((_, connection)) = self.connections.remove(&key_of(host)) {
+            self.by_address.remove(connection.address().text());
+            self.unresolved.remove(&key_of(host));
         }
+    }
+
+    /// Closes and forgets every socket.
+    pub(super) fn close(&mut self) {
+        self.connections.clear();
     }
 
     /// Whether `host` is reached through a socket, and not through a link.
     pub(super) fn contains(&self, host: Host) -> bool {
-        self.sockets.contains_key(&host.index)
+        self.connections.contains_key(&key_of(host))
     }
 
     /// Whether there is work for which no event will come.
@@ -139,31 +114,43 @@ impl Sockets {
         }
     }
 
-    /// Sends what `host` has waiting.
-    pub(super) fn flush(&mut self, dispatcher: &mut Dispatcher, host: Host) {
-        self.serve(dispatcher, host.index, Occasion::Output);
+    /// Sends what `host` has waiting. What `is_urgent` does not even wait for a renewal.
+    pub(super) fn flush(&mut self, dispatcher: &mut Dispatcher, host: Host, is_urgent: bool) {
+        let wakeup = if is_urgent {
+            Wakeup::UrgentOutput
+        } else {
+            Wakeup::Output
+        };
+        self.serve(dispatcher, key_of(host), wakeup);
     }
 
-    /// Acts on what `poller` has found. Returns whether any host had a turn.
-    pub(super) fn process(&mut self, dispatcher: &mut Dispatcher, poller: &Poller) -> bool {
-        let began = Instant::now();
-        for token in poller.ready() {
-            self.ready.push(token);
+    /// Acts on the events of one wait. Returns whether any host had a turn.
+    ///
+    /// The coordinator is locked meanwhile, so this stops at its budget, and callers get in between.
+    pub(super) fn process(&mut self, dispatcher: &mut Dispatcher, events: &[EventKey]) -> bool {
+        for &key in events {
+            self.ready.push(key);
         }
-        for Token(index) in poller.closing() {
-            if let Some(socket) = self.sockets.get_mut(&index) {
-                socket.is_closing = true;
+
+        let now = Instant::now();
+        let budget = Budget::begin();
+        while let Some(key) = self.checks.pop_due(now) {
+            match self.check(dispatcher, key, now) {
+                Ok(()) => {}
+                Err(cause) => self.disconnect(dispatcher, key, cause),
+            }
+            if budget.is_spent() {
+                break;
             }
         }
-        self.expire_connections(dispatcher, began);
 
         // One that queues again waits for the next call.
         let waiting = self.ready.len();
         for _ in 0..waiting {
-            if let Some(Token(index)) = self.ready.pop() {
-                self.serve(dispatcher, index, Occasion::Event);
+            if let Some(key) = self.ready.pop() {
+                self.serve(dispatcher, key, Wakeup::Event);
             }
-            if began.elapsed() >= PROCESS_TIME {
+            if budget.is_spent() {
                 break;
             }
         }
@@ -172,8 +159,8 @@ impl Sockets {
 
     /// A name for the caller to look up, with no lock held, and pass to [`Self::finish_lookup`].
     pub(super) fn take_lookup(&mut self) -> Option<(Host, Address)> {
-        let socket = self.sockets.get(&self.unresolved.pop_first()?)?;
-        Some((socket.host, socket.address.clone()))
+        let (host, connection) = self.connections.get(&self.unresolved.pop_first()?)?;
+        Some((*host, connection.address().clone()))
     }
 
     pub(super) fn finish_lookup(
@@ -182,140 +169,73 @@ impl Sockets {
         host: Host,
         answer: Result<Vec<SockAddr>>,
     ) {
-        let socket = self.sockets.get_mut(&host.index);
-        let dialer = match socket.map(|socket| &mut socket.state) {
-            Some(SocketState::Dialing(dialer)) if dialer.needs_lookup() => dialer,
-            _ => return,
+        let key = key_of(host);
+        let connection = self.connections.get_mut(&key).map(|(_, it)| it);
+        let Some(connection) = connection.filter(|it| it.awaits_lookup()) else {
+            return;
         };
         match answer {
             Ok(candidates) => {
-                dialer.set_candidates(candidates);
-                self.flush(dispatcher, host);
+                connection.set_candidates(candidates);
+                self.serve(dispatcher, key, Wakeup::Output);
             }
-            Err(cause) => self.disconnect(dispatcher, host.index, cause),
+            Err(cause) => self.disconnect(dispatcher, key, cause),
         }
     }
 
-    /// Ends every connection, which merely closing would not while a forked child has it too.
-    pub(super) fn close(&mut self) {
-        for socket in self.sockets.values_mut() {
-            socket.close(&self.registry);
+    /// Fails if a connection has no reason to stay, and otherwise lines up its next check.
+    fn check(&mut self, dispatcher: &Dispatcher, key: EventKey, now: Instant) -> Result<()> {
+        let found = self.connections.get_mut(&key);
+        let Some((host, connection)) = found.filter(|(_, it)| !it.is_closed()) else {
+            return Ok(());
+        };
+
+        connection.check_answering()?;
+        if let Some(lapse) = connection.lapse()
+            && !dispatcher.is_in_use(*host)
+        {
+            return Err(lapse);
         }
+
+        if connection.needs_turn() {
+            self.ready.push(key);
+        }
+        self.checks.add(key, now);
+        Ok(())
     }
 
-    /// Ends the connections that are due for a check and have been silent for too long.
-    fn expire_connections(&mut self, dispatcher: &mut Dispatcher, now: Instant) {
-        for token in self.checks.take_due(now) {
-            let checked = match self.sockets.get(&token.0).map(|socket| &socket.state) {
-                None | Some(SocketState::Closed) => continue,
-                // A dialer keeps its own time, and only needs a turn.
-                Some(SocketState::Dialing(_)) => {
-                    self.ready.push(token);
-                    Ok(())
-                }
-                Some(SocketState::Open(stream)) => {
-                    stream.check_answering(self.options.peer_timeout)
-                }
-            };
-            match checked {
-                Ok(()) => self.checks.add(token, now),
-                Err(cause) => self.disconnect(dispatcher, token.0, cause),
-            }
-        }
-    }
-
-    fn serve(&mut self, dispatcher: &mut Dispatcher, index: usize, occasion: Occasion) {
-        let Some(socket) = self.sockets.get_mut(&index) else {
+    fn serve(&mut self, dispatcher: &mut Dispatcher, key: EventKey, wakeup: Wakeup) {
+        let Some(&mut (host, ref mut connection)) = self.connections.get_mut(&key) else {
             return;
         };
-        let was_closed = socket.is_closed();
-        let turn = socket.take_turn(dispatcher, &self.registry, &self.options, occasion);
-        if was_closed && !socket.is_closed() {
-            self.checks.add(Token(index), Instant::now());
+        let was_closed = connection.is_closed();
+        let endpoint = &mut HostEndpoint { dispatcher, host };
+        match connection.take_turn(endpoint, wakeup, &self.poller, key) {
+            Ok(true) => self.ready.push(key),
+            Ok(false) => {}
+            Err(cause) => return self.disconnect(dispatcher, key, cause),
         }
 
-        match turn {
-            Ok(Need::Event) => {}
-            Ok(Need::AnotherTurn) => self.ready.push(Token(index)),
-            Ok(Need::Lookup) => {
-                self.unresolved.insert(index);
+        if was_closed && !connection.is_closed() {
+            self.checks.add(key, Instant::now());
+            if connection.awaits_lookup() {
+                self.unresolved.insert(key);
             }
-            Err(cause) => self.disconnect(dispatcher, index, cause),
         }
+        dispatcher.set_refusal(host, connection.lapse());
     }
 
     /// Closes a host's connection, and fails its queries.
-    fn disconnect(&mut self, dispatcher: &mut Dispatcher, index: usize, cause: Error) {
-        if let Some(socket) = self.sockets.get_mut(&index) {
-            socket.close(&self.registry);
-            dispatcher.reset(socket.host, cause);
+    fn disconnect(&mut self, dispatcher: &mut Dispatcher, key: EventKey, cause: Error) {
+        if let Some((host, connection)) = self.connections.get_mut(&key) {
+            connection.close();
+            dispatcher.reset(*host, cause);
         }
     }
 }
 
-impl HostSocket {
-    fn is_closed(&self) -> bool {
-        matches!(self.state, SocketState::Closed)
-    }
-
-    fn take_turn(
-        &mut self,
-        dispatcher: &mut Dispatcher,
-        registry: &Registry,
-        options: &SocketOptions,
-        occasion: Occasion,
-    ) -> Result<Need> {
-        let token = Token(self.host.index);
-        loop {
-            match &mut self.state {
-                SocketState::Closed if !dispatcher.has_output(self.host) => return Ok(Need::Event),
-                SocketState::Closed => {
-                    let dialer = Dialer::new(
-                        self.address.clone(),
-                        &options.credentials,
-                        Purpose::Dispatch,
-                        options.peer_timeout,
-                    )?;
-                    self.state = SocketState::Dialing(Box::new(dialer));
-                    if self.address.fixed().is_none() && !options.has_lookup_threads {
-                        return Ok(Need::Lookup);
-                    }
-                }
-                // Some caller is looking its name up, or soon will be.
-                SocketState::Dialing(dialer)
-                    if dialer.needs_lookup() && !options.has_lookup_threads =>
-                {
-                    return Ok(Need::Event);
-                }
-                SocketState::Dialing(dialer) => match dialer.advance()? {
-                    Some(stream) => {
-                        // Its name may have moved since it was last looked up.
-                        dispatcher.set_route(self.host, route_to(stream.peer_address()));
-                        self.state = SocketState::Open(stream);
-                    }
-                    None => {
-                        dialer.watch(registry, token)?;
-                        return Ok(Need::Event);
-                    }
-                },
-                SocketState::Open(stream) => {
-                    stream.skip_empty_reads(!self.is_closing);
-                    let need = exchange(dispatcher, self.host, stream, occasion)?;
-                    stream.watch(registry, token, dispatcher.has_output(self.host))?;
-                    return Ok(need);
-                }
-            }
-        }
-    }
-
-    fn close(&mut self, registry: &Registry) {
-        self.is_closing = false;
-        match std::mem::replace(&mut self.state, SocketState::Closed) {
-            SocketState::Closed => {}
-            SocketState::Dialing(dialer) => dialer.close(registry),
-            SocketState::Open(stream) => stream.close(registry),
-        }
-    }
+fn key_of(host: Host) -> EventKey {
+    EventKey(host.index)
 }
 
 /// Without an address on TCP, it is a Unix socket.
@@ -328,41 +248,34 @@ fn route_to(resolved: Option<SocketAddr>) -> Route {
     }
 }
 
-/// Reads and writes one turn's share of an open connection.
-fn exchange(
-    dispatcher: &mut Dispatcher,
+/// The core, as one host's connection sees it.
+struct HostEndpoint<'a> {
+    dispatcher: &'a mut Dispatcher,
     host: Host,
-    stream: &mut Stream,
-    occasion: Occasion,
-) -> Result<Need> {
-    stream.begin_turn();
-    if occasion == Occasion::Event {
-        dispatcher.receive(host, stream)?;
+}
+
+impl Endpoint for HostEndpoint<'_> {
+    fn on_open(&mut self, stream: &Stream) {
+        // Its name may have moved since it was last looked up.
+        self.dispatcher
+            .set_route(self.host, route_to(stream.peer_address()));
+    }
+
+    fn receive(&mut self, stream: &mut Stream) -> Result<()> {
+        self.dispatcher.receive(self.host, stream)?;
         if let Some(speed) = stream.sample_speed() {
             let mut route = route_to(stream.peer_address());
             route.is_fast |= speed >= FAST_BYTES_PER_SECOND;
-            dispatcher.set_route(host, route);
+            self.dispatcher.set_route(self.host, route);
         }
+        Ok(())
     }
 
-    stream.push()?;
-    let mut sent = 0;
-    while sent < TURN_BYTES {
-        match dispatcher.transmit(host, stream) {
-            Ok(0) => break,
-            Ok(written) => sent += written,
-            Err(error) => {
-                // The writer may have said why before it closed.
-                stream.skip_empty_reads(false);
-                dispatcher.receive(host, stream)?;
-                return Err(error);
-            }
-        }
+    fn transmit(&mut self, stream: &mut Stream) -> Result<usize> {
+        self.dispatcher.transmit(self.host, stream)
     }
 
-    if sent >= TURN_BYTES || stream.turn_was_cut() {
-        Ok(Need::AnotherTurn)
-    } else {
-        Ok(Need::Event)
+    fn has_output(&self) -> bool {
+        self.dispatcher.has_output(self.host)
     }
 }

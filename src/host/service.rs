@@ -246,7 +246,6 @@ impl Service {
     }
 
     /// Has the new queries of `peer` refused with `refusal`, or taken again.
-    #[expect(dead_code)]
     pub(super) fn set_refusal(&mut self, peer: Peer, refusal: Option<crate::Error>) {
         if let Ok(connection) = self.core.connections.get_mut(peer) {
             connection.refusal = refusal;
@@ -254,7 +253,6 @@ impl Service {
     }
 
     /// Whether disconnecting `peer` would lose something.
-    #[expect(dead_code)]
     pub(super) fn is_in_use(&self, peer: Peer) -> bool {
         self.core.is_in_use(peer)
     }

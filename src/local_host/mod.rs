@@ -188,5 +188,7 @@ impl fmt::Debug for LocalHost {
 
 /// Starts a thread that takes none of the engine's signals.
 fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    spawn_masked(name, work).map_err(|e| Error::os("start a thread (see `ulimit -u`)", e))
+    spawn_masked(name, work)
+        .map(drop)
+        .map_err(|e| Error::os("start a thread (see `ulimit -u`)", e))
 }

@@ -87,12 +87,12 @@ impl Host {
             let shared = &*shared;
             thread::scope(|scope| {
                 while !shared.is_stopped.load(Relaxed) {
-                    let Some((stream, handshake)) = listener.accept().unwrap() else {
+                    let crate::net::Accepted::Client(client) = listener.accept().unwrap() else {
                         thread::sleep(Duration::from_millis(1));
                         continue;
                     };
                     let number = shared.connections.fetch_add(1, Relaxed);
-                    scope.spawn(move || shared.serve(number, stream, handshake));
+                    scope.spawn(move || shared.serve(number, client.0, client.1));
                 }
             });
         }));

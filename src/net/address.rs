@@ -19,6 +19,11 @@ pub(crate) struct Address {
 impl Address {
     /// Checks the form of `text`. No name is looked up.
     pub(crate) fn parse(text: &str) -> Result<Self> {
+        // That would be an abstract socket, which has no permissions to keep other users out.
+        if text.contains('\0') {
+            return Err(malformed(text, "it has a NUL"));
+        }
+
         let fixed = if text.contains('/') {
             Some(SockAddr::unix(text).map_err(|e| malformed(text, e))?)
         } else if let Ok(numeric) = text.parse::<SocketAddr>() {

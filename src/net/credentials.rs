@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use socket2::SockAddr;
@@ -13,12 +14,15 @@ use crate::sys::fork::without_fork;
 use crate::sys::sync::unpoisoned;
 use crate::{Error, Result};
 
-/// What one end of a TCP connection shows and expects. A Unix socket needs none: it relies on its
-/// permissions.
+/// What one end of a connection shows and expects.
 ///
-/// Every TCP connection authenticates, with a shared token or a client certificate. A token is never
-/// sent, only proof of it. Without TLS, though, the traffic that follows is neither secret nor safe
-/// from tampering, and an eavesdropper can try guesses, so make the token long and random.
+/// Every TCP connection authenticates, with a shared token or a client certificate. A server that
+/// has a token lets in only those who have it too. A token is never sent, only proof of it. Without
+/// TLS, though, the traffic that follows is neither secret nor safe from tampering, and an
+/// eavesdropper can try guesses, so make the token random.
+///
+/// A Unix socket needs none if its writer runs as the client's user or as root. Another user's
+/// writer must prove that it has the client's token.
 ///
 /// Keep a clone of what you give to a coordinator, a server or a fetcher, and you can
 /// [`reload`](Self::reload) its files while it runs.
@@ -30,9 +34,27 @@ use crate::{Error, Result};
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Credentials {
-    /// Shared with clones. It is locked only for a moment, and never while another thread forks.
-    secrets: Arc<Mutex<Arc<Secrets>>>,
+    /// Shared with clones.
+    latest: Arc<LatestSecrets>,
     allow_plaintext: bool,
+}
+
+#[derive(Default)]
+struct LatestSecrets {
+    /// It is locked only for a moment, and never while another thread forks.
+    secrets: Mutex<Arc<Secrets>>,
+    /// How many reloads have changed them. Relaxed: it rises under the lock, so whoever sees a new
+    /// number and then takes the lock finds the new secrets.
+    generation: AtomicU64,
+}
+
+impl LatestSecrets {
+    fn new(secrets: Arc<Secrets>) -> Arc<Self> {
+        Arc::new(Self {
+            secrets: Mutex::new(secrets),
+            generation: AtomicU64::new(0),
+        })
+    }
 }
 
 impl Credentials {
@@ -44,7 +66,7 @@ impl Credentials {
     /// Sets the shared token.
     ///
     /// # Errors
-    /// `InvalidInput` if it is empty.
+    /// `InvalidInput` if it is shorter than 16 bytes.
     pub fn token(self, token: &[u8]) -> Result<Self> {
         let token = Token::new(token)?;
         self.changed(|secrets| secrets.token = Some(token))
@@ -54,7 +76,8 @@ impl Credentials {
     /// count, so the file means the same however an editor saved it.
     ///
     /// # Errors
-    /// `NotFound` or `Denied`; `InvalidInput` unless it is one line of text, of at most 4 KiB.
+    /// `NotFound`; `Denied` unless it is this user's with mode 600 or less, or root's with 640 or
+    /// less; `InvalidInput` unless it is one line of text, of 16 bytes to 4 KiB.
     pub fn token_file(self, path: impl AsRef<Path>) -> Result<Self> {
         let token = Token::read(path.as_ref())?;
         self.changed(|secrets| secrets.token = Some(token))
@@ -64,7 +87,7 @@ impl Credentials {
     /// one process at a time.
     ///
     /// # Errors
-    /// `InvalidInput` if it is empty.
+    /// `InvalidInput` if it is shorter than 16 bytes.
     pub fn accept_token(self, token: &[u8]) -> Result<Self> {
         let token = Token::new(token)?;
         self.changed(|secrets| secrets.other_tokens.push(token))
@@ -81,8 +104,8 @@ impl Credentials {
     }
 
     /// Trusts the authorities in a PEM file. A client then uses TLS, and checks the writer's
-    /// certificate against the host in its address. A server lets in clients with a certificate
-    /// from one of them.
+    /// certificate against the host in its address. So does a server, for the writers that it gets
+    /// plans from. A server without a token also lets in clients with a certificate from one of them.
     ///
     /// # Errors
     /// `InvalidInput` if the file cannot be read or holds no certificate.
@@ -96,7 +119,8 @@ impl Credentials {
     /// Sets this end's certificate chain and private key, from PEM files. A server then uses TLS.
     ///
     /// # Errors
-    /// `InvalidInput` if a file cannot be read or holds no such thing.
+    /// `NotFound` or `Denied` for the key, as for a [`token_file`](Self::token_file); `InvalidInput`
+    /// if the chain cannot be read, or a file holds no such thing.
     #[cfg(feature = "tls-no-provider")]
     pub fn identity_files(self, chain: impl AsRef<Path>, key: impl AsRef<Path>) -> Result<Self> {
         let before = &self.current()?.certificates;
@@ -110,9 +134,11 @@ impl Credentials {
         self
     }
 
-    /// Reads all the files again, for these credentials and their clones. New connections use what
-    /// they hold now, and open ones stay. A clone that has been given a token or a file of its own
-    /// since is no longer a clone.
+    /// Reads all the files again, for these credentials and their clones. A clone that has been
+    /// given a token or a file of its own since is no longer a clone.
+    ///
+    /// A coordinator shows its writers what is new, and keeps its connections. A connection whose
+    /// peer has shown only what is no longer accepted gets no new query, and closes after its last.
     ///
     /// ```
     /// # let dir = tempfile::tempdir()?;
@@ -132,13 +158,22 @@ impl Credentials {
     pub fn reload(&self) -> Result<()> {
         let fresh = Arc::new(self.current()?.reread()?);
         without_fork(|| {
-            *unpoisoned(self.secrets.lock()) = fresh;
+            let mut secrets = unpoisoned(self.latest.secrets.lock());
+            if !secrets.has_same_content(&fresh) {
+                *secrets = fresh;
+                self.latest.generation.fetch_add(1, Relaxed);
+            }
             Ok(())
         })
     }
 
     pub(super) fn current(&self) -> Result<Arc<Secrets>> {
-        without_fork(|| Ok(unpoisoned(self.secrets.lock()).clone()))
+        without_fork(|| Ok(unpoisoned(self.latest.secrets.lock()).clone()))
+    }
+
+    /// A number that changes whenever [`current`](Self::current) does, and is cheaper to ask for.
+    pub(super) fn generation(&self) -> u64 {
+        self.latest.generation.load(Relaxed)
     }
 
     /// New credentials, which share nothing with the clones of these.
@@ -146,7 +181,7 @@ impl Credentials {
         let mut secrets = Secrets::clone(&*self.current()?);
         change(&mut secrets);
         Ok(Self {
-            secrets: Arc::new(Mutex::new(Arc::new(secrets))),
+            latest: LatestSecrets::new(Arc::new(secrets)),
             ..self
         })
     }
@@ -176,7 +211,7 @@ impl Credentials {
         let secrets = self.current()?;
         let certificates = &secrets.certificates;
         // A key that does not fit is better reported now than to each client.
-        certificates.server_session()?;
+        certificates.server_session(secrets.admits_certificates())?;
 
         let Some(at) = at.as_socket() else {
             return Ok(());
@@ -189,6 +224,13 @@ impl Credentials {
         }
         if secrets.token.is_none() && !certificates.has_authorities() {
             return Err(unauthenticated(address));
+        }
+        if secrets.token.is_none() && !secrets.other_tokens.is_empty() {
+            return Err(error!(
+                InvalidInput,
+                "a second token is accepted only beside the writer's own; give it one, or let \
+                 clients in by their certificates alone"
+            ));
         }
 
         if !(certificates.has_identity() || self.allows_plaintext_at(at.ip())) {
@@ -235,7 +277,7 @@ impl ClientSecrets {
     /// Credentials that no reload changes.
     pub(crate) fn to_credentials(&self) -> Credentials {
         Credentials {
-            secrets: Arc::new(Mutex::new(Arc::clone(&self.0))),
+            latest: LatestSecrets::new(Arc::clone(&self.0)),
             allow_plaintext: false,
         }
     }
@@ -243,10 +285,7 @@ impl ClientSecrets {
 
 impl PartialEq for ClientSecrets {
     fn eq(&self, Self(other): &Self) -> bool {
-        Arc::ptr_eq(&self.0, other)
-            || (self.0.accepted_keys().eq(other.accepted_keys())
-                && self.0.own_key() == other.own_key()
-                && self.0.certificates.has_same_content(&other.certificates))
+        Arc::ptr_eq(&self.0, other) || self.0.has_same_content(other)
     }
 }
 

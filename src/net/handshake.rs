@@ -4,7 +4,7 @@
 //! ```text
 //! client: "plancast", purpose: u8, nonce[16]
 //! server: "plancast", 0: u8, nonce[16]
-//! client: proof[32], or zeroes without a token
+//! client: proof[32], or zeroes without a token; for a renewal, also the connection's id[16]
 //! server: verdict: u8, proof[32] or zeroes
 //! ```
 //!
@@ -12,177 +12,252 @@
 
 use std::sync::Arc;
 
+use super::credentials::Credentials;
 use super::secrets::{Secrets, TokenKey};
 use super::stream::Stream;
+use super::trust::{Proof, Trust};
 use crate::Result;
 use crate::error::error;
 
 const MAGIC: &[u8; 8] = b"plancast";
-const GREETING_BYTES: usize = 25;
+const NONCE_BYTES: usize = 16;
+const GREETING_BYTES: usize = MAGIC.len() + 1 + NONCE_BYTES;
 const PROOF_BYTES: usize = 32;
 const NO_PROOF: [u8; PROOF_BYTES] = [0; PROOF_BYTES];
 const REFUSED: u8 = 0;
 const ACCEPTED: u8 = 1;
+// The purposes.
+const DISPATCH: u8 = 1;
+const FETCH: u8 = 2;
+const RENEW: u8 = 3;
+
+/// What both ends know a connection by: the nonce in the server's greeting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ConnectionId([u8; NONCE_BYTES]);
+
+impl ConnectionId {
+    /// The one with which a whole message ends.
+    fn at_end_of(message: &[u8]) -> Self {
+        Self(message.last_chunk().copied().unwrap_or_default())
+    }
+}
 
 /// What a client has come for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    Dispatch = 1,
-    Fetch = 2,
-}
-
-impl Purpose {
-    fn from_byte(byte: u8) -> Result<Self> {
-        match byte {
-            1 => Ok(Self::Dispatch),
-            2 => Ok(Self::Fetch),
-            other => Err(error!(
-                Protocol,
-                "the client came for an unknown purpose, {other}"
-            )),
-        }
-    }
+    Dispatch,
+    Fetch,
+    /// To have what both ends show in this handshake count for another connection. Nothing follows.
+    Renew(ConnectionId),
 }
 
 pub(super) struct ClientHandshake {
+    credentials: Credentials,
     secrets: Arc<Secrets>,
-    exchange: Exchange,
+    purpose: Purpose,
+    greetings: Greetings,
 }
 
 impl ClientHandshake {
-    pub(super) fn new(secrets: Arc<Secrets>, purpose: Purpose) -> Result<Self> {
-        let mut exchange = Exchange::new(purpose as u8)?;
-        exchange.unsent.extend(&exchange.own_greeting);
-        Ok(Self { secrets, exchange })
+    pub(super) fn new(
+        credentials: &Credentials,
+        secrets: Arc<Secrets>,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let mut greetings = Greetings::new(match purpose {
+            Purpose::Dispatch => DISPATCH,
+            Purpose::Fetch => FETCH,
+            Purpose::Renew(_) => RENEW,
+        })?;
+        greetings.unsent.extend(&greetings.own);
+        Ok(Self {
+            credentials: credentials.clone(),
+            secrets,
+            purpose,
+            greetings,
+        })
     }
 
     pub(super) fn has_output(&self) -> bool {
-        !self.exchange.unsent.is_empty()
+        !self.greetings.unsent.is_empty()
     }
 
-    /// Goes as far as the socket allows. True once the writer has let this client in.
-    pub(super) fn advance(&mut self, stream: &mut Stream) -> Result<bool> {
+    /// Goes as far as the socket allows. True once the writer of `host` has let this client in, and
+    /// has proved itself.
+    pub(super) fn advance(&mut self, stream: &mut Stream, host: &str) -> Result<bool> {
         let key = self.secrets.own_key();
-        let answer = |client: &[u8], server: &[u8]| match key {
-            Some(key) => proof(key, b"client", client, server).as_bytes().to_vec(),
-            None => NO_PROOF.to_vec(),
+        let answer = |client: &[u8], server: &[u8]| {
+            let shown = key.map(|key| *token_proof(key, b"client", client, server).as_bytes());
+            let mut answer = shown.unwrap_or(NO_PROOF).to_vec();
+            if let Purpose::Renew(id) = self.purpose {
+                answer.extend(id.0);
+            }
+            answer
         };
-        if !self.exchange.advance(stream, answer, 1 + PROOF_BYTES)? {
+        let verdict_end = GREETING_BYTES + 1 + PROOF_BYTES;
+        if !(self.greetings.advance(stream, answer)?
+            && stream.expect(&mut self.greetings.received, verdict_end)?)
+        {
             return Ok(false);
         }
 
-        let client = &self.exchange.own_greeting;
-        let (server, verdict) = self.exchange.received.split_at(GREETING_BYTES);
+        let client = &self.greetings.own;
+        let (server, verdict) = self.greetings.received.split_at(GREETING_BYTES);
         if verdict[0] != ACCEPTED {
             return Err(error!(
                 Denied,
-                "the writer refused these credentials; give both sides the same token, or a \
-                 certificate that it trusts"
+                "the writer refused these credentials; give both sides the same token or, if it \
+                 has none, a certificate that it trusts"
             ));
         }
 
-        let has_token =
-            key.is_some_and(|key| proof(key, b"server", client, server) == verdict[1..]);
-        if !has_token && !stream.vouches_for_peer() {
-            return Err(error!(
-                Denied,
-                "the writer could not prove that it has the token"
-            ));
-        }
+        // Whoever listens there could say as much, so the writer must prove itself too.
+        let proved = key.filter(|key| token_proof(key, b"server", client, server) == verdict[1..]);
+        let this_user = rustix::process::geteuid().as_raw();
+        let proof = match (stream.peer_user()?, stream.peer_chain(), proved) {
+            (Some(user), ..) if user == this_user || user == 0 => Proof::Local,
+            (_, Some(chain), _) => Proof::WriterCertificate(chain, host.into()),
+            (.., Some(key)) => Proof::Token(*key),
+            (Some(user), ..) => {
+                return Err(error!(
+                    Denied,
+                    "the writer on this socket runs as user {user}, and not as this one \
+                     ({this_user}) or root; if it is the right writer, give both sides the same token"
+                ));
+            }
+            (None, ..) => {
+                return Err(error!(
+                    Denied,
+                    "the writer could not prove that it has the token"
+                ));
+            }
+        };
+
+        let id = ConnectionId::at_end_of(server);
+        stream.trust = Some(Trust::new(id, proof, &self.credentials));
         Ok(true)
     }
 }
 
 pub(crate) struct ServerHandshake {
+    credentials: Credentials,
     secrets: Arc<Secrets>,
-    exchange: Exchange,
+    greetings: Greetings,
 }
 
 impl ServerHandshake {
-    pub(super) fn new(secrets: Arc<Secrets>) -> Result<Self> {
-        let exchange = Exchange::new(0)?;
-        Ok(Self { secrets, exchange })
+    pub(super) fn new(credentials: &Credentials, secrets: Arc<Secrets>) -> Result<Self> {
+        Ok(Self {
+            credentials: credentials.clone(),
+            secrets,
+            greetings: Greetings::new(0)?,
+        })
     }
 
     pub(crate) fn has_output(&self) -> bool {
-        !self.exchange.unsent.is_empty()
+        !self.greetings.unsent.is_empty()
     }
 
     /// Goes as far as the socket allows. Gives the client's purpose once it has been let in.
     pub(crate) fn advance(&mut self, stream: &mut Stream) -> Result<Option<Purpose>> {
-        let answer = |server: &[u8], _: &[u8]| server.to_vec();
-        if !self.exchange.advance(stream, answer, PROOF_BYTES)? {
+        if !self
+            .greetings
+            .advance(stream, |server, _| server.to_vec())?
+        {
+            return Ok(None);
+        }
+        let received = &mut self.greetings.received;
+        let purpose = received[MAGIC.len()];
+        let id_bytes = if purpose == RENEW { NONCE_BYTES } else { 0 };
+        if !stream.expect(received, GREETING_BYTES + PROOF_BYTES + id_bytes)? {
             return Ok(None);
         }
 
-        let server = &self.exchange.own_greeting;
-        let (client, shown) = self.exchange.received.split_at(GREETING_BYTES);
+        let server = &self.greetings.own;
+        let (client, answer) = received.split_at(GREETING_BYTES);
         let mut keys = self.secrets.accepted_keys();
-        let shown_key = keys.find(|key| proof(key, b"client", client, server) == *shown);
-        let is_admitted = shown_key.is_some() || stream.vouches_for_peer();
+        let shown_key =
+            keys.find(|key| token_proof(key, b"client", client, server) == answer[..PROOF_BYTES]);
+        let proof = if stream.is_unix() {
+            // The socket's file has let it through, and only its owner can open that to others.
+            Some(Proof::Local)
+        } else if self.secrets.admits_certificates() {
+            stream.peer_chain().map(Proof::ClientCertificate)
+        } else {
+            shown_key.copied().map(Proof::Token)
+        };
 
         // Only a client that has a token gets a proof of it, or any could test guesses at leisure.
-        let mut verdict = vec![if is_admitted { ACCEPTED } else { REFUSED }];
+        let mut verdict = vec![if proof.is_some() { ACCEPTED } else { REFUSED }];
         match shown_key {
-            Some(key) => verdict.extend(proof(key, b"server", client, server).as_bytes()),
+            Some(key) => verdict.extend(token_proof(key, b"server", client, server).as_bytes()),
             None => verdict.extend(NO_PROOF),
         }
         // A socket that has carried so little has room for this.
         let is_sent = stream.send(&mut verdict)?;
 
-        if !(is_admitted && is_sent) {
-            return Err(error!(
-                Denied,
-                "the client has neither the token nor a trusted certificate"
-            ));
-        }
-        Purpose::from_byte(client[MAGIC.len()]).map(Some)
+        let Some(proof) = proof.filter(|_| is_sent) else {
+            return Err(if self.secrets.admits_certificates() {
+                error!(Denied, "the client has no certificate")
+            } else {
+                error!(Denied, "the client does not have the token")
+            });
+        };
+        let id = ConnectionId::at_end_of(server);
+        stream.trust = Some(Trust::new(id, proof, &self.credentials));
+
+        Ok(Some(match purpose {
+            DISPATCH => Purpose::Dispatch,
+            FETCH => Purpose::Fetch,
+            RENEW => Purpose::Renew(ConnectionId::at_end_of(answer)),
+            other => {
+                return Err(error!(
+                    Protocol,
+                    "the client came for an unknown purpose, {other}"
+                ));
+            }
+        }))
     }
 }
 
-/// What both ends do: read the peer's greeting, answer it, and read the peer's second message.
-struct Exchange {
-    own_greeting: Vec<u8>,
+/// What both ends do: read the peer's greeting, and answer it.
+struct Greetings {
+    own: Vec<u8>,
     unsent: Vec<u8>,
     /// The peer's greeting, and then its second message.
     received: Vec<u8>,
     has_answered: bool,
 }
 
-impl Exchange {
+impl Greetings {
     fn new(purpose: u8) -> Result<Self> {
-        let mut own_greeting = MAGIC.to_vec();
-        own_greeting.push(purpose);
-        own_greeting.extend(crate::sys::random()?.to_le_bytes());
-        own_greeting.extend(crate::sys::random()?.to_le_bytes());
+        let mut own = MAGIC.to_vec();
+        own.push(purpose);
+        own.extend(crate::sys::random()?.to_le_bytes());
+        own.extend(crate::sys::random()?.to_le_bytes());
         Ok(Self {
-            own_greeting,
+            own,
             unsent: Vec::new(),
             received: Vec::new(),
             has_answered: false,
         })
     }
 
-    /// `answer` is given this end's greeting and the peer's. True once all is done.
+    /// `answer` is given this end's greeting and the peer's. True once that has been sent.
     fn advance(
         &mut self,
         stream: &mut Stream,
         answer: impl FnOnce(&[u8], &[u8]) -> Vec<u8>,
-        second_message_bytes: usize,
     ) -> Result<bool> {
         if !self.has_answered {
             if !self.read_greeting(stream)? {
                 return Ok(false);
             }
-            self.unsent
-                .extend(answer(&self.own_greeting, &self.received));
+            self.unsent.extend(answer(&self.own, &self.received));
             self.has_answered = true;
         }
 
-        if !stream.send(&mut self.unsent)? {
-            return Ok(false);
-        }
-        stream.expect(&mut self.received, GREETING_BYTES + second_message_bytes)
+        stream.send(&mut self.unsent)
     }
 
     fn read_greeting(&mut self, stream: &mut Stream) -> Result<bool> {
@@ -202,6 +277,6 @@ impl Exchange {
 }
 
 /// A `Hash` compares in constant time.
-fn proof(key: &TokenKey, role: &[u8; 6], client: &[u8], server: &[u8]) -> blake3::Hash {
+fn token_proof(key: &TokenKey, role: &[u8; 6], client: &[u8], server: &[u8]) -> blake3::Hash {
     blake3::keyed_hash(key, &[role, client, server].concat())
 }

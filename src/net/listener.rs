@@ -14,12 +14,35 @@ use super::address::Address;
 use super::credentials::Credentials;
 use super::handshake::ServerHandshake;
 use super::stream::Stream;
-use crate::sys::fork::ForkGuard;
+use crate::sys::fork::{ForkGuard, PrivateSocket};
 use crate::{Error, Result};
+
+/// The errors of `accept(2)` that are about one connection, which it has taken off the queue. Its
+/// manual says to go on after each.
+const LOST_BEFORE_ACCEPT: [i32; 9] = [
+    libc::ECONNABORTED,
+    libc::EHOSTDOWN,
+    libc::EHOSTUNREACH,
+    libc::ENETDOWN,
+    libc::ENETUNREACH,
+    libc::ENONET,
+    libc::ENOPROTOOPT,
+    libc::EOPNOTSUPP,
+    libc::EPROTO,
+];
+
+/// What [`Listener::accept`] has found.
+pub(crate) enum Accepted {
+    /// A connection, which has yet to authenticate.
+    Client(Box<(Stream, ServerHandshake)>),
+    /// A connection that failed as it came. Others may be waiting.
+    Lost,
+    Nothing,
+}
 
 /// A listening socket. A Unix one is for its owner alone, and is removed when this is dropped.
 pub(crate) struct Listener {
-    socket: Socket,
+    socket: PrivateSocket,
     address: String,
     file: Option<SocketFile>,
     credentials: Credentials,
@@ -33,18 +56,29 @@ struct SocketFile {
 }
 
 impl Listener {
-    /// For a name, this waits for the system's resolver.
+    /// For a name, this waits for the system's resolver, and takes the first address that this
+    /// machine has.
     pub(crate) fn bind(
         address: &Address,
         credentials: Credentials,
         peer_timeout: Duration,
     ) -> Result<Self> {
-        let at = &address.resolve().map_err(|e| e.on_host(address.text()))?[0];
-        credentials.check_for_server(address, at)?;
         let fork = ForkGuard::new()?;
-
         let failed = |e| Error::os(format_args!("listen on {}", address.text()), e);
-        let socket = listen(at).map_err(failed)?;
+
+        let candidates = address.resolve().map_err(|e| e.on_host(address.text()))?;
+        let mut found = Err(io::ErrorKind::AddrNotAvailable.into());
+        for at in &candidates {
+            credentials.check_for_server(address, at)?;
+            found = listen(at).map(|socket| (socket, at));
+            // Any other error stands. If the port is in use, the name already leads to its user.
+            let code = found.as_ref().err().and_then(io::Error::raw_os_error);
+            if !matches!(code, Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT)) {
+                break;
+            }
+        }
+        let (socket, at) = found.map_err(failed)?;
+
         let file = at.as_pathname().map(SocketFile::at);
         let bound = socket.local_addr().map_err(failed)?.as_socket();
         Ok(Self {
@@ -62,37 +96,39 @@ impl Listener {
         &self.address
     }
 
-    /// The next connection, which has yet to authenticate, or `None` if there is none now.
-    pub(crate) fn accept(&self) -> Result<Option<(Stream, ServerHandshake)>> {
-        let socket = loop {
-            match self
-                .socket
-                .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)
-            {
-                Ok((socket, _)) => break socket,
-                Err(e) if e.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-                Err(e) if e.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(e) => return Err(Error::os("accept a connection", e)),
+    /// Takes the next connection. An error is the process's own, such as a lack of descriptors.
+    pub(crate) fn accept(&self) -> Result<Accepted> {
+        let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
+        let socket = match PrivateSocket::open(|| Ok(self.socket.accept4(flags)?.0)) {
+            Ok(socket) => socket,
+            Err(e) if e.kind() == io::ErrorKind::WouldBlock => return Ok(Accepted::Nothing),
+            Err(e) if LOST_BEFORE_ACCEPT.contains(&e.raw_os_error().unwrap_or(0)) => {
+                return Ok(Accepted::Lost);
             }
+            Err(e) => return Err(Error::os("accept a connection", e)),
         };
 
         let secrets = self.credentials.current()?;
         let stream = if self.file.is_some() {
             Stream::unix(socket)
         } else {
-            let tls = secrets.certificates.server_session()?;
+            let tls = secrets
+                .certificates
+                .server_session(secrets.admits_certificates())?;
             Stream::tcp(socket, tls, self.peer_timeout)?
         };
-        Ok(Some((stream, ServerHandshake::new(secrets)?)))
+        let handshake = ServerHandshake::new(&self.credentials, secrets)?;
+        Ok(Accepted::Client(Box::new((stream, handshake))))
     }
 }
 
-fn listen(at: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(at.domain(), Type::STREAM.nonblocking(), None)?;
+fn listen(at: &SockAddr) -> io::Result<PrivateSocket> {
+    let socket =
+        PrivateSocket::open(|| Socket::new(at.domain(), Type::STREAM.nonblocking(), None))?;
     if let Some(path) = at.as_pathname() {
         remove_if_stale(path, at);
         // On Linux the file takes the socket's mode, so it is never open to others.
-        fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+        fchmod(&*socket, Mode::RUSR | Mode::WUSR)?;
     } else {
         socket.set_reuse_address(true)?;
     }
@@ -145,7 +181,7 @@ impl Drop for Listener {
             return;
         }
 
-        // A forked child's copy would go on taking connections.
+        // A child that is on its way to `exec` still has a copy, which would keep the address.
         let _ = self.socket.shutdown(Shutdown::Both);
         if let Some(file) = &self.file {
             file.remove();

@@ -13,11 +13,11 @@ use rustix::event::{EventfdFlags, eventfd};
 use socket2::SockAddr;
 
 use super::address::Address;
-use crate::sys::fork::{ForkGuard, without_fork};
-use crate::sys::signals::spawn_masked;
+use crate::sys::fork::{ForkGuard, spawn_brief, without_fork};
 use crate::sys::sync::unpoisoned;
 use crate::{Error, Result};
 
+/// Enough that a few names whose servers are silent hold up no others, at 2 MiB of address space each.
 const MAX_THREADS: usize = 16;
 
 /// Locked only through [`with_pool`], and never across a lookup.
@@ -71,7 +71,7 @@ impl Pool {
         }
 
         if self.threads < MAX_THREADS {
-            spawn_masked("plancast-lookup", look_up_queued)
+            spawn_brief("plancast-lookup", look_up_queued)
                 .map_err(|e| Error::os("start a thread to look up its name", e))?;
             self.threads += 1;
         }

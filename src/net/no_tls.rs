@@ -28,15 +28,25 @@ impl Certificates {
         Ok(None)
     }
 
-    pub(super) fn server_session(&self) -> Result<Option<Session>> {
+    pub(super) fn server_session(&self, _asks: bool) -> Result<Option<Session>> {
         Ok(None)
     }
+
+    pub(super) fn verify(
+        &self,
+        chain: &PeerChain,
+        _host: Option<&str>,
+    ) -> Result<std::time::SystemTime> {
+        match *chain {}
+    }
 }
+
+pub(super) enum PeerChain {}
 
 pub(super) enum Session {}
 
 impl Session {
-    pub(super) fn peer_is_certified(&self) -> bool {
+    pub(super) fn peer_chain(&self) -> Option<PeerChain> {
         match *self {}
     }
 

@@ -1,54 +1,50 @@
 //! One connection, TCP or Unix, with or without TLS. It never blocks and never raises SIGPIPE.
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
-use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
 use rustix::event::{PollFd, PollFlags};
 use socket2::{SockAddr, Socket, Type};
 
-use super::poller::wait_briefly;
+use super::handshake::ConnectionId;
 use super::silence::SilenceWatch;
-use super::tls::Session;
+use super::tls::{PeerChain, Session};
+use super::trust::Trust;
+use super::turns::{READ_TIME, TURN_BYTES};
 use crate::error::error;
+use crate::sys::epoll::{EventKey, Poller};
+use crate::sys::fork::PrivateSocket;
 use crate::{Error, Result};
 
-/// How much one connection may move before the others get their turn.
-pub(crate) const TURN_BYTES: usize = 1 << 20;
-/// How long its reader may take. A megabyte of small messages is far more work than one of a plan.
-/// A small query needs about three turns of the loop, and so waits three times this beside a plan.
-const TURN_TIME: Duration = Duration::from_micros(250);
-/// Small frames are read several at a time. Reads larger than this bypass the buffer.
+/// A page, so that small frames are read dozens at a time. Larger reads bypass the buffer.
 const READ_BUFFER_BYTES: usize = 4096;
-/// What the kernel may hold unsent, which a small plan would have to wait behind.
+/// What the kernel may hold unsent, which a small plan would have to wait behind: 2 ms at 1 Gbit/s.
 const UNSENT_BYTES: u32 = 256 << 10;
 /// Fewer bytes could pass a rate limiter as one burst.
 const SPEED_SAMPLE_BYTES: u64 = 256 << 10;
 
+/// Dropping it ends the connection. A forked child has no part in it.
 pub(crate) struct Stream {
     channel: BufReader<Channel>,
+    /// What the peer has shown. The handshake sets it.
+    pub(super) trust: Option<Trust>,
     /// `None` on a Unix socket, whose peer cannot be cut off.
     silence: Option<SilenceWatch>,
     /// `None` for a blocking caller, which has nobody to take turns with.
-    turn: Option<Turn>,
-    /// What the poller has been asked for.
-    interest: Option<Interest>,
+    turn: Option<ReadTurn>,
+    /// Whether a poller reports it when it is writable, or `None` if no poller has it.
+    reports_writable: Option<bool>,
     bytes_written: u64,
-    /// Its poller is known to report a peer's close, and has not. See [`Self::skip_empty_reads`].
-    skips_empty_reads: bool,
     /// `bytes_written` when the link's speed was last looked at.
     speed_sampled_at: u64,
 }
 
-struct Turn {
+/// What has been read in the current turn.
+struct ReadTurn {
     began: Instant,
     bytes_read: usize,
     was_cut: bool,
-    /// A read has left the socket empty, so whatever comes next brings an event of its own.
-    is_drained: bool,
 }
 
 impl Stream {
@@ -58,7 +54,8 @@ impl Stream {
         tls: Option<Session>,
         peer_timeout: Duration,
     ) -> Result<Self> {
-        let socket = match Socket::new(to.domain(), Type::STREAM.nonblocking(), None) {
+        let open = || Socket::new(to.domain(), Type::STREAM.nonblocking(), None);
+        let socket = match PrivateSocket::open(open) {
             Ok(socket) => socket,
             // A name's other addresses may be of a family that this kernel has.
             Err(e) if e.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
@@ -67,19 +64,32 @@ impl Stream {
             Err(e) => return Err(Error::os("open a socket", e)),
         };
 
+        // The port that this is given may be one at which a writer is about to listen.
+        if !to.is_unix() {
+            let shared = socket.set_reuse_address(true);
+            shared.map_err(|e| Error::os("configure a socket", e))?;
+        }
+
         match socket.connect(to) {
             Err(e) if e.raw_os_error() != Some(libc::EINPROGRESS) => Err(cannot_connect(to, e)),
             _ if to.is_unix() => Ok(Self::unix(socket)),
+            _ if is_connected_to_itself(&socket, to) => {
+                // A reset leaves no TIME_WAIT on the writer's port.
+                let _ = socket.set_linger(Some(Duration::ZERO));
+                Err(cannot_reach(io::Error::from_raw_os_error(
+                    libc::ECONNREFUSED,
+                )))
+            }
             _ => Self::tcp(socket, tls, peer_timeout),
         }
     }
 
-    pub(super) fn unix(socket: Socket) -> Self {
+    pub(super) fn unix(socket: PrivateSocket) -> Self {
         Self::new(socket, None, None)
     }
 
     pub(super) fn tcp(
-        socket: Socket,
+        socket: PrivateSocket,
         tls: Option<Session>,
         peer_timeout: Duration,
     ) -> Result<Self> {
@@ -92,46 +102,36 @@ impl Stream {
         Ok(Self::new(socket, tls, Some(silence)))
     }
 
-    fn new(socket: Socket, tls: Option<Session>, silence: Option<SilenceWatch>) -> Self {
+    fn new(socket: PrivateSocket, tls: Option<Session>, silence: Option<SilenceWatch>) -> Self {
         let socket = QuietSocket(socket);
         Self {
             channel: BufReader::with_capacity(READ_BUFFER_BYTES, Channel { socket, tls }),
+            trust: None,
             silence,
             turn: None,
-            interest: None,
+            reports_writable: None,
             bytes_written: 0,
-            skips_empty_reads: false,
             speed_sampled_at: 0,
         }
     }
 
     /// Makes reads say that they would block after a fair share of bytes or of time.
     pub(crate) fn begin_turn(&mut self) {
-        self.turn = Some(Turn {
+        self.turn = Some(ReadTurn {
             began: Instant::now(),
             bytes_read: 0,
             was_cut: false,
-            is_drained: false,
         });
-    }
-
-    /// Lets a turn end after a short read, which spares the read that would only find nothing. But
-    /// a close that came with the last bytes has no event of its own, so the caller must turn this
-    /// off once [`Poller::closing`](super::Poller::closing) names the stream.
-    pub(crate) fn skip_empty_reads(&mut self, skips: bool) {
-        // TLS makes reads short by itself.
-        self.skips_empty_reads = skips && self.tls().is_none();
     }
 
     /// How many bytes a second the peer has lately been receiving, if enough have been sent since the
     /// last answer to tell.
     pub(crate) fn sample_speed(&mut self) -> Option<u64> {
-        if self.socket_is_unix() || self.bytes_written - self.speed_sampled_at < SPEED_SAMPLE_BYTES
-        {
+        if self.is_unix() || self.bytes_written - self.speed_sampled_at < SPEED_SAMPLE_BYTES {
             return None;
         }
         self.speed_sampled_at = self.bytes_written;
-        crate::sys::tcp::delivery_rate(self.as_fd())
+        crate::sys::socket::delivery_rate(self.as_fd())
     }
 
     /// Whether the turn ended with bytes perhaps still unread, for which no new event will come.
@@ -139,57 +139,51 @@ impl Stream {
         self.turn.as_ref().is_some_and(|turn| turn.was_cut)
     }
 
-    /// Registers for events. Writability is asked for only when it is awaited, because a Unix socket
-    /// reports it whenever the peer reads.
-    pub(crate) fn watch(
-        &mut self,
-        registry: &Registry,
-        token: Token,
-        has_output: bool,
-    ) -> Result<()> {
-        let wanted = if has_output || self.has_unsent() {
-            Interest::READABLE | Interest::WRITABLE
-        } else {
-            Interest::READABLE
-        };
-
-        let source = &mut SourceFd(&self.as_fd().as_raw_fd());
-        let registered = match self.interest {
-            None => registry.register(source, token, wanted),
-            Some(before) if before != wanted => registry.reregister(source, token, wanted),
-            Some(_) => Ok(()),
-        };
-        self.interest = Some(wanted);
-        registered.map_err(|e| Error::os("watch a socket", e))
-    }
-
-    /// For a blocking caller: waits until it can read, or write if it `has_output`, or for 10 ms.
-    pub(crate) fn wait_briefly(&self, has_output: bool) {
-        wait_briefly(self.as_fd(), self.awaited_events(has_output));
-    }
-
-    /// What [`wait_briefly`](Self::wait_briefly) waits for, for a caller that has several streams.
-    pub(crate) fn poll_fd(&self, has_output: bool) -> PollFd<'_> {
-        PollFd::new(self, self.awaited_events(has_output))
-    }
-
-    fn awaited_events(&self, has_output: bool) -> PollFlags {
-        if has_output || self.has_unsent() {
-            PollFlags::IN | PollFlags::OUT
-        } else {
-            PollFlags::IN
+    /// Has `poller` report `key` when the stream can go on. Writability is asked for only when it is
+    /// awaited, because a Unix socket reports it whenever the peer reads.
+    pub(crate) fn watch(&mut self, poller: &Poller, key: EventKey, has_output: bool) -> Result<()> {
+        let wanted = has_output || self.has_unsent();
+        let before = self.reports_writable.replace(wanted);
+        if before.is_none() {
+            poller.add(self.as_fd(), key)?;
         }
+        if before.unwrap_or(false) != wanted {
+            poller.report_writable(self.as_fd(), key, wanted)?;
+        }
+        Ok(())
     }
 
-    /// Ends the connection, even if a forked child still has the descriptor.
-    pub(crate) fn close(self, registry: &Registry) {
-        let _ = registry.deregister(&mut SourceFd(&self.as_fd().as_raw_fd()));
-        self.shut_down();
+    /// What [`watch`](Self::watch) would wait for, for a caller that has no poller.
+    pub(crate) fn poll_fd(&self, has_output: bool) -> PollFd<'_> {
+        let mut events = PollFlags::IN;
+        events.set(PollFlags::OUT, has_output || self.has_unsent());
+        PollFd::new(self, events)
     }
 
-    /// As [`close`](Self::close), for a stream that no poller is known to watch.
-    pub(crate) fn shut_down(self) {
-        let _ = self.socket().shutdown(Shutdown::Both);
+    /// For a blocking caller: waits until it can go on, or for so short a time that a cancel is
+    /// soon seen.
+    pub(crate) fn wait_briefly(&self, has_output: bool) {
+        let briefly = rustix::event::Timespec::try_from(Duration::from_millis(10)).ok();
+        // After a signal or a failure, the caller simply tries again.
+        let _ = rustix::event::poll(&mut [self.poll_fd(has_output)], briefly.as_ref());
+    }
+
+    /// `None` until the handshake is over.
+    pub(crate) fn id(&self) -> Option<ConnectionId> {
+        Some(self.trust.as_ref()?.connection)
+    }
+
+    /// Fails if what the peer showed in its handshake would no longer be accepted.
+    pub(crate) fn check_trust(&mut self) -> Result<()> {
+        self.trust.as_mut().map_or(Ok(()), Trust::check)
+    }
+
+    /// Has what the peer showed on `renewal` count for this connection.
+    pub(crate) fn renew_trust(&mut self, renewal: Self) {
+        if let (Some(trust), Some(mut fresh)) = (&mut self.trust, renewal.trust) {
+            fresh.connection = trust.connection;
+            *trust = fresh;
+        }
     }
 
     /// Fails if the peer's machine has been silent for `timeout`.
@@ -209,10 +203,19 @@ impl Stream {
         self.socket().peer_addr().is_ok()
     }
 
-    /// Whether the peer needs no token: a Unix socket's permissions have let it through, or TLS has
-    /// verified its certificate.
-    pub(super) fn vouches_for_peer(&self) -> bool {
-        self.socket_is_unix() || self.tls().is_some_and(Session::peer_is_certified)
+    /// The user at the other end of a Unix socket, by the kernel's word. `None` on TCP.
+    pub(super) fn peer_user(&self) -> Result<Option<u32>> {
+        if !self.is_unix() {
+            return Ok(None);
+        }
+        crate::sys::socket::peer_user(self.as_fd())
+            .map(Some)
+            .map_err(|e| Error::os("find who is at the other end of a socket", e))
+    }
+
+    /// The peer's certificates, if TLS has verified any.
+    pub(super) fn peer_chain(&self) -> Option<PeerChain> {
+        self.tls()?.peer_chain()
     }
 
     /// How many bytes writes have taken, the handshake's included.
@@ -257,7 +260,7 @@ impl Stream {
         &self.channel.get_ref().socket.0
     }
 
-    fn socket_is_unix(&self) -> bool {
+    pub(super) fn is_unix(&self) -> bool {
         self.silence.is_none()
     }
 
@@ -272,15 +275,10 @@ impl Read for Stream {
             return self.channel.read(buffer);
         };
 
-        let needs_call = self.channel.buffer().is_empty();
-        if needs_call && turn.is_drained && self.skips_empty_reads {
-            return Err(io::ErrorKind::WouldBlock.into());
-        }
-
         // The clock is read only before a system call, and a turn always gets some bytes.
-        if needs_call
+        if self.channel.buffer().is_empty()
             && turn.bytes_read > 0
-            && (turn.bytes_read >= TURN_BYTES || turn.began.elapsed() >= TURN_TIME)
+            && (turn.bytes_read >= TURN_BYTES || turn.began.elapsed() >= READ_TIME)
         {
             turn.was_cut = true;
             return Err(io::ErrorKind::WouldBlock.into());
@@ -288,10 +286,6 @@ impl Read for Stream {
 
         let count = self.channel.read(buffer)?;
         turn.bytes_read += count;
-        if needs_call {
-            let received = count + self.channel.buffer().len();
-            turn.is_drained = received < buffer.len().max(READ_BUFFER_BYTES);
-        }
         Ok(count)
     }
 }
@@ -342,11 +336,11 @@ impl Read for Channel {
 }
 
 /// A socket whose writes raise no SIGPIPE.
-struct QuietSocket(Socket);
+struct QuietSocket(PrivateSocket);
 
 impl Read for QuietSocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer)
+        (&*self.0).read(buffer)
     }
 }
 
@@ -375,6 +369,16 @@ fn ready<T>(result: io::Result<T>) -> Result<Option<T>> {
         Err(e) if e.kind() == io::ErrorKind::WouldBlock => Ok(None),
         Err(e) => Err(cannot_reach(e)),
     }
+}
+
+/// Whether the kernel has given a socket the very port that it dials. Nobody listens there, and
+/// TCP's simultaneous open then joins the socket to itself.
+fn is_connected_to_itself(socket: &Socket, to: &SockAddr) -> bool {
+    let from = socket.local_addr().ok().and_then(|from| from.as_socket());
+    from.zip(to.as_socket()).is_some_and(|(from, to)| {
+        let ip = to.ip().to_canonical();
+        from.port() == to.port() && (from.ip().to_canonical() == ip || ip.is_unspecified())
+    })
 }
 
 fn cannot_connect(to: &SockAddr, cause: io::Error) -> Error {

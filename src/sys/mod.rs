@@ -23,12 +23,12 @@ pub(crate) mod map;
 pub(crate) mod records;
 #[allow(unsafe_code)]
 pub(crate) mod signals;
+#[cfg(feature = "net")]
+#[allow(unsafe_code)]
+pub(crate) mod socket;
 #[allow(unsafe_code)]
 pub(crate) mod stack;
 pub(crate) mod sync;
-#[cfg(feature = "net")]
-#[allow(unsafe_code)]
-pub(crate) mod tcp;
 mod time_namespace;
 
 #[cfg(crash_points)]

@@ -3,9 +3,12 @@
 use std::mem::MaybeUninit;
 use std::{io, ptr, thread};
 
-/// Starts a detached thread that takes no signal, so that the engine's handlers keep running on the
+/// Starts a thread that takes no signal, so that the engine's handlers keep running on the
 /// engine's own threads.
-pub(crate) fn spawn_masked(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+pub(crate) fn spawn_masked(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<thread::JoinHandle<()>> {
     let builder = thread::Builder::new().name(name.into());
     let mut all = MaybeUninit::uninit();
     let mut before = MaybeUninit::uninit();
@@ -21,5 +24,5 @@ pub(crate) fn spawn_masked(name: &str, work: impl FnOnce() + Send + 'static) -> 
     // SAFETY: `before` was initialized above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
 
-    spawned.map(drop)
+    spawned
 }

@@ -11,9 +11,9 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Mutex, MutexGuard};
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crate::sys::epoll::Epoll;
+use crate::sys::epoll::{EventKey, Poller};
 use crate::sys::fork::ForkGuard;
 use crate::sys::sync::unpoisoned;
 use crate::{Doorbell, Error, Result};
@@ -23,12 +23,12 @@ type WaitId = u64;
 pub(super) struct Registry {
     /// It is checked before the lock is taken: in a forked child, that may be held for ever.
     fork: ForkGuard,
-    epoll: Epoll,
-    state: Mutex<State>,
+    poller: Poller,
+    state: Mutex<Sleepers>,
 }
 
 #[derive(Default)]
-struct State {
+struct Sleepers {
     bells: HashMap<RawFd, WatchedBell>,
     /// When each sleeping future is to be woken if its doorbell stays silent.
     timers: BTreeMap<(Instant, WaitId), RawFd>,
@@ -59,7 +59,7 @@ impl Registry {
     pub(super) fn new() -> Result<Self> {
         Ok(Self {
             fork: ForkGuard::new()?,
-            epoll: Epoll::new()?,
+            poller: Poller::new()?,
             state: Mutex::default(),
         })
     }
@@ -77,7 +77,7 @@ impl Registry {
             Entry::Vacant(entry) => {
                 // Nobody has been listening, so its rings are stale.
                 doorbell.clear();
-                self.epoll.add(doorbell.as_fd())?;
+                self.poller.add(doorbell.as_fd(), EventKey(fd as usize))?;
                 entry.insert(WatchedBell {
                     doorbell: doorbell.clone(),
                     waits: 0,
@@ -100,7 +100,8 @@ impl Registry {
         let mut next_look: Option<Instant> = None;
         loop {
             let timeout = next_look.map(|at| at.saturating_duration_since(Instant::now()));
-            let rung = self.epoll.wait(timeout);
+            let keys = self.poller.wait(timeout.unwrap_or(Duration::MAX));
+            let rung = keys.map(|keys| Vec::from_iter(keys.iter().map(|key| key.0 as RawFd)));
 
             let mut state = unpoisoned(self.state.lock());
             let rung = rung.unwrap_or_else(|error| {
@@ -127,17 +128,17 @@ impl Registry {
     pub(super) fn close(&self) {
         if let Ok(mut state) = self.lock() {
             state.is_closed = true;
-            self.epoll.interrupt();
+            self.poller.waker().wake_by_ref();
         }
     }
 
-    fn lock(&self) -> Result<MutexGuard<'_, State>> {
+    fn lock(&self) -> Result<MutexGuard<'_, Sleepers>> {
         self.check_process()?;
         Ok(unpoisoned(self.state.lock()))
     }
 }
 
-impl State {
+impl Sleepers {
     /// The wakers of the futures whose doorbells have rung, or whose time has come.
     fn take_due(&mut self, rung: &[RawFd], now: Instant) -> Vec<Waker> {
         let mut wakers = Vec::new();
@@ -190,7 +191,7 @@ impl Wait<'_> {
 
         if state.next_look.is_none_or(|next_look| at < next_look) {
             state.next_look = Some(at);
-            self.registry.epoll.interrupt();
+            self.registry.poller.waker().wake_by_ref();
         }
 
         drop(state);
@@ -210,7 +211,7 @@ impl Drop for Wait<'_> {
         let bell = state.bell(self.fd);
         bell.waits -= 1;
         if bell.waits == 0 {
-            self.registry.epoll.remove(bell.doorbell.as_fd());
+            self.registry.poller.remove(bell.doorbell.as_fd());
             state.bells.remove(&self.fd);
         }
 

@@ -23,6 +23,9 @@ impl Sandbox {
 
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
         fs::write(self.path(name), bytes).unwrap();
+        // It may be a token or a key.
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o600);
+        fs::set_permissions(self.path(name), private).unwrap();
     }
 
     pub fn files(&self) -> Vec<String> {

@@ -604,11 +604,11 @@ typedef struct plancast_tcp_options {
    */
   uint32_t peer_timeout_ms;
   /**
-   * The shared token.
+   * The shared token, of at least 16 bytes.
    */
   struct plancast_bytes token;
   /**
-   * A text file with the shared token, in place of `token`.
+   * A text file with the shared token, in place of `token`. Other users must not have access.
    */
   const char* token_file;
   /**
@@ -1935,7 +1935,7 @@ plancast_status plancast_local_host_close(plancast_local_host host, int64_t time
 
 /**
  * Has a coordinator, server, local host or fetcher read the files of its plancast_tcp_options
- * again, on this thread. New connections use what they hold now, and open ones stay. If it fails,
+ * again, on this thread. A connection that they no longer admit ends after its queries. If it fails,
  * nothing has changed. It is not for a signal handler.
  */
 plancast_status plancast_reload_credentials(plancast_handle handle);

@@ -18,9 +18,9 @@ pub struct plancast_tcp_options {
     flags: u32,
     /// How long the other machine may be silent. The default is 10,000, and the least 2,000.
     peer_timeout_ms: u32,
-    /// The shared token.
+    /// The shared token, of at least 16 bytes.
     token: plancast_bytes,
-    /// A text file with the shared token, in place of `token`.
+    /// A text file with the shared token, in place of `token`. Other users must not have access.
     token_file: Text,
     /// A PEM file of the authorities to trust.
     tls_ca_file: Text,

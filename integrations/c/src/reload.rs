@@ -8,7 +8,7 @@ use crate::status::{call, plancast_status};
 use crate::table::{self, plancast_handle};
 
 /// Has a coordinator, server, local host or fetcher read the files of its plancast_tcp_options
-/// again, on this thread. New connections use what they hold now, and open ones stay. If it fails,
+/// again, on this thread. A connection that they no longer admit ends after its queries. If it fails,
 /// nothing has changed. It is not for a signal handler.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_reload_credentials(handle: plancast_handle) -> plancast_status {

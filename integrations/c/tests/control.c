@@ -259,10 +259,11 @@ static void a_draining_writer_takes_only_the_rounds_of_a_job_that_it_knows(void)
 static void reloaded_credentials_apply_to_the_next_connection(void) {
     plancast_error error = {.struct_size = sizeof error};
     plancast_fetcher fetcher;
-    write_file("ours", "new");
+    write_file("ours", "the new token of ours");
     write_file("also", "");
     plancast_server server =
-        serve_here(SIZED(plancast_tcp_options, .token = text("old"), .accept_token_file = "also"));
+        serve_here(SIZED(plancast_tcp_options, .token = text("the old token of ours"),
+                         .accept_token_file = "also"));
     const plancast_tcp_options *ours = SIZED(plancast_tcp_options, .token_file = "ours");
     start_coordinator(0);
     OK(plancast_coordinator_open(SIZED(plancast_coordinator_options, .tcp = ours,
@@ -270,10 +271,10 @@ static void reloaded_credentials_apply_to_the_next_connection(void) {
                                  &coordinator));
     add_host(&one);
 
-    write_file("also", "newer");
+    write_file("also", "the newer token of ours");
     OK(plancast_reload_credentials(server));
     REQUIRE(run_through(server, 0) == PLANCAST_DENIED);
-    write_file("ours", "newer");
+    write_file("ours", "the newer token of ours");
     OK(plancast_reload_credentials(coordinator));
     OK(run_through(server, 0));
 

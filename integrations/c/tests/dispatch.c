@@ -283,14 +283,15 @@ static plancast_query dispatch_over_tcp(const plancast_tcp_options *ours,
 }
 
 static void a_wrong_token_is_denied(void) {
-    REQUIRE(end_of(dispatch_over_tcp(SIZED(plancast_tcp_options, .token = text("one")),
+    REQUIRE(end_of(dispatch_over_tcp(SIZED(plancast_tcp_options, .token = text("some other token")),
                                      SIZED(plancast_tcp_options, .token_file = "token"))) ==
             PLANCAST_DENIED);
 }
 
 static void a_coordinator_with_a_thread_dispatches_over_tls(void) {
     plancast_query query = dispatch_over_tcp(
-        SIZED(plancast_tcp_options, .token = text("other"), .tls_ca_file = "cert.pem"),
+        SIZED(plancast_tcp_options, .token = text("the token of these tests"),
+              .tls_ca_file = "cert.pem"),
         SIZED(plancast_tcp_options, .token_file = "token", .tls_cert_file = "cert.pem",
               .tls_key_file = "key.pem"));
     plancast_task task = next_task();

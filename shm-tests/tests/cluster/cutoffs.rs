@@ -227,3 +227,32 @@ fn resume_until_it_drops_a_handshake(writer: &Process, other_sockets: usize) {
         sockets(writer) == other_sockets
     });
 }
+
+/// Here the passing of time is the input. Asked every second, this kernel would give up after 4.4 s.
+#[test]
+fn a_cut_that_a_plain_socket_survives_with_few_retries_fails_nothing() {
+    const CUT: Duration = Duration::from_millis(5500);
+    if privileged() {
+        alone(&[Namespace::Net], |_| {
+            std::fs::write("/proc/sys/net/ipv4/tcp_retries2", "5")?;
+            let setup = Setup {
+                network: Network::Cable,
+                ..Setup::default()
+            };
+            let cluster = Cluster::with(setup, &[1]);
+            let query = cluster.hold();
+
+            cut_off(cluster[0].writer.pid());
+            query.finish();
+            std::thread::sleep(CUT);
+            ip(
+                cluster[0].writer.pid(),
+                "address add 192.0.2.2/24 dev cable",
+            );
+
+            cluster[0].workers[0].stopped_by(ErrorKind::Finished, "");
+            query.wait()?;
+            Ok(())
+        });
+    }
+}

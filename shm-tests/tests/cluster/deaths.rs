@@ -154,3 +154,73 @@ fn a_dropped_coordinator_lets_go_though_a_forked_child_has_its_sockets() {
     engine.paused();
     cluster[0].empties();
 }
+
+#[test]
+fn a_killed_coordinator_loses_its_queries_though_its_forked_child_lives() {
+    for setup in [Setup::default(), Setup::unix()] {
+        let cluster = Cluster::with(setup, &[1]);
+        let engine = cluster.scene.spawn(|me| {
+            let coordinator = coordinator(&Setup {
+                threadless: true,
+                ..Setup::default()
+            });
+            let host = coordinator.host(&me.recv::<String>())?;
+            coordinator.workers(host, PATIENCE)?;
+            let round = Round::new(coordinator.key(1, 1, 0)).place(FIRST, host, [0]);
+            let query = coordinator.dispatch(&plan(&[Hold]), round, Deadline::NEVER)?;
+            query.next_event(PATIENCE)?;
+
+            // The child stays until the test lets go of its channel.
+            shm_tests::fork(|| {
+                me.pause();
+                Ok(())
+            });
+            query.wait()?;
+            Ok(())
+        });
+        engine.send(&cluster[0].address);
+        cluster[0].workers[0].started();
+        engine.paused();
+
+        let pid = nix::unistd::Pid::from_raw(engine.pid() as i32);
+        nix::sys::signal::kill(pid, nix::sys::signal::Signal::SIGKILL).unwrap();
+        cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "its coordinator was lost");
+    }
+}
+
+#[test]
+fn a_killed_writer_frees_its_address_and_its_coordinators_though_its_forked_child_lives() -> Outcome
+{
+    let scene = Scene::new();
+    let socket = scene.dir().join("socket").display().to_string();
+    let writer = scene.spawn(|me| {
+        let service = plancast::Service::builder().build(&me.store())?;
+        let mut server = plancast::Server::builder().bind(service, &me.recv::<String>())?;
+        me.send(&"listening");
+        while server.service().stats().queries == 0 {
+            server.step(PATIENCE)?;
+        }
+
+        shm_tests::fork(|| {
+            me.pause();
+            Ok(())
+        });
+        Ok(server.run()?)
+    });
+    writer.send(&socket);
+    writer.recv::<String>();
+
+    let coordinator = Coordinator::builder().build()?;
+    let round =
+        Round::new(coordinator.key(1, 1, 0)).readers(coordinator.host(&socket)?, Keep::lease());
+    let query = coordinator.dispatch(&plan(&[]), round, Deadline::NEVER)?;
+    writer.paused();
+
+    let pid = nix::unistd::Pid::from_raw(writer.pid() as i32);
+    nix::sys::signal::kill(pid, nix::sys::signal::Signal::SIGKILL)?;
+    eventually("the query fails", || query.error().is_some());
+    eventually("the address is free", || {
+        std::os::unix::net::UnixStream::connect(&socket).is_err()
+    });
+    Ok(())
+}

@@ -238,3 +238,109 @@ fn with_lookup_threads_a_threadless_wait_keeps_its_deadline() {
         });
     }
 }
+
+#[test]
+fn a_dial_that_is_given_its_writers_own_port_fails_and_leaves_that_port_free() {
+    if privileged() {
+        alone(OWN_NETWORK, |_| {
+            ip(std::process::id(), "link set lo up");
+            std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "40000 40000")?;
+
+            let dial = probe(&builder().build()?, "127.0.0.1:40000");
+            assert_fails(dial, ErrorKind::Unreachable, "is its writer running?");
+            std::net::TcpListener::bind("127.0.0.1:40000")?;
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_writer_listens_at_the_first_address_of_its_name_that_its_machine_has() {
+    if privileged() {
+        alone(OWN_NETWORK, |me| {
+            // The resolver sorts an address last only if there is no route to it.
+            let names = Names::install(me);
+            ip(std::process::id(), "address add 192.0.2.200/32 dev lo");
+            ip(
+                std::process::id(),
+                "link add name near type veth peer name far",
+            );
+            ip(std::process::id(), "link set near up");
+            ip(
+                std::process::id(),
+                "address add 2001:db8::1/64 dev near nodad",
+            );
+            names.set("2001:db8::2 both.test\n192.0.2.200 both.test\n");
+            let mut found = std::net::ToSocketAddrs::to_socket_addrs("both.test:7000")?;
+            assert!(found.next().unwrap().is_ipv6());
+
+            let scene = Scene::new();
+            let service = plancast::Service::builder().build(&scene.store())?;
+            let builder = plancast::Server::builder().credentials(Setup::default().writers.load());
+            assert_eq!(
+                builder.bind(service, "both.test:7000")?.address(),
+                "192.0.2.200:7000"
+            );
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_fork_waits_for_a_lookup_but_not_for_a_silent_name_server() {
+    /// How many threads were left as the fork happened.
+    #[allow(unsafe_code)]
+    fn threads_after_a_fork() -> usize {
+        // SAFETY: the child only exits.
+        match unsafe { nix::unistd::fork() }.unwrap() {
+            // SAFETY: it takes no pointer.
+            nix::unistd::ForkResult::Child => unsafe { libc::_exit(0) },
+            nix::unistd::ForkResult::Parent { .. } => lookup_threads(),
+        }
+    }
+    fn lookup_threads() -> usize {
+        let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        let names = tasks.filter_map(|task| std::fs::read_to_string(task.path().join("comm")).ok());
+        names
+            .filter(|name| name.starts_with("plancast-lookup"))
+            .count()
+    }
+
+    if privileged() {
+        alone(OWN_NETWORK, |me| {
+            let names = Names::install(me);
+            let coordinator = builder().build()?;
+            let host = names.forgotten(&coordinator, 1)[0];
+
+            let began = Instant::now();
+            let (_, _stuck) = publish(&coordinator, host);
+            names.await_question();
+            assert_eq!(threads_after_a_fork(), 1);
+            assert!(began.elapsed() >= Duration::from_secs(1));
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_coordinators_thread_takes_no_signals() {
+    alone(&[], |_| {
+        let _coordinator = builder().build()?;
+        let own = std::process::id().to_string();
+        let mut tasks = std::fs::read_dir("/proc/self/task")?.flatten();
+        let thread = tasks.find(|task| task.file_name() != *own).unwrap().path();
+
+        // The C library blocks every signal until a thread has started, which its name shows.
+        let read = |name| std::fs::read_to_string(thread.join(name)).unwrap();
+        eventually("the thread has started", || read("comm") == "plancast\n");
+        let status = read("status");
+        let blocked = status
+            .lines()
+            .find_map(|line| line.strip_prefix("SigBlk:\t"));
+        let blocked = u64::from_str_radix(blocked.unwrap(), 16)?;
+        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGALRM] {
+            assert_ne!(blocked & 1 << (signal - 1), 0);
+        }
+        Ok(())
+    });
+}

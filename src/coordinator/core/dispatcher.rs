@@ -90,10 +90,6 @@ impl Dispatcher {
         self.queries.take_wakers()
     }
 
-    pub(crate) fn open_queries(&self) -> usize {
-        self.queries.len()
-    }
-
     pub(crate) fn stats(&self) -> CoordinatorStats {
         let traffic = &self.shared.peers.traffic;
         CoordinatorStats {
@@ -134,14 +130,12 @@ impl Dispatcher {
 
     /// Has new queries for `host` refused with `refusal`, or taken again. It ends with the connection.
     #[cfg(feature = "net")]
-    #[expect(dead_code)]
     pub(crate) fn set_refusal(&mut self, host: Host, refusal: Option<Error>) {
         self.shared.peers.get(host).conversation.refusal = refusal;
     }
 
     /// Whether an open query depends on `host`, or it has yet to be sent something.
     #[cfg(feature = "net")]
-    #[expect(dead_code)]
     pub(crate) fn is_in_use(&self, host: Host) -> bool {
         let depends = |query: &QueryState| query.depends_on(&self.shared, host);
         self.has_output(host) || !self.queries.open_where(depends).is_empty()
@@ -204,11 +198,6 @@ impl Dispatcher {
     /// The hosts that have had something new to send since the last call.
     pub(crate) fn take_hosts_with_output(&mut self) -> impl Iterator<Item = Host> + use<> {
         self.shared.peers.take_with_output()
-    }
-
-    /// Whether there are any such hosts.
-    pub(crate) fn has_any_output(&self) -> bool {
-        self.shared.peers.has_any_output()
     }
 
     /// Whether the output must be written before the call that made it returns.

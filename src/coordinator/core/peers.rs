@@ -358,10 +358,6 @@ impl Peers {
         Ok(written)
     }
 
-    pub(super) fn has_any_output(&self) -> bool {
-        !self.with_output.is_empty()
-    }
-
     pub(super) fn take_with_output(&mut self) -> impl Iterator<Item = Host> + use<> {
         let coordinator = self.origin;
         let indexes = std::mem::take(&mut self.with_output);

@@ -2,9 +2,9 @@
 //!
 //! Every call takes the lock, acts, and writes what it can to the sockets itself, so a dispatch
 //! costs no hand-off. If another call is waiting for the lock, it leaves the writing to that one,
-//! so that their messages share system calls. In a crowd of short queries it leaves the writing to
-//! the coordinator's thread, for the same reason. One thread at a time waits for events, without the
-//! lock: the coordinator's own, or if there is none, whichever caller is waiting anyway.
+//! so that their messages share system calls. That is worth a quarter of the queries of 64 sessions
+//! on 4 hosts. One thread at a time waits for events, without the lock: the coordinator's own, or if
+//! there is none, whichever caller is waiting anyway.
 
 #[cfg(not(feature = "net"))]
 mod no_sockets;
@@ -15,7 +15,7 @@ mod wakers;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::task::{Poll, Waker};
-use std::thread::{self, ThreadId};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use super::core::{Compression, Dispatcher, Interest, QueryId, Settings};
@@ -23,26 +23,26 @@ use super::host::{Host, Relay};
 #[cfg(feature = "net")]
 use super::sockets::{SocketOptions, Sockets};
 #[cfg(feature = "net")]
-use crate::net::{Address, Poller};
+use crate::net::Address;
+use crate::sys::epoll::{EventKey, Poller};
 use crate::sys::signals::spawn_masked;
 use crate::sys::sync::unpoisoned;
 use crate::{Deadline, Error, Result};
 #[cfg(not(feature = "net"))]
-use no_sockets::{Poller, Sockets};
+use no_sockets::Sockets;
 pub(super) use wakers::Waiter;
 use wakers::{CallerWaker, TransportWaker, catch_panic};
 
 /// The longest wait for events. A new deadline therefore need not interrupt it: a caller that
-/// blocks keeps its own time, and one that awaits is late by no more than this.
+/// blocks keeps its own time, and one that awaits is late by no more than this, which
+/// `Coordinator::step` promises.
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
-/// How soon a waiting caller looks whether the one that was serving the sockets has left.
+/// How soon a waiting caller looks whether the one that was serving the sockets has left. It is
+/// the most that such a change can add to a query, and costs 500 wake-ups a second.
 const HANDOVER: Duration = Duration::from_millis(2);
-/// The most calls that share a write. Under steady contention nobody would be the last.
+/// The most calls that share a write. Under steady contention nobody would be the last. A call
+/// holds the lock for microseconds, so this delays a message by a fraction of a millisecond.
 const MAX_CALLS_PER_FLUSH: u32 = 32;
-/// It is a crowd if threads take turns to send, with this many queries open and no longer a pause
-/// than this. Otherwise the hand-off to the thread would only add delay.
-const CROWD_QUERIES: usize = 16;
-const CROWD_PAUSE: Duration = Duration::from_millis(1);
 
 pub(super) struct DriverOptions {
     pub(super) threadless: bool,
@@ -55,49 +55,33 @@ pub(super) struct DriverOptions {
 pub(super) struct Driver {
     pub(super) origin: u64,
     pub(super) threadless: bool,
-    state: Mutex<State>,
+    state: Mutex<Locked>,
     /// How many calls are on their way to `state`'s lock.
     ///
     /// Relaxed: a call counts itself out under the lock. So if the holder sees it counted, it has
     /// yet to get the lock, and will find what the holder leaves. A count seen late costs a write.
     arriving: AtomicUsize,
-    poller: Arc<Mutex<Poller>>,
-    /// The poller's descriptor, which can be lent while a thread waits on it.
-    #[cfg(feature = "net")]
-    registry: Arc<mio::Registry>,
+    poller: Arc<Poller>,
+    /// Held by the one caller of a threadless coordinator that is waiting for events.
+    polling: Mutex<()>,
     waker: Arc<TransportWaker>,
 }
 
-struct State {
+/// What the driver's lock guards.
+struct Locked {
     dispatcher: Dispatcher,
     sockets: Sockets,
     /// How many calls in a row have left their output to the next.
     unflushed_calls: u32,
-    /// When there was last something to flush.
-    flushed_at: Instant,
-    /// The last caller that had something to send.
-    last_sender: Option<ThreadId>,
-    /// Whether the thread has been woken for a flush that has yet to happen.
-    is_flush_requested: bool,
     /// Whether sockets have been served since the last [`Driver::turn`], by some other call. An
     /// engine that polls the descriptor has then missed those events.
     has_unseen_events: bool,
 }
 
-/// Who writes what a call leaves waiting.
-#[derive(Debug, PartialEq, Eq)]
-enum Flusher {
-    ThisCall,
-    NextCall,
-    Thread,
-}
-
 impl Driver {
     pub(super) fn start(options: DriverOptions) -> Result<Arc<Self>> {
-        let (poller, interrupt) = Poller::new()?;
-        let waker = Arc::new(TransportWaker::new(interrupt)?);
-        #[cfg(feature = "net")]
-        let registry = Arc::new(poller.share_registry()?);
+        let poller = Arc::new(Poller::new()?);
+        let waker = Arc::new(TransportWaker::new(poller.waker().clone())?);
 
         let origin = crate::sys::random()?.max(1);
         let settings = Settings {
@@ -106,16 +90,13 @@ impl Driver {
             relay: options.relay,
             ticks_unasked: !options.threadless,
         };
-        let state = State {
+        let state = Locked {
             dispatcher: Dispatcher::new(settings, Arc::clone(&waker).into(), Instant::now()),
             #[cfg(feature = "net")]
-            sockets: Sockets::new(Arc::clone(&registry), options.sockets),
+            sockets: Sockets::new(Arc::clone(&poller), options.sockets),
             #[cfg(not(feature = "net"))]
             sockets: Sockets,
             unflushed_calls: 0,
-            flushed_at: Instant::now(),
-            last_sender: None,
-            is_flush_requested: false,
             has_unseen_events: false,
         };
         let driver = Arc::new(Self {
@@ -123,9 +104,8 @@ impl Driver {
             threadless: options.threadless,
             state: Mutex::new(state),
             arriving: AtomicUsize::new(0),
-            poller: Arc::new(Mutex::new(poller)),
-            #[cfg(feature = "net")]
-            registry,
+            poller,
+            polling: Mutex::new(()),
             waker,
         });
 
@@ -232,7 +212,8 @@ impl Driver {
         }
     }
 
-    fn with_state<R>(&self, act: impl FnOnce(&mut State) -> R) -> Result<R> {
+    /// One call: takes the lock, acts, writes what has come of it, and wakes whoever it concerns.
+    fn with_state<R>(&self, act: impl FnOnce(&mut Locked) -> R) -> Result<R> {
         self.waker.fork().check()?;
         self.check_working()?;
         self.arriving.fetch_add(1, Relaxed);
@@ -245,20 +226,16 @@ impl Driver {
         }
 
         let had_unfinished = state.sockets.has_unfinished();
-        let now = Instant::now();
-        state.dispatcher.tick(now);
+        state.dispatcher.tick(Instant::now());
         let result = act(&mut state);
 
-        let mut links_have_output = false;
-        let mut wakes_thread = false;
+        // The output is left to a call that is on its way, unless the process could exit before it.
         state.unflushed_calls += 1;
-        match self.choose_flusher(&mut state, now) {
-            Flusher::ThisCall => links_have_output = state.flush(),
-            Flusher::Thread => {
-                wakes_thread = !std::mem::replace(&mut state.is_flush_requested, true)
-            }
-            Flusher::NextCall => {}
-        }
+        let is_urgent = state.dispatcher.take_must_flush();
+        let flushes = is_urgent
+            || state.unflushed_calls >= MAX_CALLS_PER_FLUSH
+            || self.arriving.load(Relaxed) == 0;
+        let links_have_output = flushes && state.flush(is_urgent);
 
         // Wakers may be the engine's, which must not run under the lock.
         let wakers = state.dispatcher.take_wakers();
@@ -267,7 +244,7 @@ impl Driver {
         for waker in wakers {
             waker.wake();
         }
-        if wakes_thread || (has_unfinished && !had_unfinished) {
+        if has_unfinished && !had_unfinished {
             self.waker.poller().wake_by_ref();
         }
         if links_have_output {
@@ -294,31 +271,6 @@ impl Driver {
         Err(failure.clone())
     }
 
-    fn choose_flusher(&self, state: &mut State, now: Instant) -> Flusher {
-        let must_flush = state.dispatcher.take_must_flush();
-        if must_flush || state.unflushed_calls >= MAX_CALLS_PER_FLUSH {
-            return Flusher::ThisCall;
-        }
-        if self.arriving.load(Relaxed) != 0 {
-            return Flusher::NextCall;
-        }
-
-        if self.threadless || !state.dispatcher.has_any_output() {
-            return Flusher::ThisCall;
-        }
-
-        // A write wakes a writer, which may well take the processor from this call and its lock.
-        let caller = Some(thread::current().id());
-        let is_crowded = std::mem::replace(&mut state.last_sender, caller) != caller
-            && state.dispatcher.open_queries() >= CROWD_QUERIES
-            && now < state.flushed_at + CROWD_PAUSE;
-        if is_crowded || state.is_flush_requested {
-            Flusher::Thread
-        } else {
-            Flusher::ThisCall
-        }
-    }
-
     /// Does once what the coordinator's thread would, for a caller that is prepared to wait.
     fn make_progress(&self, deadline: Deadline) -> Result<()> {
         // A lookup can fail queries, which the caller must see before it waits any longer.
@@ -333,26 +285,20 @@ impl Driver {
     fn serve_sockets(&self, deadline: Deadline) -> Result<()> {
         let timeout = self.with_state(|state| state.timeout())?;
         let longest = deadline.slice(timeout).unwrap_or_default();
-        let Some(mut poller) = try_lock(&self.poller) else {
+        let Some(_polling) = try_lock(&self.polling) else {
             thread::park_timeout(longest.min(HANDOVER));
             return Ok(());
         };
 
-        poller.wait(longest)?;
-        self.process(&poller)?;
+        self.process(&self.poller.wait(longest)?)?;
         Ok(())
     }
 
     /// Deals with what the last wait found, and returns how long the next may be.
-    fn process(&self, poller: &Poller) -> Result<Duration> {
+    fn process(&self, events: &[EventKey]) -> Result<Duration> {
         self.with_state(|state| {
-            let served_any = state.sockets.process(&mut state.dispatcher, poller);
+            let served_any = state.sockets.process(&mut state.dispatcher, events);
             state.has_unseen_events |= served_any && self.threadless;
-
-            // What was left to the thread goes at the end of this call, and is left to nobody else.
-            if !self.threadless {
-                state.unflushed_calls = MAX_CALLS_PER_FLUSH;
-            }
             state.timeout()
         })
     }
@@ -369,7 +315,7 @@ impl Driver {
     }
 
     pub(super) fn descriptor(&self) -> std::os::fd::BorrowedFd<'_> {
-        std::os::fd::AsFd::as_fd(&*self.registry)
+        std::os::fd::AsFd::as_fd(&*self.poller)
     }
 
     /// Where no thread may be started, the caller waits for the resolver. It holds neither lock, so
@@ -398,32 +344,28 @@ impl std::fmt::Debug for Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         if !self.waker.fork().inherited() {
-            unpoisoned(self.state.get_mut()).sockets.close();
             self.waker.poller().wake_by_ref();
         }
     }
 }
 
-impl State {
+impl Locked {
     /// Writes what the sockets have waiting. Returns whether a link has something new too.
-    fn flush(&mut self) -> bool {
+    fn flush(&mut self, is_urgent: bool) -> bool {
         self.unflushed_calls = 0;
-        self.is_flush_requested = false;
         let mut links_have_output = false;
 
         // A failed write ends queries, which has other hosts told in turn.
         loop {
-            let now = Instant::now();
-            self.dispatcher.tick(now);
+            self.dispatcher.tick(Instant::now());
             let mut hosts = self.dispatcher.take_hosts_with_output().peekable();
             if hosts.peek().is_none() {
                 return links_have_output;
             }
 
-            self.flushed_at = now;
             for host in hosts {
                 if self.sockets.contains(host) {
-                    self.sockets.flush(&mut self.dispatcher, host);
+                    self.sockets.flush(&mut self.dispatcher, host, is_urgent);
                 } else {
                     links_have_output = true;
                 }
@@ -446,7 +388,7 @@ impl State {
 }
 
 /// The coordinator's thread. Whatever ends it early is what every call gives from then on.
-fn run_thread(driver: &Weak<Driver>, poller: &Mutex<Poller>) {
+fn run_thread(driver: &Weak<Driver>, poller: &Poller) {
     let ending = catch_panic("its thread", || serve_until_dropped(driver, poller));
     if let Err(cause) = ending.flatten()
         && let Some(driver) = driver.upgrade()
@@ -459,15 +401,14 @@ fn run_thread(driver: &Weak<Driver>, poller: &Mutex<Poller>) {
 }
 
 /// Holds the driver only between waits, so that dropping the last handle ends it.
-fn serve_until_dropped(driver: &Weak<Driver>, poller: &Mutex<Poller>) -> Result<()> {
-    let mut poller = unpoisoned(poller.lock());
+fn serve_until_dropped(driver: &Weak<Driver>, poller: &Poller) -> Result<()> {
     let mut timeout = LONGEST_WAIT;
     loop {
-        poller.wait(timeout)?;
+        let events = poller.wait(timeout)?;
         let Some(driver) = driver.upgrade() else {
             return Ok(());
         };
-        timeout = driver.process(&poller)?;
+        timeout = driver.process(&events)?;
     }
 }
 

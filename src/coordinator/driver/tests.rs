@@ -98,31 +98,3 @@ fn a_cancel_and_a_finish_are_written_before_they_return() {
         assert!(state.dispatcher.take_must_flush());
     }
 }
-
-#[test]
-fn only_threads_that_take_turns_quickly_leave_their_output_to_the_coordinators_thread() {
-    let coordinator = Coordinator::builder().build().unwrap();
-    let link = coordinator.link("a host").unwrap();
-    let plan = Plan::new("plan").unwrap();
-    let mut queries = Vec::new();
-
-    let flusher_after = |pause, last_sender| {
-        let mut state = coordinator.0.state.lock().unwrap();
-        state.flush();
-        state.dispatcher.set_deadline(FIRST_QUERY, None);
-        state.last_sender = last_sender;
-        let now = state.flushed_at + pause;
-        coordinator.0.choose_flusher(&mut state, now)
-    };
-    for number in 1..=CROWD_QUERIES as u64 {
-        assert_ne!(flusher_after(Duration::ZERO, None), Flusher::Thread);
-        let round = Round::new(coordinator.key(1, number, 0)).readers(link.host(), Keep::lease());
-        queries.push(coordinator.dispatch(&plan, round, Deadline::NEVER).unwrap());
-    }
-
-    // The thread may be on its way to the lock, and is then left the output as the next call.
-    assert_ne!(flusher_after(Duration::ZERO, None), Flusher::ThisCall);
-    assert_ne!(flusher_after(CROWD_PAUSE, None), Flusher::Thread);
-    let this_thread = Some(thread::current().id());
-    assert_ne!(flusher_after(Duration::ZERO, this_thread), Flusher::Thread);
-}

@@ -1,15 +1,23 @@
 //! One connection that a server has accepted.
+//!
+//! When what a client showed in its handshake lapses, it may finish what it has, and is then
+//! closed. A coordinator has its open queries. A consumer has the queries that it had read from.
 
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
-use mio::{Registry, Token};
+use rustc_hash::FxHashSet;
 
 use crate::error::error;
 use crate::mailbox::{Upload, UploadState};
-use crate::net::{MIN_PEER_TIMEOUT, Purpose, ServerHandshake, Stream, TURN_BYTES};
+use crate::net::{
+    ConnectionId, Endpoint, MIN_PEER_TIMEOUT, Purpose, ServerHandshake, Stream, Wakeup, exchange,
+};
+use crate::sys::epoll::{EventKey, Poller};
 use crate::{Error, ErrorKind, Peer, Result, Service};
 
-/// A connection that has not authenticated in this time is closed.
+/// A connection that has not authenticated in this time is closed. A handshake takes three round
+/// trips with TLS, so this allows for a lost packet or two. A client that is too late dials again.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct Client {
@@ -17,32 +25,24 @@ pub(super) struct Client {
     role: ClientRole,
     /// When it took on that role.
     since: Instant,
+    /// Whether its credentials had lapsed at the last look.
+    has_lapsed: bool,
 }
 
 enum ClientRole {
     Unauthenticated(ServerHandshake),
+    /// A coordinator, or another writer that pulls plans.
     Coordinator(Peer),
     Consumer {
         upload: Upload,
         /// What had been written when it was let in. Every request is answered, so until more has
         /// been, it has made none.
         handshake_bytes: u64,
+        /// The tickets of the open queries that it has read from while its credentials held.
+        tickets: FxHashSet<u64>,
     },
-}
-
-/// Why a client gets a turn.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Occasion {
-    /// The poller reported it, so there may be something to read.
-    Event,
-    /// The service has something new to send.
-    Output,
-}
-
-/// How a turn ended.
-pub(super) struct TurnEnd {
-    pub(super) has_output: bool,
-    pub(super) was_cut: bool,
+    /// It has come only to show credentials for that connection.
+    Renewal(ConnectionId),
 }
 
 impl Client {
@@ -51,6 +51,7 @@ impl Client {
             stream,
             role: ClientRole::Unauthenticated(handshake),
             since: now,
+            has_lapsed: false,
         }
     }
 
@@ -70,12 +71,25 @@ impl Client {
         }
     }
 
-    /// Who it is to the service, if it is a coordinator.
-    pub(super) fn peer(&self) -> Option<Peer> {
+    /// Who a coordinator is to the service, and what a renewal would call its connection.
+    pub(super) fn coordinator(&self) -> Option<(Peer, ConnectionId)> {
         match self.role {
-            ClientRole::Coordinator(peer) => Some(peer),
+            ClientRole::Coordinator(peer) => Some((peer, self.stream.id()?)),
             _ => None,
         }
+    }
+
+    /// The connection that it has come to renew, if that is its purpose.
+    pub(super) fn renewed_connection(&self) -> Option<ConnectionId> {
+        match self.role {
+            ClientRole::Renewal(id) => Some(id),
+            _ => None,
+        }
+    }
+
+    /// Has the credentials that `renewal` showed count for this client.
+    pub(super) fn renew(&mut self, renewal: Self) {
+        self.stream.renew_trust(renewal.stream);
     }
 
     /// Reads and writes one turn's share. Returns whether there is more to do, for which no event
@@ -83,14 +97,50 @@ impl Client {
     pub(super) fn take_turn(
         &mut self,
         service: &mut Service,
-        registry: &Registry,
-        token: Token,
-        occasion: Occasion,
+        wakeup: Wakeup,
+        poller: &Poller,
+        key: EventKey,
     ) -> Result<bool> {
-        self.stream.begin_turn();
-        let end = self.exchange(service, occasion)?;
-        self.stream.watch(registry, token, end.has_output)?;
-        Ok(end.was_cut || self.stream.turn_was_cut())
+        if let ClientRole::Unauthenticated(handshake) = &mut self.role {
+            self.stream.begin_turn();
+            let Some(purpose) = handshake.advance(&mut self.stream)? else {
+                self.stream.watch(poller, key, handshake.has_output())?;
+                return Ok(self.stream.turn_was_cut());
+            };
+            self.admit(service, purpose);
+        }
+
+        // Before anything is read, so that no query starts once a reload has returned.
+        if wakeup == Wakeup::Event {
+            self.note_lapse(service);
+        }
+
+        let stream = &mut self.stream;
+        match &mut self.role {
+            ClientRole::Unauthenticated(_) | ClientRole::Renewal(_) => Ok(false),
+            &mut ClientRole::Coordinator(peer) => exchange(
+                &mut PeerEndpoint { service, peer },
+                stream,
+                wakeup,
+                poller,
+                key,
+            ),
+            ClientRole::Consumer {
+                upload, tickets, ..
+            } => {
+                stream.begin_turn();
+                let tickets = RefCell::new(tickets);
+                let state = upload.drive(stream, |ticket| {
+                    let dir = service.mailbox_dir(ticket)?;
+                    if !self.has_lapsed {
+                        tickets.borrow_mut().insert(ticket);
+                    }
+                    Some(dir)
+                })?;
+                stream.watch(poller, key, state == UploadState::WaitsToWrite)?;
+                Ok(state == UploadState::HasMore || stream.turn_was_cut())
+            }
+        }
     }
 
     /// Whether it has had its time to authenticate, or to make its first request, and has not.
@@ -98,7 +148,7 @@ impl Client {
         let waited = now.saturating_duration_since(self.since);
         match self.role {
             ClientRole::Unauthenticated(_) => waited >= HANDSHAKE_TIMEOUT,
-            ClientRole::Coordinator(_) => false,
+            ClientRole::Coordinator(_) | ClientRole::Renewal(_) => false,
             ClientRole::Consumer {
                 handshake_bytes, ..
             } => {
@@ -110,8 +160,8 @@ impl Client {
 
     /// Fails if it has no reason to stay.
     pub(super) fn check(
-        &self,
-        service: &Service,
+        &mut self,
+        service: &mut Service,
         now: Instant,
         peer_timeout: Duration,
     ) -> Result<()> {
@@ -123,14 +173,29 @@ impl Client {
             });
         }
 
-        if let ClientRole::Consumer { upload, .. } = &self.role {
-            upload.check(|ticket| service.mailbox_dir(ticket))?;
+        let has_work = match &mut self.role {
+            ClientRole::Unauthenticated(_) | ClientRole::Renewal(_) => false,
+            ClientRole::Coordinator(peer) => service.is_in_use(*peer),
+            ClientRole::Consumer {
+                upload, tickets, ..
+            } => {
+                upload.check(|ticket| service.mailbox_dir(ticket))?;
+                tickets.retain(|ticket| service.mailbox_dir(*ticket).is_some());
+                !tickets.is_empty()
+            }
+        };
+
+        // A lapse that is only now seen gets until the next check, for a renewal that is on its way.
+        let had_lapsed = self.has_lapsed;
+        self.note_lapse(service);
+        if had_lapsed && self.has_lapsed && !has_work {
+            return Err(error!(Finished, "its credentials have lapsed"));
         }
         self.stream.check_answering(peer_timeout)
     }
 
     /// Ends the connection, and whatever it has in the service.
-    pub(super) fn close(self, service: &mut Service, registry: &Registry, cause: &Error) {
+    pub(super) fn close(self, service: &mut Service, cause: &Error) {
         let from = self.stream.peer_address().map(tracing::field::display);
         match cause.kind() {
             ErrorKind::Unreachable | ErrorKind::Finished | ErrorKind::Cancelled => {
@@ -140,39 +205,9 @@ impl Client {
             _ => tracing::warn!(from, %cause, "connection refused"),
         }
 
-        let peer = self.peer();
-        self.stream.close(registry);
-        if let Some(peer) = peer {
+        drop(self.stream);
+        if let ClientRole::Coordinator(peer) = self.role {
             service.disconnect(peer);
-        }
-    }
-
-    /// Ends the connection alone, for a service that is about to be dropped.
-    pub(super) fn shut_down(self) {
-        self.stream.shut_down();
-    }
-
-    fn exchange(&mut self, service: &mut Service, occasion: Occasion) -> Result<TurnEnd> {
-        let stream = &mut self.stream;
-        match &mut self.role {
-            ClientRole::Unauthenticated(handshake) => match handshake.advance(stream)? {
-                Some(purpose) => {
-                    self.admit(service, purpose);
-                    self.exchange(service, occasion)
-                }
-                None => Ok(TurnEnd {
-                    has_output: handshake.has_output(),
-                    was_cut: false,
-                }),
-            },
-            ClientRole::Coordinator(peer) => converse(service, *peer, stream, occasion),
-            ClientRole::Consumer { upload, .. } => {
-                let state = upload.drive(stream, |ticket| service.mailbox_dir(ticket))?;
-                Ok(TurnEnd {
-                    has_output: state == UploadState::WaitsToWrite,
-                    was_cut: state == UploadState::HasMore,
-                })
-            }
         }
     }
 
@@ -187,41 +222,46 @@ impl Client {
             Purpose::Fetch => ClientRole::Consumer {
                 upload: Upload::new(),
                 handshake_bytes: self.stream.bytes_written(),
+                tickets: FxHashSet::default(),
             },
+            Purpose::Renew(id) => ClientRole::Renewal(id),
         };
     }
-}
 
-pub(super) fn converse(
-    service: &mut Service,
-    peer: Peer,
-    stream: &mut Stream,
-    occasion: Occasion,
-) -> Result<TurnEnd> {
-    let received = match occasion {
-        Occasion::Event => service.read_from(peer, stream),
-        Occasion::Output => Ok(()),
-    };
+    /// Finds whether its credentials have lapsed or been renewed, and tells the service.
+    fn note_lapse(&mut self, service: &mut Service) {
+        let lapse = self.stream.check_trust().err();
+        if lapse.is_some() == self.has_lapsed {
+            return;
+        }
+        self.has_lapsed = lapse.is_some();
 
-    // Also after an error, which has queued the reason for the refusal.
-    let sent = send_share(service, peer, stream);
-    received?;
-
-    Ok(TurnEnd {
-        was_cut: sent? >= TURN_BYTES,
-        has_output: service.has_output(peer),
-    })
-}
-
-/// Writes until there is nothing left, the socket is full or the turn is over. Returns how much.
-fn send_share(service: &mut Service, peer: Peer, stream: &mut Stream) -> Result<usize> {
-    stream.push()?;
-    let mut sent = 0;
-    while sent < TURN_BYTES {
-        match service.transmit(peer, stream)? {
-            0 => break,
-            written => sent += written,
+        if let Some(cause) = &lapse {
+            let from = self.stream.peer_address().map(tracing::field::display);
+            tracing::info!(from, %cause, "closing a connection once it is unused");
+        }
+        if let ClientRole::Coordinator(peer) = self.role {
+            service.set_refusal(peer, lapse);
         }
     }
-    Ok(sent)
+}
+
+/// The service, as one peer's connection sees it.
+pub(super) struct PeerEndpoint<'a> {
+    pub(super) service: &'a mut Service,
+    pub(super) peer: Peer,
+}
+
+impl Endpoint for PeerEndpoint<'_> {
+    fn receive(&mut self, stream: &mut Stream) -> Result<()> {
+        self.service.read_from(self.peer, stream)
+    }
+
+    fn transmit(&mut self, stream: &mut Stream) -> Result<usize> {
+        self.service.transmit(self.peer, stream)
+    }
+
+    fn has_output(&self) -> bool {
+        self.service.has_output(self.peer)
+    }
 }

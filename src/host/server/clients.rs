@@ -3,91 +3,93 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use mio::{Registry, Token};
-
-use super::client::{Client, Occasion};
+use super::client::Client;
 use crate::error::error;
-use crate::net::{CheckSchedule, ReadyQueue, ServerHandshake, Stream};
+use crate::net::{
+    Budget, CheckSchedule, ConnectionId, ReadyQueue, ServerHandshake, Stream, Wakeup,
+};
+use crate::sys::epoll::{EventKey, Poller};
 use crate::{Error, Peer, Service};
 
-/// Beyond this many that have not authenticated, the oldest is closed at once.
+/// Beyond this many that have not authenticated, the oldest is closed at once. It is a quarter of
+/// the usual limit of 1,024 descriptors.
 const MAX_UNAUTHENTICATED: usize = 256;
-/// In one turn of the loop, a lane begins no client's turn after this long.
-const LANE_TIME: Duration = Duration::from_millis(1);
 
 /// Consumers queue apart, so that however many mailboxes are being read, a query waits for few.
 #[derive(Clone, Copy)]
-enum Lane {
+enum Traffic {
     Control,
     Mailboxes,
 }
 
-/// What a client's turn acts on.
-pub(super) struct Context<'a> {
-    pub(super) service: &'a mut Service,
-    pub(super) registry: &'a Registry,
-}
-
 pub(super) struct Clients {
-    by_token: HashMap<Token, Client>,
-    coordinators: HashMap<Peer, Token>,
-    /// Tokens only grow, so the first is the oldest.
-    unauthenticated: BTreeSet<Token>,
+    by_key: HashMap<EventKey, Client>,
+    coordinators: HashMap<Peer, EventKey>,
+    /// The same clients, by what a renewal calls them.
+    renewable: HashMap<ConnectionId, EventKey>,
+    /// Keys only grow, so the first is the oldest.
+    unauthenticated: BTreeSet<EventKey>,
     /// The consumers that only keep their connections, by when they became idle.
-    idle: BTreeSet<(Instant, Token)>,
+    idle: BTreeSet<(Instant, EventKey)>,
     /// Every worker of the cluster may keep one, so they get only a part of the descriptors.
     max_idle: usize,
-    /// By [`Lane`].
+    /// By [`Traffic`].
     ready: [ReadyQueue; 2],
     checks: CheckSchedule,
-    next_token: Token,
+    next_key: EventKey,
     peer_timeout: Duration,
 }
 
 impl Clients {
-    /// Tokens below `first_token` are the caller's.
-    pub(super) fn new(first_token: Token, peer_timeout: Duration) -> Self {
+    /// Keys below `first_key` are the caller's.
+    pub(super) fn new(first_key: EventKey, peer_timeout: Duration) -> Self {
         Self {
-            by_token: HashMap::new(),
+            by_key: HashMap::new(),
             coordinators: HashMap::new(),
+            renewable: HashMap::new(),
             unauthenticated: BTreeSet::new(),
             idle: BTreeSet::new(),
             max_idle: (crate::sys::file::descriptor_limit() / 4) as usize,
             ready: Default::default(),
             checks: CheckSchedule::default(),
-            next_token: first_token,
+            next_key: first_key,
             peer_timeout,
         }
     }
 
     /// Takes in a new connection, and gives it its first turn.
-    pub(super) fn add(&mut self, cx: &mut Context<'_>, stream: Stream, handshake: ServerHandshake) {
-        let token = self.next_token;
-        self.next_token.0 += 1;
+    pub(super) fn add(
+        &mut self,
+        service: &mut Service,
+        poller: &Poller,
+        stream: Stream,
+        handshake: ServerHandshake,
+    ) {
+        let key = self.next_key;
+        self.next_key.0 += 1;
 
         let now = Instant::now();
-        self.by_token
-            .insert(token, Client::new(stream, handshake, now));
-        self.unauthenticated.insert(token);
-        self.checks.add(token, now);
-        self.serve(cx, token, Occasion::Event);
+        self.by_key.insert(key, Client::new(stream, handshake, now));
+        self.unauthenticated.insert(key);
+        self.checks.add(key, now);
+        self.serve(service, poller, key, Wakeup::Event);
 
         if self.unauthenticated.len() > MAX_UNAUTHENTICATED
             && let Some(&oldest) = self.unauthenticated.first()
         {
             let cause = error!(Busy, "too many connections are waiting to authenticate");
-            self.close(cx, oldest, &cause);
+            self.close(service, oldest, &cause);
         }
     }
 
     /// Queues a client for a turn.
-    pub(super) fn mark_ready(&mut self, token: Token) {
-        let lane = match self.by_token.get(&token) {
-            Some(client) if client.is_consumer() => Lane::Mailboxes,
-            Some(_) => Lane::Control,
+    pub(super) fn mark_ready(&mut self, key: EventKey) {
+        let traffic = match self.by_key.get(&key) {
+            Some(client) if client.is_consumer() => Traffic::Mailboxes,
+            Some(_) => Traffic::Control,
             None => return,
         };
-        self.ready[lane as usize].push(token);
+        self.ready[traffic as usize].push(key);
     }
 
     /// The longest that the loop may wait for events.
@@ -100,110 +102,124 @@ impl Clients {
     }
 
     /// Gives turns to coordinators, and to clients that are authenticating.
-    pub(super) fn serve_control(&mut self, cx: &mut Context<'_>) {
-        self.serve_lane(cx, Lane::Control);
+    pub(super) fn serve_control(&mut self, service: &mut Service, poller: &Poller) {
+        self.serve_queue(service, poller, Traffic::Control);
     }
 
-    pub(super) fn serve_consumers(&mut self, cx: &mut Context<'_>) {
-        self.serve_lane(cx, Lane::Mailboxes);
+    pub(super) fn serve_consumers(&mut self, service: &mut Service, poller: &Poller) {
+        self.serve_queue(service, poller, Traffic::Mailboxes);
     }
 
     /// Writes to the coordinators for which the service has something new.
-    pub(super) fn send_pending_output(&mut self, cx: &mut Context<'_>) {
-        for peer in cx.service.take_peers_with_output() {
+    pub(super) fn send_pending_output(&mut self, service: &mut Service, poller: &Poller) {
+        for peer in service.take_peers_with_output() {
             // The others are sources, or the engine's own over another transport.
-            if let Some(&token) = self.coordinators.get(&peer) {
-                self.serve(cx, token, Occasion::Output);
+            if let Some(&key) = self.coordinators.get(&peer) {
+                self.serve(service, poller, key, Wakeup::Output);
             }
         }
     }
 
     /// Closes those that are due for a check and have no reason to stay.
-    pub(super) fn expire_connections(&mut self, cx: &mut Context<'_>, now: Instant) {
+    pub(super) fn check_due(&mut self, service: &mut Service, poller: &Poller, now: Instant) {
         let timeout = self.peer_timeout;
-        for token in self.checks.take_due(now) {
+        let budget = Budget::begin();
+        while let Some(key) = self.checks.pop_due(now) {
             // If it is this process that was held up, what the client owes may be there unread.
-            let client = self.by_token.get(&token);
+            let client = self.by_key.get(&key);
             if client.is_some_and(|client| client.is_overdue(now, timeout)) {
-                self.serve(cx, token, Occasion::Event);
+                self.serve(service, poller, key, Wakeup::Event);
             }
 
-            let Some(client) = self.by_token.get(&token) else {
+            let Some(client) = self.by_key.get_mut(&key) else {
                 continue;
             };
-            match client.check(cx.service, now, timeout) {
-                Ok(()) => self.checks.add(token, now),
-                Err(cause) => self.close(cx, token, &cause),
+            match client.check(service, now, timeout) {
+                Ok(()) => self.checks.add(key, now),
+                Err(cause) => self.close(service, key, &cause),
             }
-        }
-    }
-
-    /// Ends every connection, which merely closing would not while a forked child has it too.
-    pub(super) fn shut_down(&mut self) {
-        for (_, client) in self.by_token.drain() {
-            client.shut_down();
-        }
-    }
-
-    fn serve_lane(&mut self, cx: &mut Context<'_>, lane: Lane) {
-        let began = Instant::now();
-        // One that queues again waits for the loop's next turn.
-        for _ in 0..self.ready[lane as usize].len() {
-            if let Some(token) = self.ready[lane as usize].pop() {
-                self.serve(cx, token, Occasion::Event);
-            }
-            if began.elapsed() >= LANE_TIME {
+            if budget.is_spent() {
                 break;
             }
         }
     }
 
-    fn serve(&mut self, cx: &mut Context<'_>, token: Token, occasion: Occasion) {
-        let Some(client) = self.by_token.get_mut(&token) else {
+    fn serve_queue(&mut self, service: &mut Service, poller: &Poller, traffic: Traffic) {
+        let budget = Budget::begin();
+        // One that queues again waits for the loop's next turn.
+        for _ in 0..self.ready[traffic as usize].len() {
+            if let Some(key) = self.ready[traffic as usize].pop() {
+                self.serve(service, poller, key, Wakeup::Event);
+            }
+            if budget.is_spent() {
+                break;
+            }
+        }
+    }
+
+    fn serve(&mut self, service: &mut Service, poller: &Poller, key: EventKey, wakeup: Wakeup) {
+        let Some(client) = self.by_key.get_mut(&key) else {
             return;
         };
+
+        // The turn may end its idleness, or begin another.
         let was_authenticated = client.is_authenticated();
         if let Some(since) = client.idle_since() {
-            self.idle.remove(&(since, token));
+            self.idle.remove(&(since, key));
         }
 
-        let turn = client.take_turn(cx.service, cx.registry, token, occasion);
+        let turn = client.take_turn(service, wakeup, poller, key);
 
         if let Some(since) = client.idle_since() {
-            self.idle.insert((since, token));
+            self.idle.insert((since, key));
         }
         if client.is_authenticated() && !was_authenticated {
-            self.unauthenticated.remove(&token);
-            if let Some(peer) = client.peer() {
-                self.coordinators.insert(peer, token);
+            self.unauthenticated.remove(&key);
+            if let Some((peer, id)) = client.coordinator() {
+                self.coordinators.insert(peer, key);
+                self.renewable.insert(id, key);
+            }
+            if let Some(id) = client.renewed_connection() {
+                return self.renew(id, key);
             }
         }
 
         match turn {
-            Ok(true) => self.mark_ready(token),
+            Ok(true) => self.mark_ready(key),
             Ok(false) => {}
-            Err(cause) => self.close(cx, token, &cause),
+            Err(cause) => self.close(service, key, &cause),
         }
 
         if self.idle.len() > self.max_idle
             && let Some(&(_, longest_idle)) = self.idle.first()
         {
             let cause = error!(Finished, "too many connections are idle");
-            self.close(cx, longest_idle, &cause);
+            self.close(service, longest_idle, &cause);
         }
     }
 
-    fn close(&mut self, cx: &mut Context<'_>, token: Token, cause: &Error) {
-        let Some(client) = self.by_token.remove(&token) else {
+    /// Closes the client `renewal`, and has what it showed count for the connection `id`.
+    fn renew(&mut self, id: ConnectionId, renewal: EventKey) {
+        if let Some(renewal) = self.by_key.remove(&renewal)
+            && let Some(key) = self.renewable.get(&id)
+            && let Some(client) = self.by_key.get_mut(key)
+        {
+            client.renew(renewal);
+        }
+    }
+
+    fn close(&mut self, service: &mut Service, key: EventKey, cause: &Error) {
+        let Some(client) = self.by_key.remove(&key) else {
             return;
         };
-        self.unauthenticated.remove(&token);
+        self.unauthenticated.remove(&key);
         if let Some(since) = client.idle_since() {
-            self.idle.remove(&(since, token));
+            self.idle.remove(&(since, key));
         }
-        if let Some(peer) = client.peer() {
+        if let Some((peer, id)) = client.coordinator() {
             self.coordinators.remove(&peer);
+            self.renewable.remove(&id);
         }
-        client.close(cx.service, cx.registry, cause);
+        client.close(service, cause);
     }
 }

@@ -7,27 +7,19 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use mio::{Registry, Token};
-
-use super::client::{Occasion, converse};
-use super::clients::Context;
+use super::client::PeerEndpoint;
 use crate::error::error;
 use crate::host::core::SocketRequest;
-use crate::net::{Address, Credentials, Dialer, Purpose, Stream};
+use crate::net::{Address, Connection, Credentials, Purpose, Wakeup};
+use crate::sys::epoll::{EventKey, Poller};
 use crate::wire::message::PlanSource;
-use crate::{Peer, Result};
+use crate::{Peer, Result, Service};
 
-/// A source's token is this and its peer's number. Clients' tokens never count so far.
-const FIRST_TOKEN: usize = 1 << 62;
-
-enum SourceState {
-    Dialing(Box<Dialer>),
-    Open(Stream),
-}
+/// A source's key is this and its peer's number. Clients' keys never count so far.
+const FIRST_KEY: usize = 1 << 62;
 
 struct Source {
-    address: String,
-    state: SourceState,
+    connection: Connection,
     /// The poller has reported it, or its last turn was cut short.
     is_ready: bool,
 }
@@ -48,12 +40,12 @@ impl Sources {
         }
     }
 
-    pub(super) fn owns(token: Token) -> bool {
-        token.0 >= FIRST_TOKEN
+    pub(super) fn owns(key: EventKey) -> bool {
+        key.0 >= FIRST_KEY
     }
 
-    pub(super) fn mark_ready(&mut self, token: Token) {
-        if let Some(source) = self.by_peer.get_mut(&Peer((token.0 - FIRST_TOKEN) as u64)) {
+    pub(super) fn mark_ready(&mut self, key: EventKey) {
+        if let Some(source) = self.by_peer.get_mut(&Peer((key.0 - FIRST_KEY) as u64)) {
             source.is_ready = true;
         }
     }
@@ -63,51 +55,51 @@ impl Sources {
     }
 
     /// Opens and closes what the service has asked for, and serves each source that has work.
-    pub(super) fn serve(&mut self, cx: &mut Context<'_>) {
-        for request in cx.service.take_socket_requests() {
+    pub(super) fn serve(&mut self, service: &mut Service, poller: &Poller) {
+        for request in service.take_socket_requests() {
             match request {
-                SocketRequest::Open(peer, named) => self.open(cx, peer, &named),
-                SocketRequest::Close(peer) => self.close(cx, peer),
+                SocketRequest::Open(peer, named) => self.open(service, peer, &named),
+                SocketRequest::Close(peer) => {
+                    self.by_peer.remove(&peer);
+                    service.disconnect(peer);
+                }
             }
         }
 
-        let mut failed = Vec::new();
-        for (&peer, source) in &mut self.by_peer {
-            if let Err(cause) = source.take_turn(cx, peer) {
-                tracing::info!(writer = source.address, %cause, "connection to another writer ended");
-                failed.push(peer);
-            }
-        }
-        for peer in failed {
-            self.close(cx, peer);
-        }
+        self.by_peer.retain(|&peer, source| {
+            let Err(cause) = source.take_turn(service, poller, peer) else {
+                return true;
+            };
+            let writer = source.connection.address().text();
+            tracing::info!(writer, %cause, "connection to another writer ended");
+            service.disconnect(peer);
+            false
+        });
     }
 
-    /// Ends every connection, which merely closing would not while a forked child has it too.
-    pub(super) fn shut_down(&mut self, registry: &Registry) {
-        for source in std::mem::take(&mut self.by_peer).into_values() {
-            source.close(registry);
-        }
-    }
-
-    fn open(&mut self, cx: &mut Context<'_>, peer: Peer, named: &PlanSource) {
-        match self.dial(named) {
-            Ok(dialer) => {
+    fn open(&mut self, service: &mut Service, peer: Peer, named: &PlanSource) {
+        match self.address_of(named) {
+            Ok(address) => {
                 let source = Source {
-                    address: named.resolved.clone(),
-                    state: SourceState::Dialing(Box::new(dialer)),
+                    connection: Connection::new(
+                        address,
+                        &self.credentials,
+                        Purpose::Dispatch,
+                        self.peer_timeout,
+                    ),
                     is_ready: true,
                 };
                 self.by_peer.insert(peer, source);
             }
             Err(cause) => {
                 tracing::info!(writer = named.resolved, %cause, "cannot dial another writer");
-                cx.service.disconnect(peer);
+                service.disconnect(peer);
             }
         }
     }
 
-    fn dial(&self, named: &PlanSource) -> Result<Dialer> {
+    /// Where a source is, if this writer may dial it. It takes no lookup.
+    fn address_of(&self, named: &PlanSource) -> Result<Address> {
         let resolved: SocketAddr = named.resolved.parse().map_err(|_| {
             error!(
                 Protocol,
@@ -123,55 +115,23 @@ impl Sources {
         }
 
         self.credentials.check_for_pull(&address)?;
-        Dialer::new(
-            address,
-            &self.credentials,
-            Purpose::Dispatch,
-            self.peer_timeout,
-        )
-    }
-
-    fn close(&mut self, cx: &mut Context<'_>, peer: Peer) {
-        if let Some(source) = self.by_peer.remove(&peer) {
-            source.close(cx.registry);
-        }
-        cx.service.disconnect(peer);
+        Ok(address)
     }
 }
 
 impl Source {
-    fn take_turn(&mut self, cx: &mut Context<'_>, peer: Peer) -> Result<()> {
-        let token = Token(FIRST_TOKEN + peer.0 as usize);
-        let was_ready = std::mem::take(&mut self.is_ready);
+    fn take_turn(&mut self, service: &mut Service, poller: &Poller, peer: Peer) -> Result<()> {
+        let wakeup = if self.is_ready {
+            Wakeup::Event
+        } else if service.has_output(peer) || self.connection.needs_turn() {
+            Wakeup::Output
+        } else {
+            return Ok(());
+        };
 
-        if let SourceState::Dialing(dialer) = &mut self.state {
-            match dialer.advance()? {
-                Some(stream) => self.state = SourceState::Open(stream),
-                None => return dialer.watch(cx.registry, token),
-            }
-        }
-
-        if let SourceState::Open(stream) = &mut self.state
-            && (was_ready || cx.service.has_output(peer))
-        {
-            let occasion = if was_ready {
-                Occasion::Event
-            } else {
-                Occasion::Output
-            };
-            stream.begin_turn();
-            let end = converse(cx.service, peer, stream, occasion)?;
-
-            stream.watch(cx.registry, token, end.has_output)?;
-            self.is_ready = end.was_cut || stream.turn_was_cut();
-        }
-        Ok(())
-    }
-
-    fn close(self, registry: &Registry) {
-        match self.state {
-            SourceState::Dialing(dialer) => dialer.close(registry),
-            SourceState::Open(stream) => stream.close(registry),
-        }
+        let key = EventKey(FIRST_KEY + peer.0 as usize);
+        let endpoint = &mut PeerEndpoint { service, peer };
+        self.is_ready = self.connection.take_turn(endpoint, wakeup, poller, key)?;
+        self.connection.lapse().map_or(Ok(()), Err)
     }
 }

@@ -101,7 +101,9 @@ mod tests {
     fn a_connection_is_shared_only_for_one_address_and_equal_credentials() {
         let mut pool = empty();
         let mut get = |address, token: &str| {
-            let credentials = Credentials::new().token(token.as_bytes()).unwrap();
+            let credentials = Credentials::new()
+                .token(token.repeat(3).as_bytes())
+                .unwrap();
             pool.connection(address, &ClientSecrets::of(&credentials).unwrap())
                 .unwrap()
         };

@@ -75,9 +75,7 @@ impl Socket {
     pub(super) fn advance(&mut self, wanted: Option<&Call>) {
         while let Err(error) = self.try_advance(wanted) {
             let was_open = matches!(self.state, State::Open(_));
-            if let State::Open(session) = mem::replace(&mut self.state, State::Closed) {
-                session.stream.shut_down();
-            }
+            self.state = State::Closed;
 
             self.losses += 1;
             let may_retry = was_open && error.kind() == ErrorKind::Unreachable;

@@ -12,11 +12,9 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
 use rustix::event::{PollFd, PollFlags};
 use socket2::SockAddr;
 
@@ -24,21 +22,23 @@ use super::address::Address;
 use super::credentials::Credentials;
 use super::handshake::{ClientHandshake, Purpose};
 use super::lookup::Lookup;
-use super::poller::{BRIEF_WAIT, wait_briefly};
-use super::schedule::CHECK_INTERVAL;
 use super::stream::Stream;
+use super::turns::CHECK_INTERVAL;
 use crate::error::error;
+use crate::sys::epoll::{EventKey, Poller};
 use crate::{Error, ErrorKind, Result};
 
-/// A writer drops a handshake that takes too long, as it does if either end stalls.
+/// A writer drops a handshake that takes too long, as it does if either end stalls. Two more tries
+/// get past a stall, and still report a writer that is down at once.
 const TRIES_PER_CANDIDATE: u32 = 3;
-/// A caller that stays away for this long is itself to blame for a dropped handshake.
-const IDLE_CALLER_THRESHOLD: Duration = Duration::from_secs(1);
+/// A caller that has missed two of its checks is itself to blame for a dropped handshake.
+const IDLE_CALLER_THRESHOLD: Duration = CHECK_INTERVAL.saturating_mul(2);
 /// A try that has had no answer for this long makes way for a new one, or for the next candidate.
 /// Left to itself, the kernel would wait twice as long each time, and miss the end of a brief cut.
+/// This leaves room for its first retransmission, after one second.
 const UNANSWERED_TRY_TIME: Duration = Duration::from_secs(2);
 
-/// Opens one connection. It never blocks, unless asked to [`wait`](Self::wait).
+/// Opens one connection. It never blocks.
 ///
 /// In an event loop, call [`advance`](Self::advance) and then [`watch`](Self::watch): at first, on
 /// each event, and every [`CHECK_INTERVAL`] so that silence is noticed.
@@ -48,17 +48,17 @@ pub(crate) struct Dialer {
     credentials: Credentials,
     purpose: Purpose,
     peer_timeout: Duration,
-    state: State,
+    state: DialStep,
     /// What the address led to and has not been given up. The first is the one being tried.
     candidates: VecDeque<Candidate>,
     last_advanced: Instant,
 }
 
-enum State {
+enum DialStep {
     Unresolved,
     Resolving { lookup: Lookup, is_watched: bool },
     Resolved,
-    Connecting(Box<Attempt>),
+    Connecting(Box<DialTry>),
 }
 
 /// One of the socket addresses that the address leads to.
@@ -83,7 +83,7 @@ enum Setback {
 }
 
 /// One try at one candidate.
-struct Attempt {
+struct DialTry {
     stream: Stream,
     handshake: ClientHandshake,
     began: Instant,
@@ -100,8 +100,8 @@ impl Dialer {
     ) -> Result<Self> {
         credentials.check_for_client(&address)?;
         let state = match address.fixed() {
-            Some(_) => State::Resolved,
-            None => State::Unresolved,
+            Some(_) => DialStep::Resolved,
+            None => DialStep::Unresolved,
         };
         Ok(Self {
             candidates: address
@@ -123,12 +123,12 @@ impl Dialer {
     /// may start none first passes [`Address::resolve`]'s answer to
     /// [`set_candidates`](Self::set_candidates).
     pub(crate) fn needs_lookup(&self) -> bool {
-        matches!(self.state, State::Unresolved)
+        matches!(self.state, DialStep::Unresolved)
     }
 
     pub(crate) fn set_candidates(&mut self, candidates: Vec<SockAddr>) {
         self.candidates = candidates.into_iter().map(Candidate::new).collect();
-        self.state = State::Resolved;
+        self.state = DialStep::Resolved;
     }
 
     /// Goes as far as it can without waiting. The dialer is spent once it has given a stream or an
@@ -139,31 +139,34 @@ impl Dialer {
 
         loop {
             match &mut self.state {
-                State::Unresolved => {
-                    self.state = State::Resolving {
+                DialStep::Unresolved => {
+                    self.state = DialStep::Resolving {
                         lookup: Lookup::start(&self.address)?,
                         is_watched: false,
                     };
                 }
-                State::Resolving { lookup, .. } => match lookup.answer() {
+                DialStep::Resolving { lookup, .. } => match lookup.answer() {
                     Some(answer) => self.set_candidates(answer?),
                     None => return Ok(None),
                 },
-                State::Resolved => {
+                DialStep::Resolved => {
                     if self.is_pausing() {
                         return Ok(None);
                     }
                     caller_was_idle = false;
                     match self.connect() {
-                        Ok(attempt) => self.state = State::Connecting(Box::new(attempt)),
+                        Ok(attempt) => self.state = DialStep::Connecting(Box::new(attempt)),
                         Err(error) => {
                             let setback = Setback::of(&error, Instant::now(), false);
                             self.recover(error, setback)?;
                         }
                     }
                 }
-                State::Connecting(attempt) => {
-                    let (error, setback) = match attempt.handshake.advance(&mut attempt.stream) {
+                DialStep::Connecting(attempt) => {
+                    let (error, setback) = match attempt
+                        .handshake
+                        .advance(&mut attempt.stream, self.address.host())
+                    {
                         Ok(true) => return Ok(self.take_stream()),
                         Ok(false) => match self.check_attempt() {
                             Ok(()) => return Ok(None),
@@ -180,58 +183,42 @@ impl Dialer {
         }
     }
 
-    /// Registers whatever it is waiting for now. The stream keeps the same token.
-    pub(crate) fn watch(&mut self, registry: &Registry, token: Token) -> Result<()> {
+    /// Has `poller` report `key` when the dialer can go on. The stream keeps the same key.
+    pub(crate) fn watch(&mut self, poller: &Poller, key: EventKey) -> Result<()> {
         match &mut self.state {
-            State::Resolving { lookup, is_watched } if !*is_watched => {
+            DialStep::Resolving { lookup, is_watched } if !*is_watched => {
                 *is_watched = true;
-                let source = &mut SourceFd(&lookup.as_fd().as_raw_fd());
-                registry
-                    .register(source, token, Interest::READABLE)
-                    .map_err(|e| Error::os("watch a name lookup", e))
+                poller.add(lookup.as_fd(), key)
             }
-            State::Connecting(attempt) => {
+            DialStep::Connecting(attempt) => {
                 let has_output = attempt.handshake.has_output();
-                attempt.stream.watch(registry, token, has_output)
+                attempt.stream.watch(poller, key, has_output)
             }
             _ => Ok(()),
         }
     }
 
+    /// What [`watch`](Self::watch) would wait for, for a caller that has no poller. `None` during a
+    /// pause between tries.
+    pub(crate) fn poll_fd(&self) -> Option<PollFd<'_>> {
+        match &self.state {
+            DialStep::Resolving { lookup, .. } => Some(PollFd::new(lookup, PollFlags::IN)),
+            DialStep::Connecting(attempt) => {
+                Some(attempt.stream.poll_fd(attempt.handshake.has_output()))
+            }
+            DialStep::Unresolved | DialStep::Resolved => None,
+        }
+    }
+
     /// Blocks until the connection is open. `check` is called every 10 ms, and its error ends the wait.
     pub(crate) fn wait(mut self, mut check: impl FnMut() -> Result<()>) -> Result<Stream> {
+        let briefly = rustix::event::Timespec::try_from(Duration::from_millis(10)).ok();
         loop {
             if let Some(stream) = self.advance()? {
                 return Ok(stream);
             }
-
             check()?;
-            match &self.state {
-                State::Resolving { lookup, .. } => wait_briefly(lookup.as_fd(), PollFlags::IN),
-                State::Connecting(attempt) => {
-                    attempt.stream.wait_briefly(attempt.handshake.has_output());
-                }
-                State::Unresolved | State::Resolved => std::thread::sleep(BRIEF_WAIT),
-            }
-        }
-    }
-
-    /// What [`wait`](Self::wait) would wait for now, for a caller that has several connections.
-    /// `None` during a pause between tries.
-    pub(crate) fn poll_fd(&self) -> Option<PollFd<'_>> {
-        match &self.state {
-            State::Resolving { lookup, .. } => Some(PollFd::new(lookup, PollFlags::IN)),
-            State::Connecting(attempt) => {
-                Some(attempt.stream.poll_fd(attempt.handshake.has_output()))
-            }
-            State::Unresolved | State::Resolved => None,
-        }
-    }
-
-    /// Gives up, and ends a connection that a forked child would otherwise keep open.
-    pub(crate) fn close(mut self, registry: &Registry) {
-        if let Some(stream) = self.take_stream() {
-            stream.close(registry);
+            let _ = rustix::event::poll(&mut Vec::from_iter(self.poll_fd()), briefly.as_ref());
         }
     }
 
@@ -240,7 +227,7 @@ impl Dialer {
         not_before.is_some_and(|at| Instant::now() < at)
     }
 
-    fn connect(&self) -> Result<Attempt> {
+    fn connect(&self) -> Result<DialTry> {
         let Some(candidate) = self.candidates.front() else {
             return Err(error!(Unreachable, "its name has no address"));
         };
@@ -251,9 +238,9 @@ impl Dialer {
             secrets.certificates.client_session(self.address.host())?
         };
 
-        Ok(Attempt {
+        Ok(DialTry {
             stream: Stream::connect(&candidate.at, tls, self.peer_timeout)?,
-            handshake: ClientHandshake::new(secrets, self.purpose)?,
+            handshake: ClientHandshake::new(&self.credentials, secrets, self.purpose)?,
             began: Instant::now(),
         })
     }
@@ -261,7 +248,7 @@ impl Dialer {
     /// Fails if the try in progress has waited long enough. A writer that is stopped passes, as its
     /// kernel answers for it.
     fn check_attempt(&self) -> Result<(), (Error, Setback)> {
-        let State::Connecting(attempt) = &self.state else {
+        let DialStep::Connecting(attempt) = &self.state else {
             return Ok(());
         };
         let timeout = self.peer_timeout;
@@ -282,17 +269,15 @@ impl Dialer {
     }
 
     fn take_stream(&mut self) -> Option<Stream> {
-        match std::mem::replace(&mut self.state, State::Resolved) {
-            State::Connecting(attempt) => Some(attempt.stream),
+        match std::mem::replace(&mut self.state, DialStep::Resolved) {
+            DialStep::Connecting(attempt) => Some(attempt.stream),
             _ => None,
         }
     }
 
     /// Ends a try, and lines up the next. Gives `error` back if there is none.
     fn recover(&mut self, error: Error, setback: Setback) -> Result<()> {
-        if let Some(stream) = self.take_stream() {
-            stream.shut_down();
-        }
+        self.state = DialStep::Resolved;
 
         // Any other kind is an answer, which stands.
         if error.kind() != ErrorKind::Unreachable {

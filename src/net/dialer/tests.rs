@@ -33,7 +33,7 @@ fn fill(listener: &Socket) -> Socket {
 }
 
 fn dialer(address: &str, peer_timeout: Duration) -> Dialer {
-    let credentials = Credentials::new().token(b"the test's own").unwrap();
+    let credentials = Credentials::new().token(b"the test's own token").unwrap();
     let address = Address::parse(address).unwrap();
     Dialer::new(address, &credentials, Purpose::Dispatch, peer_timeout).unwrap()
 }

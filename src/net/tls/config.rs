@@ -5,18 +5,29 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
 
-use rustls::client::Resumption;
+use rustls::client::danger::ServerCertVerifier;
+use rustls::client::{Resumption, WebPkiServerVerifier};
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection};
+use rustls::{
+    CertificateError, ClientConfig, ClientConnection, RootCertStore, ServerConfig,
+    ServerConnection, SupportedProtocolVersion,
+};
 
 use super::pem;
-use super::session::Session;
+use super::session::{PeerChain, Session};
 use crate::error::error;
-use crate::net::secret_file::anchor;
+use crate::net::secrets::anchor;
 use crate::{Error, Result};
+
+/// Named, because rustls's default would add TLS 1.2 whenever another crate turns that feature on.
+const VERSIONS: &[&SupportedProtocolVersion] = &[&rustls::version::TLS13];
+/// The end of the year 9999, which is the latest time that a certificate can name (RFC 5280).
+const LATEST_EXPIRY: Duration = Duration::from_secs(253_402_300_799);
 
 #[derive(Clone, Default)]
 pub(in crate::net) struct Certificates {
@@ -25,6 +36,7 @@ pub(in crate::net) struct Certificates {
     // Built at their first use, by which time the engine has installed its provider.
     client: OnceLock<Arc<ClientConfig>>,
     server: OnceLock<Arc<ServerConfig>>,
+    server_that_asks: OnceLock<Arc<ServerConfig>>,
 }
 
 struct Identity {
@@ -92,7 +104,7 @@ impl Certificates {
         if let Some(identity) = &self.identity {
             fresh = fresh.with_identity(&identity.chain_file, &identity.key_file)?;
             // In the middle of a renewal, the key may not be the certificate's.
-            fresh.server_session()?;
+            fresh.server_session(true)?;
         }
         Ok(fresh)
     }
@@ -108,19 +120,51 @@ impl Certificates {
         Ok(Some(Session::new(connection)))
     }
 
-    /// `None` without TLS.
-    pub(in crate::net) fn server_session(&self) -> Result<Option<Session>> {
+    /// A session that `asks` the client for a certificate or does not, or `None` without TLS.
+    pub(in crate::net) fn server_session(&self, asks: bool) -> Result<Option<Session>> {
         let Some(identity) = &self.identity else {
             return Ok(None);
         };
-        let config = cached(&self.server, || self.server_config(identity))?;
+        let cell = if asks {
+            &self.server_that_asks
+        } else {
+            &self.server
+        };
+        let config = cached(cell, || self.server_config(identity, asks))?;
         let connection = ServerConnection::new(config).map_err(unusable)?;
         Ok(Some(Session::new(connection)))
     }
 
+    /// Verifies the chain of an open connection again, and returns when it must next be. `host` is
+    /// the name of a writer, and `None` for a client.
+    pub(in crate::net) fn verify(
+        &self,
+        chain: &PeerChain,
+        host: Option<&str>,
+    ) -> Result<SystemTime> {
+        let (Some(authorities), [own, issuers @ ..]) = (&self.authorities, &chain[..]) else {
+            return Err(unusable("there is no certificate, or no authority"));
+        };
+
+        let next = match host {
+            Some(host) => {
+                let name = ServerName::try_from(host).map_err(unusable)?;
+                let roots = Arc::clone(&authorities.roots);
+                let builder = WebPkiServerVerifier::builder_with_provider(roots, provider()?);
+                let verifier = builder.build().map_err(unusable)?;
+                next_expiry(|at| verifier.verify_server_cert(own, issuers, &name, &[], at))
+            }
+            None => {
+                let verifier = authorities.client_verifier()?;
+                next_expiry(|at| verifier.verify_client_cert(own, issuers, at))
+            }
+        };
+        next.map_err(|e| error!(Denied, "{e}"))
+    }
+
     fn client_config(&self, authorities: &Authorities) -> Result<ClientConfig> {
         let builder = ClientConfig::builder_with_provider(provider()?)
-            .with_safe_default_protocol_versions()
+            .with_protocol_versions(VERSIONS)
             .map_err(unusable)?
             .with_root_certificates(Arc::clone(&authorities.roots));
         let mut config = match &self.identity {
@@ -134,20 +178,13 @@ impl Certificates {
         Ok(config)
     }
 
-    fn server_config(&self, identity: &Identity) -> Result<ServerConfig> {
-        let provider = provider()?;
+    fn server_config(&self, identity: &Identity, asks: bool) -> Result<ServerConfig> {
         let verifier = match &self.authorities {
-            // A client without a certificate may still have the token; the handshake decides.
-            Some(Authorities { roots, .. }) => {
-                WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone())
-                    .allow_unauthenticated()
-                    .build()
-                    .map_err(unusable)?
-            }
-            None => WebPkiClientVerifier::no_client_auth(),
+            Some(authorities) if asks => authorities.client_verifier()?,
+            _ => WebPkiClientVerifier::no_client_auth(),
         };
-        let mut config = ServerConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
+        let mut config = ServerConfig::builder_with_provider(provider()?)
+            .with_protocol_versions(VERSIONS)
             .map_err(unusable)?
             .with_client_cert_verifier(verifier)
             .with_single_cert(identity.chain.clone(), identity.key.clone_key())
@@ -156,6 +193,39 @@ impl Certificates {
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(config)
+    }
+}
+
+impl Authorities {
+    fn client_verifier(&self) -> Result<Arc<dyn ClientCertVerifier>> {
+        // A client without a certificate is refused by the handshake that follows, in plainer words.
+        WebPkiClientVerifier::builder_with_provider(Arc::clone(&self.roots), provider()?)
+            .allow_unauthenticated()
+            .build()
+            .map_err(unusable)
+    }
+}
+
+/// The first moment at which `verify` may fail, or its error if it does now.
+///
+/// rustls tells a certificate's expiry only to one who asks about a later time. So this asks about
+/// the latest time there is, and then about each expiry that it is told, until the chain passes.
+fn next_expiry<T>(
+    verify: impl Fn(UnixTime) -> Result<T, rustls::Error>,
+) -> Result<SystemTime, rustls::Error> {
+    let now = UnixTime::now();
+    let mut at = UnixTime::since_unix_epoch(LATEST_EXPIRY);
+    loop {
+        match verify(at) {
+            // A certificate is still valid in its last second.
+            Ok(_) => return Ok(SystemTime::UNIX_EPOCH + Duration::from_secs(at.as_secs() + 1)),
+            Err(error) if at <= now => return Err(error),
+            Err(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext {
+                not_after,
+                ..
+            })) if not_after < at => at = not_after.max(now),
+            Err(_) => at = now,
+        }
     }
 }
 

@@ -3,6 +3,10 @@
 use std::io::{self, IoSlice, Read, Write};
 
 use rustls::Connection;
+use rustls::pki_types::CertificateDer;
+
+/// The certificates that a peer has shown, its own first.
+pub(in crate::net) type PeerChain = Vec<CertificateDer<'static>>;
 
 pub(in crate::net) struct Session(Box<Connection>);
 
@@ -11,8 +15,10 @@ impl Session {
         Self(Box::new(connection.into()))
     }
 
-    pub(in crate::net) fn peer_is_certified(&self) -> bool {
-        !self.0.is_handshaking() && self.0.peer_certificates().is_some()
+    /// The peer's certificates, if it has shown some and they have been verified.
+    pub(in crate::net) fn peer_chain(&self) -> Option<PeerChain> {
+        let chain = self.0.peer_certificates()?;
+        (!self.0.is_handshaking()).then(|| chain.to_vec())
     }
 
     pub(in crate::net) fn has_unsent(&self) -> bool {

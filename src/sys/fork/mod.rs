@@ -1,12 +1,19 @@
 //! Noticing a `fork`, and keeping one out of a critical section.
 
-use std::cell::UnsafeCell;
+#[cfg(feature = "net")]
+mod sockets;
+#[cfg(feature = "net")]
+mod threads;
+
+use std::cell::{Cell, UnsafeCell};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, Ordering::Relaxed};
 
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::error::error;
 use crate::{Error, Result};
+#[cfg(feature = "net")]
+pub(crate) use {sockets::PrivateSocket, threads::spawn_brief};
 
 /// Tells a handle, without a system call, whether it lives in a child of the process that made it.
 ///
@@ -110,8 +117,19 @@ extern "C" fn open_gate() {
     unsafe { libc::pthread_mutex_unlock(GATE.mutex.get()) };
 }
 
+extern "C" fn close_gate_for_fork() {
+    close_gate();
+    #[cfg(feature = "net")]
+    threads::await_brief_threads();
+}
+
 extern "C" fn open_gate_in_child() {
     GATE.inherited.store(true, Relaxed);
+    #[cfg(feature = "net")]
+    {
+        sockets::release_in_child();
+        threads::forget_in_child();
+    }
     open_gate();
 }
 
@@ -121,24 +139,39 @@ extern "C" fn register() {
     if GATE.inherited.load(Relaxed) {
         return;
     }
-    // SAFETY: the handlers only lock and unlock a mutex, which is their documented use.
+    // SAFETY: the handlers take and release a mutex, which is their documented use. The child's
+    // allocates nothing, and makes only calls that are safe in a signal handler.
     let status = unsafe {
-        libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate_in_child))
+        libc::pthread_atfork(
+            Some(close_gate_for_fork),
+            Some(open_gate),
+            Some(open_gate_in_child),
+        )
     };
     GATE.registered.store(status, Relaxed);
 }
 
-/// Runs `work` while no other thread can `fork`.
+thread_local! {
+    /// Whether this thread is inside [`without_fork`].
+    static HOLDS_GATE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work` while no other thread can `fork`. Calls may be nested, as dropping a socket makes one.
 pub(crate) fn without_fork<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     struct Reopen;
     impl Drop for Reopen {
         fn drop(&mut self) {
+            HOLDS_GATE.set(false);
             open_gate();
         }
     }
 
     if cfg!(loom) {
         return work(); // The model's threads share a real one, which would wait for itself.
+    }
+
+    if HOLDS_GATE.get() {
+        return work();
     }
 
     // SAFETY: the control is initialized and never moves. Unlike `std::sync::Once`, glibc's
@@ -155,6 +188,7 @@ pub(crate) fn without_fork<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     }
 
     close_gate();
+    HOLDS_GATE.set(true);
     let _reopen = Reopen;
     work()
 }
