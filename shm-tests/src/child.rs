@@ -5,10 +5,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::channel::Channel;
-use crate::scene::STORE;
+use crate::directory::STORE;
+use crate::expect::Outcome;
 
 pub(crate) const PAUSED: &str = "paused";
 pub(crate) const PROCEED: &str = "proceed";
+
+/// What a process runs.
+pub type Body = fn(&Child) -> Outcome;
 
 /// A spawned process's own end: its way to the test and to the scene. Its threads can share it.
 ///

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use plancast::{Keep, Key, View, Writer};
 
-use crate::PATIENCE;
+use crate::expect::PATIENCE;
 
 /// The key of a scenario that needs only one.
 pub const KEY: Key = key(0);

@@ -10,10 +10,12 @@ use std::sync::OnceLock;
 
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigHandler, Signal, signal};
-use nix::unistd::{ForkResult, Pid};
 
 use crate::channel::Channel;
-use crate::{Body, Child, Outcome, isolation};
+use crate::child::{Body, Child};
+use crate::expect::Outcome;
+use crate::forking::exit;
+use crate::isolation;
 
 /// Set to the scene's directory, in a child.
 pub(crate) const SCENE_VARIABLE: &str = "PLANCAST_TEST_SCENE";
@@ -72,29 +74,4 @@ extern "C" fn take_over() {
     let body: Body = unsafe { std::mem::transmute((CONSTRUCTOR as usize).wrapping_add(offset)) };
     let Ok(()) = body(me);
     exit(0)
-}
-
-pub(crate) fn exit(status: i32) -> ! {
-    // SAFETY: it takes no pointer.
-    unsafe { libc::_exit(status) }
-}
-
-/// Forks. The parent gets the child's id, and the child gets `None`.
-pub(crate) fn split() -> Option<Pid> {
-    let threads = std::fs::read_dir("/proc/self/task").unwrap().count();
-    assert_eq!(threads, 1, "only a process with one thread may fork");
-    // SAFETY: there is no other thread, which could hold a lock that the child needs.
-    match unsafe { nix::unistd::fork() }.unwrap() {
-        ForkResult::Parent { child } => Some(child),
-        ForkResult::Child => None,
-    }
-}
-
-/// Runs `work` in a forked copy of this process, which must have one thread, and returns its id.
-/// The copy exits with 0 if `work` succeeds. In a spawned process, it can use the same [`Child`].
-pub fn fork(work: impl FnOnce() -> Outcome) -> Pid {
-    split().unwrap_or_else(|| {
-        let run = std::panic::AssertUnwindSafe(|| work().unwrap());
-        exit(std::panic::catch_unwind(run).is_err().into())
-    })
 }

@@ -1,7 +1,4 @@
-//! Namespaces, and skipping the scenarios that need them.
-
-use std::io::Write;
-use std::sync::OnceLock;
+//! A process's own namespaces.
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
@@ -10,9 +7,10 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitStatus, waitpid};
 use serde::{Deserialize, Serialize};
 
-use crate::{Child, Scene, entry};
+use crate::child::Child;
+use crate::forking;
 
-/// What a process gets a copy of its own of. Ask [`privileged`] first.
+/// What a process gets a copy of its own of. Ask [`privileged`](crate::privileged) first.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub enum Namespace {
     /// It is PID 1.
@@ -25,40 +23,8 @@ pub enum Namespace {
     Time(i64),
 }
 
-/// Whether this user may make namespaces, mount, and become another user. If not, says that the
-/// calling test is skipped, or fails it when `PLANCAST_REQUIRE_PRIVILEGED=1`.
-pub fn privileged() -> bool {
-    static ALLOWED: OnceLock<bool> = OnceLock::new();
-    let allowed = *ALLOWED.get_or_init(|| {
-        let probe = Scene::empty().spawn(|me| {
-            let is_root = nix::unistd::geteuid().is_root();
-            me.send(&(is_root && unshare_mounts().is_ok()));
-            Ok(())
-        });
-        probe.recv()
-    });
-    if !allowed {
-        let why = "needs root with CAP_SYS_ADMIN, for namespaces, mounts or users";
-        let required = std::env::var_os("PLANCAST_REQUIRE_PRIVILEGED").is_some_and(|on| on == "1");
-        assert!(
-            !required,
-            "this test {why}, and PLANCAST_REQUIRE_PRIVILEGED=1 forbids skipping it"
-        );
-        skipped(why);
-    }
-    allowed
-}
-
-/// Says that the calling test is skipped. `why` follows its name, as in "needs root".
-pub fn skipped(why: &str) {
-    let thread = std::thread::current();
-    let notice = format!("\nSKIPPED: {} {why}\n", thread.name().unwrap_or("a test"));
-    // The test runner would swallow `eprintln!`.
-    std::io::stderr().write_all(notice.as_bytes()).unwrap();
-}
-
 /// Gives this process mounts of its own, which no other sees.
-fn unshare_mounts() -> nix::Result<()> {
+pub(crate) fn unshare_mounts() -> nix::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(
         None::<&str>,
@@ -95,10 +61,10 @@ pub(crate) fn enter(me: &Child, namespaces: &[Namespace]) {
         .iter()
         .any(|kind| matches!(kind, Namespace::Pid | Namespace::Time(_)))
     {
-        match entry::split().map(|inner| waitpid(inner, None).unwrap()) {
+        match forking::split().map(|inner| waitpid(inner, None).unwrap()) {
             None => set_pdeathsig(Signal::SIGKILL).unwrap(),
-            Some(WaitStatus::Signaled(_, signal, _)) => entry::exit(128 + signal as i32),
-            Some(WaitStatus::Exited(_, status)) => entry::exit(status),
+            Some(WaitStatus::Signaled(_, signal, _)) => forking::exit(128 + signal as i32),
+            Some(WaitStatus::Exited(_, status)) => forking::exit(status),
             Some(other) => panic!("unexpected {other:?}"),
         }
     }

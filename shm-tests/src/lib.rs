@@ -21,68 +21,38 @@
 //! reader.kill();
 //! ```
 
-mod channel;
-mod child;
+// Each module uses only those listed before it.
+mod expect;
+
 mod content;
+
+mod directory;
+
+mod channel;
+
+mod child;
+
+#[allow(unsafe_code)]
+mod forking;
+
+mod isolation;
+
 #[allow(unsafe_code)]
 mod entry;
-mod isolation;
+
 mod process;
+
 mod scene;
 
-use std::time::{Duration, Instant};
+mod privilege;
 
-pub use child::Child;
+pub use child::{Body, Child};
 pub use content::{KEY, content, key, publish, verify};
-pub use entry::{command, fork};
-pub use isolation::{Namespace, privileged, skipped, unshare_time};
+pub use directory::{assert_clean, backed_bytes, small_store};
+pub use entry::command;
+pub use expect::{ONE_SECOND, Outcome, PATIENCE, Panics, assert_fails, eventually};
+pub use forking::fork;
+pub use isolation::{Namespace, unshare_time};
+pub use privilege::{privileged, skipped};
 pub use process::Process;
-pub use scene::{Scene, assert_clean, backed_bytes, small_store};
-
-use plancast::ErrorKind;
-
-/// The deadline for what must happen. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(30);
-
-/// How soon plancast promises that a death is noticed.
-pub const ONE_SECOND: Duration = Duration::from_secs(1);
-
-/// What a child's body, or a test, returns.
-pub type Outcome = Result<(), Panics>;
-
-/// Makes `?` panic where it stands. An error that was returned would be hidden by the complaint of
-/// the [`Scene`] that it leaves unfinished.
-#[derive(Debug)]
-pub enum Panics {}
-
-impl<E: Into<Box<dyn std::error::Error>>> From<E> for Panics {
-    #[track_caller]
-    fn from(error: E) -> Self {
-        panic!("{:?}", error.into())
-    }
-}
-
-/// What a process runs.
-pub type Body = fn(&Child) -> Outcome;
-
-/// Waits for a condition that raises no event, such as a change in `stat`.
-#[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
-
-/// Asserts that `result` is an error of this kind, whose message contains `words`.
-#[track_caller]
-pub fn assert_fails<T>(result: plancast::Result<T>, kind: ErrorKind, words: &str) {
-    let Err(error) = result else {
-        panic!("expected {kind:?}, but the call succeeded")
-    };
-    assert!(
-        error.kind() == kind && error.to_string().contains(words),
-        "expected {kind:?} with {words:?}, but got {error:?}"
-    );
-}
+pub use scene::Scene;

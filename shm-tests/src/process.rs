@@ -3,6 +3,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::panic::Location;
 use std::process::Command;
+use std::sync::Arc;
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
@@ -11,8 +12,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::channel::Channel;
-use crate::child::{PAUSED, PROCEED};
-use crate::{Body, Namespace, PATIENCE, Scene, entry, eventually};
+use crate::child::{Body, PAUSED, PROCEED};
+use crate::directory::Directory;
+use crate::entry;
+use crate::expect::{PATIENCE, eventually};
+use crate::isolation::Namespace;
 
 /// The test's end of a spawned process. No method waits for longer than [`PATIENCE`].
 ///
@@ -27,15 +31,15 @@ pub struct Process {
     pid: Pid,
     channel: Channel,
     spawned_at: &'static Location<'static>,
-    _scene: Scene,
+    _directory: Arc<Directory>,
 }
 
 impl Process {
     #[track_caller]
-    pub(crate) fn spawn(scene: &Scene, namespaces: &[Namespace], body: Body) -> Self {
+    pub(crate) fn spawn(directory: &Arc<Directory>, namespaces: &[Namespace], body: Body) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let leader = Command::new("/proc/self/exe")
-            .env(entry::SCENE_VARIABLE, scene.dir())
+            .env(entry::SCENE_VARIABLE, directory.path())
             .stdin(OwnedFd::from(theirs))
             .process_group(0)
             .spawn()
@@ -45,7 +49,7 @@ impl Process {
             leader,
             channel: Channel::new(ours, Some(PATIENCE)),
             spawned_at: Location::caller(),
-            _scene: scene.clone(),
+            _directory: Arc::clone(directory),
         };
         process.send(&entry::offset_of(body));
         process.send(namespaces);

@@ -1,4 +1,4 @@
-//! Measures this process's memory. A scenario that reads it must run [`alone`](crate::rig::alone).
+//! Measures this process's memory. A scenario that reads it must run `alone`.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

@@ -4,11 +4,14 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use plancast::{Host, Key, Outcomes};
-use shm_tests::{Body, Namespace, Process, small_store};
+use plancast::{Coordinator, Host, Key, Outcomes, Plan, Query, Round, StageId, Store};
+use shm_tests::{Body, Namespace, PATIENCE, Process, Scene, eventually, small_store};
 
-use crate::prelude::*;
+use crate::script::Step::Hold;
+use crate::script::{FIRST, Worker, plan, work};
+use crate::writer::{Network, Order, Setup, Vitals, serve};
 
 /// For a deadline that is meant to pass.
 pub const BRIEFLY: Duration = Duration::from_millis(50);

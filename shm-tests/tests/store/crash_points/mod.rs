@@ -4,6 +4,7 @@
 //! those, a new victim takes the tour in a new store and is killed there; another is stopped there
 //! and later resumed. A witness uses the store throughout.
 
+mod common;
 mod source;
 mod tasks;
 mod tours;
@@ -16,14 +17,10 @@ use libc::{SIGKILL, SIGSTOP};
 use plancast::crash;
 use shm_tests::*;
 
+use common::{ENTRIES, MAX_OVERFLOW, STORE_BYTES};
 use tours::TOURS;
 use witness::Witness;
 
-const STORE_BYTES: u64 = 256 << 10;
-const MAX_OVERFLOW: u64 = 4 << 20;
-const ENTRIES: u32 = 24;
-/// Victims use the keys below this one.
-const KEYS: u64 = 6;
 /// Of a point that a tour passes many times, this many passes are tried, from first to last.
 const PASSES_TRIED: u32 = 6;
 /// Much of a trial is spent waiting.

@@ -6,8 +6,7 @@ use nix::sys::signal::{Signal, raise};
 use plancast::{ErrorKind, Result, Store, Task};
 use shm_tests::*;
 
-use super::tours::leave_a_corpse;
-use super::{ENTRIES, KEYS};
+use super::common::{ENTRIES, KEYS, leave_a_corpse};
 use crate::service::Rig;
 
 /// The lengths of an outcome that fits an inbox, and of one that goes to the overflow.

@@ -4,11 +4,11 @@
 
 use std::time::Duration;
 
-use nix::sys::wait::{WaitStatus, waitpid};
 use plancast::{Cache, Keep, Key, Lookup, Session, Store, Writer};
 use shm_tests::*;
 
-use super::{KEYS, MAX_OVERFLOW, STORE_BYTES, tasks};
+use super::common::{KEYS, MAX_OVERFLOW, STORE_BYTES, leave_a_corpse};
+use super::tasks;
 use crate::actors::{SMALL, tolerate};
 
 type Partner = fn(&Store, is_done: &dyn Fn() -> bool) -> plancast::Result<()>;
@@ -186,14 +186,6 @@ fn check(store: &Store, arm: &dyn Fn()) -> Outcome {
     arm();
     assert_eq!(view.get::<Text>()?.0.len(), 1024);
     Ok(())
-}
-
-/// Forks a process that kills itself, and waits for it.
-pub fn leave_a_corpse(life: impl FnOnce() -> Outcome) {
-    assert!(matches!(
-        waitpid(fork(life), None),
-        Ok(WaitStatus::Signaled(..))
-    ));
 }
 
 /// Clears up after a process that died with one of everything, the writers' lock included.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use plancast::{ErrorKind, Keep, Key, Reader, Store, View, Writer};
 use shm_tests::*;
 
+use super::common::{ENTRIES, KEYS};
 use super::tours::{OVERFLOWS, use_cache};
-use super::{ENTRIES, KEYS};
 use crate::actors::{SMALL, tolerate, within_a_second};
 
 /// The witness has a session of its own, and the victim has session 1.
