@@ -21,7 +21,7 @@ use super::dialer::Dialer;
 use super::handshake::Purpose;
 use super::stream::Stream;
 use super::trust::Proof;
-use super::turns::{Endpoint, Wakeup, exchange};
+use super::turns::{Endpoint, Wakeup, send_and_receive};
 use crate::sys::epoll::{EventKey, Poller};
 use crate::{Error, Result};
 
@@ -171,7 +171,7 @@ impl Connection {
         }
     }
 
-    /// Dials if `endpoint` has output, or else [exchanges](exchange) one turn's share. Returns
+    /// Dials if `endpoint` has output, or else [sends and receives](send_and_receive) one turn's share. Returns
     /// whether it needs another turn, for which no event will come.
     pub(crate) fn take_turn(
         &mut self,
@@ -201,7 +201,7 @@ impl Connection {
             } else {
                 wakeup
             };
-            return exchange(endpoint, stream, wakeup, poller, key);
+            return send_and_receive(endpoint, stream, wakeup, poller, key);
         }
 
         if let ConnectionState::Dialing(dialer) = &mut self.state {

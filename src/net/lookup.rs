@@ -21,12 +21,12 @@ use crate::{Error, Result};
 const MAX_THREADS: usize = 16;
 
 /// Locked only through [`with_pool`], and never across a lookup.
-static POOL: Mutex<Option<Pool>> = Mutex::new(None);
+static POOL: Mutex<Option<LookupPool>> = Mutex::new(None);
 
 /// One caller's wait for a name. Its descriptor turns readable when the answer is there.
-pub(super) struct Lookup(Arc<Waiter>);
+pub(super) struct Lookup(Arc<LookupWait>);
 
-struct Waiter {
+struct LookupWait {
     answer: OnceLock<Result<Vec<SockAddr>>>,
     event: OwnedFd,
 }
@@ -35,7 +35,7 @@ impl Lookup {
     pub(super) fn start(address: &Address) -> Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|e| Error::os("create an eventfd", e))?;
-        let waiter = Arc::new(Waiter {
+        let waiter = Arc::new(LookupWait {
             answer: OnceLock::new(),
             event,
         });
@@ -54,16 +54,16 @@ impl AsFd for Lookup {
     }
 }
 
-struct Pool {
+struct LookupPool {
     /// Who waits for each address that is queued or being looked up.
-    waiters: HashMap<String, Vec<Weak<Waiter>>>,
+    waiters: HashMap<String, Vec<Weak<LookupWait>>>,
     queue: VecDeque<Address>,
     threads: usize,
     fork: ForkGuard,
 }
 
-impl Pool {
-    fn add(&mut self, address: &Address, waiter: &Arc<Waiter>) -> Result<()> {
+impl LookupPool {
+    fn add(&mut self, address: &Address, waiter: &Arc<LookupWait>) -> Result<()> {
         if let Some(others) = self.waiters.get_mut(address.text()) {
             others.retain(is_waiting);
             others.push(Arc::downgrade(waiter));
@@ -104,25 +104,25 @@ impl Pool {
     }
 }
 
-fn is_waiting(waiter: &Weak<Waiter>) -> bool {
+fn is_waiting(waiter: &Weak<LookupWait>) -> bool {
     waiter.strong_count() > 0
 }
 
 /// The life of a lookup thread. `with_pool` can fail only before there is a pool.
 fn look_up_queued() {
-    while let Ok(Some(address)) = with_pool(Pool::take_next) {
+    while let Ok(Some(address)) = with_pool(LookupPool::take_next) {
         let answer = address.resolve();
         let _ = with_pool(|pool| pool.deliver(&address, &answer));
     }
 }
 
 /// A child never finds the pool locked. It has none of the threads either, so it starts a new one.
-fn with_pool<T>(work: impl FnOnce(&mut Pool) -> T) -> Result<T> {
+fn with_pool<T>(work: impl FnOnce(&mut LookupPool) -> T) -> Result<T> {
     without_fork(|| {
         let mut slot = unpoisoned(POOL.lock());
         let pool = match &mut *slot {
             Some(pool) if !pool.fork.inherited() => pool,
-            slot => slot.insert(Pool {
+            slot => slot.insert(LookupPool {
                 waiters: HashMap::new(),
                 queue: VecDeque::new(),
                 threads: 0,

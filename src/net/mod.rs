@@ -30,5 +30,6 @@ pub(crate) use listener::{Accepted, Listener};
 pub(crate) use silence::{DEFAULT_PEER_TIMEOUT, MIN_PEER_TIMEOUT};
 pub(crate) use stream::Stream;
 pub(crate) use turns::{
-    Budget, CHECK_INTERVAL, CheckSchedule, Endpoint, ReadyQueue, TURN_BYTES, Wakeup, exchange,
+    Budget, CHECK_INTERVAL, CheckSchedule, Endpoint, ReadyQueue, TURN_BYTES, Wakeup,
+    send_and_receive,
 };

@@ -24,11 +24,11 @@ impl Certificates {
         Ok(Self {})
     }
 
-    pub(super) fn client_session(&self, _host: &str) -> Result<Option<Session>> {
+    pub(super) fn client_session(&self, _host: &str) -> Result<Option<TlsSession>> {
         Ok(None)
     }
 
-    pub(super) fn server_session(&self, _asks: bool) -> Result<Option<Session>> {
+    pub(super) fn server_session(&self, _asks: bool) -> Result<Option<TlsSession>> {
         Ok(None)
     }
 
@@ -43,9 +43,9 @@ impl Certificates {
 
 pub(super) enum PeerChain {}
 
-pub(super) enum Session {}
+pub(super) enum TlsSession {}
 
-impl Session {
+impl TlsSession {
     pub(super) fn peer_chain(&self) -> Option<PeerChain> {
         match *self {}
     }

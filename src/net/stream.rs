@@ -9,7 +9,7 @@ use socket2::{SockAddr, Socket, Type};
 
 use super::handshake::ConnectionId;
 use super::silence::SilenceWatch;
-use super::tls::{PeerChain, Session};
+use super::tls::{PeerChain, TlsSession};
 use super::trust::Trust;
 use super::turns::{READ_TIME, TURN_BYTES};
 use crate::error::error;
@@ -51,7 +51,7 @@ impl Stream {
     /// Begins to connect. Until that is done, reads and writes would block.
     pub(super) fn connect(
         to: &SockAddr,
-        tls: Option<Session>,
+        tls: Option<TlsSession>,
         peer_timeout: Duration,
     ) -> Result<Self> {
         let open = || Socket::new(to.domain(), Type::STREAM.nonblocking(), None);
@@ -90,7 +90,7 @@ impl Stream {
 
     pub(super) fn tcp(
         socket: PrivateSocket,
-        tls: Option<Session>,
+        tls: Option<TlsSession>,
         peer_timeout: Duration,
     ) -> Result<Self> {
         let configure = || {
@@ -102,7 +102,7 @@ impl Stream {
         Ok(Self::new(socket, tls, Some(silence)))
     }
 
-    fn new(socket: PrivateSocket, tls: Option<Session>, silence: Option<SilenceWatch>) -> Self {
+    fn new(socket: PrivateSocket, tls: Option<TlsSession>, silence: Option<SilenceWatch>) -> Self {
         let socket = QuietSocket(socket);
         Self {
             channel: BufReader::with_capacity(READ_BUFFER_BYTES, Channel { socket, tls }),
@@ -225,7 +225,7 @@ impl Stream {
 
     /// Whether written bytes are still in this process.
     pub(crate) fn has_unsent(&self) -> bool {
-        self.tls().is_some_and(Session::has_unsent)
+        self.tls().is_some_and(TlsSession::has_unsent)
     }
 
     /// Sends what it can of those.
@@ -264,7 +264,7 @@ impl Stream {
         self.silence.is_none()
     }
 
-    fn tls(&self) -> Option<&Session> {
+    fn tls(&self) -> Option<&TlsSession> {
         self.channel.get_ref().tls.as_ref()
     }
 }
@@ -323,7 +323,7 @@ impl AsFd for Stream {
 /// The bytes below the read buffer.
 struct Channel {
     socket: QuietSocket,
-    tls: Option<Session>,
+    tls: Option<TlsSession>,
 }
 
 impl Read for Channel {

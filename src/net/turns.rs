@@ -66,7 +66,7 @@ pub(crate) enum Wakeup {
 /// Reads and writes one turn's share, and has `poller` report `key` when the stream can go on.
 /// Returns whether it needs another turn, for which no event will come. After an error, the caller
 /// closes the stream.
-pub(crate) fn exchange(
+pub(crate) fn send_and_receive(
     endpoint: &mut impl Endpoint,
     stream: &mut Stream,
     wakeup: Wakeup,

@@ -1,7 +1,7 @@
 //! What sockets cost, and an engine's own loop around a coordinator's.
 
 use std::net::{TcpListener, TcpStream};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use shm_tests::Namespace;
@@ -64,4 +64,27 @@ fn a_threadless_coordinators_descriptor_tells_of_an_outcome() -> Outcome {
     assert_eq!(coordinator.timeout(), Duration::ZERO);
     assert_eq!(returned(query.wait()?), ["0/1"]);
     Ok(())
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn an_error_on_the_coordinators_thread_ends_its_queries_with_that_cause() {
+    alone(&[], |_| {
+        let mut cluster = Cluster::new(&[1]);
+        let query = cluster.hold();
+
+        // The mistake of a program that closes a descriptor twice, and so hits the coordinator's.
+        let other = std::fs::File::open("/dev/null")?;
+        // SAFETY: both descriptors are open, and stay so.
+        unsafe { libc::dup2(other.as_raw_fd(), cluster.coordinator.as_fd().as_raw_fd()) };
+
+        assert_fails(query.wait(), ErrorKind::Io, "cannot wait on an epoll set");
+        cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "its coordinator was lost");
+        let newcomer = probe(&cluster.coordinator, &cluster[0].address);
+        assert_fails(newcomer, ErrorKind::Io, "build another");
+
+        cluster.coordinator = coordinator(&cluster.setup);
+        probe(&cluster.coordinator, &cluster[0].address)?;
+        Ok(())
+    });
 }

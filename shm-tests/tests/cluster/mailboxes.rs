@@ -69,7 +69,7 @@ fn a_remote_stream_takes_a_few_batches_of_memory_at_either_end() -> Outcome {
 #[test]
 fn a_consumer_with_wrong_credentials_gets_nothing() {
     let setup = Setup {
-        workers: Secrets::token("a guess"),
+        workers: Secrets::token("a guess at the token"),
         ..Setup::default()
     };
     let cluster = Cluster::with(setup, &[1, 1]);

@@ -199,3 +199,21 @@ fn a_peer_that_has_not_authenticated_gets_no_plan() -> Outcome {
     drop(plan);
     Ok(())
 }
+
+#[test]
+fn writers_with_a_token_over_tls_pass_plans_on_once_they_have_the_authority() {
+    let files = Scene::empty();
+    let [trust, identity, _] = issue(files.dir(), "ours");
+    let mut setup = Setup::default();
+    setup.coordinator.trust = trust.clone();
+    setup.writers.trust = trust;
+    setup.writers.identity = identity;
+    let cluster = relaying(setup, 3);
+
+    let mut number = 0;
+    until_undisturbed(|| {
+        number += 1;
+        cluster.run(&new_plan(number), cluster.everywhere());
+        relayed(&cluster).iter().sum::<u64>() > 0
+    });
+}

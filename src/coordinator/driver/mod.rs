@@ -112,8 +112,9 @@ impl Driver {
         if !driver.threadless {
             let weak = Arc::downgrade(&driver);
             let poller = Arc::clone(&driver.poller);
-            spawn_masked("plancast", move || run_thread(&weak, &poller))
-                .map_err(|e| Error::os("start the coordinator's thread", e))?;
+            spawn_masked("plancast", move || run_thread(&weak, &poller)).map_err(|e| {
+                Error::os("start a thread for the coordinator (see `ulimit -u`)", e)
+            })?;
         }
         Ok(driver)
     }

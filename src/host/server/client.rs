@@ -11,7 +11,8 @@ use rustc_hash::FxHashSet;
 use crate::error::error;
 use crate::mailbox::{Upload, UploadState};
 use crate::net::{
-    ConnectionId, Endpoint, MIN_PEER_TIMEOUT, Purpose, ServerHandshake, Stream, Wakeup, exchange,
+    ConnectionId, Endpoint, MIN_PEER_TIMEOUT, Purpose, ServerHandshake, Stream, Wakeup,
+    send_and_receive,
 };
 use crate::sys::epoll::{EventKey, Poller};
 use crate::{Error, ErrorKind, Peer, Result, Service};
@@ -118,7 +119,7 @@ impl Client {
         let stream = &mut self.stream;
         match &mut self.role {
             ClientRole::Unauthenticated(_) | ClientRole::Renewal(_) => Ok(false),
-            &mut ClientRole::Coordinator(peer) => exchange(
+            &mut ClientRole::Coordinator(peer) => send_and_receive(
                 &mut PeerEndpoint { service, peer },
                 stream,
                 wakeup,

@@ -19,7 +19,7 @@ use rustls::{
 };
 
 use super::pem;
-use super::session::{PeerChain, Session};
+use super::session::{PeerChain, TlsSession};
 use crate::error::error;
 use crate::net::secrets::anchor;
 use crate::{Error, Result};
@@ -110,18 +110,18 @@ impl Certificates {
     }
 
     /// A session that expects the certificate of `host`, or `None` without TLS.
-    pub(in crate::net) fn client_session(&self, host: &str) -> Result<Option<Session>> {
+    pub(in crate::net) fn client_session(&self, host: &str) -> Result<Option<TlsSession>> {
         let Some(authorities) = &self.authorities else {
             return Ok(None);
         };
         let config = cached(&self.client, || self.client_config(authorities))?;
         let name = ServerName::try_from(host.to_owned()).map_err(unusable)?;
         let connection = ClientConnection::new(config, name).map_err(unusable)?;
-        Ok(Some(Session::new(connection)))
+        Ok(Some(TlsSession::new(connection)))
     }
 
     /// A session that `asks` the client for a certificate or does not, or `None` without TLS.
-    pub(in crate::net) fn server_session(&self, asks: bool) -> Result<Option<Session>> {
+    pub(in crate::net) fn server_session(&self, asks: bool) -> Result<Option<TlsSession>> {
         let Some(identity) = &self.identity else {
             return Ok(None);
         };
@@ -132,7 +132,7 @@ impl Certificates {
         };
         let config = cached(cell, || self.server_config(identity, asks))?;
         let connection = ServerConnection::new(config).map_err(unusable)?;
-        Ok(Some(Session::new(connection)))
+        Ok(Some(TlsSession::new(connection)))
     }
 
     /// Verifies the chain of an open connection again, and returns when it must next be. `host` is

@@ -5,4 +5,4 @@ mod pem;
 mod session;
 
 pub(super) use config::Certificates;
-pub(super) use session::{PeerChain, Session};
+pub(super) use session::{PeerChain, TlsSession};

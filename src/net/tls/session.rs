@@ -8,9 +8,9 @@ use rustls::pki_types::CertificateDer;
 /// The certificates that a peer has shown, its own first.
 pub(in crate::net) type PeerChain = Vec<CertificateDer<'static>>;
 
-pub(in crate::net) struct Session(Box<Connection>);
+pub(in crate::net) struct TlsSession(Box<Connection>);
 
-impl Session {
+impl TlsSession {
     pub(super) fn new(connection: impl Into<Connection>) -> Self {
         Self(Box::new(connection.into()))
     }
