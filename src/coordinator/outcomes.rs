@@ -47,17 +47,20 @@ impl Outcome {
     /// What it returned, as a checked `T`.
     ///
     /// # Errors
-    /// As for [`Payload::get`]. A writer or worker of the first release passes on no type, which
-    /// gives `WrongType`.
+    /// As for [`Payload::get`].
     pub fn get<T: Schema>(&self) -> Result<&Archived<T>> {
-        let payload = match self.typed.as_deref() {
+        self.payload().get::<T>()
+    }
+
+    /// What it returned, together with its type or name.
+    pub fn payload(&self) -> Payload<'_> {
+        match self.typed.as_deref() {
             Some((tag, bytes)) => Payload { bytes, tag: *tag },
             None => Payload {
                 bytes: &self.data,
                 tag: Tag::OPAQUE,
             },
-        };
-        payload.get::<T>()
+        }
     }
 
     pub(super) fn set_data(&mut self, data: Vec<u8>, tag: Tag) {

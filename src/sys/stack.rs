@@ -48,6 +48,12 @@ impl StackGauge {
         self.can_reach(self.start.saturating_sub(bytes))
     }
 
+    /// How far the caller is below where the gauge was made.
+    #[inline]
+    pub(crate) fn used(&self) -> usize {
+        self.start.saturating_sub(position())
+    }
+
     #[inline]
     fn can_reach(&mut self, address: usize) -> bool {
         address >= self.floor || address >= self.find_floor()
@@ -55,14 +61,17 @@ impl StackGauge {
 
     #[cold]
     fn find_floor(&mut self) -> usize {
-        let (lowest, highest) = BOUNDS.get().unwrap_or_else(|| {
-            let stack = first_stack().or_else(thread_stack).unwrap_or_default();
-            (stack.start, stack.end)
-        });
-        BOUNDS.set(Some((lowest, highest)));
+        BOUNDS.set(BOUNDS.get().or_else(|| {
+            let stack = first_stack().or_else(thread_stack)?;
+            Some((stack.start, stack.end))
+        }));
 
-        let is_known = (lowest..highest).contains(&self.start);
-        self.floor = if is_known { lowest + MARGIN_BYTES } else { 0 };
+        self.floor = match BOUNDS.get() {
+            Some((lowest, highest)) if (lowest..highest).contains(&self.start) => {
+                lowest + MARGIN_BYTES
+            }
+            _ => 0,
+        };
         self.floor
     }
 }

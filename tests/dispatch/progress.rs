@@ -80,6 +80,25 @@ fn a_failure_names_its_task_and_leaves_the_outcomes_that_had_arrived() {
 }
 
 #[test]
+fn an_outcome_keeps_the_name_of_its_bytes() {
+    let mut fixture = Fixture::small();
+    let wire = fixture.connect();
+    let mut inbox = fixture.store.inbox(5).unwrap();
+    let round = wire.round(1).place(FIRST, wire.link.host(), [5]);
+    let query = wire.dispatch(&chain(1, Edge::Streaming), round);
+
+    fixture.settle(&wire);
+    let rows = plancast::Payload::named("arrow.ipc/5", b"rows");
+    inbox.next(LONG).unwrap().succeed_with(&rows).unwrap();
+    fixture.settle(&wire);
+
+    let outcomes = query.wait().unwrap();
+    let payload = outcomes.tasks[0].payload();
+    assert_eq!(payload.bytes_named("arrow.ipc/5").unwrap(), b"rows");
+    assert!(payload.bytes_named("arrow.ipc/4").is_err());
+}
+
+#[test]
 fn an_error_of_the_system_is_the_source() {
     let error = Store::open("/dev/shm/no/such/store").unwrap_err();
     let source = std::error::Error::source(&error).unwrap();

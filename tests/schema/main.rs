@@ -1,5 +1,7 @@
 //! Typed values: what `#[derive(Schema)]` accepts, tells apart and refuses.
 
+#![forbid(unsafe_code)] // The derive must work in a crate that says so.
+
 /// Derives what a typed value needs for each item.
 macro_rules! schemas {
     ($($item:item)*) => {$(

@@ -46,6 +46,10 @@ struct Lines { // error: lower its `repr(align)`
 #[rkyv(crate = rkyv)]
 struct Underived(u8);
 
+impl Schema for Underived { // error: derive `plancast::Schema` for it
+    const NAME: &str = "engine.Underived/1";
+}
+
 #[derive(Archive, Serialize, Schema)]
 #[rkyv(crate = rkyv)]
 struct Outer {

@@ -34,6 +34,26 @@ macro_rules! counted {
 counted!(Vouched, ArchivedVouched, unsafe(share_checks));
 counted!(Unvouched, ArchivedUnvouched,);
 
+/// The derive cannot tell that its `Archive` is written by hand, with a check that it has not seen.
+#[derive(Schema)]
+#[schema(name = "test.List/1")]
+struct ByHand(Vec<u8>);
+
+impl rkyv::Archive for ByHand {
+    type Archived = ArchivedUnvouched;
+    type Resolver = ();
+
+    fn resolve(&self, (): (), _: rkyv::Place<ArchivedUnvouched>) {
+        unreachable!("it is only read");
+    }
+}
+
+impl<S: Fallible + ?Sized> rkyv::Serialize<S> for ByHand {
+    fn serialize(&self, _: &mut S) -> Result<(), S::Error> {
+        Ok(())
+    }
+}
+
 #[derive(rkyv::Archive, rkyv::Serialize, Schema)]
 struct Outer<T>(Option<Box<T>>);
 
@@ -105,6 +125,7 @@ fn only_the_first_process_checks_a_value_unless_a_type_in_it_has_a_verify_that_n
 {
     assert_eq!(checks_by(count_checks::<Vouched>), [1, 0, 0]);
     assert_eq!(checks_by(count_checks::<Unvouched>), [1, 1, 1]);
+    assert_eq!(checks_by(count_checks::<ByHand>), [1, 1, 1]);
 }
 
 #[test]

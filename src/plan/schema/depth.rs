@@ -2,7 +2,7 @@
 //!
 //! Down a chain of boxes, rkyv recurses without calling its serializer, so nothing could stop it
 //! there. The walk therefore comes first. It counts levels as the reader's check will, and adds up a
-//! generous estimate of the stack that rkyv will take, which is more than the walk takes itself.
+//! generous estimate of the stack that rkyv will take.
 
 use std::collections::BTreeMap;
 
@@ -17,17 +17,21 @@ use crate::sys::stack::StackGauge;
 /// its optimization level, but debug assertions go with none in all the usual profiles.
 const IS_UNOPTIMIZED: bool = cfg!(debug_assertions);
 
-// The stack that rkyv 0.8 takes, as about twice what it was measured to on x86-64.
+// With these, the estimate for boxes, vectors, maps, wide structs and large enums is at least 1.2
+// times what rkyv 0.8.18 takes on x86-64, optimized or not.
 /// For the call that serializes any one part.
 const CALL_BYTES: usize = if IS_UNOPTIMIZED { 256 } else { 64 };
-/// For the calls between a box, or other single pointer, and its target.
-pub(super) const POINTER_BYTES: usize = if IS_UNOPTIMIZED { 512 } else { 96 };
+/// For the calls between a box and its target or, when optimized, for what is inlined beside them.
+pub(super) const POINTER_BYTES: usize = 512;
 /// For the calls between a vector or map and its items.
 pub(super) const COLLECTION_BYTES: usize = if IS_UNOPTIMIZED { 2048 } else { 256 };
 /// For the temporaries of each field of a struct, or of all the variants of an enum.
 const FIELD_BYTES: usize = 64;
 /// How often a part's resolver is copied on its way to the caller.
 const RESOLVER_COPIES: usize = 4;
+/// The estimate is at least so many times the walk's own stack. That protects the walk, and covers a
+/// profile with neither optimization nor debug assertions.
+const WALK_MULTIPLE: usize = if IS_UNOPTIMIZED { 1 } else { 6 };
 
 /// How far down a value a walk has come.
 #[derive(Debug)]
@@ -148,7 +152,8 @@ impl Depth {
         self.stack_bytes += stack_bytes;
 
         self.reach(self.level)?;
-        if !self.stack.has_room_for(self.stack_bytes) {
+        let needed_bytes = self.stack_bytes.max(WALK_MULTIPLE * self.stack.used());
+        if !self.stack.has_room_for(needed_bytes) {
             return Err(TooDeep(Limit::Stack));
         }
         measure(self)?;

@@ -190,3 +190,30 @@ fn a_type_name_loses_its_modules_and_lifetimes() {
     let names = names_in("alloc::vec::Vec<(a::b::Id<'_, u8>, [c::Row; 3])>");
     assert_eq!(names.collect::<Vec<_>>(), ["Vec", "Id", "u8", "Row", "3"]);
 }
+
+#[test]
+fn a_check_is_shared_only_if_every_type_in_the_schema_allows_it() {
+    use rkyv::{Archive, with};
+
+    #[derive(Archive, rkyv::Serialize, crate::Schema)]
+    #[schema(crate = crate)]
+    struct Plain(Vec<String>, #[rkyv(with = with::AsBox)] u32);
+
+    #[derive(Archive, rkyv::Serialize, crate::Schema)]
+    #[schema(crate = crate, share_checks = false)]
+    struct Declining(u32);
+
+    #[derive(Archive, rkyv::Serialize, crate::Schema)]
+    #[schema(crate = crate)]
+    struct WithForeign(#[schema(foreign = "id/1")] u32);
+
+    #[derive(Archive, rkyv::Serialize, crate::Schema)]
+    #[schema(crate = crate)]
+    struct Niched(#[rkyv(with = with::DefaultNiche)] Option<Box<u32>>);
+
+    fn shares<T: Describe>() -> bool {
+        Summary::of::<(Plain, Vec<Option<T>>)>().shares_checks
+    }
+    assert!(shares::<Plain>());
+    assert!(!shares::<Declining>() && !shares::<WithForeign>() && !shares::<Niched>());
+}

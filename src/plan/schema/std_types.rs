@@ -254,6 +254,9 @@ pub(super) fn measure_items<'a, T: Describe + 'a>(
     items: impl IntoIterator<Item = &'a T>,
     depth: &mut Depth,
 ) -> Result<(), TooDeep> {
+    if is_plain::<T>() {
+        return depth.leaf();
+    }
     let stack_bytes = COLLECTION_BYTES + size_of::<T::Archived>();
     depth.descend(1, stack_bytes, |depth| visit_each(items, depth))
 }
@@ -263,11 +266,15 @@ fn visit_each<'a, T: Describe + 'a>(
     items: impl IntoIterator<Item = &'a T>,
     depth: &mut Depth,
 ) -> Result<(), TooDeep> {
-    // What rkyv can copy as it is has no pointers.
-    if T::COPY_OPTIMIZATION.is_enabled() {
+    if is_plain::<T>() {
         return Ok(());
     }
     items.into_iter().try_for_each(|item| depth.visit(item))
+}
+
+/// Whether rkyv copies a `T` as it is, in which case it has no pointers.
+const fn is_plain<T: Archive>() -> bool {
+    T::COPY_OPTIMIZATION.is_enabled()
 }
 
 /// Measures a map of so many `levels`, whose keys are archived with `A` and values with `B`.
