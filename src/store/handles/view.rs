@@ -168,6 +168,30 @@ impl View {
         }
         Ok(())
     }
+
+    /// Says, with one atomic load, whether the entry is still kept for further readers. If not, only
+    /// its views keep it in memory, so a process that has cached this one should drop it.
+    ///
+    /// ```
+    /// # use plancast::{Keep, Key};
+    /// # let dir = tempfile::tempdir_in("/dev/shm")?;
+    /// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+    /// # let timeout = std::time::Duration::from_secs(30);
+    /// # let (writer, key) = (store.writer()?, Key::new(7, 1, 0));
+    /// writer.publish(key, "25 nations", Keep::lease(), timeout)?;
+    /// let view = store.reader()?.wait(key, timeout)?;
+    /// assert!(view.is_kept());
+    ///
+    /// writer.end_lease(key)?;
+    /// assert!(!view.is_kept());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[inline]
+    pub fn is_kept(&self) -> bool {
+        let attachment = self.pin().attachment();
+        let word = attachment.store.entries.word(self.pin().entry().index);
+        !attachment.is_inherited() && word.is_open()
+    }
 }
 
 /// Bytes of an entry, in place, that keep their [`View`] for as long as they or a clone live.
