@@ -1,8 +1,8 @@
 //! The fuzz targets' way in to decoders that are not public. It exists only with `--cfg fuzzing`.
 
+use crate::mailbox::Locations;
 pub use crate::mailbox::fuzzing::*;
-use crate::mailbox::{Exchange, Handle};
-use crate::plan::{MailboxFormat, SharedSections, TaskView, encode_round};
+use crate::plan::{SharedSections, TaskView, encode_round};
 use crate::worker::Ending;
 use crate::{Payload, Plan, PlanView, Result, RoundView, StageId};
 
@@ -19,9 +19,8 @@ pub fn round(bytes: &[u8]) -> RoundView<'_> {
 /// Decodes what a worker does when it starts a task, and returns the task's own bytes.
 pub fn task(round: RoundView<'_>, position: u32) -> Result<Payload<'_>> {
     let task = round.task(position)?;
-    Handle::decode_all(task.inputs);
     if !round.mailboxes()?.is_empty() {
-        Exchange::decode_locations(round.mailboxes()?)?;
+        Locations::decode(round.mailboxes()?)?;
     }
     Ok(task.bytes)
 }
@@ -38,16 +37,15 @@ pub fn envelopes(plan: &Plan) -> Result<[Vec<u8>; 2]> {
         stage: StageId(0),
         index: 0,
         attempt: 0,
-        format: MailboxFormat::V1,
-        sources: &[],
+        lists: vec![&[2; 9]],
         bytes,
-        inputs: &[0; Handle::BYTES],
+        inputs: &[0; 28],
     };
     let shared = SharedSections {
         params: bytes,
         context: bytes,
         widths: &[0, 1],
-        mailboxes: &[1; 30],
+        mailboxes: &[1; 40],
     };
 
     let round = encode_round(shared, &[task])?;

@@ -132,7 +132,7 @@ pub use local_host::{LocalHost, LocalHostBuilder, Worker};
 #[cfg(feature = "net")]
 pub use mailbox::{Batch, Fetcher, StageBatches};
 #[cfg(feature = "dispatch")]
-pub use mailbox::{Batches, Output, Partition, StageInput};
+pub use mailbox::{Batches, Output, OwnedBatch, Partition, StageInput};
 #[cfg(feature = "net")]
 pub use net::Credentials;
 pub use plan::schema;

@@ -46,7 +46,7 @@ pub fn execute(task: &Task, fetcher: &Fetcher) -> Result<()> {
     let view = task.view()?;
     let share = Share {
         part: task.index() as i32 + 1,
-        parts: view.round()?.worker_count(task.stage_id())? as i32,
+        parts: view.round()?.task_count(task.stage_id())? as i32,
     };
 
     let rows = match task.stage::<Stage>()? {

@@ -87,7 +87,7 @@ impl Host {
             let _ = (task.payload(), task.task_params(), task.inputs(StageId(0)));
 
             // The width is the coordinator's to choose, and each partition is a file.
-            let width = task.view()?.round()?.worker_count(StageId(1))?;
+            let width = task.view()?.round()?.task_count(StageId(1))?;
             if width <= 4 {
                 let _ = commit_empty_output(&task);
             }

@@ -6,11 +6,11 @@ use rkyv::Archived;
 
 use super::core::{LocalWork, QueryId};
 use super::driver::Driver;
-use crate::mailbox::{Exchange, not_staged};
-use crate::plan::{Buffer, MailboxFormat, Private, SharedSections, TaskView, encode_round};
-use crate::worker::{Ending, Success};
+use crate::plan::{Buffer, Private, SharedSections, TaskView, encode_round};
+use crate::worker::{Ending, RoundCache, Success, TaskExchange};
 use crate::{
-    Content, Failure, Partition, Payload, Plan, Result, RoundView, Schema, StageId, StageInput,
+    Content, ErrorKind, Failure, Partition, Payload, Plan, Result, RoundView, Schema, StageId,
+    StageInput,
 };
 
 /// A stage whose turn has come to run in the coordinator's process. Dropping it unfinished fails
@@ -43,17 +43,11 @@ pub struct LocalTask {
     plan: Plan,
     /// As a worker would find it in the store, with this task alone.
     round: Buffer,
-    exchange: Option<Arc<Exchange>>,
+    exchange: TaskExchange,
 }
 
 impl LocalTask {
     pub(super) fn new(driver: &Arc<Driver>, query: QueryId, work: LocalWork) -> Result<Self> {
-        let exchange = work.mailboxes.map(|(locations, inputs, sources)| {
-            let driver = Arc::clone(driver);
-            let watch = Box::new(move || driver.status(query));
-            Exchange::for_consumer(locations, work.stage, inputs.into(), sources.into(), watch)
-        });
-
         let shared = SharedSections {
             params: work.round.params.get(),
             context: work.round.context.get(),
@@ -65,9 +59,22 @@ impl LocalTask {
             index: work.index,
             attempt: 0,
             bytes: work.task_params.get(),
-            format: MailboxFormat::V2,
             inputs: &[],
-            sources: &[],
+            lists: Vec::new(),
+        };
+
+        let exchange = match work.mailboxes {
+            None => TaskExchange::default(),
+            Some((locations, inputs, lists)) => {
+                let task = TaskView {
+                    inputs: &inputs,
+                    lists: lists.iter().map(|list| &list[..]).collect(),
+                    ..task
+                };
+                let driver = Arc::clone(driver);
+                let watch = Box::new(move || driver.status(query));
+                TaskExchange::open(locations, &task, watch, &mut RoundCache::default())?
+            }
         };
 
         Ok(Self {
@@ -146,7 +153,7 @@ impl LocalTask {
     /// # Errors
     /// As for [`inputs`](Self::inputs).
     pub fn input(&self, from: StageId) -> Result<StageInput> {
-        self.exchange.as_ref().ok_or_else(not_staged)?.input(from)
+        self.exchange.input(from)
     }
 
     /// The mailboxes that the tasks of stage `from` have committed for this one, in their order.
@@ -154,7 +161,7 @@ impl LocalTask {
     /// # Errors
     /// `InvalidInput` unless a materialized edge of a staged round leads here from there.
     pub fn inputs(&self, from: StageId) -> Result<Vec<Partition>> {
-        self.exchange.as_ref().ok_or_else(not_staged)?.inputs(from)
+        self.exchange.inputs(from)
     }
 
     /// Says whether the task should go on.
@@ -168,7 +175,7 @@ impl LocalTask {
     /// Reports success, with `data` for the query's [`Outcomes`](crate::Outcomes).
     ///
     /// # Errors
-    /// `Forked`.
+    /// The first error that the task got in reading a mailbox, which fails the query; `Forked`.
     pub fn succeed(self, data: &[u8]) -> Result<()> {
         self.succeed_with(data)
     }
@@ -176,7 +183,8 @@ impl LocalTask {
     /// Reports success with a value that [`Outcome::get`](crate::Outcome::get) gives back.
     ///
     /// # Errors
-    /// `InvalidInput` if the value cannot be serialized, which fails the query; `Forked`.
+    /// `InvalidInput` if the value cannot be serialized, which fails the query; otherwise as for
+    /// [`succeed`](Self::succeed).
     pub fn succeed_with(mut self, value: &(impl Content + ?Sized)) -> Result<()> {
         let success = value.lend_payload(Private, |payload| Success {
             tag: payload.tag,
@@ -194,15 +202,18 @@ impl LocalTask {
     /// # Errors
     /// `Forked`.
     pub fn fail(mut self, failure: impl Into<Failure>) -> Result<()> {
-        self.end(Ending::Failed(failure.into()))
+        let is_finishing = matches!(self.check(), Err(stop) if stop.kind() == ErrorKind::Finished);
+        self.end(Ending::failed(failure.into(), is_finishing))
     }
 
-    fn end(&mut self, ending: Ending) -> Result<()> {
+    fn end(&mut self, mut ending: Ending) -> Result<()> {
         let Some(task) = self.task.take() else {
             return Ok(());
         };
+        let verdict = self.exchange.end(&mut ending);
         self.driver
             .with(|dispatcher| dispatcher.end_local(self.query, task, ending))
+            .and(verdict)
     }
 }
 

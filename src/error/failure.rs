@@ -10,7 +10,7 @@ const MESSAGE_BYTES: usize = 4096;
 /// let failure = plancast::Failure::new(22012, "division by zero").with_data(b"line 7");
 /// assert_eq!((failure.code(), failure.data()), (22012, &b"line 7"[..]));
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct Failure {
     pub(crate) kind: ErrorKind,
@@ -19,6 +19,20 @@ pub struct Failure {
     pub(crate) data: Vec<u8>,
     pub(crate) is_consequence: bool,
     pub(crate) is_retryable: bool,
+    pub(crate) unreadable: Option<Unreadable>,
+}
+
+/// The first output that a task could not read, for a reason on its producer's side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Unreadable {
+    /// The producer's stage, as the consumer names it.
+    pub(crate) stage: u32,
+    pub(crate) producer: u32,
+    /// With `attempt`, it says which copy of the output that was.
+    pub(crate) ticket: u64,
+    pub(crate) attempt: u32,
+    /// Its writer could not be reached, or has none of that round's files.
+    pub(crate) is_whole_host: bool,
 }
 
 impl Failure {
@@ -33,6 +47,7 @@ impl Failure {
             data: Vec::new(),
             is_consequence: false,
             is_retryable: false,
+            unreadable: None,
         }
     }
 
@@ -85,6 +100,20 @@ impl Failure {
     /// The opaque bytes.
     pub fn data(&self) -> &[u8] {
         &self.data
+    }
+}
+
+/// The message and the data may hold a user's rows, so only their lengths are shown.
+impl std::fmt::Debug for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Failure")
+            .field("kind", &self.kind)
+            .field("code", &self.code)
+            .field("message_len", &self.message.len())
+            .field("data_len", &self.data.len())
+            .field("is_consequence", &self.is_consequence)
+            .field("is_retryable", &self.is_retryable)
+            .finish_non_exhaustive()
     }
 }
 

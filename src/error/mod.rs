@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 pub use failure::Failure;
+pub(crate) use failure::Unreadable;
 
 /// The result of a plancast call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,6 +1,6 @@
 //! The machine that this process runs on.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::machine::{LOCK_TIMEOUT, Limits, Machine, Room};
 use crate::mailbox::Spool;
@@ -27,10 +27,9 @@ impl LocalMachine {
         }
     }
 
-    /// The directory of the mailboxes that `ticket` opens.
     #[cfg_attr(not(feature = "net"), expect(dead_code))]
-    pub(super) fn mailbox_dir(&self, ticket: u64) -> Option<&Path> {
-        self.spool.as_ref()?.dir(ticket)
+    pub(super) fn spool(&self) -> Option<&Spool> {
+        self.spool.as_ref()
     }
 }
 
@@ -190,7 +189,7 @@ impl Machine for LocalMachine {
 
     fn discard_edge(&mut self, ticket: u64, from: u32, to: u32) {
         if let Some(spool) = &mut self.spool {
-            spool.discard(ticket, from, to);
+            spool.discard(ticket, from, to, &[]);
         }
     }
 

@@ -77,12 +77,14 @@ impl ServiceBuilder {
             crate::net::Address::parse(&self.advertised)?;
         }
 
-        let spool = self.mailbox_dir.as_deref().map(Spool::open).transpose()?;
+        let instance = crate::sys::random()?;
+        let open_spool = |root| Spool::open(root, instance);
+        let spool = self.mailbox_dir.as_deref().map(open_spool).transpose()?;
         let writer = HostWriter::attach(store)?;
         let doorbell = writer.doorbell()?;
 
         let options = Options {
-            instance: crate::sys::random()?,
+            instance,
             name: self.name,
             advertised: self.advertised,
             backlog_limit: self.backlog_limit.unwrap_or(DEFAULT_BACKLOG_LIMIT),
@@ -265,9 +267,8 @@ impl Service {
         self.core.collect_outcomes();
     }
 
-    /// The directory of the mailboxes that `ticket` opens.
-    pub(crate) fn mailbox_dir(&self, ticket: u64) -> Option<&std::path::Path> {
-        self.core.machine.mailbox_dir(ticket)
+    pub(crate) fn spool(&self) -> Option<&Spool> {
+        self.core.machine.spool()
     }
 }
 

@@ -1,18 +1,211 @@
-//! What a task reads: its input from a stage, and the partitions of which that consists.
+//! What a task reads: its input from a stage, worked out from the coordinator's records, and the
+//! partitions of which that consists.
 
+use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use prost::Message;
 
 use super::batches::Batches;
-use super::catalog::{Catalog, Mailbox, Stored};
 use super::context::TaskContext;
-use super::local;
-use super::records::Piece;
-use crate::Result;
+use super::format::FileId;
+use super::reader::Reader;
+use super::records::{BROADCAST, Inputs, Listed, Piece, PieceList, Source, damaged_list};
 use crate::error::error;
+use crate::sys::sync::unpoisoned;
+use crate::{ErrorKind, Result, StageId};
 
-/// The longest list of partitions that is made, at 32 bytes each.
+/// The longest list of partitions that is made: half a gibibyte.
 const MAX_PARTITIONS: usize = 1 << 24;
+
+/// An encoded [`PieceList`], decoded on first use. The tasks that one worker runs in a row share it,
+/// as it can be as long as the stage before is wide.
+pub(crate) struct SharedList {
+    pub(crate) encoded: Vec<u8>,
+    /// `None` if the bytes are malformed.
+    decoded: OnceLock<Option<DecodedList>>,
+}
+
+impl SharedList {
+    pub(crate) fn new(encoded: &[u8]) -> Arc<Self> {
+        Arc::new(Self {
+            encoded: encoded.into(),
+            decoded: OnceLock::new(),
+        })
+    }
+
+    fn decoded(&self) -> Result<&DecodedList> {
+        let decode = || DecodedList::new(PieceList::decode(&self.encoded[..]).ok()?);
+        let decoded = self.decoded.get_or_init(decode);
+        decoded.as_ref().ok_or_else(damaged_list)
+    }
+}
+
+struct DecodedList {
+    stage: u32,
+    sources: Vec<Arc<Source>>,
+    /// In ascending order of producer. Each names one of the sources.
+    pieces: Vec<Listed>,
+}
+
+impl DecodedList {
+    fn new(list: PieceList) -> Option<Self> {
+        let pieces = Listed::unpack(&list.pieces)?;
+        let has_source = |it: &Listed| (it.source as usize) < list.sources.len();
+        let is_sound = pieces.is_sorted_by_key(|it| it.producer) && pieces.iter().all(has_source);
+        is_sound.then(|| Self {
+            stage: list.stage,
+            sources: list.sources.into_iter().map(Arc::new).collect(),
+            pieces,
+        })
+    }
+
+    /// The pieces that belong to an input with these spans.
+    fn select(
+        &self,
+        producers: &Range<u32>,
+        partitions: &Range<u32>,
+    ) -> impl Iterator<Item = InputPiece> {
+        let first = self
+            .pieces
+            .partition_point(|it| it.producer < producers.start);
+        let listed = self.pieces[first..].iter();
+        let listed = listed.take_while(|it| it.producer < producers.end);
+
+        listed.filter_map(|listed| {
+            let number = match listed.piece.partition {
+                BROADCAST => partitions.start,
+                own => own,
+            };
+            partitions.contains(&number).then(|| InputPiece {
+                source: Arc::clone(&self.sources[listed.source as usize]),
+                producer: listed.producer,
+                attempt: listed.attempt,
+                number,
+                piece: listed.piece,
+            })
+        })
+    }
+}
+
+/// All of one task's inputs.
+pub(crate) struct TaskInputs {
+    /// An encoded [`Inputs`].
+    encoded: Vec<u8>,
+    shared_lists: Vec<Arc<SharedList>>,
+    /// Kept, so that asking again costs nothing, and loses nothing that has been read ahead.
+    opened: Mutex<HashMap<StageId, StageInput>>,
+}
+
+impl TaskInputs {
+    pub(crate) fn new(encoded: &[u8], shared_lists: Vec<Arc<SharedList>>) -> Self {
+        Self {
+            encoded: encoded.into(),
+            shared_lists,
+            opened: Mutex::default(),
+        }
+    }
+
+    /// All that the task reads from the stage `from`.
+    pub(crate) fn get(&self, context: &Arc<TaskContext>, from: StageId) -> Result<StageInput> {
+        context.check_process()?;
+        let mut opened = unpoisoned(self.opened.lock());
+        if let Some(input) = opened.get(&from) {
+            return Ok(input.clone());
+        }
+
+        // Asking for a stage that does not feed this one loses no rows.
+        let input = self.decode(context, from).map_err(|e| match e.kind() {
+            ErrorKind::InvalidInput => e,
+            _ => context.note(e),
+        })?;
+        opened.insert(from, input.clone());
+        Ok(input)
+    }
+
+    fn decode(&self, context: &Arc<TaskContext>, from: StageId) -> Result<StageInput> {
+        let Inputs { stages, lists } =
+            Inputs::decode(&self.encoded[..]).map_err(|_| damaged_list())?;
+        let Some(input) = stages.iter().find(|input| input.stage == from.0) else {
+            return Err(error!(
+                InvalidInput,
+                "no materialized edge leads from stage {from} to this task's; name a stage that \
+                 feeds it"
+            ));
+        };
+        let producers = input.producers.range();
+        let partitions = input.partitions.range();
+
+        let mut pieces = Vec::new();
+        for list in lists.into_iter().filter(|list| list.stage == from.0) {
+            let list = DecodedList::new(list).ok_or_else(damaged_list)?;
+            pieces.extend(list.select(&producers, &partitions));
+        }
+        for list in &self.shared_lists {
+            let list = list.decoded()?;
+            if list.stage == from.0 {
+                pieces.extend(list.select(&producers, &partitions));
+            }
+        }
+
+        // A piece that is listed twice, or two copies of one output, would give rows twice.
+        pieces.sort_by_key(InputPiece::order);
+        let agree = |a: &InputPiece, b: &InputPiece| {
+            a.producer != b.producer || (a.order() != b.order() && a.file() == b.file())
+        };
+        if !pieces.is_sorted_by(agree) {
+            return Err(damaged_list());
+        }
+
+        Ok(StageInput(Arc::new(SharedInput {
+            context: Arc::clone(context),
+            stage: from,
+            producers,
+            partitions,
+            pieces,
+            #[cfg(feature = "net")]
+            window: Default::default(),
+        })))
+    }
+
+    /// Withdraws what the task, which has ended, has asked of other hosts.
+    pub(crate) fn close(&self) {
+        #[cfg(feature = "net")]
+        for input in unpoisoned(self.opened.lock()).values() {
+            input.0.window.close();
+        }
+    }
+}
+
+/// One piece that a task reads.
+pub(super) struct InputPiece {
+    pub(super) source: Arc<Source>,
+    pub(super) producer: u32,
+    attempt: u32,
+    /// The partition that the task sees it in, which differs from its own for a broadcast.
+    pub(super) number: u32,
+    pub(super) piece: Piece,
+}
+
+impl InputPiece {
+    pub(super) fn file(&self) -> FileId {
+        FileId {
+            ticket: self.source.ticket,
+            from: self.source.from,
+            producer: self.producer,
+            to: self.source.to,
+            attempt: self.attempt,
+        }
+    }
+
+    /// Where it comes in its input. A broadcast is first among its producer's.
+    fn order(&self) -> (u32, u32, bool) {
+        let is_own = self.piece.partition != BROADCAST;
+        (self.producer, self.number, is_own)
+    }
+}
 
 /// All that a task reads from one stage. `Fetcher::read` has an example.
 ///
@@ -22,71 +215,65 @@ pub struct StageInput(pub(super) Arc<SharedInput>);
 
 pub(super) struct SharedInput {
     pub(super) context: Arc<TaskContext>,
-    pub(super) catalog: Catalog,
+    /// The producers' stage, as this task's plan numbers it.
+    pub(super) stage: StageId,
+    producers: Range<u32>,
+    partitions: Range<u32>,
+    /// In the order of reading.
+    pub(super) pieces: Vec<InputPiece>,
     #[cfg(feature = "net")]
-    pub(super) prefetch: super::remote::Prefetch,
+    pub(super) window: super::fetch::Window,
+}
+
+impl SharedInput {
+    pub(super) fn is_local(&self, piece: &InputPiece) -> bool {
+        piece.source.writer == self.context.locations.writer
+    }
 }
 
 impl StageInput {
-    pub(super) fn new(context: &Arc<TaskContext>, catalog: Catalog) -> Self {
-        Self(Arc::new(SharedInput {
-            context: Arc::clone(context),
-            catalog,
-            #[cfg(feature = "net")]
-            prefetch: Default::default(),
-        }))
-    }
-
     /// The partitions that hold at least one batch, in order of producer and then of number. The
     /// empty ones cost nothing, however many they are.
     pub fn partitions(&self) -> impl Iterator<Item = Partition> {
-        let mailboxes = self.0.catalog.mailboxes.iter().enumerate();
-        mailboxes
-            .filter(|(_, mailbox)| !mailbox.is_empty())
-            .map(|(position, mailbox)| Partition {
+        let is_same =
+            |a: &InputPiece, b: &InputPiece| (a.producer, a.number) == (b.producer, b.number);
+        let mut end = 0;
+        self.0.pieces.chunk_by(is_same).map(move |pieces| {
+            end += pieces.len();
+            Partition {
                 input: Arc::clone(&self.0),
-                producer: mailbox.id.producer,
-                number: mailbox.id.partition,
-                host: mailbox.host,
-                position: Some(position),
-            })
+                producer: pieces[0].producer,
+                number: pieces[0].number,
+                pieces: end - pieces.len()..end,
+            }
+        })
     }
 
     /// Every partition, empty or not, in the same order.
     pub(crate) fn all_partitions(&self) -> Result<Vec<Partition>> {
-        let catalog = &self.0.catalog;
-        let count = catalog.partition_count();
+        let input = &self.0;
+        let count = input.producers.len().saturating_mul(input.partitions.len());
         if count > MAX_PARTITIONS {
-            return Err(error!(
+            return Err(input.context.note(error!(
                 TooLarge,
                 "the task has {count} partitions, too many to list; use `input`, which leaves out \
                  the empty ones"
-            ));
+            )));
         }
 
-        let mut partitions = Vec::with_capacity(count);
-        if count == 0 {
-            return Ok(partitions);
-        }
-        let mut next_stored = 0;
-        for (producers, host) in &catalog.producers {
-            for producer in producers.clone() {
-                for number in catalog.partitions.clone() {
-                    let is_stored = catalog.mailboxes.get(next_stored).is_some_and(|mailbox| {
-                        mailbox.id.producer == producer && mailbox.id.partition == number
-                    });
-                    partitions.push(Partition {
-                        input: Arc::clone(&self.0),
-                        producer,
-                        number,
-                        host: *host,
-                        position: is_stored.then_some(next_stored),
-                    });
-                    next_stored += usize::from(is_stored);
-                }
-            }
-        }
-        Ok(partitions)
+        let mut filled = self.partitions().peekable();
+        let partition = |position: usize| {
+            let producer = input.producers.start + (position / input.partitions.len()) as u32;
+            let number = input.partitions.start + (position % input.partitions.len()) as u32;
+            let found = filled.next_if(|it| (it.producer, it.number) == (producer, number));
+            found.unwrap_or_else(|| Partition {
+                input: Arc::clone(input),
+                producer,
+                number,
+                pieces: 0..0,
+            })
+        };
+        Ok((0..count).map(partition).collect())
     }
 }
 
@@ -104,9 +291,8 @@ pub struct Partition {
     pub(super) input: Arc<SharedInput>,
     producer: u32,
     number: u32,
-    host: u32,
-    /// Its place among the catalog's mailboxes, unless nothing is stored for it.
-    pub(super) position: Option<usize>,
+    /// Its place among the input's pieces: the producer's broadcast, its own, both or neither.
+    pub(super) pieces: Range<usize>,
 }
 
 impl Partition {
@@ -121,58 +307,40 @@ impl Partition {
         self.number
     }
 
-    /// Its size in bytes: that of its batches, plus 12 for each, plus 64. Knowing it takes no I/O.
+    /// The sum of its batches' lengths. Knowing it takes no I/O.
     pub fn size(&self) -> u64 {
-        self.mailbox().map_or(Piece::EMPTY_V1_LEN, Mailbox::size)
+        let sizes = self.pieces().iter().map(|it| it.piece.bytes);
+        sizes.fold(0, u64::saturating_add)
     }
 
-    /// How many batches it has. That is unknown if it has some and an older release had a part in
-    /// writing it or in running this task.
-    pub fn batch_count(&self) -> Option<u64> {
-        let Some(mailbox) = self.mailbox() else {
-            return Some(0);
-        };
-        match mailbox.stored {
-            Stored::V1 {
-                len: Piece::EMPTY_V1_LEN,
-            } => Some(0),
-            Stored::V1 { .. } => None,
-            Stored::V2 { .. } => {
-                let counts = mailbox.pieces().map(|piece| piece.batches);
-                Some(counts.fold(0, u64::saturating_add))
-            }
-        }
+    /// How many batches it has.
+    pub fn batch_count(&self) -> u64 {
+        let counts = self.pieces().iter().map(|it| it.piece.batches);
+        counts.fold(0, u64::saturating_add)
     }
 
-    /// Whether it was written on this task's host. A task in the coordinator is on none.
+    /// Whether reading it needs no other host: it is empty, or was written on this task's. A task in
+    /// the coordinator is on none.
     pub fn is_local(&self) -> bool {
-        self.host == self.input.context.locations.host
+        self.pieces().iter().all(|it| self.input.is_local(it))
     }
 
     /// Reads a local partition. With the `net` feature, `Fetcher::open` reads any.
     ///
     /// # Errors
     /// `InvalidInput` if it is on another host; `NotFound` if its file is gone; `Damaged` if that
-    /// is truncated; those of [`Task::check`](crate::Task::check).
+    /// is truncated; those of [`Task::check`](crate::Task::check). After any but `Finished`, the
+    /// task can only fail.
     pub fn open_local(&self) -> Result<Batches> {
-        let context = &self.input.context;
-        context.check()?;
-        if !self.is_local() {
-            return Err(error!(
-                InvalidInput,
-                "the partition is on another host, or this is the coordinator; open it with a fetcher"
-            ));
-        }
-
-        let Some(mailbox) = self.mailbox() else {
-            return Ok(Batches::new(context, None));
-        };
-        let source = local::open(context, mailbox).map_err(|error| context.explain(error))?;
-        Ok(Batches::new(context, Some(source)))
+        Batches::open(&self.input, || {
+            let mut reader = Reader::new(&self.input, self.pieces.clone());
+            reader.open_first()?;
+            Ok(reader.into_source())
+        })
     }
 
-    pub(super) fn mailbox(&self) -> Option<&Mailbox> {
-        self.input.catalog.mailboxes.get(self.position?)
+    fn pieces(&self) -> &[InputPiece] {
+        &self.input.pieces[self.pieces.clone()]
     }
 }
 

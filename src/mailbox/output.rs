@@ -1,27 +1,38 @@
-//! What a task writes for one stage, in whichever format its round uses.
+//! What a task writes for one stage.
+//!
+//! Small batches gather in a buffer for each partition, so that a reader finds them in long runs.
+//! Nothing is kept, and nothing is done, for a partition that has no batch.
 
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::io::{self, IoSlice, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::{fmt, mem};
 
-use super::context::TaskContext;
-use super::disk::Process;
-use super::frames::MAX_BATCH_BYTES;
-use super::handle::Handle;
-use super::id::{BROADCAST, OutputId};
-use super::ledger::{Claim, Ledger, Receipt};
-use super::records::{Commit, Piece};
-use super::v1::PartitionWriter;
-use super::v2::OutputWriter;
+use super::context::{Claim, TaskContext};
+use super::format::{
+    Chain, FRAME_BYTES, FileId, MAX_BATCH_BYTES, Run, add_run_list, disk_error, is_shared, mix,
+};
+use super::records::{BROADCAST, Commit, Piece};
 use crate::error::error;
-use crate::plan::MailboxFormat;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, StageId};
+
+/// A run of this length is worth its own system call, so it waits no longer.
+const LONG_RUN_BYTES: usize = 32 << 10;
+/// The most that all partitions together may buffer: long runs for 256 of them.
+const BUFFER_BYTES: usize = 8 << 20;
+/// An unlinked file still takes disk space, so look this often whether it has been removed.
+const CHECK_EVERY_BYTES: u64 = 1 << 20;
 
 /// A producer's mailboxes for one consumer stage: a partition for each of its tasks.
 ///
 /// Nobody sees a partition before [`commit`](Self::commit). Dropping this instead removes them and
-/// gives their bytes back to the quota, and the task can then start the output again.
+/// gives their bytes back to the quota, and the task can then start the output again. After any
+/// error but `Finished`, the task can only fail.
 ///
-/// It keeps one file open, and buffers up to 8 MiB. Under an older coordinator or writer it keeps a
-/// file open for each partition.
+/// It keeps one file open, and buffers up to 8 MiB.
 ///
 /// ```
 /// # use plancast::{Edge, Plan, Round};
@@ -53,54 +64,40 @@ use crate::{Error, ErrorKind, Result};
 /// # }
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Debug)]
 #[must_use = "the consumer gets nothing until `commit`"]
 pub struct Output {
     context: Arc<TaskContext>,
-    id: OutputId,
+    id: FileId,
     partition_count: u32,
-    /// Given from then on, so that an output that lacks a batch cannot be committed.
+    /// Given from then on, since the output lacks a batch.
     failure: Option<Error>,
-    /// Dropped before `claim`, so that the files are gone before the output can start again.
-    files: Files,
+    /// `None` if there are no partitions, as nobody will read it. It is dropped before `claim`, so
+    /// that the file is gone before the output can start again.
+    writer: Option<FileWriter>,
     claim: Claim,
 }
 
-#[derive(Debug)]
-enum Files {
-    V1(Vec<PartitionWriter>),
-    V2(OutputWriter),
-}
-
 impl Output {
-    pub(super) fn create(
+    /// Starts a task's output to the stage `to`.
+    pub(crate) fn create(
         context: &Arc<TaskContext>,
-        ledger: &Arc<Ledger>,
-        format: MailboxFormat,
-        id: OutputId,
+        to: StageId,
         partition_count: u32,
     ) -> Result<Self> {
-        let process = Process::current()?;
-        let claim = ledger.start(id.to, &process)?;
-
-        // An output that nobody reads leaves no file and no record, as format 1 does by itself.
-        let dir = &context.locations.dir;
-        let ticket = context.locations.ticket;
-        let files = if format == MailboxFormat::V2 && partition_count > 0 {
-            Files::V2(OutputWriter::create(dir, id, ticket, &process)?)
-        } else {
-            let create = |n| PartitionWriter::create(dir, id.partition(n), ticket, &process);
-            Files::V1((0..partition_count).map(create).collect::<Result<_>>()?)
+        let id = context.output_file(to);
+        let create = || {
+            let claim = context.start_output(to.0)?;
+            let writer = (partition_count > 0).then(|| FileWriter::create(context, id));
+            Ok(Self {
+                context: Arc::clone(context),
+                id,
+                partition_count,
+                failure: None,
+                writer: writer.transpose()?,
+                claim,
+            })
         };
-
-        Ok(Self {
-            context: Arc::clone(context),
-            id,
-            partition_count,
-            failure: None,
-            files,
-            claim,
-        })
+        create().map_err(|error| context.note(error))
     }
 
     /// How many partitions there are. The consumer with [index](crate::Task::index) `n` gets the `n`th.
@@ -112,67 +109,59 @@ impl Output {
     ///
     /// # Errors
     /// Those of [`Task::check`](crate::Task::check); `InvalidInput` if there is no such partition,
-    /// or the task has ended. After `TooLarge`, or `Full` for a full disk, a spent quota or the
-    /// file size limit, the output can only be dropped.
+    /// or the task has ended; `TooLarge`; `Full` for a full disk, a spent quota or the file size
+    /// limit.
     pub fn write(&mut self, partition: u32, batch: &[u8]) -> Result<()> {
-        self.context.check()?;
-        if partition >= self.partition_count {
-            return Err(error!(
-                InvalidInput,
-                "there is no partition {partition}: each task of the consumer has one, {} in all",
-                self.partition_count
-            ));
-        }
-        self.append(partition, batch)
+        self.guarded(|this| {
+            if partition >= this.partition_count {
+                return Err(error!(
+                    InvalidInput,
+                    "there is no partition {partition}: each task of the consumer has one, {} in all",
+                    this.partition_count
+                ));
+            }
+            this.append(partition, batch)
+        })
     }
 
     /// Appends a batch of at most 64 MiB that every consumer reads. It is stored, and counts against
-    /// the quota, once; under an older coordinator or writer, once for each partition.
+    /// the quota, once.
     ///
-    /// A consumer gets it before anything that is [written](Self::write) later, and may get it
-    /// before what was written earlier.
+    /// A consumer gets all that a producer has broadcast before all that it has
+    /// [written](Self::write).
     ///
     /// # Errors
     /// As for [`write`](Self::write).
     pub fn broadcast(&mut self, batch: &[u8]) -> Result<()> {
-        self.context.check()?;
-        match self.files {
-            Files::V1(_) => (0..self.partition_count).try_for_each(|n| self.append(n, batch)),
-            Files::V2(_) => self.append(BROADCAST, batch),
-        }
+        self.guarded(|this| this.append(BROADCAST, batch))
+    }
+
+    /// Runs `write` if the task should go on, and remembers its failure.
+    fn guarded(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let checked = self.context.check();
+        checked.map_err(|error| self.context.note(error))?;
+        self.check_intact()?;
+        write(self).map_err(|error| self.failure.insert(self.context.note(error)).clone())
+    }
+
+    fn check_intact(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
     fn append(&mut self, partition: u32, batch: &[u8]) -> Result<()> {
-        self.check_intact()?;
-        let appended = self.try_append(partition, batch);
-        if let Err(failure) = &appended {
-            self.failure = Some(failure.clone());
-        }
-        appended
-    }
-
-    fn try_append(&mut self, partition: u32, batch: &[u8]) -> Result<()> {
         if batch.len() > MAX_BATCH_BYTES {
             return Err(error!(
                 TooLarge,
                 "a batch of {} bytes for {} is past the limit of {MAX_BATCH_BYTES}; split it",
                 batch.len(),
-                self.id.partition(partition)
+                self.id
             ));
         }
+        let Some(writer) = &mut self.writer else {
+            return Ok(());
+        };
         self.claim.charge(batch.len() as u64)?;
-
-        match &mut self.files {
-            Files::V1(writers) => writers[partition as usize].write(batch),
-            Files::V2(writer) => writer.write(partition, batch),
-        }
-    }
-
-    fn check_intact(&self) -> Result<()> {
-        match &self.failure {
-            Some(failure) => Err(failure.clone()),
-            None => Ok(()),
-        }
+        writer.write(partition, batch)
     }
 
     /// Ends every partition. Consumers learn of them through the task's success.
@@ -180,28 +169,261 @@ impl Output {
     /// # Errors
     /// As for [`write`](Self::write), except `Finished`.
     pub fn commit(self) -> Result<()> {
+        let context = Arc::clone(&self.context);
+        self.try_commit().map_err(|error| context.note(error))
+    }
+
+    fn try_commit(self) -> Result<()> {
         match self.context.check() {
             Err(error) if error.kind() != ErrorKind::Finished => return Err(error),
             _ => self.check_intact()?,
         }
+        let commit = self.writer.map(FileWriter::commit).transpose()?;
+        self.claim.commit(commit)
+    }
+}
 
-        let receipt = match self.files {
-            Files::V1(writers) => {
-                let mut handles = Vec::with_capacity(writers.len());
-                for (partition, writer) in (0..).zip(writers) {
-                    handles.push(Handle {
-                        id: self.id.partition(partition),
-                        host: self.context.locations.host,
-                        len: writer.commit()?,
-                    });
-                }
-                Receipt::V1(handles)
+impl fmt::Debug for Output {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Output")
+            .field("to", &self.id.to)
+            .field("partition_count", &self.partition_count)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Lays the batches of all partitions out in one file. It must not be used after a failure.
+struct FileWriter {
+    file: PendingFile,
+    pieces: BTreeMap<u32, PieceWriter>,
+    /// The partitions whose buffers have been allocated.
+    buffered: Vec<u32>,
+    /// The sum of those buffers' capacities.
+    buffered_bytes: usize,
+}
+
+struct PieceWriter {
+    chain: Chain,
+    /// Frames and batches that follow those in the runs.
+    buffer: Vec<u8>,
+    runs: Vec<Run>,
+    /// The sum of the runs' lengths.
+    stored_bytes: u64,
+}
+
+impl PieceWriter {
+    /// Notes that the piece's next `len` bytes are at `offset` in the file.
+    fn add_run(&mut self, offset: u64, len: usize) {
+        let start = self.stored_bytes;
+        self.stored_bytes += len as u64;
+
+        let last = self.runs.last();
+        let extends_last = last.is_some_and(|run| run.offset + (start - run.start) == offset);
+        if !extends_last {
+            self.runs.push(Run { start, offset });
+        }
+    }
+}
+
+impl FileWriter {
+    fn create(context: &Arc<TaskContext>, id: FileId) -> Result<Self> {
+        Ok(Self {
+            file: PendingFile::create(context, id)?,
+            pieces: BTreeMap::new(),
+            buffered: Vec::new(),
+            buffered_bytes: 0,
+        })
+    }
+
+    /// Appends a batch that is within the limit.
+    fn write(&mut self, partition: u32, batch: &[u8]) -> Result<()> {
+        let piece = self.pieces.entry(partition).or_insert_with(|| PieceWriter {
+            chain: Chain::new(self.file.id, partition),
+            buffer: Vec::new(),
+            runs: Vec::new(),
+            stored_bytes: 0,
+        });
+        let frame = piece.chain.push(batch);
+
+        // A long run goes to the file at once, so a large batch is never copied.
+        let run_bytes = piece.buffer.len() + FRAME_BYTES + batch.len();
+        if run_bytes >= LONG_RUN_BYTES {
+            piece.add_run(self.file.len, run_bytes);
+            let parts = [&piece.buffer[..], &frame, batch];
+            self.file.append(&mut parts.map(IoSlice::new))?;
+            piece.buffer.clear();
+            return Ok(());
+        }
+
+        let old_capacity = piece.buffer.capacity();
+        if old_capacity == 0 {
+            self.buffered.push(partition);
+        }
+        if old_capacity < run_bytes {
+            let capacity = (2 * old_capacity).clamp(run_bytes, LONG_RUN_BYTES);
+            piece.buffer.reserve_exact(capacity - piece.buffer.len());
+            self.buffered_bytes += piece.buffer.capacity() - old_capacity;
+        }
+        piece.buffer.extend_from_slice(&frame);
+        piece.buffer.extend_from_slice(batch);
+
+        if self.buffered_bytes >= BUFFER_BYTES {
+            self.flush()?;
+        }
+        Ok(())
+    }
+
+    /// Writes every buffer as a run, and frees it.
+    fn flush(&mut self) -> Result<()> {
+        let mut buffers = Vec::with_capacity(self.buffered.len());
+        let mut offset = self.file.len;
+        self.buffered.sort_unstable();
+        for partition in self.buffered.drain(..) {
+            let Some(piece) = self.pieces.get_mut(&partition) else {
+                continue;
+            };
+            let buffer = mem::take(&mut piece.buffer);
+            if !buffer.is_empty() {
+                piece.add_run(offset, buffer.len());
+                offset += buffer.len() as u64;
+                buffers.push(buffer);
             }
-            Files::V2(writer) => Receipt::V2(Commit {
-                to: self.id.to,
-                pieces: Piece::pack(&writer.commit()?),
-            }),
+        }
+        self.buffered_bytes = 0;
+
+        let mut slices: Vec<_> = buffers.iter().map(|run| IoSlice::new(run)).collect();
+        self.file.append(&mut slices)
+    }
+
+    fn commit(mut self) -> Result<Commit> {
+        self.flush()?;
+
+        let mut lists = Vec::new();
+        let mut pieces = Vec::with_capacity(self.pieces.len());
+        let mut digest = 0;
+        for (partition, piece) in self.pieces {
+            digest = mix(digest, piece.chain.digest);
+            pieces.push(Piece {
+                partition,
+                locator: add_run_list(&piece.runs, piece.stored_bytes, &mut lists, self.file.len),
+                batches: piece.chain.batches,
+                bytes: piece.chain.bytes,
+            });
+        }
+
+        self.file.append(&mut [IoSlice::new(&lists)])?;
+        self.file.keep()?;
+        Ok(Commit {
+            to: self.file.id.to,
+            pieces: Piece::pack(&pieces),
+            digest,
+        })
+    }
+}
+
+/// A new file, which is removed on drop unless it is to be [kept](Self::keep). One whose producer is
+/// killed goes when the coordinator discards it, or with its directory.
+struct PendingFile {
+    context: Arc<TaskContext>,
+    id: FileId,
+    file: File,
+    path: PathBuf,
+    len: u64,
+    /// Writing past the process's limit raises SIGXFSZ rather than just failing.
+    max_len: u64,
+    /// The length at which it was last seen to have its name.
+    checked_at: u64,
+    is_kept: bool,
+}
+
+impl PendingFile {
+    fn create(context: &Arc<TaskContext>, id: FileId) -> Result<Self> {
+        let dir = &context.locations.dir;
+        let path = dir.join(id.file_name());
+        let failed = |cause| disk_error(format_args!("create {}", path.display()), cause);
+
+        let found = fs::metadata(dir).map_err(|cause| match cause.kind() {
+            io::ErrorKind::NotFound => error!(
+                NotFound,
+                "there is no {}: it has been removed, or this worker does not see its writer's \
+                 mailbox directory under the same path",
+                dir.display()
+            ),
+            _ => failed(cause),
+        })?;
+        let mode = if is_shared(&found) { 0o660 } else { 0o600 };
+        let mut options = File::options();
+        options.write(true).create_new(true).mode(mode);
+        let pending = Self {
+            context: Arc::clone(context),
+            id,
+            file: options.open(&path).map_err(failed)?,
+            path: path.clone(),
+            len: 0,
+            max_len: crate::sys::file::size_limit(),
+            checked_at: 0,
+            is_kept: false,
         };
-        self.claim.commit(receipt)
+
+        // The umask may have taken the group's access away.
+        let permissions = Permissions::from_mode(mode);
+        pending.file.set_permissions(permissions).map_err(failed)?;
+        Ok(pending)
+    }
+
+    fn append(&mut self, mut slices: &mut [IoSlice<'_>]) -> Result<()> {
+        let mut left: usize = slices.iter().map(|slice| slice.len()).sum();
+        self.len += left as u64;
+        if self.len > self.max_len {
+            return Err(self.error(io::Error::from_raw_os_error(libc::EFBIG)));
+        }
+        if self.len - self.checked_at >= CHECK_EVERY_BYTES {
+            self.checked_at = self.len;
+            self.check_linked()?;
+        }
+
+        while left > 0 {
+            match self.file.write_vectored(slices) {
+                Ok(0) => return Err(self.error(io::ErrorKind::WriteZero.into())),
+                Ok(written) => {
+                    IoSlice::advance_slices(&mut slices, written);
+                    left -= written;
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(self.error(cause)),
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self) -> Result<()> {
+        self.check_linked()?;
+        self.is_kept = true;
+        Ok(())
+    }
+
+    fn check_linked(&self) -> Result<()> {
+        match self.file.metadata() {
+            Ok(found) if found.nlink() > 0 => Ok(()),
+            Ok(_) => Err(error!(
+                NotFound,
+                "{} was removed while it was being written",
+                self.path.display()
+            )),
+            Err(cause) => Err(self.error(cause)),
+        }
+    }
+
+    fn error(&self, cause: io::Error) -> Error {
+        disk_error(format_args!("write {}", self.path.display()), cause)
+    }
+}
+
+impl Drop for PendingFile {
+    fn drop(&mut self) {
+        if !self.is_kept && !self.context.fork.inherited() {
+            // If this fails, the file still goes with its directory.
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }

@@ -1,133 +1,131 @@
-//! The bytes that a consumer and a writer exchange. `docs/formats.md` specifies them.
+//! The bytes that a consumer and a writer exchange once the handshake is over.
+//!
+//! The consumer sends any number of [`ReadRequest`]s. Each gets one reply, in order: a
+//! [`ReplyHeader`], and then the bytes that were asked for or the message of a refusal. Numbers are
+//! little-endian. A read changes nothing, so either end may close at any time, and the consumer then
+//! asks again.
 //!
 //! A ticket is random and reaches only its query's own workers, so nobody can name another query's
 //! mailboxes. Their bytes travel as they are stored, and the consumer checks them.
-//!
-//! In format 1 a connection carries one request, and the partition's whole stream in reply. In
-//! format 2 it opens with [`GREETING`], and then carries any number of [`ReadRequest`]s, each of
-//! which gets one reply, in order.
 
 use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
-use super::handle::Handle;
-use super::id::OutputId;
+use super::format::FileId;
 use crate::error::{error, prefix};
 use crate::{Error, ErrorKind, Result};
 
-/// The length of what a consumer sends first.
-pub(super) const OPENING_BYTES: usize = 8 + Handle::BYTES;
-pub(super) const REPLY_HEADER_BYTES: usize = 4 + 8;
+/// The most that one read may ask for, and so the most that one reply holds up those behind it.
+pub(super) const MAX_READ_BYTES: u32 = 1 << 20;
+/// As for a task's failure.
 pub(super) const MAX_MESSAGE_BYTES: usize = 4096;
-
-/// As a request of format 1, this would name a stage that no plan can have.
-pub(super) const GREETING: [u8; OPENING_BYTES] = {
-    let mut greeting = [0xff; OPENING_BYTES];
-    let (start, _) = greeting.split_at_mut(12);
-    start.copy_from_slice(b"PLANMBOX\x02\0\0\0");
-    greeting
-};
-
-/// The most that one read may ask for, and so the most that a writer holds for it.
-pub(super) const MAX_READ_BYTES: u32 = 128 << 10;
-/// A writer closes a connection of format 2 on which nothing has moved for this long.
+/// A writer closes a connection on which nothing has moved for this long. A busy worker keeps its
+/// connections from one query to the next.
 pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Asks for some bytes of one piece.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct ReadRequest {
-    pub(super) ticket: u64,
-    pub(super) output: OutputId,
-    pub(super) len: u32,
+    /// The instance of the writer that has the file. Any other refuses.
+    pub(super) writer: u64,
+    pub(super) file: FileId,
     pub(super) locator: u64,
-    /// Where they start in the piece.
+    /// Where the bytes start in the piece.
     pub(super) position: u64,
+    pub(super) len: u32,
 }
 
 impl ReadRequest {
-    pub(super) const BYTES: usize = 40;
+    pub(super) const BYTES: usize = 52;
 
     pub(super) fn encode(&self, out: &mut Vec<u8>) {
-        out.put_u64_le(self.ticket);
-        out.put_u32_le(self.output.from);
-        out.put_u32_le(self.output.producer);
-        out.put_u32_le(self.output.to);
-        out.put_u32_le(self.len);
+        out.put_u64_le(self.writer);
+        out.put_u64_le(self.file.ticket);
+        out.put_u32_le(self.file.from);
+        out.put_u32_le(self.file.producer);
+        out.put_u32_le(self.file.to);
+        out.put_u32_le(self.file.attempt);
         out.put_u64_le(self.locator);
         out.put_u64_le(self.position);
+        out.put_u32_le(self.len);
     }
 
     /// `bytes` are [`Self::BYTES`] long.
     pub(super) fn decode(mut bytes: &[u8]) -> Result<Self> {
         let request = Self {
-            ticket: bytes.get_u64_le(),
-            output: OutputId {
+            writer: bytes.get_u64_le(),
+            file: FileId {
+                ticket: bytes.get_u64_le(),
                 from: bytes.get_u32_le(),
                 producer: bytes.get_u32_le(),
                 to: bytes.get_u32_le(),
+                attempt: bytes.get_u32_le(),
             },
-            len: bytes.get_u32_le(),
             locator: bytes.get_u64_le(),
             position: bytes.get_u64_le(),
+            len: bytes.get_u32_le(),
         };
-        if !(1..=MAX_READ_BYTES).contains(&request.len) {
+
+        let Self { position, len, .. } = request;
+        if !(1..=MAX_READ_BYTES).contains(&len) || position.checked_add(len.into()).is_none() {
             return Err(error!(
                 Protocol,
-                "the consumer asked for {} bytes at once, and not 1 to {MAX_READ_BYTES}",
-                request.len
+                "the consumer asked for {len} bytes at {position}; a read has 1 to {MAX_READ_BYTES}"
             ));
         }
         Ok(request)
     }
+
+    /// Leaves out the first `bytes`.
+    pub(super) fn skip(&mut self, bytes: usize) {
+        self.position += bytes as u64;
+        self.len -= bytes as u32;
+    }
 }
 
-/// Asks for a partition's stream of format 1.
-pub(super) fn encode_stream_request(ticket: u64, handle: &Handle) -> Vec<u8> {
-    let mut request = ticket.to_le_bytes().to_vec();
-    handle.encode(&mut request);
-    request
-}
-
-pub(super) fn decode_stream_request(request: &[u8]) -> Option<(u64, Handle)> {
-    let (ticket, handle) = request.split_first_chunk()?;
-    let handle = Handle::decode_all(handle)?.pop()?;
-    Some((u64::from_le_bytes(*ticket), handle))
-}
-
-/// What comes before the bytes that were asked for, or before the message of an error.
 #[derive(Clone, Copy)]
 pub(super) struct ReplyHeader {
-    pub(super) error: Option<ErrorKind>,
-    pub(super) len: u64,
+    /// `Unreachable` if the writer has none of the round's files, and any other kind for one file.
+    pub(super) refusal: Option<ErrorKind>,
+    pub(super) len: u32,
 }
 
 impl ReplyHeader {
+    pub(super) const BYTES: usize = 8;
+
     pub(super) fn encode(self, out: &mut Vec<u8>) {
-        out.put_u32_le(self.error.map_or(0, |kind| kind as u32));
-        out.put_u64_le(self.len);
+        out.put_u32_le(self.refusal.map_or(0, |kind| kind as u32));
+        out.put_u32_le(self.len);
     }
 
-    /// `bytes` are [`REPLY_HEADER_BYTES`] long.
-    pub(super) fn decode(mut bytes: &[u8]) -> Self {
-        let error = match bytes.get_u32_le() {
-            0 => None,
-            number => Some(ErrorKind::from_number(number)),
+    /// Reads the header of the reply to a read of `asked` bytes.
+    pub(super) fn decode(bytes: [u8; Self::BYTES], asked: u32) -> Result<Self> {
+        let mut bytes = &bytes[..];
+        let (kind, len) = (bytes.get_u32_le(), bytes.get_u32_le());
+        let refusal = (kind != 0).then(|| ErrorKind::from_number(kind));
+
+        let is_valid = match refusal {
+            Some(_) => len as usize <= MAX_MESSAGE_BYTES,
+            None => len == asked,
         };
-        Self {
-            error,
-            len: bytes.get_u64_le(),
+        if !is_valid {
+            return Err(error!(
+                Protocol,
+                "the writer answered a read of {asked} bytes with {len}"
+            ));
         }
+        Ok(Self { refusal, len })
     }
 }
 
-/// A whole reply.
+/// Appends a whole reply.
 pub(super) fn encode_refusal(error: &Error, out: &mut Vec<u8>) {
     let message = error.to_string();
     let message = prefix(&message, MAX_MESSAGE_BYTES);
     let header = ReplyHeader {
-        error: Some(error.kind()),
-        len: message.len() as u64,
+        refusal: Some(error.kind()),
+        len: message.len() as u32,
     };
     header.encode(out);
     out.extend(message.as_bytes());

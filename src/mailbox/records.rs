@@ -1,25 +1,26 @@
-//! What producers, the coordinator and consumers tell each other about mailboxes of format 2.
+//! What producers, the coordinator and consumers tell each other about mailboxes.
 //!
-//! A producer's success carries its [`Commits`]. The coordinator gives each host the [`Sources`] of
-//! a group once, and each consumer the [`Inputs`] that are its own. Only partitions that hold
+//! A producer's success carries its [`Commits`]. The coordinator gives each consumer its [`Inputs`],
+//! and each host the [`PieceList`]s that several consumers share. Only partitions that hold
 //! something are listed, so the cost follows the tasks and the data, and not the pairs of tasks.
 //!
-//! They are protobuf messages, specified in `proto/plancast.proto`.
+//! All but [`Locations`] are protobuf messages, specified in `proto/plancast.proto`.
 
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use super::handle::Handle;
-pub(crate) use super::id::BROADCAST;
-use super::id::PartitionId;
+use crate::error::error;
+use crate::{Error, Result};
 
-/// What a stream of format 1 takes beside its batches, and what it takes for each.
-const V1_STREAM_OVERHEAD: u64 = 64;
-const V1_BATCH_OVERHEAD: u64 = 12;
+/// The partition number of the batches that every consumer reads, before those of its own.
+pub(crate) const BROADCAST: u32 = u32::MAX;
 
 /// One partition of one producer's output, which has at least one batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Piece {
-    pub(crate) producer: u32,
     pub(crate) partition: u32,
     /// Lets a reader find it in the producer's file. It means nothing to anyone else.
     pub(crate) locator: u64,
@@ -29,48 +30,9 @@ pub(crate) struct Piece {
 }
 
 impl Piece {
-    /// The length of a stream of format 1 that holds no batch.
-    pub(crate) const EMPTY_V1_LEN: u64 = V1_STREAM_OVERHEAD;
-
-    /// The length of its batches and their frames.
-    pub(crate) fn stored_len(&self) -> u64 {
-        self.batches
-            .saturating_mul(V1_BATCH_OVERHEAD)
-            .saturating_add(self.bytes)
-    }
-
-    /// What a file of format 1 holds, or `None` if that is nothing. A handle does not tell batches
-    /// from their frames, so it all counts as bytes.
-    pub(crate) fn from_handle(handle: &Handle) -> Option<Self> {
-        (handle.len != V1_STREAM_OVERHEAD).then(|| Self {
-            producer: handle.id.producer,
-            partition: handle.id.partition,
-            locator: 0,
-            batches: 0,
-            bytes: handle.len.saturating_sub(V1_STREAM_OVERHEAD),
-        })
-    }
-
-    /// The length of the stream of format 1 that holds these pieces.
-    pub(crate) fn v1_len<'a>(pieces: impl IntoIterator<Item = &'a Self>) -> u64 {
-        pieces.into_iter().fold(V1_STREAM_OVERHEAD, |len, piece| {
-            len.saturating_add(piece.batches.saturating_mul(V1_BATCH_OVERHEAD))
-                .saturating_add(piece.bytes)
-        })
-    }
-
-    /// Five numbers for each piece. Protobuf packs them into a few bytes.
+    /// Four numbers for each piece. Protobuf packs them into a few bytes.
     pub(crate) fn pack<'a>(pieces: impl IntoIterator<Item = &'a Self>) -> Vec<u64> {
-        let numbers = |piece: &Self| {
-            [
-                piece.producer.into(),
-                piece.partition.into(),
-                piece.locator,
-                piece.batches,
-                piece.bytes,
-            ]
-        };
-        pieces.into_iter().flat_map(numbers).collect()
+        pieces.into_iter().flat_map(Self::to_row).collect()
     }
 
     /// The inverse of [`Self::pack`], or `None` if `numbers` are malformed.
@@ -78,16 +40,62 @@ impl Piece {
         let (rows, []) = numbers.as_chunks() else {
             return None;
         };
-        let piece = |&[producer, partition, locator, batches, bytes]: &[u64; 5]| {
+        rows.iter().copied().map(Self::from_row).collect()
+    }
+
+    fn to_row(&self) -> [u64; 4] {
+        [
+            self.partition.into(),
+            self.locator,
+            self.batches,
+            self.bytes,
+        ]
+    }
+
+    fn from_row([partition, locator, batches, bytes]: [u64; 4]) -> Option<Self> {
+        Some(Self {
+            partition: partition.try_into().ok()?,
+            locator,
+            batches,
+            bytes,
+        })
+    }
+}
+
+/// A piece, and the file that it is in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Listed {
+    /// A position in its list's sources.
+    pub(crate) source: u32,
+    pub(crate) producer: u32,
+    pub(crate) attempt: u32,
+    pub(crate) piece: Piece,
+}
+
+impl Listed {
+    /// Seven numbers for each piece.
+    pub(crate) fn pack<'a>(pieces: impl IntoIterator<Item = &'a Self>) -> Vec<u64> {
+        let row = |it: &Self| {
+            let file = [it.source, it.producer, it.attempt].map(u64::from);
+            file.into_iter().chain(it.piece.to_row())
+        };
+        pieces.into_iter().flat_map(row).collect()
+    }
+
+    /// The inverse of [`Self::pack`], or `None` if `numbers` are malformed.
+    pub(crate) fn unpack(numbers: &[u64]) -> Option<Vec<Self>> {
+        let (rows, []) = numbers.as_chunks() else {
+            return None;
+        };
+        let listed = |&[source, producer, attempt, piece @ ..]: &[u64; 7]| {
             Some(Self {
+                source: source.try_into().ok()?,
                 producer: producer.try_into().ok()?,
-                partition: partition.try_into().ok()?,
-                locator,
-                batches,
-                bytes,
+                attempt: attempt.try_into().ok()?,
+                piece: Piece::from_row(piece)?,
             })
         };
-        rows.iter().map(piece).collect()
+        rows.iter().map(listed).collect()
     }
 }
 
@@ -106,44 +114,9 @@ pub(crate) struct Commit {
     /// [Packed](Piece::pack), in ascending order of partition. So a broadcast comes last.
     #[prost(uint64, repeated, tag = "2")]
     pub(crate) pieces: Vec<u64>,
-}
-
-/// Where the producers are whose outputs some stages read.
-#[derive(Clone, PartialEq, prost::Message)]
-pub(crate) struct Sources {
-    /// Those of one consumer and stage are adjacent, in ascending order of producer.
-    #[prost(message, repeated, tag = "1")]
-    pub(crate) runs: Vec<Source>,
-}
-
-/// Consecutive producers whose files are in one directory.
-#[derive(Clone, PartialEq, prost::Message)]
-pub(crate) struct Source {
-    /// The stage that reads them.
-    #[prost(uint32, tag = "1")]
-    pub(crate) consumer: u32,
-    /// The stage that its tasks ask for.
-    #[prost(uint32, tag = "2")]
-    pub(crate) stage: u32,
-    #[prost(message, required, tag = "3")]
-    pub(crate) producers: Span,
-    /// A position in the round's addresses.
-    #[prost(uint32, tag = "4")]
-    pub(crate) host: u32,
-    /// That of the round that wrote them, which for kept outputs is an earlier one.
-    #[prost(fixed64, tag = "5")]
-    pub(crate) ticket: u64,
-    /// The edge that they were written for, as that round's plan numbered its stages.
-    #[prost(uint32, tag = "6")]
-    pub(crate) from: u32,
-    #[prost(uint32, tag = "7")]
-    pub(crate) to: u32,
-    /// Older workers wrote them, in format 1.
-    #[prost(bool, tag = "8")]
-    pub(crate) is_v1: bool,
-    /// Their broadcasts, [packed](Piece::pack), in ascending order of producer.
-    #[prost(uint64, repeated, tag = "9")]
-    pub(crate) broadcasts: Vec<u64>,
+    /// Equal for two outputs whose partitions have the same batches in the same order.
+    #[prost(fixed64, tag = "3")]
+    pub(crate) digest: u64,
 }
 
 /// What one task reads.
@@ -151,10 +124,13 @@ pub(crate) struct Source {
 pub(crate) struct Inputs {
     #[prost(message, repeated, tag = "1")]
     pub(crate) stages: Vec<Input>,
+    /// The lists that this task shares with no other.
+    #[prost(message, repeated, tag = "2")]
+    pub(crate) lists: Vec<PieceList>,
 }
 
-/// What one task reads from one stage: some partitions of some producers. A producer's broadcast
-/// belongs to the first of those partitions.
+/// What one task reads from one stage: the pieces of its lists that lie within these spans. A
+/// producer's broadcast belongs to the first of the partitions.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Input {
     #[prost(uint32, tag = "1")]
@@ -163,9 +139,38 @@ pub(crate) struct Input {
     pub(crate) producers: Span,
     #[prost(message, required, tag = "3")]
     pub(crate) partitions: Span,
-    /// [Packed](Piece::pack), in ascending order of producer and then partition.
-    #[prost(uint64, repeated, tag = "4")]
+}
+
+/// Some pieces of one stage's outputs.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct PieceList {
+    /// The stage that consumers ask for.
+    #[prost(uint32, tag = "1")]
+    pub(crate) stage: u32,
+    #[prost(message, repeated, tag = "2")]
+    pub(crate) sources: Vec<Source>,
+    /// [Packed](Listed::pack), in ascending order of producer and then partition.
+    #[prost(uint64, repeated, tag = "3")]
     pub(crate) pieces: Vec<u64>,
+}
+
+/// The files of one edge in one directory.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Source {
+    /// Where consumers on other hosts reach the writer.
+    #[prost(string, tag = "1")]
+    pub(crate) address: String,
+    /// The writer's instance.
+    #[prost(fixed64, tag = "2")]
+    pub(crate) writer: u64,
+    /// That of the round that wrote them, which for kept outputs is an earlier one.
+    #[prost(fixed64, tag = "3")]
+    pub(crate) ticket: u64,
+    /// The edge that they were written for, as that round's plan numbered its stages.
+    #[prost(uint32, tag = "4")]
+    pub(crate) from: u32,
+    #[prost(uint32, tag = "5")]
+    pub(crate) to: u32,
 }
 
 /// A half-open range.
@@ -189,63 +194,44 @@ impl From<Range<u32>> for Span {
     }
 }
 
-impl Inputs {
-    /// The most handles that a consumer of format 1 is given. They fill a control message.
-    const MAX_HANDLES: usize = 1 << 20;
+/// What a writer tells its workers about a round's mailboxes.
+#[derive(Clone, Debug)]
+pub(crate) struct Locations {
+    /// Random, and known only to the query's own processes. It names their directory, and lets them
+    /// fetch.
+    pub(crate) ticket: u64,
+    /// The most that one task may write.
+    pub(crate) quota: u64,
+    /// The instance of this host's writer. In the coordinator, which is on no host, it is 0.
+    pub(crate) writer: u64,
+    /// How long a fetch bears a host's silence: the coordinator's own `peer_timeout`.
+    pub(crate) peer_timeout: Duration,
+    /// The round's directory. Those of other rounds are beside it.
+    pub(crate) dir: PathBuf,
+}
 
-    /// The same inputs as handles of format 1, for the task `index` of `consumer` in the round with
-    /// `ticket`. Each comes with whether it exists as a file of that format.
-    ///
-    /// `None` if handles cannot express them, as for the outputs of an earlier round.
-    pub(crate) fn to_handles(
-        &self,
-        sources: &Sources,
-        ticket: u64,
-        consumer: u32,
-        index: u32,
-    ) -> Option<Vec<(Handle, bool)>> {
-        let mut handles = Vec::new();
-        for input in &self.stages {
-            if input.partitions.range() != (index..index.checked_add(1)?) {
-                return None;
-            }
-            let pieces = Piece::unpack(&input.pieces)?;
+impl Locations {
+    /// Four `u64`, and then the directory.
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let timeout_ms = self.peer_timeout.as_millis().try_into().unwrap_or(u64::MAX);
+        let numbers = [self.ticket, self.quota, self.writer, timeout_ms].map(u64::to_le_bytes);
+        [numbers.as_flattened(), self.dir.as_os_str().as_bytes()].concat()
+    }
 
-            let is_wanted = |run: &&Source| run.consumer == consumer && run.stage == input.stage;
-            for run in sources.runs.iter().filter(is_wanted) {
-                let is_of_this_round =
-                    run.ticket == ticket && run.from == input.stage && run.to == consumer;
-                let count = handles.len() + run.producers.range().len();
-                if !is_of_this_round || count > Self::MAX_HANDLES {
-                    return None;
-                }
-                let broadcasts = Piece::unpack(&run.broadcasts)?;
-
-                for producer in run.producers.range() {
-                    if !input.producers.range().contains(&producer) {
-                        return None;
-                    }
-                    let held = [&broadcasts, &pieces].map(|all| piece_of(all, producer));
-                    let handle = Handle {
-                        id: PartitionId {
-                            from: run.from,
-                            producer,
-                            to: run.to,
-                            partition: index,
-                        },
-                        host: run.host,
-                        len: Piece::v1_len(held.into_iter().flatten()),
-                    };
-                    handles.push((handle, run.is_v1));
-                }
-            }
-        }
-        Some(handles)
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        let (numbers, dir) = bytes.split_first_chunk::<32>().ok_or_else(damaged_list)?;
+        let [ticket, quota, writer, timeout_ms] =
+            std::array::from_fn(|i| u64::from_le_bytes(numbers.as_chunks().0[i]));
+        Ok(Self {
+            ticket,
+            quota,
+            writer,
+            peer_timeout: Duration::from_millis(timeout_ms),
+            dir: OsStr::from_bytes(dir).into(),
+        })
     }
 }
 
-/// `pieces` are in ascending order of producer.
-fn piece_of(pieces: &[Piece], producer: u32) -> Option<&Piece> {
-    let position = pieces.binary_search_by_key(&producer, |piece| piece.producer);
-    pieces.get(position.ok()?)
+pub(super) fn damaged_list() -> Error {
+    error!(Damaged, "the round's list of mailboxes is damaged")
 }

@@ -1,5 +1,8 @@
 //! Producers, consumers and a writer's end of fetching, joined by hand in one process.
 
+use std::fs;
+use std::ops::Range;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -8,16 +11,18 @@ use std::time::Duration;
 
 use prost::Message;
 
-use super::id::{BROADCAST, dir_name};
-use super::records::{Commits, Input, Inputs, Piece, Source, Sources};
-use super::testing::{TICKET, noise};
+use super::format::MAX_BATCH_BYTES;
+use super::records::{BROADCAST, Commit, Commits, Input, Inputs, Listed, Piece, PieceList, Source};
 use super::*;
+use crate::error::Unreadable;
 use crate::lookahead::Pool;
 use crate::net::{Address, Credentials, Listener, ServerHandshake, Stream};
+use crate::plan::TaskView;
 use crate::{ErrorKind, Result, StageId};
 
 const FROM: StageId = StageId(0);
 const TO: StageId = StageId(1);
+const TICKET: u64 = 0x0123_4567_89ab_cdef;
 
 /// A directory of mailboxes, and threads that serve it.
 struct Host {
@@ -27,6 +32,7 @@ struct Host {
 
 /// Relaxed: none of these guards data.
 struct Shared {
+    spool: Spool,
     root: tempfile::TempDir,
     connections: AtomicUsize,
     /// Connections with a lower number are closed.
@@ -36,28 +42,23 @@ struct Shared {
 }
 
 impl Shared {
-    fn dir(&self, ticket: u64) -> PathBuf {
-        self.root.path().join(dir_name(ticket))
-    }
-
     fn serve(
         &self,
         number: usize,
         mut stream: Stream,
         mut handshake: ServerHandshake,
     ) -> Result<()> {
-        while handshake.advance(&mut stream)?.is_none() {
+        while !self.is_stopped.load(Relaxed) && handshake.advance(&mut stream)?.is_none() {
             stream.wait_briefly(handshake.has_output());
         }
 
-        let dir = self.dir(TICKET);
         let mut upload = Upload::new();
         while !self.is_stopped.load(Relaxed) && number >= self.first_open.load(Relaxed) {
             if self.is_paused.load(Relaxed) {
                 thread::sleep(Duration::from_millis(1));
                 continue;
             }
-            match upload.drive(&mut stream, |ticket| (ticket == TICKET).then_some(&*dir))? {
+            match upload.drive(&mut stream, Some(&self.spool))? {
                 UploadState::HasMore => {}
                 state => stream.wait_briefly(state == UploadState::WaitsToWrite),
             }
@@ -67,15 +68,19 @@ impl Shared {
 }
 
 impl Host {
-    fn start() -> Self {
+    fn start(writer: u64, root_mode: u32) -> Self {
+        let root = tempfile::tempdir().unwrap();
+        fs::set_permissions(&root, fs::Permissions::from_mode(root_mode)).unwrap();
+        let mut spool = Spool::open(root.path(), writer).unwrap();
+        spool.create(TICKET).unwrap();
         let shared = Arc::new(Shared {
-            root: tempfile::tempdir().unwrap(),
+            spool,
+            root,
             connections: AtomicUsize::new(0),
             first_open: AtomicUsize::new(0),
             is_paused: AtomicBool::new(false),
             is_stopped: AtomicBool::new(false),
         });
-        std::fs::create_dir(shared.dir(TICKET)).unwrap();
         let mut host = Self {
             shared: Arc::clone(&shared),
             accepting: None,
@@ -103,6 +108,16 @@ impl Host {
         format!("{}/socket", self.shared.root.path().display())
     }
 
+    fn dir(&self) -> PathBuf {
+        self.shared.spool.dir(TICKET).unwrap().into()
+    }
+
+    /// Answers nothing more, as a turn of an open connection may still be under way.
+    fn pause(&self) {
+        self.shared.is_paused.store(true, Relaxed);
+        self.shared.first_open.store(self.connections(), Relaxed);
+    }
+
     fn connections(&self) -> usize {
         self.shared.connections.load(Relaxed)
     }
@@ -124,59 +139,77 @@ impl Drop for Host {
 /// One edge, and what the coordinator would know of it. Consumers are on the first host.
 struct Shuffle {
     hosts: Vec<Host>,
-    sources: Sources,
-    pieces: Vec<Piece>,
+    sources: Vec<Source>,
+    pieces: Vec<Listed>,
+    producers: u32,
     quota: u64,
 }
 
 impl Shuffle {
-    fn new(hosts: usize) -> Self {
+    fn new(hosts: u64) -> Self {
+        Self::on((0..hosts).map(|n| Host::start(n, 0o700)).collect())
+    }
+
+    fn on(hosts: Vec<Host>) -> Self {
+        let source = |host: &Host| Source {
+            address: host.address(),
+            writer: host.shared.spool.writer(),
+            ticket: TICKET,
+            from: FROM.0,
+            to: TO.0,
+        };
         Self {
-            hosts: (0..hosts).map(|_| Host::start()).collect(),
-            sources: Sources::default(),
+            sources: hosts.iter().map(source).collect(),
+            hosts,
             pieces: Vec::new(),
+            producers: 0,
             quota: u64::MAX,
         }
     }
 
-    fn exchange(&self, host: u32, ticket: u64, stage: StageId, inputs: Inputs) -> Arc<Exchange> {
+    fn task(&self, host: u32, ticket: u64, stage: StageId, attempt: u32) -> Arc<TaskContext> {
+        let host = &self.hosts[host as usize];
         let locations = Locations {
             ticket,
             quota: self.quota,
-            host,
-            dir: self.hosts[host as usize].shared.dir(ticket),
-            addresses: self.hosts.iter().map(Host::address).collect(),
+            writer: host.shared.spool.writer(),
+            peer_timeout: Duration::MAX,
+            dir: host.dir().with_file_name(format::dir_name(ticket)),
         };
-        let sources = self.sources.encode_to_vec();
-        let watch = Box::new(|| Ok(()));
-        Exchange::for_consumer(locations, stage, inputs.encode_to_vec(), sources, watch)
+        let task = TaskView {
+            stage,
+            index: self.producers,
+            attempt,
+            bytes: Default::default(),
+            inputs: &[],
+            lists: Vec::new(),
+        };
+        TaskContext::new(locations, &task, Box::new(|| Ok(()))).unwrap()
+    }
+
+    /// Runs one attempt of the next producer.
+    fn attempt(&self, host: u32, attempt: u32, write: impl FnOnce(&mut Output)) -> Commit {
+        let task = self.task(host, TICKET, FROM, attempt);
+        let mut output = Output::create(&task, TO, 1000).unwrap();
+        write(&mut output);
+        output.commit().unwrap();
+        let commits = Commits::decode(&task.end().committed[..]);
+        commits.unwrap().outputs.remove(0)
     }
 
     /// Runs the next producer on `host`.
     fn produce(&mut self, host: u32, write: impl FnOnce(u32, &mut Output)) {
-        let producer = self.sources.runs.len() as u32;
-        let exchange = self.exchange(host, TICKET, FROM, Inputs::default());
-        let mut output = exchange.output(producer, TO, 100).unwrap();
-        write(producer, &mut output);
-        output.commit().unwrap();
-
-        let commits = Commits::decode(&exchange.end()[..]).unwrap();
-        let pieces = Piece::unpack(&commits.outputs[0].pieces).unwrap();
-        let (broadcasts, own): (Vec<_>, Vec<_>) = pieces
-            .into_iter()
-            .partition(|piece| piece.partition == BROADCAST);
-        self.pieces.extend(own);
-        self.sources.runs.push(Source {
-            consumer: TO.0,
-            stage: FROM.0,
-            producers: (producer..producer + 1).into(),
-            host,
-            ticket: TICKET,
-            from: FROM.0,
-            to: TO.0,
-            is_v1: false,
-            broadcasts: Piece::pack(&broadcasts),
-        });
+        let producer = self.producers;
+        let commit = self.attempt(host, 0, |output| write(producer, output));
+        let listed = |piece| Listed {
+            source: host,
+            producer,
+            attempt: 0,
+            piece,
+        };
+        let pieces = Piece::unpack(&commit.pieces).unwrap();
+        self.pieces.extend(pieces.into_iter().map(listed));
+        self.producers += 1;
     }
 
     /// Runs the next producer, which writes [`batch`]es of `len` bytes to partition 0.
@@ -188,40 +221,46 @@ impl Shuffle {
         });
     }
 
-    /// A consumer in a later round, so its own directory is not that of the files.
-    fn consumer(
-        &self,
-        producers: std::ops::Range<u32>,
-        partitions: std::ops::Range<u32>,
-    ) -> Arc<Exchange> {
-        let is_wanted = |piece: &&Piece| {
-            producers.contains(&piece.producer) && partitions.contains(&piece.partition)
+    /// The input of a consumer in a later round, so its own directory is not that of the files. It is
+    /// told of every piece, and of the broadcasts in a shared list.
+    fn consumer(&self, producers: Range<u32>, partitions: Range<u32>) -> Result<StageInput> {
+        let list = |is_broadcast| {
+            let is_listed = |it: &&Listed| (it.piece.partition == BROADCAST) == is_broadcast;
+            PieceList {
+                stage: FROM.0,
+                sources: self.sources.clone(),
+                pieces: Listed::pack(self.pieces.iter().filter(is_listed)),
+            }
         };
-        let input = Input {
-            stage: FROM.0,
-            pieces: Piece::pack(self.pieces.iter().filter(is_wanted)),
-            producers: producers.into(),
-            partitions: partitions.into(),
+        let inputs = Inputs {
+            stages: vec![Input {
+                stage: FROM.0,
+                producers: producers.into(),
+                partitions: partitions.into(),
+            }],
+            lists: vec![list(false)],
         };
-        self.exchange(
-            0,
-            TICKET + 1,
-            TO,
-            Inputs {
-                stages: vec![input],
-            },
-        )
+        let shared = vec![SharedList::new(&list(true).encode_to_vec())];
+        let task = self.task(0, TICKET + 1, TO, 0);
+        TaskInputs::new(&inputs.encode_to_vec(), shared).get(&task, FROM)
+    }
+
+    fn partitions(&self, producers: Range<u32>, partitions: Range<u32>) -> Vec<Partition> {
+        let input = self.consumer(producers, partitions).unwrap();
+        input.all_partitions().unwrap()
     }
 
     /// Partition 0 of every producer.
     fn input(&self) -> StageInput {
-        let producers = 0..self.sources.runs.len() as u32;
-        self.consumer(producers, 0..1).input(FROM).unwrap()
+        self.consumer(0..self.producers, 0..1).unwrap()
     }
 }
 
+/// `len` bytes that differ from those of any other batch.
 fn batch(producer: u32, number: u32, len: usize) -> Vec<u8> {
-    noise(u64::from(producer) << 32 | u64::from(number), len)
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(u64::from(producer) << 32 | u64::from(number)).fill(&mut bytes);
+    bytes
 }
 
 fn fetcher() -> Fetcher {
@@ -249,7 +288,7 @@ fn a_task_reads_its_share_of_kept_outputs_with_each_broadcast_once() {
         });
     }
 
-    let partitions = shuffle.consumer(1..3, 5..8).inputs(FROM).unwrap();
+    let partitions = shuffle.partitions(1..3, 5..8);
     let describe = |it: &Partition| {
         let place = (it.producer(), it.number(), it.is_local());
         (
@@ -262,12 +301,12 @@ fn a_task_reads_its_share_of_kept_outputs_with_each_broadcast_once() {
     assert_eq!(
         partitions.iter().map(describe).collect::<Vec<_>>(),
         [
-            ((1, 5, true), 64 + 24 + 5, Some(2), b"\x01five".to_vec()),
-            ((1, 6, true), 64, Some(0), Vec::new()),
-            ((1, 7, true), 64 + 12 + 5, Some(1), b"seven".to_vec()),
-            ((2, 5, false), 64 + 24 + 5, Some(2), b"\x02five".to_vec()),
-            ((2, 6, false), 64, Some(0), Vec::new()),
-            ((2, 7, false), 64 + 12 + 5, Some(1), b"seven".to_vec()),
+            ((1, 5, true), 5, 2, b"\x01five".to_vec()),
+            ((1, 6, true), 0, 0, Vec::new()),
+            ((1, 7, true), 5, 1, b"seven".to_vec()),
+            ((2, 5, false), 5, 2, b"\x02five".to_vec()),
+            ((2, 6, true), 0, 0, Vec::new()),
+            ((2, 7, false), 5, 1, b"seven".to_vec()),
         ]
     );
 }
@@ -278,7 +317,7 @@ fn small_partitions_arrive_with_the_first_and_empty_ones_need_no_host() {
     for producer in 0..200 {
         shuffle.produce_batches(1, producer % 2, 100);
     }
-    let partitions = shuffle.consumer(0..200, 0..1).inputs(FROM).unwrap();
+    let partitions = shuffle.partitions(0..200, 0..1);
     assert!(read(&partitions[0]).unwrap().is_empty());
     assert_eq!(shuffle.hosts[1].connections(), 0);
 
@@ -342,157 +381,319 @@ fn a_stream_goes_on_when_its_writer_closes_the_connection() {
 }
 
 #[test]
-fn reading_a_whole_input_goes_on_with_other_hosts_while_one_is_paused() {
+fn a_whole_input_comes_in_order_of_producer_however_its_hosts_answer() {
     let mut shuffle = Shuffle::new(3);
     for host in [1, 2, 0, 1, 2, 0] {
         shuffle.produce_batches(host, 20, 30_000);
     }
 
     for fetcher in [fetcher(), fetcher().spawner(Pool::new(1))] {
-        let is_paused = &shuffle.hosts[1].shared.is_paused;
-        // A new connection, as a turn of the last may still be under way.
-        shuffle.hosts[1]
-            .shared
-            .first_open
-            .store(shuffle.hosts[1].connections(), Relaxed);
-        is_paused.store(true, Relaxed);
+        shuffle.hosts[1].pause();
+        shuffle.hosts[2].pause();
+        shuffle.hosts[2].shared.is_paused.store(false, Relaxed);
+        let connections = shuffle.hosts[2].connections();
 
-        let mut batches = fetcher.read(&shuffle.input()).unwrap();
-        let mut counts = [0; 6];
-        while let Some(found) = batches.next_batch().unwrap() {
-            let count = &mut counts[found.producer as usize];
-            assert!(found.bytes == batch(found.producer, *count, 30_000));
-            *count += 1;
-            if [1, 2, 4, 5].iter().all(|other| counts[*other] == 20) {
-                is_paused.store(false, Relaxed);
+        // The second host is asked while the first is waited for.
+        let input = shuffle.input();
+        let mut batches = fetcher.read(&input).unwrap();
+        loop {
+            let waited = batches.next_batch_until(Duration::from_millis(5));
+            assert_eq!(waited.unwrap_err().kind(), ErrorKind::TimedOut);
+            if connections > 0 || shuffle.hosts[2].connections() > 0 {
+                break;
             }
         }
-        assert_eq!(counts, [20; 6]);
+
+        shuffle.hosts[1].shared.is_paused.store(false, Relaxed);
+        let kept = Vec::from_iter(std::iter::from_fn(|| batches.next_owned().unwrap()));
+        assert!(input.0.context.end().error.is_none());
+        drop((batches, input));
+
+        assert_eq!(kept.len(), 120);
+        for (n, found) in (0..).zip(kept) {
+            assert_eq!((found.producer(), found.as_ptr().addr() % 64), (n / 20, 0));
+            assert!(*found == batch(n / 20, n % 20, 30_000));
+        }
     }
 }
 
 #[test]
-fn a_missing_file_or_an_unknown_ticket_is_refused_and_the_connection_stays() {
+fn a_reading_that_is_left_after_a_timeout_costs_the_task_its_success() {
     let mut shuffle = Shuffle::new(2);
-    for _ in 0..3 {
-        shuffle.produce_batches(1, 1, 10);
-    }
-    std::fs::remove_file(shuffle.hosts[1].shared.dir(TICKET).join("0-0-1.mailbox")).unwrap();
-    shuffle.sources.runs[1].ticket += 7;
+    shuffle.produce_batches(1, 1, 10);
+    shuffle.hosts[1].pause();
+    let input = shuffle.input();
+    let mut batches = fetcher().read(&input).unwrap();
+    assert!(batches.next_batch_until(Duration::ZERO).is_err());
+    drop(batches);
 
-    let outcomes = shuffle
-        .input()
-        .partitions()
-        .map(|it| read(&it).map_err(|e| e.kind()))
-        .collect::<Vec<_>>();
-    assert_eq!(
-        outcomes,
-        [
-            Err(ErrorKind::NotFound),
-            Err(ErrorKind::Cancelled),
-            Ok(vec![batch(2, 0, 10)])
-        ]
-    );
+    let tally = input.0.context.end();
+    assert_eq!(tally.error.unwrap().kind(), ErrorKind::TimedOut);
+    assert_eq!(tally.unreadable, None);
+}
+
+#[test]
+fn an_input_that_cannot_be_read_names_its_output_and_the_connection_stays() {
+    let mut shuffle = Shuffle::new(2);
+    for host in [0, 1, 1, 1, 1] {
+        shuffle.produce_batches(host, 1, 10);
+    }
+    fs::remove_file(shuffle.hosts[0].dir().join("0-0-1-0.mailbox")).unwrap();
+    fs::remove_file(shuffle.hosts[1].dir().join("0-1-1-0.mailbox")).unwrap();
+    shuffle.sources.extend(vec![shuffle.sources[1].clone(); 2]);
+    (shuffle.sources[2].ticket, shuffle.pieces[2].source) = (7, 2);
+    (shuffle.sources[3].writer, shuffle.pieces[3].source) = (7, 3);
+
+    for (producer, kind, words, ticket, is_whole_host) in [
+        (0, ErrorKind::NotFound, "task 0", TICKET, false),
+        (1, ErrorKind::NotFound, "task 1", TICKET, false),
+        (2, ErrorKind::Unreachable, "is gone", 7, true),
+        (3, ErrorKind::Unreachable, "another writer", TICKET, true),
+    ] {
+        let partition = shuffle.partitions(producer..producer + 1, 0..1).remove(0);
+        let error = read(&partition).unwrap_err();
+        assert_eq!(error.kind(), kind);
+        assert!(error.to_string().contains(words), "{error}");
+
+        let expected = Unreadable {
+            stage: FROM.0,
+            producer,
+            ticket,
+            attempt: 0,
+            is_whole_host,
+        };
+        assert_eq!(partition.input.context.end().unreadable, Some(expected));
+    }
+    let last = shuffle.partitions(4..5, 0..1).remove(0);
+    assert_eq!(read(&last).unwrap(), [batch(4, 0, 10)]);
     assert_eq!(shuffle.hosts[1].connections(), 1);
 }
 
 #[test]
-fn a_writer_makes_a_stream_of_format_1_and_never_vouches_for_a_damaged_batch() {
+fn interleaved_batches_of_any_size_come_back_in_order() {
+    let sizes = [0, 1, 100, 5000, 32_755, 32_756, 40_000, 70_000];
+    let mut random = fastrand::Rng::with_seed(1);
+    let batches: Vec<_> = (0..900)
+        .map(|n| (random.u32(..3), batch(0, n, sizes[random.usize(..8)])))
+        .collect();
     let mut shuffle = Shuffle::new(2);
-    shuffle.produce_batches(1, 3, 200_000);
-    let piece = &mut shuffle.pieces[0];
-    (piece.bytes, piece.batches) = (piece.stored_len(), 0);
-    shuffle.sources.runs[0].is_v1 = true;
+    for host in [0, 1] {
+        shuffle.produce(host, |_, output| {
+            for (partition, batch) in &batches {
+                output.write(*partition, batch).unwrap();
+            }
+        });
+    }
 
-    let partition = shuffle.input().partitions().next().unwrap();
-    assert_eq!(partition.batch_count(), None);
-    assert!(
-        (0..3)
-            .map(|n| batch(0, n, 200_000))
-            .eq(read(&partition).unwrap())
-    );
+    for partition in shuffle.partitions(0..2, 0..3) {
+        let own = batches.iter().filter(|(n, _)| *n == partition.number());
+        assert!(own.map(|(_, batch)| batch).eq(&read(&partition).unwrap()));
+    }
+}
 
-    let path = shuffle.hosts[1].shared.dir(TICKET).join("0-0-1.mailbox");
-    let mut file = std::fs::read(&path).unwrap();
-    file[300_000] ^= 1;
-    std::fs::write(&path, file).unwrap();
-    assert_eq!(read(&partition).unwrap_err().kind(), ErrorKind::Damaged);
+/// A reader looks at only a part of the file, so damage need not be found. It must never be passed on.
+#[test]
+fn no_altered_byte_truncation_or_wrong_record_gives_other_batches() {
+    let mut shuffle = Shuffle::new(1);
+    let batches = [
+        b"first".to_vec(),
+        Vec::new(),
+        batch(0, 0, 40_000),
+        b"last".to_vec(),
+    ];
+    shuffle.produce(0, |_, output| {
+        output.write(1, b"for another").unwrap();
+        for batch in &batches {
+            output.write(1, batch).unwrap();
+            output.write(0, batch).unwrap();
+        }
+        output.write(1, &batches[2]).unwrap();
+    });
+    let is_refused = |shuffle: &Shuffle| match read(&shuffle.partitions(0..1, 0..1)[0]) {
+        Ok(found) => {
+            assert!(found == batches);
+            false
+        }
+        Err(error) => {
+            assert_eq!(error.kind(), ErrorKind::Damaged, "{error}");
+            true
+        }
+    };
+
+    // The start of the piece's first run, and the end of the file, with its second and the run lists.
+    let path = shuffle.hosts[0].dir().join("0-0-1-0.mailbox");
+    let whole = fs::read(&path).unwrap();
+    let mut refusals = 0;
+    for at in (40_050..40_120).chain(whole.len() - 150..whole.len()) {
+        let mut altered = whole.clone();
+        altered[at] ^= 0x81;
+        for file in [&altered[..], &whole[..at]] {
+            fs::write(&path, file).unwrap();
+            refusals += usize::from(is_refused(&shuffle));
+        }
+    }
+    assert!(refusals > 250, "{refusals}");
+
+    fs::write(&path, whole).unwrap();
+    let (sound, other) = (shuffle.pieces[0].piece, shuffle.pieces[1].piece);
+    for (locator, batches, bytes) in [
+        (other.locator, other.batches, other.bytes),
+        (sound.locator, 3, sound.bytes + 12),
+        (sound.locator, 4, sound.bytes - 1),
+        (u64::MAX, 4, sound.bytes),
+        (u64::MAX - 1, 4, sound.bytes),
+    ] {
+        let piece = &mut shuffle.pieces[0].piece;
+        (piece.locator, piece.batches, piece.bytes) = (locator, batches, bytes);
+        assert!(is_refused(&shuffle));
+    }
 }
 
 #[test]
-fn a_failed_output_cannot_be_committed_but_can_be_started_again_with_its_quota() {
+fn a_digest_depends_only_on_each_partitions_batches_and_their_order() {
+    let shuffle = Shuffle::new(2);
+    let mut attempts = 0..;
+    let mut digest = |batches: &[(u32, &str)]| {
+        let attempt = attempts.next().unwrap();
+        let commit = shuffle.attempt(attempt % 2, attempt, |output| {
+            for (partition, batch) in batches {
+                output.write(*partition, batch.as_bytes()).unwrap();
+            }
+        });
+        commit.digest
+    };
+
+    let first = digest(&[(0, "a"), (0, "b"), (1, "c")]);
+    assert_eq!(first, digest(&[(0, "a"), (1, "c"), (0, "b")]));
+    for other in [
+        &[(0, "b"), (0, "a"), (1, "c")][..],
+        &[(0, "a"), (1, "b"), (1, "c")],
+        &[(0, "a"), (0, "b"), (2, "c")],
+        &[(0, "ab"), (1, "c")],
+        &[(0, "a"), (0, "b"), (0, ""), (1, "c")],
+    ] {
+        assert_ne!(first, digest(other));
+    }
+}
+
+#[test]
+fn an_output_that_is_dropped_can_be_started_again_with_its_quota() {
     let mut shuffle = Shuffle::new(1);
     shuffle.quota = 10;
-    let exchange = shuffle.exchange(0, TICKET, FROM, Inputs::default());
-    let start = || exchange.output(0, TO, 4);
+    let task = shuffle.task(0, TICKET, FROM, 0);
+    let start = || Output::create(&task, TO, 4).unwrap();
 
-    let too_long = vec![0; frames::MAX_BATCH_BYTES + 1];
-    for (batch, kind) in [
-        (&[0; 3][..], ErrorKind::Full),
-        (&too_long, ErrorKind::TooLarge),
-    ] {
-        let mut output = start().unwrap();
-        assert_eq!(start().unwrap_err().kind(), ErrorKind::InvalidInput);
-        output.broadcast(&[0; 8]).unwrap();
-        assert_eq!(output.write(0, batch).unwrap_err().kind(), kind);
-        assert_eq!(output.write(1, b"").unwrap_err().kind(), kind);
-        assert_eq!(output.commit().unwrap_err().kind(), kind);
-    }
-
-    let mut output = start().unwrap();
+    start().broadcast(&[0; 8]).unwrap();
+    assert_eq!(fs::read_dir(shuffle.hosts[0].dir()).unwrap().count(), 0);
+    let mut output = start();
     output.write(3, &[0; 10]).unwrap();
     output.commit().unwrap();
-    assert_eq!(start().unwrap_err().kind(), ErrorKind::InvalidInput);
+
+    let tally = task.end();
+    assert!(tally.error.is_none());
     assert_eq!(
-        Commits::decode(&exchange.end()[..]).unwrap().outputs.len(),
+        Commits::decode(&tally.committed[..]).unwrap().outputs.len(),
         1
     );
 }
 
 #[test]
+fn a_failed_write_fails_all_that_follow_and_the_task() {
+    let mut shuffle = Shuffle::new(1);
+    shuffle.quota = 10;
+    let too_long = vec![0; MAX_BATCH_BYTES + 1];
+    for (partition, batch, kind) in [
+        (0, &[0; 3][..], ErrorKind::Full),
+        (0, &too_long, ErrorKind::TooLarge),
+        (4, b"", ErrorKind::InvalidInput),
+    ] {
+        let task = shuffle.task(0, TICKET, FROM, 0);
+        let mut output = Output::create(&task, TO, 4).unwrap();
+        output.broadcast(&[0; 8]).unwrap();
+        assert_eq!(output.write(partition, batch).unwrap_err().kind(), kind);
+        assert_eq!(output.write(1, b"").unwrap_err().kind(), kind);
+        assert_eq!(output.commit().unwrap_err().kind(), kind);
+        assert_eq!(task.end().error.unwrap().kind(), kind);
+    }
+}
+
+#[test]
+fn a_producer_whose_file_has_been_removed_stops_writing() {
+    let shuffle = Shuffle::new(1);
+    let start = |attempt| Output::create(&shuffle.task(0, TICKET, FROM, attempt), TO, 1);
+    let (mut writing, committing) = (start(0).unwrap(), start(1).unwrap());
+    fs::remove_dir_all(shuffle.hosts[0].dir()).unwrap();
+
+    let written = writing.write(0, &vec![0; 1 << 20]);
+    for refused in [written, committing.commit(), start(2).map(drop)] {
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::NotFound);
+    }
+}
+
+#[test]
+fn only_a_setgid_group_writable_root_lets_the_group_in() {
+    for (root, dirs, files) in [
+        (0o770, 0o700, 0o600),
+        (0o2750, 0o700, 0o600),
+        (0o2770, 0o2770, 0o660),
+    ] {
+        let mut shuffle = Shuffle::on(vec![Host::start(0, root)]);
+        shuffle.produce_batches(0, 1, 10);
+        let file = shuffle.hosts[0].dir().join("0-0-1-0.mailbox");
+        let modes = file.ancestors().take(3);
+        let modes = modes.map(|path| fs::metadata(path).unwrap().mode() & 0o7777);
+        assert_eq!(Vec::from_iter(modes), [files, dirs, dirs]);
+    }
+}
+
+#[test]
 fn records_that_disagree_are_refused() {
     let falsifications: [fn(&mut Shuffle); 4] = [
-        |shuffle| shuffle.sources.runs.truncate(1),
-        |shuffle| shuffle.sources.runs.reverse(),
-        |shuffle| shuffle.pieces.push(shuffle.pieces[0]),
-        |shuffle| shuffle.sources.runs[0].broadcasts = vec![1, 2, 3],
+        |shuffle| shuffle.sources.clear(),
+        |shuffle| shuffle.pieces.reverse(),
+        |shuffle| shuffle.pieces.push(shuffle.pieces[1]),
+        |shuffle| {
+            let mut other_copy = shuffle.pieces[1];
+            (other_copy.attempt, other_copy.piece.partition) = (1, BROADCAST);
+            shuffle.pieces.push(other_copy);
+        },
     ];
     for falsify in falsifications {
         let mut shuffle = Shuffle::new(1);
         shuffle.produce_batches(0, 1, 10);
         shuffle.produce_batches(0, 1, 10);
         falsify(&mut shuffle);
-        let refusal = shuffle.consumer(0..2, 0..1).inputs(FROM).unwrap_err();
+        let refusal = shuffle.consumer(0..2, 0..1).unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::Damaged);
     }
 }
 
 #[test]
-fn ten_thousand_open_local_partitions_keep_few_files_open() {
+fn a_thousand_open_local_partitions_keep_few_files_open() {
     let mut shuffle = Shuffle::new(1);
-    for _ in 0..100 {
+    for _ in 0..10 {
         shuffle.produce(0, |producer, output| {
             for partition in 0..100 {
                 output
-                    .write(partition, &batch(producer, partition, 8))
+                    .write(partition, &batch(producer, partition, 20_000))
                     .unwrap();
             }
         });
     }
-    let partitions = shuffle.consumer(0..100, 0..100).inputs(FROM).unwrap();
+    let partitions = shuffle.partitions(0..10, 0..100);
     let open: Vec<_> = partitions
         .iter()
         .map(|it| it.open_local().unwrap())
         .collect();
-    assert_eq!(open.len(), 10_000);
+    assert_eq!(open.len(), 1000);
 
-    let dir = shuffle.hosts[0].shared.dir(TICKET).canonicalize().unwrap();
+    let dir = shuffle.hosts[0].dir().canonicalize().unwrap();
     let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
     let targets = descriptors.filter_map(|entry| entry.path().read_link().ok());
     assert_eq!(targets.filter(|path| path.starts_with(&dir)).count(), 64);
 
     for (partition, mut batches) in partitions.iter().zip(open) {
-        let expected = batch(partition.producer(), partition.number(), 8);
+        let expected = batch(partition.producer(), partition.number(), 20_000);
         assert_eq!(batches.next_batch().unwrap(), Some(&expected[..]));
     }
 }

@@ -69,6 +69,14 @@ impl Address {
         self.fixed().is_some_and(SockAddr::is_unix)
     }
 
+    /// Whether it leads somewhere else on each machine.
+    pub(crate) fn is_of_one_machine(&self) -> bool {
+        let ip = self.host().parse::<IpAddr>().map(|ip| ip.to_canonical());
+        self.is_unix()
+            || self.host().eq_ignore_ascii_case("localhost")
+            || ip.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
+    }
+
     /// Where it leads now, best first, and never nowhere.
     ///
     /// For a name this waits for the system's resolver, which has its own time limit and cannot be

@@ -140,7 +140,6 @@ impl Connection {
     }
 
     /// What to wait for before there is more to do. `None` if only time will help.
-    #[allow(dead_code)]
     pub(crate) fn poll_fd(&self, has_output: bool) -> Option<PollFd<'_>> {
         match &self.state {
             ConnectionState::Closed => None,

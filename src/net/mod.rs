@@ -24,7 +24,6 @@ pub(crate) use address::Address;
 pub(crate) use connection::Connection;
 pub(crate) use credentials::ClientSecrets;
 pub use credentials::Credentials;
-pub(crate) use dialer::Dialer;
 pub(crate) use handshake::{ConnectionId, Purpose, ServerHandshake};
 pub(crate) use listener::{Accepted, Listener};
 pub(crate) use silence::{DEFAULT_PEER_TIMEOUT, MIN_PEER_TIMEOUT};

@@ -223,6 +223,11 @@ impl Stream {
         self.bytes_written
     }
 
+    /// If not, bytes may also be sent on its descriptor directly.
+    pub(crate) fn is_encrypted(&self) -> bool {
+        self.tls().is_some()
+    }
+
     /// Whether written bytes are still in this process.
     pub(crate) fn has_unsent(&self) -> bool {
         self.tls().is_some_and(TlsSession::has_unsent)

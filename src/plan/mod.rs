@@ -20,7 +20,7 @@ pub use key::{Key, Session};
 pub use payload::{Content, Payload};
 pub(crate) use payload::{Tag, sealed::Private};
 pub use round::RoundView;
-pub(crate) use round::{MailboxFormat, TaskView};
+pub(crate) use round::TaskView;
 #[cfg(feature = "dispatch")]
 pub(crate) use round::{SharedSections, encode_round, shared_len, tasks_len};
 pub use schema::Schema;

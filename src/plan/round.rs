@@ -1,5 +1,7 @@
 //! A round as one host stores it: what all readers share, then some of that host's tasks.
 
+#[cfg(feature = "dispatch")]
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 #[cfg(feature = "dispatch")]
@@ -9,10 +11,10 @@ use super::{Payload, StageId};
 use crate::Result;
 
 // The envelope's sections. From `FIRST_TASK` on, each task has three: its identity, its own bytes,
-// and its inputs. After the last task come the tables of sources that tasks share.
+// and its inputs. After the last task come the lists of pieces that tasks share.
 //
-// An identity is the stage and the index, as two `u32`. For a worker that understands them, three
-// more follow: the attempt, the mailbox format, and the section of its sources or 0.
+// An identity is some `u32`: the stage, the index, the attempt, and the section of each of the task's
+// lists.
 const PARAMS: usize = 0;
 const CONTEXT: usize = 1;
 const WIDTHS: usize = 2;
@@ -20,18 +22,11 @@ const WIDTHS: usize = 2;
 const MAILBOXES: usize = 3;
 const FIRST_TASK: usize = 4;
 const SECTIONS_PER_TASK: usize = 3;
-
-/// How a task writes its mailboxes and is told of its inputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum MailboxFormat {
-    /// A file and a handle for each pair of producer and consumer.
-    V1 = 1,
-    /// A file for each producer, and a record for each partition that is not empty.
-    V2 = 2,
-}
+/// How many numbers an identity has before its lists.
+const FIRST_LIST: usize = 3;
 
 /// One stage of one round, for one worker.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[cfg_attr(not(feature = "dispatch"), expect(dead_code))]
 pub(crate) struct TaskView<'a> {
     pub(crate) stage: StageId,
@@ -40,11 +35,10 @@ pub(crate) struct TaskView<'a> {
     /// How many times it has been tried before.
     pub(crate) attempt: u32,
     pub(crate) bytes: Payload<'a>,
-    pub(crate) format: MailboxFormat,
-    /// Handles in format 1, and an encoded `Inputs` in format 2.
+    /// An encoded `Inputs`.
     pub(crate) inputs: &'a [u8],
-    /// An encoded `Sources` in format 2. Many tasks can share these bytes.
-    pub(crate) sources: &'a [u8],
+    /// Encoded `PieceList`s, which other tasks may share.
+    pub(crate) lists: Vec<&'a [u8]>,
 }
 
 /// What goes into a round, but for its tasks.
@@ -73,21 +67,22 @@ pub(crate) fn shared_len(shared: SharedSections<'_>) -> usize {
 #[cfg(feature = "dispatch")]
 pub(crate) fn tasks_len<'a>(tasks: impl IntoIterator<Item = TaskView<'a>>) -> usize {
     let mut len = 0;
-    let mut last_table: &[u8] = &[];
+    let mut counted = HashSet::new();
     for task in tasks {
-        len += section_len(size_of::<[u32; 5]>())
+        len += section_len(size_of::<u32>() * (FIRST_LIST + task.lists.len()))
             + section_len(task.bytes.bytes.len())
             + section_len(task.inputs.len());
 
-        if !task.sources.is_empty() && !std::ptr::eq(last_table, task.sources) {
-            len += section_len(task.sources.len());
-            last_table = task.sources;
+        for list in task.lists {
+            if counted.insert(std::ptr::from_ref(list)) {
+                len += section_len(list.len());
+            }
         }
     }
     len
 }
 
-/// Serializes a round. Neighbouring tasks whose `sources` are the very same slice share one copy.
+/// Serializes a round. Lists that are the very same slice are stored once.
 #[cfg(feature = "dispatch")]
 pub(crate) fn encode_round(shared: SharedSections<'_>, tasks: &[TaskView<'_>]) -> Result<Buffer> {
     let mut envelope = EnvelopeBuilder::new(FIRST_TASK, 0);
@@ -96,34 +91,28 @@ pub(crate) fn encode_round(shared: SharedSections<'_>, tasks: &[TaskView<'_>]) -
     envelope.set(WIDTHS, &encode_rows(shared.widths.iter().map(|n| [*n])))?;
     envelope.set(MAILBOXES, shared.mailboxes)?;
 
-    let first_table = FIRST_TASK + SECTIONS_PER_TASK * tasks.len();
-    let mut tables: Vec<&[u8]> = Vec::new();
+    let first_list = FIRST_TASK + SECTIONS_PER_TASK * tasks.len();
+    let mut lists = Vec::new();
+    let mut sections = HashMap::new();
+    let mut identity = Vec::new();
     for task in tasks {
-        let mut sources_section = 0;
-        if !task.sources.is_empty() {
-            let is_shared = tables
-                .last()
-                .is_some_and(|last| std::ptr::eq(*last, task.sources));
-            if !is_shared {
-                tables.push(task.sources);
-            }
-            sources_section = (first_table + tables.len() - 1) as u32;
+        identity.clear();
+        identity.extend([task.stage.0, task.index, task.attempt].map(u32::to_le_bytes));
+        for &list in &task.lists {
+            let section = sections.entry(std::ptr::from_ref(list)).or_insert_with(|| {
+                lists.push(list);
+                (first_list + lists.len() - 1) as u32
+            });
+            identity.push(section.to_le_bytes());
         }
 
-        let identity = [
-            task.stage.0,
-            task.index,
-            task.attempt,
-            task.format as u32,
-            sources_section,
-        ];
-        envelope.push(identity.map(u32::to_le_bytes).as_flattened())?;
+        envelope.push(identity.as_flattened())?;
         envelope.push(&task.bytes)?;
         envelope.push(task.inputs)?;
     }
 
-    for table in tables {
-        envelope.push(table)?;
+    for list in lists {
+        envelope.push(list)?;
     }
     Ok(envelope.finish())
 }
@@ -165,14 +154,6 @@ impl<'a> RoundView<'a> {
         Ok(found.map_or(0, |row| u32::from_le_bytes(rows[row][1])))
     }
 
-    /// The same as [`task_count`](Self::task_count).
-    ///
-    /// # Errors
-    /// As for [`task_count`](Self::task_count).
-    pub fn worker_count(self, stage: StageId) -> Result<u32> {
-        self.task_count(stage)
-    }
-
     #[cfg(feature = "dispatch")]
     #[inline]
     pub(crate) fn mailboxes(self) -> Result<&'a [u8]> {
@@ -184,28 +165,18 @@ impl<'a> RoundView<'a> {
         let envelope = Envelope::open(self.0)?;
         let first = FIRST_TASK + SECTIONS_PER_TASK * position as usize;
 
-        // An older writer gives the first two numbers only.
-        let [stage, index] = envelope.rows(first)?.next().ok_or_else(damaged)?;
-        let [_, _, attempt, format, sources_section] =
-            envelope.rows(first)?.next().unwrap_or_default();
-
-        let format = match format {
-            0 | 1 => MailboxFormat::V1,
-            2 => MailboxFormat::V2,
-            _ => return Err(damaged()),
-        };
-        let sources = match sources_section {
-            0 => &[],
-            section => envelope.section(section as usize)?.bytes,
-        };
+        let [stage, index, attempt] = envelope.rows(first)?.next().ok_or_else(damaged)?;
+        let mut lists = Vec::new();
+        for [section] in envelope.rows(first)?.skip(FIRST_LIST) {
+            lists.push(envelope.section(section as usize)?.bytes);
+        }
         Ok(TaskView {
             stage: StageId(stage),
             index,
             attempt,
             bytes: envelope.section(first + 1)?,
-            format,
             inputs: envelope.section(first + 2)?.bytes,
-            sources,
+            lists,
         })
     }
 }

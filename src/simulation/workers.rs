@@ -8,9 +8,9 @@ use super::judge::TaskId;
 use super::store::{EntryState, FakeInbox, FileName, Halt, InboxPhase};
 use super::world::World;
 use crate::error::error;
-use crate::mailbox::records::{Commit, Commits, Inputs, Piece, Sources};
-use crate::mailbox::{Exchange, Locations};
-use crate::plan::{MailboxFormat, TaskView};
+use crate::mailbox::Locations;
+use crate::mailbox::records::{Commit, Commits, Inputs, Listed, Piece};
+use crate::plan::TaskView;
 use crate::worker::{Ending, Success};
 use crate::{Edge, ErrorKind, Failure, RoundView, StageId};
 
@@ -175,7 +175,7 @@ impl World {
 
         let mut ending = Ending::Succeeded(Success::new(&run.to_le_bytes()));
         if !view.mailboxes().unwrap().is_empty() {
-            let locations = Exchange::decode_locations(view.mailboxes().unwrap()).unwrap();
+            let locations = Locations::decode(view.mailboxes().unwrap()).unwrap();
             ending = match self.read_inputs(query, host, &task, &locations) {
                 Ok(()) => self.write_outputs(query, host, run, view, &task, &locations),
                 Err(error) => Ending::Failed(error.into()),
@@ -229,35 +229,25 @@ impl World {
         task: &TaskView<'_>,
         locations: &Locations,
     ) -> crate::Result<()> {
-        let sources = Sources::decode(task.sources).unwrap();
-        for input in Inputs::decode(task.inputs).unwrap().stages {
-            let mut pieces = Piece::unpack(&input.pieces).unwrap().into_iter();
+        let Inputs { stages, lists } = Inputs::decode(task.inputs).unwrap();
+        for (input, list) in stages.iter().zip(lists) {
+            let mut pieces = Listed::unpack(&list.pieces).unwrap().into_iter();
 
             for producer in input.producers.range() {
-                let mut runs = sources.runs.iter().filter(|it| {
-                    (it.consumer, it.stage) == (task.stage.0, input.stage)
-                        && it.producers.range().contains(&producer)
-                });
-                let (Some(source), None) = (runs.next(), runs.next()) else {
-                    panic!("a producer has no source, or two");
-                };
-
-                let at = World::host_at(&locations.addresses[source.host as usize]);
-                assert_eq!(at == host, source.host == locations.host);
-                let run =
-                    self.read_file(query, at, source.ticket, (source.from, source.to, producer))?;
-
-                for partition in input
-                    .partitions
-                    .range()
-                    .filter(|it| is_written(producer, *it))
-                {
-                    let piece = pieces.next().expect("a partition is missing");
-                    assert_eq!((piece.producer, piece.partition), (producer, partition));
-                    assert!(
-                        source.is_v1 || piece.locator == run,
-                        "the file is another attempt's"
+                let partitions = input.partitions.range();
+                for partition in partitions.filter(|it| is_written(producer, *it)) {
+                    let listed = pieces.next().expect("a partition is missing");
+                    assert_eq!(
+                        (listed.producer, listed.piece.partition),
+                        (producer, partition)
                     );
+
+                    let source = &list.sources[listed.source as usize];
+                    let at = World::host_at(&source.address);
+                    assert!(at == host || source.writer != locations.writer);
+                    let file = (source.from, source.to, producer);
+                    let run = self.read_file(query, at, source.ticket, file)?;
+                    assert_eq!(listed.piece.locator, run, "the file is another attempt's");
                 }
             }
             assert_eq!(pieces.next(), None);
@@ -324,7 +314,6 @@ impl World {
             let mut pieces = Vec::new();
             for partition in 0..round.task_count(StageId(to)).unwrap() {
                 let piece = is_written(producer, partition).then_some(Piece {
-                    producer,
                     partition,
                     locator: run,
                     batches: 1,
@@ -333,11 +322,14 @@ impl World {
                 pieces.extend(piece);
             }
             let pieces = Piece::pack(&pieces);
-            commits.outputs.push(Commit { to, pieces });
+            commits.outputs.push(Commit {
+                to,
+                pieces,
+                digest: run,
+            });
         }
 
         Ending::Succeeded(Success {
-            format: MailboxFormat::V2,
             committed: commits.encode_to_vec(),
             ..Success::new(&run.to_le_bytes())
         })

@@ -127,6 +127,7 @@ impl World {
             origin: self.rng.u64(1..),
             compression: Compression::OnSlowLinks,
             relay: self.hardware.relay,
+            peer_timeout: std::time::Duration::ZERO,
             ticks_unasked: false,
         };
         let mut dispatcher = Dispatcher::new(settings, Waker::noop().clone(), self.now);

@@ -26,3 +26,44 @@ pub(crate) fn spawn_masked(
 
     spawned
 }
+
+/// While it lives, a write of this thread's to a closed socket fails without raising SIGPIPE.
+pub(crate) struct SigpipeBlock {
+    sigpipe: libc::sigset_t,
+    before: libc::sigset_t,
+    /// The mask is that of the thread that made it.
+    _not_send: std::marker::PhantomData<*const ()>,
+}
+
+impl SigpipeBlock {
+    pub(crate) fn new() -> Self {
+        // SAFETY: a set is plain integers, so zeroes are a valid one. The calls only touch the two sets,
+        // and cannot fail with a valid signal and `how`.
+        unsafe {
+            let (mut sigpipe, mut before) = std::mem::zeroed();
+            libc::sigemptyset(&raw mut sigpipe);
+            libc::sigaddset(&raw mut sigpipe, libc::SIGPIPE);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const sigpipe, &raw mut before);
+            Self {
+                sigpipe,
+                before,
+                _not_send: std::marker::PhantomData,
+            }
+        }
+    }
+}
+
+impl Drop for SigpipeBlock {
+    fn drop(&mut self) {
+        let at_once = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: 0,
+        };
+        // SAFETY: the sets and the time are initialized, and only read. The first call takes the signal
+        // away if it is pending.
+        unsafe {
+            libc::sigtimedwait(&raw const self.sigpipe, ptr::null_mut(), &raw const at_once);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &raw const self.before, ptr::null_mut());
+        }
+    }
+}

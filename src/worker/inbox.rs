@@ -37,7 +37,6 @@ use crate::{Deadline, Doorbell, ErrorKind, Result, Store};
 /// # }
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Debug)]
 pub struct Inbox {
     attachment: Arc<Attachment>,
     settings: TaskSettings,
@@ -161,8 +160,14 @@ impl Inbox {
                     ErrorKind::Cancelled => Ending::Skipped,
                     _ => Ending::Failed(error.into()),
                 };
-                report_ending(attachment, &ending).map(|()| None)
+                report_ending(attachment, ending).map(|()| None)
             }
         }
+    }
+}
+
+impl std::fmt::Debug for Inbox {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Inbox").field(&self.attachment).finish()
     }
 }

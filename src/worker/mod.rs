@@ -1,11 +1,13 @@
 //! Pooled workers: each waits on an inbox in the store, runs a task, and leaves an outcome.
 
-mod inbox;
 #[cfg(feature = "dispatch")]
-mod mailboxes;
+mod exchange;
+mod inbox;
 mod outcome;
 mod task;
 
+#[cfg(feature = "dispatch")]
+pub(crate) use exchange::{RoundCache, TaskExchange};
 pub use inbox::Inbox;
 #[cfg(feature = "dispatch")]
 pub(crate) use outcome::{Ending, MAX_RECORD_BYTES, Success};

@@ -5,15 +5,13 @@
 //! 16 what a success committed, or a failure's message; then the data, to the end
 //! ```
 //!
-//! A failure's kind is its [`ErrorKind`](crate::ErrorKind). A success's is 0 if the middle part is
-//! handles of mailbox format 1, and 2 if it is the `Commits` of format 2. Its code is 0, or 1 if
-//! the last 8 bytes of the data are the tag of their type.
-//!
-//! A failure that is worth retrying has [`RETRY`] set in its kind. Older coordinators would read
-//! that as an unknown kind, which is `Failed`.
+//! A failure's kind is its [`ErrorKind`], with the flags below. A success's is 0. Its code is 0, or 1
+//! if the last 8 bytes of the data are the tag of their type.
 
-use crate::Failure;
-use crate::plan::{MailboxFormat, Tag};
+use crate::error::{Unreadable, prefix};
+use crate::plan::Tag;
+use crate::store::INLINE_OUTCOME_BYTES;
+use crate::{ErrorKind, Failure};
 
 /// The most data that an inbox can be allowed to return.
 pub(super) const MAX_DATA_BYTES: usize = 16 << 20;
@@ -28,7 +26,11 @@ const FAILED: u32 = 1;
 const CONSEQUENCE: u32 = 2;
 const SKIPPED: u32 = 3;
 
+/// The failure is worth retrying.
 const RETRY: u32 = 1 << 31;
+/// The data ends with an [`Unreadable`].
+const UNREADABLE: u32 = 1 << 30;
+const UNREADABLE_BYTES: usize = 24;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Ending {
@@ -42,8 +44,7 @@ pub(crate) enum Ending {
 pub(crate) struct Success {
     pub(crate) data: Vec<u8>,
     pub(crate) tag: Tag,
-    pub(crate) format: MailboxFormat,
-    /// Handles or `Commits`, according to `format`.
+    /// An encoded `Commits`.
     pub(crate) committed: Vec<u8>,
 }
 
@@ -53,7 +54,6 @@ impl Success {
         Self {
             data: data.into(),
             tag: Tag::OPAQUE,
-            format: MailboxFormat::V1,
             committed: Vec::new(),
         }
     }
@@ -65,15 +65,21 @@ fn header(status: u32, kind: u32, code: i32, middle_len: usize) -> [[u8; 4]; 4] 
 }
 
 impl Ending {
+    /// The ending of a task that the engine has failed. `Finished` counts as a success, so it keeps
+    /// that kind only if this very task `is_finishing`, and has not met some other key's end.
+    pub(crate) fn failed(mut failure: Failure, is_finishing: bool) -> Self {
+        if failure.kind == ErrorKind::Finished && !is_finishing {
+            failure.kind = ErrorKind::Failed;
+            failure.is_consequence = true;
+        }
+        Self::Failed(failure)
+    }
+
     pub(crate) fn encode(&self) -> Vec<u8> {
         match self {
             Self::Succeeded(success) => {
-                let kind = match success.format {
-                    MailboxFormat::V1 => 0,
-                    MailboxFormat::V2 => 2,
-                };
                 let is_typed = success.tag != Tag::OPAQUE;
-                let header = header(SUCCEEDED, kind, is_typed.into(), success.committed.len());
+                let header = header(SUCCEEDED, 0, is_typed.into(), success.committed.len());
 
                 let mut record =
                     [header.as_flattened(), &success.committed, &success.data].concat();
@@ -89,17 +95,25 @@ impl Ending {
                     FAILED
                 };
                 let retry = if failure.is_retryable { RETRY } else { 0 };
+                let blames = failure.unreadable.map_or(0, |_| UNREADABLE);
+                let kind = failure.kind as u32 | retry | blames;
                 let message = failure.message.as_bytes();
-                let header = header(
-                    status,
-                    failure.kind as u32 | retry,
-                    failure.code,
-                    message.len(),
-                );
-                [header.as_flattened(), message, &failure.data].concat()
+                let header = header(status, kind, failure.code, message.len());
+
+                let mut record = [header.as_flattened(), message, &failure.data].concat();
+                record.extend(failure.unreadable.iter().flat_map(encode_unreadable));
+                record
             }
             Self::Skipped => header(SKIPPED, 0, 0, 0).concat(),
         }
+    }
+
+    /// The record of `failure` without its data, and with as much of its message as an inbox holds.
+    pub(super) fn encode_briefly(mut failure: Failure) -> Vec<u8> {
+        let room = INLINE_OUTCOME_BYTES - HEADER_BYTES - UNREADABLE_BYTES;
+        failure.message = prefix(&failure.message, room).into();
+        failure.data.clear();
+        Self::Failed(failure).encode()
     }
 
     /// The record of [`Success::new`], if `room` holds it. Most tasks end so, and then need no
@@ -127,11 +141,6 @@ impl Ending {
 
         match status {
             SUCCEEDED => {
-                let format = match kind {
-                    0 => MailboxFormat::V1,
-                    2 => MailboxFormat::V2,
-                    _ => return None,
-                };
                 let (data, tag) = match code {
                     0 => (data, Tag::OPAQUE),
                     _ => {
@@ -142,18 +151,46 @@ impl Ending {
                 Some(Self::Succeeded(Success {
                     data: data.into(),
                     tag,
-                    format,
                     committed: middle.into(),
                 }))
             }
-            FAILED | CONSEQUENCE => Some(Self::Failed(Failure {
-                kind: crate::ErrorKind::from_number(kind & !RETRY),
-                is_consequence: status == CONSEQUENCE,
-                is_retryable: kind & RETRY != 0,
-                ..Failure::new(code as i32, String::from_utf8_lossy(middle)).with_data(data)
-            })),
+            FAILED | CONSEQUENCE => {
+                let (data, unreadable) = match kind & UNREADABLE {
+                    0 => (data, None),
+                    _ => {
+                        let (data, unreadable) = data.split_last_chunk()?;
+                        (data, Some(decode_unreadable(unreadable)))
+                    }
+                };
+                Some(Self::Failed(Failure {
+                    kind: ErrorKind::from_number(kind & !(RETRY | UNREADABLE)),
+                    is_consequence: status == CONSEQUENCE,
+                    is_retryable: kind & RETRY != 0,
+                    unreadable,
+                    ..Failure::new(code as i32, String::from_utf8_lossy(middle)).with_data(data)
+                }))
+            }
             SKIPPED => Some(Self::Skipped),
             _ => None,
         }
+    }
+}
+
+fn encode_unreadable(it: &Unreadable) -> Vec<u8> {
+    let numbers = [it.stage, it.producer, it.attempt, it.is_whole_host.into()];
+    let numbers = numbers.map(u32::to_le_bytes);
+    [numbers.as_flattened(), &it.ticket.to_le_bytes()].concat()
+}
+
+#[cfg(feature = "dispatch")]
+fn decode_unreadable(bytes: &[u8; UNREADABLE_BYTES]) -> Unreadable {
+    use bytes::Buf;
+    let mut bytes = &bytes[..];
+    Unreadable {
+        stage: bytes.get_u32_le(),
+        producer: bytes.get_u32_le(),
+        attempt: bytes.get_u32_le(),
+        is_whole_host: bytes.get_u32_le() != 0,
+        ticket: bytes.get_u64_le(),
     }
 }

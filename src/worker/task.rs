@@ -1,20 +1,20 @@
+use std::fmt;
 use std::sync::Arc;
 
 use rkyv::Archived;
 
 #[cfg(feature = "dispatch")]
-use super::mailboxes::{Mailboxes, RoundCache};
+use super::exchange::{RoundCache, TaskExchange};
 use super::outcome::{Ending, Success};
 use crate::error::error;
 #[cfg(feature = "dispatch")]
-use crate::mailbox::{Output, Partition, StageInput, not_staged};
-use crate::plan::{MailboxFormat, Private, Tag, TaskView};
+use crate::mailbox::{Locations, Output, Partition, StageInput};
+use crate::plan::{Private, Tag, TaskView};
 use crate::store::inbox::Halt;
 use crate::store::{Attachment, INLINE_OUTCOME_BYTES, WAIT_SLICE};
 use crate::{Content, Deadline, Doorbell, Failure, Key, Payload, Result, Schema, StageId, View};
 
 /// What an inbox keeps for its tasks.
-#[derive(Debug)]
 pub(super) struct TaskSettings {
     pub(super) max_outcome: usize,
     #[cfg(feature = "dispatch")]
@@ -61,7 +61,6 @@ impl Default for TaskSettings {
 /// # }
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Debug)]
 pub struct Task {
     attachment: Arc<Attachment>,
     view: Option<View>,
@@ -70,11 +69,10 @@ pub struct Task {
     stage: StageId,
     index: u32,
     attempt: u32,
-    format: MailboxFormat,
     max_outcome: usize,
     reported: bool,
     #[cfg(feature = "dispatch")]
-    mailboxes: Option<Mailboxes>,
+    exchange: TaskExchange,
 }
 
 impl Task {
@@ -88,13 +86,14 @@ impl Task {
         let key = view.key();
         let round = view.round()?;
         let task: TaskView<'_> = round.task(position)?;
+        let (stage, index, attempt) = (task.stage, task.index, task.attempt);
 
         #[cfg(feature = "dispatch")]
-        let mailboxes = match round.mailboxes()? {
-            [] => None,
+        let exchange = match round.mailboxes()? {
+            [] => TaskExchange::default(),
             locations => {
-                let watch = watch(attachment, key);
-                Some(settings.cache.open(locations, &task, watch)?)
+                let (locations, watch) = (Locations::decode(locations)?, watch(attachment, key));
+                TaskExchange::open(locations, &task, watch, &mut settings.cache)?
             }
         };
 
@@ -102,15 +101,14 @@ impl Task {
             attachment: Arc::clone(attachment),
             key,
             position,
-            stage: task.stage,
-            index: task.index,
-            attempt: task.attempt,
-            format: task.format,
+            stage,
+            index,
+            attempt,
             view: Some(view),
             max_outcome: settings.max_outcome,
             reported: false,
             #[cfg(feature = "dispatch")]
-            mailboxes,
+            exchange,
         })
     }
 
@@ -239,7 +237,7 @@ impl Task {
         }
     }
 
-    /// That of its inbox.
+    /// The doorbell of the task's inbox.
     pub(crate) fn doorbell(&self) -> Result<Doorbell> {
         Doorbell::new(&self.attachment)
     }
@@ -248,22 +246,21 @@ impl Task {
     ///
     /// # Errors
     /// `TooLarge` past the [inbox's limit](crate::Inbox::set_max_outcome), or `Full` if there is no
-    /// memory for the data. The task is then reported as failed, with that cause.
+    /// memory for the data. The first error that the task got in reading or writing a mailbox, since
+    /// rows are then missing. In each case the task is reported as failed, with that cause.
     #[inline]
     pub fn succeed(self, data: &[u8]) -> Result<()> {
         self.succeed_tagged(data, Tag::OPAQUE)
     }
 
     /// Reports success with a value whose type the coordinator can check, as a worker does that of
-    /// [parameters](Self::params). An older coordinator or writer gets its bytes without the type.
+    /// [parameters](Self::params).
     ///
     /// # Errors
     /// As for [`succeed`](Self::succeed); `InvalidInput` if the value cannot be serialized.
     pub fn succeed_with(self, value: &(impl Content + ?Sized)) -> Result<()> {
         let encoded = value.lend_payload(Private, |payload| (payload.bytes.to_vec(), payload.tag));
         match encoded {
-            // An older coordinator would take the tag for a part of the data.
-            Ok((data, _)) if self.format == MailboxFormat::V1 => self.succeed(&data),
             Ok((data, tag)) => self.succeed_tagged(&data, tag),
             Err(error) => self.fail(error.clone()).and(Err(error)),
         }
@@ -271,13 +268,11 @@ impl Task {
 
     #[inline]
     fn succeed_tagged(mut self, data: &[u8], tag: Tag) -> Result<()> {
-        // In a forked child, the mailboxes' lock may belong to a thread that is gone.
         self.attachment.check_process()?;
-        let committed = self.end_mailboxes();
 
-        let is_plain = committed.is_empty() && tag == Tag::OPAQUE;
         let mut room = [0; INLINE_OUTCOME_BYTES];
-        if is_plain
+        if tag == Tag::OPAQUE
+            && !self.has_mailboxes()
             && data.len() <= self.max_outcome
             && let Some(record) = Ending::encode_success(data, &mut room)
         {
@@ -285,15 +280,11 @@ impl Task {
             return self.attachment.report(record, false);
         }
 
-        let format = self.format;
-        self.end(data.len(), || {
-            Ending::Succeeded(Success {
-                tag,
-                format,
-                committed,
-                ..Success::new(data)
-            })
-        })
+        self.check_outcome_len(data.len())?;
+        self.end(Ending::Succeeded(Success {
+            tag,
+            ..Success::new(data)
+        }))
     }
 
     /// Reports a failure, which fails the query. A plancast [`Error`](crate::Error) converts into
@@ -301,10 +292,37 @@ impl Task {
     /// [consequence](Failure::consequence) count as a success.
     ///
     /// # Errors
-    /// As for [`succeed`](Self::succeed).
+    /// `TooLarge` or `Full`, as for [`succeed`](Self::succeed).
     pub fn fail(mut self, failure: impl Into<Failure>) -> Result<()> {
+        self.attachment.check_process()?;
         let failure = failure.into();
-        self.end(failure.data.len(), || Ending::Failed(failure))
+        self.check_outcome_len(failure.data.len())?;
+
+        let is_finishing = self.attachment.halt() == Some(Halt::Finish);
+        self.end(Ending::failed(failure, is_finishing))
+    }
+
+    /// Ends the task as failed if its outcome is too long.
+    fn check_outcome_len(&mut self, len: usize) -> Result<()> {
+        if len <= self.max_outcome {
+            return Ok(());
+        }
+        let error = error!(
+            TooLarge,
+            "the outcome has {len} bytes, over the limit of {}; raise it with \
+             Inbox::set_max_outcome, or use a mailbox",
+            self.max_outcome
+        );
+        self.end(Ending::Failed(error.clone().into()))?;
+        Err(error)
+    }
+
+    #[inline]
+    fn has_mailboxes(&self) -> bool {
+        #[cfg(feature = "dispatch")]
+        return self.exchange.is_open();
+        #[cfg(not(feature = "dispatch"))]
+        false
     }
 
     /// Comes before the report, so that the entry is gone by the time that the coordinator hears.
@@ -312,34 +330,17 @@ impl Task {
     fn release(&mut self) {
         self.reported = true;
         self.view = None;
-        self.end_mailboxes();
     }
 
-    /// Returns the record of what the task has committed, the first time that it is called.
-    #[inline]
-    fn end_mailboxes(&mut self) -> Vec<u8> {
+    #[cfg_attr(not(feature = "dispatch"), expect(unused_mut))]
+    fn end(&mut self, mut ending: Ending) -> Result<()> {
         #[cfg(feature = "dispatch")]
-        if let Some(mailboxes) = self.mailboxes.take() {
-            return mailboxes.exchange.end();
-        }
-        Vec::new()
-    }
+        let verdict = self.exchange.end(&mut ending);
+        #[cfg(not(feature = "dispatch"))]
+        let verdict = Ok(());
 
-    fn end(&mut self, data_len: usize, ending: impl FnOnce() -> Ending) -> Result<()> {
-        self.attachment.check_process()?;
         self.release();
-        if data_len <= self.max_outcome {
-            return report_ending(&self.attachment, &ending());
-        }
-
-        let error = error!(
-            TooLarge,
-            "the outcome has {data_len} bytes, over the limit of {}; raise it with \
-             Inbox::set_max_outcome, or use a mailbox",
-            self.max_outcome
-        );
-        report_ending(&self.attachment, &Ending::Failed(error.clone().into()))?;
-        Err(error)
+        report_ending(&self.attachment, ending).and(verdict)
     }
 }
 
@@ -352,38 +353,25 @@ impl Task {
     /// # Errors
     /// As for [`view`](Self::view); `Damaged` or `WrongVersion` for an offset table that cannot be read.
     pub fn consumers(&self) -> Result<Vec<StageId>> {
-        let view = self.view()?;
-        let Some(mailboxes) = &self.mailboxes else {
-            return Ok(Vec::new());
-        };
-
-        let mut consumers = Vec::new();
-        for &(_, to) in mailboxes.edges_from(view.plan()?, self.stage)? {
-            if view.round()?.task_count(to)? > 0 {
-                consumers.push(to);
-            }
-        }
-        Ok(consumers)
+        self.exchange.consumers(self.view()?)
     }
 
     /// Starts this task's mailboxes for the stage `to`: one for each of its tasks.
     ///
     /// # Errors
     /// `InvalidInput` unless a materialized edge of a staged round leads there, or if that output
-    /// is open or committed; `Full`, `Denied` or `Io` from the file system.
+    /// is open or committed, or the view released; `Full`, `Denied` or `Io` from the file system.
     pub fn output(&self, to: StageId) -> Result<Output> {
-        let view = self.view()?;
-        let mailboxes = self.mailboxes()?;
-        let edges = mailboxes.edges_from(view.plan()?, self.stage)?;
-        if edges.binary_search(&(self.stage, to)).is_err() {
-            return Err(error!(
-                InvalidInput,
-                "no materialized edge leads from stage {} to {to}", self.stage
-            ));
-        }
+        self.exchange.output(self.view(), to)
+    }
 
-        let partitions = view.round()?.task_count(to)?;
-        mailboxes.exchange.output(self.index, to, partitions)
+    /// Says that the engine moves this task's rows by means of its own: each
+    /// [output](Self::consumers) that has not been started is committed empty.
+    ///
+    /// # Errors
+    /// As for [`output`](Self::output).
+    pub fn skip_outputs(&self) -> Result<()> {
+        self.exchange.skip_outputs(self.view()?)
     }
 
     /// All that the tasks of stage `from` have committed for this one, for `Fetcher::read`. Unlike
@@ -392,7 +380,7 @@ impl Task {
     /// # Errors
     /// As for [`inputs`](Self::inputs).
     pub fn input(&self, from: StageId) -> Result<StageInput> {
-        self.mailboxes()?.exchange.input(from)
+        self.exchange.input(from)
     }
 
     /// The mailboxes that the tasks of stage `from` have committed for this one, in their order.
@@ -400,12 +388,7 @@ impl Task {
     /// # Errors
     /// `InvalidInput` unless a materialized edge of a staged round leads here from there.
     pub fn inputs(&self, from: StageId) -> Result<Vec<Partition>> {
-        self.mailboxes()?.exchange.inputs(from)
-    }
-
-    fn mailboxes(&self) -> Result<&Mailboxes> {
-        self.attachment.check_process()?;
-        self.mailboxes.as_ref().ok_or_else(not_staged)
+        self.exchange.inputs(from)
     }
 }
 
@@ -419,19 +402,19 @@ fn watch(attachment: &Arc<Attachment>, key: Key) -> crate::mailbox::Watch {
     })
 }
 
-/// Reports `ending`. If there is no memory for it, reports that instead, in a record small enough
-/// to need none.
-pub(super) fn report_ending(attachment: &Attachment, ending: &Ending) -> Result<()> {
+/// Reports `ending`. If there is no memory for it, reports a failure in a record small enough to need
+/// none.
+pub(super) fn report_ending(attachment: &Attachment, ending: Ending) -> Result<()> {
     let is_urgent = matches!(ending, Ending::Failed(_) | Ending::Skipped);
     let Err(error) = attachment.report(&ending.encode(), is_urgent) else {
         return Ok(());
     };
 
-    let mut record = Ending::Failed(error.clone().into()).encode();
-    if record.len() > INLINE_OUTCOME_BYTES {
-        record = Ending::Failed(Failure::new(0, "the outcome could not be stored")).encode();
-    }
-    let _ = attachment.report(&record, true);
+    let failure = match ending {
+        Ending::Failed(failure) => failure,
+        _ => error.clone().into(),
+    };
+    let _ = attachment.report(&Ending::encode_briefly(failure), true);
     Err(error)
 }
 
@@ -456,9 +439,19 @@ impl Drop for Task {
             } else {
                 "dropped its task"
             };
-            let _ = self.end(0, || {
-                Ending::Failed(Failure::new(0, format!("the worker {how}")))
-            });
+            let failure = Failure::new(0, format!("the worker {how}"));
+            let _ = self.end(Ending::Failed(failure));
         }
+    }
+}
+
+impl fmt::Debug for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Task")
+            .field("key", &self.key)
+            .field("stage", &self.stage)
+            .field("index", &self.index)
+            .field("attempt", &self.attempt)
+            .finish_non_exhaustive()
     }
 }

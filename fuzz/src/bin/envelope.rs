@@ -75,7 +75,7 @@ libfuzzer_sys::fuzz_target!(init: plancast_fuzz::seed(seeds().unwrap()), |input:
     for number in [0, 1, 2, u32::MAX] {
         read(plan.stage(StageId(number)));
         read(fuzzing::task(round, number));
-        let _ = black_box(round.worker_count(StageId(number)));
+        let _ = black_box(round.task_count(StageId(number)));
     }
 
     if let Some(record) = fuzzing::outcome(input) {

@@ -7,7 +7,7 @@ use plancast::{Batches, Error, ErrorKind, Partition, Result, StageBatches, Stage
 
 use crate::args::{Growable, give, plancast_bytes};
 use crate::fetcher::{FetcherObject, plancast_fetcher};
-use crate::status::{PLANCAST_NONE, call, plancast_status};
+use crate::status::{call, plancast_status};
 use crate::table::{self, Kind, plancast_handle};
 use crate::worker::{TaskObject, Work, plancast_task};
 
@@ -28,10 +28,10 @@ pub struct plancast_partition {
     number: u32,
     /// Whether it was written on the task's host. A task in the coordinator is on none.
     is_local: bool,
-    /// The bytes of its batches, plus 12 for each, plus 64.
+    /// The sum of its batches' lengths.
     size: u64,
-    /// How many batches it has, or PLANCAST_NONE if a process of the first release had a part in it.
-    batch_count: i64,
+    /// How many batches it has.
+    batch_count: u64,
 }
 
 // SAFETY: it starts with its size and ends with a whole word, and zeroes suit every field.
@@ -175,7 +175,6 @@ pub unsafe extern "C" fn plancast_input_partition(
     call(|| {
         let input = table::get::<InputObject>(input)?;
         let found = input.partition(position)?;
-        let batch_count = found.batch_count().and_then(|count| count.try_into().ok());
 
         let described = plancast_partition {
             struct_size: 0,
@@ -183,7 +182,7 @@ pub unsafe extern "C" fn plancast_input_partition(
             number: found.number(),
             is_local: found.is_local(),
             size: found.size(),
-            batch_count: batch_count.unwrap_or(PLANCAST_NONE),
+            batch_count: found.batch_count(),
         };
         // SAFETY: the header's contract.
         unsafe { described.write(partition) }

@@ -7,17 +7,16 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use crate::prelude::*;
 use crate::wire::{FETCH, enter};
 
-/// Opens a connection of format 2, and asks for `len` bytes of a round that does not exist.
+/// Opens a connection, and asks for `len` bytes of a writer and a round that do not exist.
 fn ask_for(site: &Site, len: u32) -> std::os::unix::net::UnixStream {
-    let greeting = [&b"PLANMBOX\x02\0\0\0"[..], &[0xff; 24]].concat();
-    let request = [&[0; 20][..], &len.to_le_bytes(), &[0; 16]].concat();
+    let request = [&[0; 48][..], &len.to_le_bytes()].concat();
     let mut socket = enter(site, FETCH);
-    socket.write_all(&[greeting, request].concat()).unwrap();
+    socket.write_all(&request).unwrap();
     socket
 }
 
 fn refusal(socket: &mut impl Read) -> std::io::Result<u32> {
-    let mut header = [0; 12];
+    let mut header = [0; 8];
     socket.read_exact(&mut header)?;
     Ok(u32::from_le_bytes(*header.first_chunk().unwrap()))
 }
@@ -25,10 +24,10 @@ fn refusal(socket: &mut impl Read) -> std::io::Result<u32> {
 #[test]
 fn a_read_of_nothing_or_past_the_limit_ends_its_connection() -> Outcome {
     let cluster = Cluster::with(Setup::unix(), &[0]);
-    let within = refusal(&mut ask_for(&cluster[0], 128 << 10))?;
-    assert_eq!(within, ErrorKind::Cancelled as u32);
+    let within = refusal(&mut ask_for(&cluster[0], 1 << 20))?;
+    assert_eq!(within, ErrorKind::Unreachable as u32);
 
-    for len in [0, (128 << 10) + 1, u32::MAX] {
+    for len in [0, (1 << 20) + 1, u32::MAX] {
         assert_eq!(crate::wire::last_words(ask_for(&cluster[0], len)), "");
     }
     Ok(())
@@ -46,7 +45,7 @@ fn idle_connections_take_at_most_a_quarter_of_a_writers_descriptors() {
         let mut kept = Vec::new();
         for _ in 0..200 {
             let mut socket = ask_for(&cluster[0], 1);
-            assert_eq!(refusal(&mut socket)?, ErrorKind::Cancelled as u32);
+            assert_eq!(refusal(&mut socket)?, ErrorKind::Unreachable as u32);
             kept.push(socket);
         }
         eventually("the longest idle have been closed", || {

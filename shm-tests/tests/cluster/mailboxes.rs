@@ -1,7 +1,6 @@
 //! Mailboxes: streams between hosts, their faults, and the end of their files.
 
 use std::fs::File;
-use std::io::{Read, Write};
 use std::os::unix::fs::FileExt;
 
 use nix::mount::{MsFlags, mount};
@@ -9,7 +8,6 @@ use shm_tests::Namespace;
 
 use crate::deaths::doomed_coordinator;
 use crate::prelude::*;
-use crate::wire::{FETCH, enter};
 
 /// More batches than a Unix socket and the buffers at its ends hold.
 const PLENTY: u32 = 48;
@@ -78,68 +76,6 @@ fn a_consumer_with_wrong_credentials_gets_nothing() {
         cluster.relay(&[0, 1]),
     );
     assert_fails(query.wait(), ErrorKind::Denied, "refused these credentials");
-}
-
-/// Asks for the mailbox from task 0 of stage 0 to task 0 of stage 1 in format 1, as an older
-/// consumer does. Returns the error's number.
-fn request(site: &Site, ticket: u64) -> (u32, std::os::unix::net::UnixStream) {
-    let mut socket = enter(site, FETCH);
-    let handle = [0, 0, 1, 0, 0, 0, 0].map(u32::to_le_bytes).concat();
-    socket
-        .write_all(&[&ticket.to_le_bytes()[..], &handle].concat())
-        .unwrap();
-
-    let mut reply = [0; 12];
-    socket.read_exact(&mut reply).unwrap();
-    (u32::from_le_bytes(*reply.first_chunk().unwrap()), socket)
-}
-
-fn tickets(site: &Site) -> Vec<u64> {
-    let ticket =
-        |dir: &std::path::PathBuf| u64::from_str_radix(dir.file_name()?.to_str()?, 16).ok();
-    site.query_dirs().iter().filter_map(ticket).collect()
-}
-
-#[test]
-fn a_ticket_opens_only_its_own_querys_mailboxes_and_only_while_that_runs() {
-    let cluster = Cluster::with(Setup::unix(), &[1, 1]);
-    let site = &cluster[0];
-    let owner = paused_consumer(&cluster, 1, &[Pause]);
-    let own = tickets(site)[0];
-
-    let _other = cluster.start(&chain(&[&[Hold], &[]]), cluster.relay(&[0, 0]));
-    site.workers[0].started();
-    let others = tickets(site)
-        .into_iter()
-        .find(|ticket| *ticket != own)
-        .unwrap();
-
-    assert_eq!(request(site, own).0, 0);
-    assert_eq!(request(site, others).0, ErrorKind::NotFound as u32);
-    assert_eq!(request(site, !own).0, ErrorKind::Cancelled as u32);
-
-    cluster[1].workers[0].proceed();
-    owner.wait().unwrap();
-    eventually("its query has ended", || site.vitals().queries == 1);
-    assert_eq!(request(site, own).0, ErrorKind::Cancelled as u32);
-}
-
-/// The kernel gives up on the unsent tail of a closed socket, so a slow consumer would lose it.
-#[test]
-fn a_writer_keeps_a_stream_open_until_its_consumer_or_its_query_is_done() -> Outcome {
-    let cluster = Cluster::with(Setup::unix(), &[1]);
-    let query = cluster.start(&chain(&[&[Produce(1, 1)], &[Hold]]), cluster.relay(&[0, 0]));
-    cluster[0].workers[0].started();
-
-    let (_, mut socket) = request(&cluster[0], tickets(&cluster[0])[0]);
-    socket.read_exact(&mut vec![0; 64 + 12 + BATCH_BYTES])?;
-    socket.set_read_timeout(Some(BRIEFLY))?;
-    assert!(socket.read(&mut [0]).is_err(), "the writer hung up");
-
-    drop(query);
-    socket.set_read_timeout(Some(PATIENCE))?;
-    assert_eq!(socket.read(&mut [0])?, 0);
-    Ok(())
 }
 
 #[test]

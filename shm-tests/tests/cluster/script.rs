@@ -205,7 +205,7 @@ fn perform(
             return Ok(parts.map(|part| part.bytes()).concat());
         }
         Step::Rank => {
-            let width = task.view()?.round()?.worker_count(task.stage_id())?;
+            let width = task.view()?.round()?.task_count(task.stage_id())?;
             return Ok(format!("{}/{width}", task.index()).into());
         }
         Step::Return(len) => return Ok(noise(len)),

@@ -161,7 +161,7 @@ fn consumed_files_go_while_their_query_runs() {
     cluster[0].workers[0].paused();
     eventually(
         "only the last wave's input is left",
-        || matches!(&cluster[0].files()[..], [file] if file.ends_with("7-0-8.mailbox")),
+        || matches!(&cluster[0].files()[..], [file] if file.ends_with("7-0-8-0.mailbox")),
     );
     cluster[0].workers[0].proceed();
     assert_eq!(batches_read(query), 8 * 64);

@@ -11,7 +11,7 @@ use super::starts::Start;
 use crate::coordinator::host::Host;
 use crate::error::prefix;
 use crate::wire::chunk::HashedPlan;
-use crate::wire::message::{Body, List, Open, PlanSource, Stop, StopMode, WireKey, micros_until};
+use crate::wire::message::{Body, Open, PlanSource, Stop, StopMode, WireKey, micros_until};
 
 /// A plan up to this size follows its first `Start` unasked, which saves a round trip. A larger one
 /// waits until the writer has room and has not got it from someone else.
@@ -32,7 +32,6 @@ pub(super) struct Introduction {
     pub(super) lacks_plan: bool,
     pub(super) source: Option<(Host, PlanSource)>,
     pub(super) widest: u32,
-    pub(super) position: u32,
     pub(super) tasks: u64,
 }
 
@@ -97,7 +96,6 @@ impl Contacts {
             plan_source: source.map(Box::new),
             plan_follows: follows,
             ticket: self.ticket.unwrap_or(0),
-            host: introduction.position,
             ..Open::default()
         };
 
@@ -113,17 +111,6 @@ impl Contacts {
 
     pub(super) fn send(&self, shared: &mut Shared, host: Host, mut start: Start) {
         start.tasks.query = self.id;
-        if !start.sources.is_empty() {
-            let list = List {
-                query: self.id,
-                id: 0,
-                bytes: start.sources,
-            };
-            shared.peers.send(host, Body::List(list));
-            for task in &mut start.tasks.tasks {
-                task.lists.push(0);
-            }
-        }
         shared.peers.send(host, Body::Tasks(start.tasks));
     }
 

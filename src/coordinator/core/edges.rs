@@ -119,12 +119,16 @@ pub(super) fn wire(
             .or_default()
             .extend(task.outcome.host);
     }
-    let mut hosts: BTreeSet<Host> = hosts_of.values().flatten().copied().collect();
 
     let mut wiring = Wiring {
         ticket,
         mailboxes: Mailboxes {
             quota: round.mailbox_quota,
+            peer_timeout_ms: shared
+                .peer_timeout
+                .as_millis()
+                .try_into()
+                .unwrap_or(u64::MAX),
             ..Mailboxes::default()
         },
         selections: std::mem::take(&mut round.selections),
@@ -161,7 +165,6 @@ pub(super) fn wire(
         }
 
         if round.placement.contains_key(&to) {
-            hosts.extend(exchange.hosts());
             wiring.feeders.insert((to, from));
         }
         let edge = RoundEdge {
@@ -171,8 +174,5 @@ pub(super) fn wire(
         wiring.edges.insert((from, to), edge);
     }
 
-    let address = |host: &Host| shared.peers.get(*host).public_address().into();
-    wiring.mailboxes.addresses = hosts.iter().map(address).collect();
-    wiring.hosts = hosts.into_iter().collect();
     Some(wiring)
 }

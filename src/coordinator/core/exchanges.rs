@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::coordinator::host::Host;
 use crate::coordinator::outcomes::PartitionSize;
-use crate::mailbox::records::{BROADCAST, Input, Piece, Source};
+use crate::mailbox::records::{BROADCAST, Listed, Piece, PieceList, Source};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct EdgeFiles {
@@ -24,7 +24,8 @@ pub(super) type ExchangeId = u64;
 pub(super) struct Location {
     pub(super) host: Host,
     pub(super) edge: EdgeFiles,
-    pub(super) is_v1: bool,
+    pub(super) writer: u64,
+    pub(super) attempt: u32,
 }
 
 /// What one attempt of one producer committed.
@@ -50,8 +51,8 @@ pub(crate) struct Exchange {
 
 #[derive(Debug)]
 struct ConsumerIndex {
-    /// By partition, and then by producer.
-    pieces: Vec<Piece>,
+    /// With their producers, by partition and then by producer.
+    pieces: Vec<(u32, Piece)>,
     missing: Vec<u32>,
 }
 
@@ -118,7 +119,7 @@ impl Exchange {
         self.files.insert((host, edge));
     }
 
-    /// Records a producer's output. False unless `pieces` are its own, in range and in order.
+    /// Records a producer's output. False unless `pieces` are in range and in order.
     pub(super) fn commit(
         &mut self,
         producer: u32,
@@ -129,11 +130,7 @@ impl Exchange {
         let is_sound = pieces.is_sorted_by(|a, b| a.partition < b.partition)
             && pieces
                 .last()
-                .is_none_or(|last| last.partition < self.partitions)
-            && pieces
-                .iter()
-                .chain(&broadcast)
-                .all(|piece| piece.producer == producer);
+                .is_none_or(|last| last.partition < self.partitions);
         if !is_sound {
             return false;
         }
@@ -153,7 +150,8 @@ impl Exchange {
         stage: u32,
         partitions: Range<u32>,
         producers: Range<u32>,
-    ) -> Result<Input, u32> {
+        mut address: impl FnMut(Host) -> String,
+    ) -> Result<PieceList, u32> {
         if self.index.is_none() {
             self.index = Some(self.build_index());
         }
@@ -166,58 +164,59 @@ impl Exchange {
             return Err(producer);
         }
 
-        let position = |partition| index.pieces.partition_point(|it| it.partition < partition);
-        let candidates = &index.pieces[position(partitions.start)..position(partitions.end)];
-        let mut pieces: Vec<&Piece> = candidates
-            .iter()
-            .filter(|it| producers.contains(&it.producer))
-            .collect();
-        pieces.sort_by_key(|piece| piece.producer);
+        let position = |partition| {
+            index
+                .pieces
+                .partition_point(|it| it.1.partition < partition)
+        };
+        let own = &index.pieces[position(partitions.start)..position(partitions.end)];
+        let candidates = own.iter().chain(&index.pieces[position(BROADCAST)..]);
 
-        Ok(Input {
+        let mut sources = Vec::new();
+        let mut positions = BTreeMap::new();
+        let mut pieces = Vec::new();
+        for &(producer, piece) in candidates.filter(|it| producers.contains(&it.0)) {
+            let output = self.outputs[producer as usize].as_ref();
+            let at = output.expect("it has a piece").location;
+            let source = *positions.entry((at.host, at.edge)).or_insert_with(|| {
+                sources.push(Source {
+                    address: address(at.host),
+                    writer: at.writer,
+                    ticket: at.edge.ticket,
+                    from: at.edge.from,
+                    to: at.edge.to,
+                });
+                sources.len() as u32 - 1
+            });
+            pieces.push(Listed {
+                source,
+                producer,
+                attempt: at.attempt,
+                piece,
+            });
+        }
+        pieces.sort_by_key(|it| it.producer);
+
+        Ok(PieceList {
             stage,
-            producers: producers.into(),
-            partitions: partitions.into(),
-            pieces: Piece::pack(pieces),
+            sources,
+            pieces: Listed::pack(&pieces),
         })
     }
 
     fn build_index(&self) -> ConsumerIndex {
-        let mut pieces: Vec<Piece> = self.present().flat_map(|it| &it.pieces).copied().collect();
-        pieces.sort_by_key(|piece| piece.partition);
+        let mut pieces = Vec::new();
+        for (producer, output) in (0..).zip(&self.outputs) {
+            let all = output
+                .iter()
+                .flat_map(|it| it.pieces.iter().chain(&it.broadcast));
+            pieces.extend(all.map(|piece| (producer, *piece)));
+        }
+        pieces.sort_by_key(|(_, piece)| piece.partition);
         ConsumerIndex {
             pieces,
             missing: self.missing(),
         }
-    }
-
-    /// Where the producers are, for `consumer` to read them as `stage`. `None` if one of them is not
-    /// on any of `hosts`, which are sorted.
-    pub(super) fn sources(&self, stage: u32, consumer: u32, hosts: &[Host]) -> Option<Vec<Source>> {
-        let location = |output: &Option<Output>| output.as_ref().map(|it| it.location);
-        let mut sources = Vec::new();
-        let mut next = 0;
-
-        for run in self.outputs.chunk_by(|a, b| location(a) == location(b)) {
-            let producers = next..next + run.len() as u32;
-            next = producers.end;
-            let Some(Location { host, edge, is_v1 }) = location(&run[0]) else {
-                continue;
-            };
-
-            sources.push(Source {
-                consumer,
-                stage,
-                producers: producers.into(),
-                host: hosts.binary_search(&host).ok()? as u32,
-                ticket: edge.ticket,
-                from: edge.from,
-                to: edge.to,
-                is_v1,
-                broadcasts: Piece::pack(run.iter().flatten().flat_map(|it| &it.broadcast)),
-            });
-        }
-        Some(sources)
     }
 
     fn present(&self) -> impl Iterator<Item = &Output> {

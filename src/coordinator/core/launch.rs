@@ -226,10 +226,6 @@ fn send_first_starts(
             source: sources.remove(&host),
             widest,
             tasks: counts.get(&host).copied().unwrap_or(0),
-            position: query
-                .wiring
-                .as_ref()
-                .map_or(0, |wiring| wiring.position_of(host)),
         };
         contacts.introduce(shared, host, introduction, query.deadline);
     }

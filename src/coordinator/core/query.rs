@@ -65,8 +65,8 @@ pub(crate) struct LocalWork {
     pub(crate) plan: Plan,
     pub(crate) round: RoundContent,
     pub(crate) task_params: Blob,
-    /// With the task's encoded `Inputs` and `Sources`.
-    pub(crate) mailboxes: Option<(Locations, Bytes, Bytes)>,
+    /// With the task's encoded `Inputs`, and the encoded `PieceList`s that it shares.
+    pub(crate) mailboxes: Option<(Locations, Bytes, Vec<Bytes>)>,
 }
 
 #[derive(Debug)]
@@ -134,7 +134,6 @@ impl QueryState {
         for number in self.schedule.start_ready(shared.now) {
             tracing::debug!(parent: &self.span, group = number, "starting");
             let group = &self.schedule.groups[number];
-            let stages = group.stages.clone();
             let tasks = group.tasks.clone();
 
             for task in tasks.clone() {
@@ -144,7 +143,7 @@ impl QueryState {
                 }
             }
 
-            let built = self.build(shared, &stages, tasks)?;
+            let built = self.build(shared, tasks)?;
             if starts.is_empty() {
                 starts = built;
             } else {
@@ -157,22 +156,14 @@ impl QueryState {
     pub(super) fn build(
         &mut self,
         shared: &mut Shared,
-        stages: &[StageId],
         tasks: impl IntoIterator<Item = usize>,
     ) -> Result<Vec<(Host, Start)>> {
         let wiring = self.wiring.as_ref();
-        let starts = build_starts(
-            shared,
-            &mut self.schedule,
-            wiring,
-            &self.extras,
-            stages,
-            tasks,
-        )?;
+        let starts = build_starts(shared, &mut self.schedule, wiring, &self.extras, tasks)?;
 
         let common_len = self.contacts.as_ref().map_or(0, |it| it.common.len());
         for (_, start) in &starts {
-            check_message_len(start.tasks.encoded_len().max(start.sources.len()) + common_len)?;
+            check_message_len(start.tasks.encoded_len() + common_len)?;
         }
         Ok(starts)
     }
@@ -236,9 +227,9 @@ impl QueryState {
 
         let mailboxes = match &self.wiring {
             Some(wiring) => Some((
-                wiring.local_locations(shared),
+                wiring.local_locations(),
                 wiring.inputs(shared, outcome)?,
-                wiring.sources(shared, &[stage])?,
+                Vec::new(),
             )),
             None => None,
         };

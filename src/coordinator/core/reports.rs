@@ -153,7 +153,7 @@ impl QueryState {
         } = self.schedule.tasks[task].outcome;
         tracing::info!(parent: &self.span, %stage, index, attempt, "trying a task again");
 
-        match self.build(shared, &[stage], [task]) {
+        match self.build(shared, [task]) {
             Ok(starts) => self.send(shared, starts),
             Err(error) => self.abort(shared, error),
         }

@@ -22,6 +22,8 @@ pub(crate) struct Settings {
     pub(crate) origin: u64,
     pub(crate) compression: Compression,
     pub(crate) relay: Relay,
+    /// How long the fetches of its queries bear a host's silence.
+    pub(crate) peer_timeout: std::time::Duration,
     /// Whether it is ticked several times a second even if nothing wakes it.
     pub(crate) ticks_unasked: bool,
 }
@@ -29,6 +31,7 @@ pub(crate) struct Settings {
 #[derive(Debug)]
 pub(super) struct Shared {
     pub(super) origin: u64,
+    pub(super) peer_timeout: std::time::Duration,
     /// The time, as of the last tick.
     pub(super) now: Instant,
     pub(super) peers: Peers,
@@ -44,6 +47,7 @@ impl Shared {
     pub(super) fn new(settings: Settings, on_plan_drop: Waker, now: Instant) -> Self {
         Self {
             origin: settings.origin,
+            peer_timeout: settings.peer_timeout,
             now,
             peers: Peers::new(settings.origin, settings.compression),
             plans: KnownPlans::new(on_plan_drop, settings.ticks_unasked),

@@ -21,7 +21,6 @@ const BYTES_PER_START: usize = 1 << 20;
 
 pub(super) struct Start {
     pub(super) tasks: Tasks,
-    pub(super) sources: Bytes,
 }
 
 /// What a round gives to single tasks.
@@ -96,21 +95,8 @@ pub(super) fn build_starts(
     schedule: &mut Schedule,
     wiring: Option<&Wiring>,
     extras: &TaskExtras,
-    stages: &[StageId],
     tasks: impl IntoIterator<Item = usize>,
 ) -> Result<Vec<(Host, Start)>> {
-    let mut sources = Bytes::new();
-    let mut addresses = Vec::new();
-    if let Some(wiring) = wiring {
-        sources = wiring.sources(shared, stages)?;
-        if !sources.is_empty() {
-            addresses = wiring.addresses(shared);
-        }
-        if addresses == wiring.mailboxes.addresses {
-            addresses.clear();
-        }
-    }
-
     // The sort is stable, so each host gets its tasks in the schedule's order.
     let hosted = |number: usize| Some((schedule.tasks[number].outcome.host?, number));
     let mut tasks: Vec<_> = tasks.into_iter().filter_map(hosted).collect();
@@ -137,11 +123,9 @@ pub(super) fn build_starts(
             waiting = rest;
             let tasks = Tasks {
                 first: schedule.add_part(carried.iter().map(|(_, number)| *number)),
-                addresses: addresses.clone(),
                 ..open.start
             };
-            let sources = sources.clone();
-            starts.push((host, Start { tasks, sources }));
+            starts.push((host, Start { tasks }));
         }
     }
     Ok(starts)

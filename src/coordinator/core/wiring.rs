@@ -12,8 +12,8 @@ use crate::coordinator::host::Host;
 use crate::coordinator::outcomes::{EdgeSizes, Outcome};
 use crate::coordinator::round::Selection;
 use crate::error::error;
-use crate::mailbox::records::{Commits, Inputs, Piece, Sources};
-use crate::mailbox::{Locations, PartitionId};
+use crate::mailbox::Locations;
+use crate::mailbox::records::{Commits, Input, Inputs, Piece};
 use crate::wire::message::Mailboxes;
 use crate::worker::Success;
 use crate::{Result, StageId};
@@ -32,8 +32,6 @@ pub(super) struct Wiring {
     /// As the first `Start` to each host gave them.
     pub(super) mailboxes: Mailboxes,
     pub(super) ticket: u64,
-    /// Every host that runs a task or has an input, in order. A source names one by its position.
-    pub(super) hosts: Vec<Host>,
     /// By producer and consumer, and the other way round.
     pub(super) edges: BTreeMap<(StageId, StageId), RoundEdge>,
     pub(super) feeders: BTreeSet<(StageId, StageId)>,
@@ -55,56 +53,15 @@ impl Wiring {
         exchange.expect("an edge has its exchange until its consumers have ended")
     }
 
-    /// A writer of the first release takes this from every `Start`, and not just from the first. A
-    /// host with only keyed readers has none.
-    pub(super) fn position_of(&self, host: Host) -> u32 {
-        self.hosts
-            .binary_search(&host)
-            .map_or(u32::MAX, |position| position as u32)
-    }
-
-    /// Where workers reach each host. A writer that advertises an address says so only in its
-    /// Welcome, which can come after the query's first `Start`s have gone.
-    pub(super) fn addresses(&self, shared: &Shared) -> Vec<String> {
-        let address = |(host, first): (&Host, &String)| match shared.peers.find(*host) {
-            Ok(remote) => remote.public_address().into(),
-            Err(_) => first.clone(),
-        };
-        self.hosts
-            .iter()
-            .zip(&self.mailboxes.addresses)
-            .map(address)
-            .collect()
-    }
-
     /// For a task in the coordinator, which is on none of the hosts.
-    pub(super) fn local_locations(&self, shared: &Shared) -> Locations {
+    pub(super) fn local_locations(&self) -> Locations {
         Locations {
             ticket: self.ticket,
             quota: self.mailboxes.quota,
-            host: u32::MAX,
+            writer: 0,
+            peer_timeout: std::time::Duration::from_millis(self.mailboxes.peer_timeout_ms),
             dir: Default::default(),
-            addresses: self.addresses(shared),
         }
-    }
-
-    /// The encoded `Sources` of all that `stages` read.
-    pub(super) fn sources(&self, shared: &mut Shared, stages: &[StageId]) -> Result<Bytes> {
-        let mut sources = Sources::default();
-        for &to in stages {
-            for from in self.producers_of(to) {
-                let exchange = shared.exchanges.get(self.exchange(from, to));
-                let runs = exchange.sources(from.0, to.0, &self.hosts).ok_or_else(|| {
-                    error!(
-                        InvalidInput,
-                        "another round has moved the outputs that stage {to} reads; run one round at \
-                         a time on them"
-                    )
-                })?;
-                sources.runs.extend(runs);
-            }
-        }
-        Ok(sources.encode_to_vec().into())
     }
 
     /// The encoded `Inputs` of one task.
@@ -121,8 +78,14 @@ impl Wiring {
             let producers = selection.and_then(|it| it.producers.clone());
             let producers = producers.unwrap_or(0..exchange.producers());
 
-            let input = exchange
-                .input(from.0, partitions, producers)
+            inputs.stages.push(Input {
+                stage: from.0,
+                producers: producers.clone().into(),
+                partitions: partitions.clone().into(),
+            });
+            let address = |host| shared.peers.get(host).public_address().into();
+            let list = exchange
+                .input(from.0, partitions, producers, address)
                 .map_err(|producer| {
                     error!(
                         NotFound,
@@ -130,7 +93,7 @@ impl Wiring {
                      missing; run that task again"
                     )
                 })?;
-            inputs.stages.push(input);
+            inputs.lists.push(list);
         }
         Ok(inputs.encode_to_vec().into())
     }
@@ -164,15 +127,9 @@ impl Wiring {
                 // Its consumers were not chosen to run, or will not start any more.
                 (Some(_), None) => {}
                 (None, _) => {
-                    let id = PartitionId {
-                        from: from.0,
-                        producer: index,
-                        to: to.0,
-                        partition: 0,
-                    };
                     return Err(error!(
                         Failed,
-                        "{id} is missing; its producer succeeded without committing its output"
+                        "the mailbox from stage {from} task {index} to stage {to} is missing; its producer succeeded without committing its output"
                     ));
                 }
             }
@@ -182,10 +139,13 @@ impl Wiring {
         }
 
         for (to, exchange, pieces) in outputs {
+            let host = task.host.ok_or_else(foreign)?;
+            let welcome = shared.peers.get(host).conversation.welcome();
             let location = Location {
-                host: task.host.ok_or_else(foreign)?,
+                host,
                 edge: self.files_of(from, to),
-                is_v1: false,
+                writer: welcome.ok_or_else(foreign)?.instance,
+                attempt: task.attempt,
             };
             if !shared
                 .exchanges

@@ -88,6 +88,10 @@ impl Driver {
             origin,
             compression: options.compression,
             relay: options.relay,
+            #[cfg(feature = "net")]
+            peer_timeout: options.sockets.peer_timeout,
+            #[cfg(not(feature = "net"))]
+            peer_timeout: std::time::Duration::ZERO,
             ticks_unasked: !options.threadless,
         };
         let state = Locked {

@@ -58,7 +58,7 @@ impl<M: Machine> HostCore<M> {
         &mut self,
         id: QueryId,
         start: &mut Open,
-        mut common: Common,
+        common: Common,
         message_bytes: usize,
     ) -> Result<()> {
         let (peer, _) = id;
@@ -109,17 +109,12 @@ impl<M: Machine> HostCore<M> {
             self.plans.change(digest, |plan| plan.leases += 1);
         }
 
-        let addresses = common
-            .mailboxes
-            .as_mut()
-            .map(|it| std::mem::take(&mut it.addresses));
         let deadline = moment_after(start.remaining_us, self.now);
         let mut query = HostQuery::new(common, digest, deadline);
         query.plan_source = start.plan_source.take();
         query.dir = dir;
-        query.host = start.host;
         query.ticket = start.ticket;
-        query.locate(addresses.unwrap_or_default());
+        query.locate(self.info.instance);
 
         let bytes = message_bytes + query.locations.len();
         self.queries.insert(id, query, bytes);
@@ -220,13 +215,9 @@ impl<M: Machine> HostCore<M> {
     pub(super) fn enqueue_tasks(
         &mut self,
         id: QueryId,
-        mut start: Tasks,
+        start: Tasks,
         mut message_bytes: usize,
     ) -> Result<()> {
-        if !start.addresses.is_empty() {
-            self.queries[id].locate(std::mem::take(&mut start.addresses));
-        }
-
         let part = start.first;
         let is_final = start.is_final;
         let mut tasks = self.read_tasks(id, part, start)?;

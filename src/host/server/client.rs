@@ -3,7 +3,6 @@
 //! When what a client showed in its handshake lapses, it may finish what it has, and is then
 //! closed. A coordinator has its open queries. A consumer has the queries that it had read from.
 
-use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
@@ -130,14 +129,10 @@ impl Client {
                 upload, tickets, ..
             } => {
                 stream.begin_turn();
-                let tickets = RefCell::new(tickets);
-                let state = upload.drive(stream, |ticket| {
-                    let dir = service.mailbox_dir(ticket)?;
-                    if !self.has_lapsed {
-                        tickets.borrow_mut().insert(ticket);
-                    }
-                    Some(dir)
-                })?;
+                let state = upload.drive(stream, service.spool())?;
+                if !self.has_lapsed {
+                    tickets.extend(upload.served_tickets());
+                }
                 stream.watch(poller, key, state == UploadState::WaitsToWrite)?;
                 Ok(state == UploadState::HasMore || stream.turn_was_cut())
             }
@@ -180,8 +175,8 @@ impl Client {
             ClientRole::Consumer {
                 upload, tickets, ..
             } => {
-                upload.check(|ticket| service.mailbox_dir(ticket))?;
-                tickets.retain(|ticket| service.mailbox_dir(*ticket).is_some());
+                upload.check()?;
+                tickets.retain(|ticket| service.spool().and_then(|it| it.dir(*ticket)).is_some());
                 !tickets.is_empty()
             }
         };

@@ -4,6 +4,10 @@
 //! lock may remove the directory. A kill at any step, of a removal too, leaves an unlocked
 //! directory for the next sweep. A forked child shares the lock until it exits or calls `exec`,
 //! which can only put a sweep off.
+//!
+//! NFS keeps a directory's locks on the client, so another machine's live spool would look dead. A
+//! spool's name therefore says in which boot of which machine it was made, and one of another boot is
+//! swept only from a file system that is known to be this machine's alone.
 
 use std::fs::{self, DirBuilder, File, Metadata, Permissions, TryLockError};
 use std::io;
@@ -13,7 +17,7 @@ use std::path::{Path, PathBuf};
 use rustix::process::geteuid;
 
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::mailbox::disk::{disk_error, is_shared};
+use crate::mailbox::format::{disk_error, is_shared};
 
 const PREFIX: &str = "plancast-spool-";
 const PRIVATE: u32 = 0o700;
@@ -27,6 +31,8 @@ pub(super) struct Root {
     path: PathBuf,
     /// The group that workers of other users are in.
     shared_with: Option<u32>,
+    /// The start of the kernel's boot id.
+    boot: u32,
 }
 
 impl Root {
@@ -37,11 +43,14 @@ impl Root {
         let mut root = Self {
             path: absolute.components().collect(),
             shared_with: None,
+            // Where that is hidden, every other spool counts as another boot's.
+            boot: boot_id().unwrap_or(crate::sys::random()? as u32),
         };
 
         let metadata = retry(|| {
             let metadata = root.ensure_exists()?;
-            sweep(&root.path).map_err(|cause| open_error(path, cause))?;
+            let only_boot = (!is_on_local_disk(&root.path)).then_some(root.boot);
+            sweep(&root.path, only_boot).map_err(|cause| open_error(path, cause))?;
             Ok(metadata)
         })?;
         if is_shared(&metadata) {
@@ -52,7 +61,11 @@ impl Root {
 
     /// A path for a spool that no service has had.
     pub(super) fn new_spool_path(&self) -> Result<PathBuf> {
-        let name = format!("{PREFIX}{:016x}", crate::sys::random()?);
+        let name = format!(
+            "{PREFIX}{:08x}{:08x}",
+            self.boot,
+            crate::sys::random()? as u32
+        );
         Ok(self.path.join(name))
     }
 
@@ -160,26 +173,47 @@ fn try_lock(path: &Path) -> io::Result<Option<File>> {
     }
 }
 
-fn sweep(root: &Path) -> io::Result<()> {
+fn boot_id() -> Option<u32> {
+    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    u32::from_str_radix(id.get(..8)?, 16).ok()
+}
+
+fn is_on_local_disk(path: &Path) -> bool {
+    // From `statfs(2)`: ext2 to 4, XFS, Btrfs, F2FS, tmpfs and overlayfs. Then OpenZFS.
+    const LOCAL: [u32; 7] = [
+        0xef53,
+        0x5846_5342,
+        0x9123_683e,
+        0xf2f5_2010,
+        0x0102_1994,
+        0x794c_7630,
+        0x2fc1_2fc1,
+    ];
+    rustix::fs::statfs(path).is_ok_and(|found| LOCAL.contains(&(found.f_type as u32)))
+}
+
+/// Removes the spools that nobody holds: all of them, or those that were made in `only_boot`.
+pub(super) fn sweep(root: &Path, only_boot: Option<u32>) -> io::Result<()> {
     for entry in fs::read_dir(root)? {
         let entry = entry?;
-        if entry.file_name().to_str().is_some_and(is_spool_name)
-            && let Ok(Some(_lock)) = try_lock(&entry.path())
+        let path = entry.path();
+        if let Some(boot) = entry.file_name().to_str().and_then(boot_of_spool)
+            && only_boot.is_none_or(|only| only == boot)
+            && let Ok(Some(_lock)) = try_lock(&path)
         {
-            remove_spool(&entry.path());
+            tracing::info!(spool = %path.display(), "removing the mailboxes of a dead writer");
+            remove_spool(&path);
         }
     }
     Ok(())
 }
 
-fn is_spool_name(name: &str) -> bool {
+/// `None` if `name` is not a spool's.
+fn boot_of_spool(name: &str) -> Option<u32> {
     let name = name.strip_suffix(".ended").unwrap_or(name);
-    name.strip_prefix(PREFIX).is_some_and(|digits| {
-        digits.len() == 16
-            && digits
-                .bytes()
-                .all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
-    })
+    let digits = name.strip_prefix(PREFIX)?;
+    let number = u64::from_str_radix(digits, 16).ok()?;
+    (format!("{number:016x}") == digits).then_some((number >> 32) as u32)
 }
 
 /// Shuts producers out of a directory by renaming it, as they go by path. Returns where it is now.
@@ -197,13 +231,25 @@ pub(super) fn remove_spool(path: &Path) {
     remove_shut(&shut(path, "ended"));
 }
 
-/// Removes a directory that has been [shut]. Only a producer's call that was already past its
-/// lookup can still add a name, hence the retries. What cannot be removed waits for a sweep.
-pub(super) fn remove_shut(path: &Path) {
-    for _ in 0..ATTEMPTS {
+/// Removes a directory that has been [shut], and says whether it is gone. Only a producer's call
+/// that was already past its lookup can still add a name, hence the retries.
+pub(super) fn remove_shut(path: &Path) -> bool {
+    for attempt in 1.. {
         match fs::remove_dir_all(path) {
-            Err(cause) if cause.kind() == io::ErrorKind::DirectoryNotEmpty => {}
-            _ => return,
+            Err(e) if e.kind() == io::ErrorKind::DirectoryNotEmpty && attempt < ATTEMPTS => {}
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                log_failure(path, &cause);
+                return false;
+            }
+            _ => break,
         }
+    }
+    true
+}
+
+/// Logs a failure to remove `path`, unless that is gone already.
+pub(super) fn log_failure(path: &Path, cause: &io::Error) {
+    if cause.kind() != io::ErrorKind::NotFound {
+        tracing::warn!(path = %path.display(), %cause, "cannot remove mailboxes");
     }
 }

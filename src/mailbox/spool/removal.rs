@@ -1,51 +1,63 @@
 //! Removing files in steps that are short whatever their number and size.
 
 use std::collections::HashSet;
-use std::fs::{self, DirEntry, File, ReadDir};
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 
-use super::directories::remove_shut;
-use crate::mailbox::id::edge_of_file;
+use super::directories::{log_failure, remove_shut};
+use crate::mailbox::format::edge_of_file;
 
 /// Freeing a file takes time for each of its pages, so a larger one is cut down by this much at a
 /// time.
 pub(super) const STEP_BYTES: u64 = 1 << 20;
 
-/// One pass through a directory.
-#[derive(Debug)]
+/// One pass through some files.
 pub(super) struct Removal {
-    scope: Scope,
-    entries: ReadDir,
+    /// An item is `None` for a file that is to stay, so that passing over it is a step too.
+    files: Box<dyn Iterator<Item = Option<PathBuf>> + Send + Sync + UnwindSafe + RefUnwindSafe>,
+    /// The directory that goes after them.
+    dir: Option<PathBuf>,
     /// A file that has lost its name, and the length that it still has.
     shrinking: Option<(File, u64)>,
 }
 
-#[derive(Debug)]
-enum Scope {
-    /// Everything, and then the directory itself.
-    Directory(PathBuf),
-    /// The files that lead from and to these stages.
-    Edges(HashSet<(u32, u32)>),
-}
-
 impl Removal {
-    /// `None` if `dir` has gone already. Producers must have been shut out of it.
-    pub(super) fn of_directory(dir: PathBuf) -> Option<Self> {
-        Self::new(&dir.clone(), Scope::Directory(dir))
-    }
-
-    /// `None` if `dir` has gone already.
-    pub(super) fn of_edges(dir: &Path, edges: HashSet<(u32, u32)>) -> Option<Self> {
-        Self::new(dir, Scope::Edges(edges))
-    }
-
-    fn new(dir: &Path, scope: Scope) -> Option<Self> {
-        Some(Self {
-            scope,
-            entries: fs::read_dir(dir).ok()?,
+    /// Producers must have been shut out of `dir`.
+    pub(super) fn of_directory(dir: PathBuf) -> Self {
+        Self {
+            files: Box::new(list(&dir).map(Some)),
+            dir: Some(dir),
             shrinking: None,
-        })
+        }
+    }
+
+    /// The files in `dir` that lead from and to these stages.
+    pub(super) fn of_edges(dir: &Path, edges: HashSet<(u32, u32)>) -> Self {
+        let select = move |path: PathBuf| {
+            let edge = edge_of_file(path.file_name()?.to_str()?)?;
+            edges.contains(&edge).then_some(path)
+        };
+        Self {
+            files: Box::new(list(dir).map(select)),
+            dir: None,
+            shrinking: None,
+        }
+    }
+
+    pub(super) fn of_files(files: Vec<PathBuf>) -> Self {
+        Self {
+            files: Box::new(files.into_iter().map(Some)),
+            dir: None,
+            shrinking: None,
+        }
+    }
+
+    /// Once it is over, the directory that it has failed to remove.
+    pub(super) fn into_leftover(self) -> Option<PathBuf> {
+        self.dir
     }
 
     /// Deals with one file, or with [`STEP_BYTES`] of one. Returns false once it is over.
@@ -58,36 +70,37 @@ impl Removal {
             return true;
         }
 
-        let Some(Ok(entry)) = self.entries.next() else {
-            if let Scope::Directory(dir) = &self.scope {
-                remove_shut(dir);
-            }
+        let Some(file) = self.files.next() else {
+            self.dir = self.dir.take().filter(|dir| !remove_shut(dir));
             return false;
         };
-        if self.scope.covers(&entry) {
+        if let Some(path) = file {
             // While it is open, unlinking frees nothing. If this process dies, the kernel does.
-            self.shrinking = open_if_large(&entry);
-            let _ = fs::remove_file(entry.path());
+            self.shrinking = open_if_large(&path);
+            if let Err(cause) = fs::remove_file(&path) {
+                log_failure(&path, &cause);
+            }
         }
         true
     }
 }
 
-impl Scope {
-    fn covers(&self, entry: &DirEntry) -> bool {
-        let Self::Edges(edges) = self else {
-            return true;
-        };
-        let edge = entry.file_name().to_str().and_then(edge_of_file);
-        edge.is_some_and(|edge| edges.contains(&edge))
-    }
+/// What is in `dir`, as far as that can be read.
+fn list(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(dir).inspect_err(|cause| log_failure(dir, cause));
+    let dir = dir.to_owned();
+    let path = move |entry: io::Result<fs::DirEntry>| {
+        let entry = entry.inspect_err(|cause| log_failure(&dir, cause));
+        Some(entry.ok()?.path())
+    };
+    entries.into_iter().flatten().map_while(path)
 }
 
 /// A file that has another name too is not ours to cut.
-fn open_if_large(entry: &DirEntry) -> Option<(File, u64)> {
+fn open_if_large(path: &Path) -> Option<(File, u64)> {
     let is_ours_and_large =
         |found: &fs::Metadata| found.is_file() && found.nlink() == 1 && found.len() > STEP_BYTES;
-    if !is_ours_and_large(&entry.metadata().ok()?) {
+    if !is_ours_and_large(&fs::symlink_metadata(path).ok()?) {
         return None;
     }
 
@@ -95,7 +108,7 @@ fn open_if_large(entry: &DirEntry) -> Option<(File, u64)> {
     options
         .write(true)
         .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-    let file = options.open(entry.path()).ok()?;
+    let file = options.open(path).ok()?;
 
     // Workers can write the directory, so the name may have changed hands meanwhile.
     let found = file.metadata().ok()?;

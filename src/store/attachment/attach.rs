@@ -123,7 +123,7 @@ fn try_once(store: &MappedStore, locker: &Locker, purpose: Purpose) -> Result<At
 fn try_slots(store: &MappedStore, locker: &Locker, purpose: Purpose) -> Result<Attempt> {
     let flags = match purpose {
         Purpose::Writer(_) => SlotWord::WRITER,
-        Purpose::Worker(_) => SlotWord::MAILBOX_V2,
+        Purpose::Worker(_) => SlotWord::CURRENT_WORKER,
         Purpose::Reader => 0,
     };
 

@@ -12,8 +12,8 @@ impl SlotWord {
     pub(crate) const OWNS_STORE: u64 = 1 << 2;
     pub(crate) const OWNS_SESSION: u64 = 1 << 3;
     pub(crate) const OWNS: u64 = Self::OWNS_STORE | Self::OWNS_SESSION;
-    /// A worker that reads mailboxes of format 2. An attach of the first release clears it.
-    pub(crate) const MAILBOX_V2: u64 = 1 << 4;
+    /// A worker that understands today's tasks. Those of version 0.1 leave it clear, and may set bit 4.
+    pub(crate) const CURRENT_WORKER: u64 = 1 << 5;
 
     /// Whether it has any of `flags`.
     pub(crate) fn has(self, flags: u64) -> bool {

@@ -15,7 +15,7 @@ pub(crate) struct Assignment {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct InboxState {
     pub(crate) is_busy: bool,
-    /// Its worker is of the first release, and reads only mailboxes of format 1.
+    /// Its worker is of version 0.1, and would misread a task.
     pub(crate) is_old: bool,
 }
 
@@ -43,7 +43,7 @@ impl Assigner<'_> {
         let (found, is_busy) = store.inboxes.worker_in(slot)?;
 
         // The slot was attached before the inbox was opened, so its flags are this worker's.
-        let is_old = !store.slots.word(slot).has(SlotWord::MAILBOX_V2);
+        let is_old = !store.slots.word(slot).has(SlotWord::CURRENT_WORKER);
         (found == worker).then_some(InboxState { is_busy, is_old })
     }
 

@@ -58,9 +58,6 @@ pub(crate) struct Open {
     /// Asks for `Opened`.
     #[prost(bool, tag = "10")]
     pub(crate) wants_answer: bool,
-    /// This host's position among the round's addresses.
-    #[prost(uint32, tag = "11")]
-    pub(crate) host: u32,
 }
 
 /// What all of a query's hosts are told alike.
@@ -107,8 +104,9 @@ pub(crate) struct Mailboxes {
     /// Producer and consumer of each edge whose files outlive the query, until a `Discard`.
     #[prost(uint32, repeated, tag = "2")]
     pub(crate) kept: Vec<u32>,
-    #[prost(string, repeated, tag = "3")]
-    pub(crate) addresses: Vec<String>,
+    /// How long a fetch bears a host's silence.
+    #[prost(uint64, tag = "3")]
+    pub(crate) peer_timeout_ms: u64,
 }
 
 /// Publishes a query's round under its key.
@@ -149,9 +147,6 @@ pub(crate) struct Tasks {
     /// No more will follow, and the writer may release the query once its tasks have ended.
     #[prost(bool, tag = "6")]
     pub(crate) is_final: bool,
-    /// If there are any, they replace those of `Mailboxes`.
-    #[prost(string, repeated, tag = "7")]
-    pub(crate) addresses: Vec<String>,
 }
 
 #[derive(Clone, prost::Message)]

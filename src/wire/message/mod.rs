@@ -18,7 +18,7 @@ pub(crate) use values::*;
 /// The one version of the protocol that this build speaks.
 const VERSION: u32 = 2;
 
-/// The most tasks, endings, pools and addresses in one message. Each takes two bytes on the wire,
+/// The most tasks, endings and pools in one message. Each takes two bytes on the wire,
 /// but a hundred once it is decoded.
 const MAX_ITEMS: usize = 1 << 17;
 

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use super::board::Takers;
 use super::ids::QueryId;
 use crate::error::TaskName;
-use crate::plan::{Digest, MailboxFormat, TaskView, tasks_len};
+use crate::plan::{Digest, TaskView, tasks_len};
 use crate::store::EntryRef;
 use crate::wire::message::{self, Blob};
 use crate::{Keep, StageId};
@@ -54,9 +54,8 @@ impl HostTask {
             index: self.spec.index,
             attempt: self.spec.attempt,
             bytes: self.spec.bytes.as_ref().map(Blob::get).unwrap_or_default(),
-            format: MailboxFormat::V2,
             inputs: &self.spec.inputs,
-            sources: self.lists.first().map_or(&[], |list| list),
+            lists: self.lists.iter().map(|list| &list[..]).collect(),
         }
     }
 

@@ -46,8 +46,6 @@ pub(crate) struct HostQuery {
     /// Its encoded `Locations`, or nothing if it has no mailboxes.
     pub(crate) locations: Bytes,
     pub(crate) dir: Option<PathBuf>,
-    /// This host's position among the round's addresses.
-    pub(crate) host: u32,
     pub(crate) ticket: u64,
     /// The inputs that its tasks share, by id.
     pub(crate) lists: BTreeMap<u32, Bytes>,
@@ -78,7 +76,6 @@ impl HostQuery {
             plan_source: None,
             locations: Bytes::new(),
             dir: None,
-            host: 0,
             ticket: 0,
             lists: BTreeMap::new(),
             batches: BTreeSet::new(),
@@ -106,16 +103,16 @@ impl HostQuery {
     }
 
     /// Tells later batches where the mailboxes are.
-    pub(crate) fn locate(&mut self, addresses: Vec<String>) {
+    pub(crate) fn locate(&mut self, writer: u64) {
         let (Some(mailboxes), Some(dir)) = (&self.common.mailboxes, &self.dir) else {
             return;
         };
         let locations = Locations {
             ticket: self.ticket,
             quota: mailboxes.quota,
-            host: self.host,
+            writer,
+            peer_timeout: std::time::Duration::from_millis(mailboxes.peer_timeout_ms),
             dir: dir.clone(),
-            addresses,
         };
         self.locations = locations.encode().into();
     }

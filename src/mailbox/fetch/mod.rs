@@ -1,17 +1,25 @@
 //! Reading mailboxes wherever they are.
 
+mod connection;
+mod socket;
+mod window;
+
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
 use std::{fmt, iter, mem};
 
-use super::batches::{BatchSource, Batches};
-use super::gather::Gather;
-use super::input::{Partition, SharedInput, StageInput};
-use super::opener::Opener;
-use super::remote::Stop;
-use crate::Result;
+#[cfg(fuzzing)]
+pub(super) use socket::ReplyDecoder;
+pub(super) use window::{RemotePiece, Route, Window};
+
+use super::batches::{BatchSource, Batches, OwnedBatch};
+use super::context::TaskContext;
+use super::input::{Partition, StageInput};
+use super::reader::{BatchBuffer, ReadError, Reader, Step};
 use crate::lookahead::{Lookahead, Spawner};
 use crate::net::Credentials;
 use crate::sys::sync::unpoisoned;
+use crate::{Deadline, Result};
 
 /// Reads mailboxes wherever they are.
 ///
@@ -62,7 +70,8 @@ pub struct Fetcher {
 }
 
 impl Fetcher {
-    /// Takes credentials that the writers accept, as a coordinator does.
+    /// Takes credentials that the writers accept, as a coordinator does. A host may be silent for as
+    /// long as the `peer_timeout` of the query's coordinator.
     pub fn new(credentials: Credentials) -> Self {
         Self {
             credentials,
@@ -80,38 +89,31 @@ impl Fetcher {
     }
 
     /// Reads a partition: from its file if it is local, and otherwise from its host's writer, at the
-    /// address under which the coordinator knows that host.
+    /// address under which the coordinator knows that host. Any number can be open at once.
     ///
-    /// That writer is also asked for the beginnings of the task's next partitions there, so small
-    /// ones take no round trip of their own. An empty one takes no I/O at all.
+    /// Reading it also asks for the task's next partitions, so small ones take no round trip of their
+    /// own. An empty one takes no I/O at all.
     ///
     /// # Errors
-    /// `Unreachable` or `Denied` for its host; `NotFound` or `Damaged` for its file; those of
-    /// [`Task::check`](crate::Task::check), which end every wait here. `InvalidInput` if the host
-    /// is on TCP and there are no credentials, or is a [`Link`](crate::Link) not named by an address.
+    /// As for [`Partition::open_local`], if it is local. It waits for no other host, so their errors
+    /// come with the batches.
     pub fn open(&self, partition: &Partition) -> Result<Batches> {
-        let context = &partition.input.context;
-        context.check()?;
-        let Some(position) = partition.position else {
-            return Ok(Batches::new(context, None));
-        };
-
-        let opener = Opener::new(&partition.input, &self.credentials);
-        let opened = opener
-            .open(position)
-            .map_err(|error| context.explain(error))?;
-        let source = if opened.may_wait {
-            self.one_ahead(opened.source, opener.stop)
-        } else {
-            opened.source
-        };
-        Ok(Batches::new(context, Some(source)))
+        let Partition { input, pieces, .. } = partition;
+        Batches::open(input, || {
+            let route = Route::new(input, &self.credentials)?;
+            let mut reader = Reader::routed(input, pieces.clone(), route);
+            if partition.is_local() {
+                reader.open_first()?;
+                return Ok(reader.into_source());
+            }
+            Ok(self.one_ahead(reader, &input.context))
+        })
     }
 
-    /// Reads all of a task's input from one stage, from up to 16 hosts at once.
+    /// Reads all of a task's input from one stage, in order of producer and then of partition. So a
+    /// task that runs again sees the same batches in the same order, wherever it and they are.
     ///
-    /// A partition's batches keep their order, but those of different partitions are interleaved as
-    /// they arrive. About 12 MiB at most are asked for ahead, however large the input is.
+    /// Up to 8 MiB are asked for ahead, from all the hosts that have them.
     ///
     /// ```
     /// # use plancast::{Credentials, Edge, Fetcher, Plan, Round};
@@ -144,48 +146,68 @@ impl Fetcher {
     /// # Errors
     /// Those of [`Task::check`](crate::Task::check). It does no I/O, so any others come with the
     /// batches.
-    pub fn read(&self, input: &StageInput) -> Result<StageBatches> {
-        let input = &input.0;
-        input.context.check()?;
-
-        let opener = Opener::new(input, &self.credentials);
-        let stop = opener.stop.clone();
-        let mut gather = Gather::new(opener);
-        let source = self.one_ahead(Box::new(move |batch| gather.next(batch)), stop);
-        Ok(StageBatches {
-            batches: Batches::new(&input.context, Some(source)),
-            input: Arc::clone(input),
-        })
+    pub fn read(&self, StageInput(input): &StageInput) -> Result<StageBatches> {
+        let batches = Batches::open(input, || {
+            let route = Route::new(input, &self.credentials)?;
+            let reader = Reader::routed(input, 0..input.pieces.len(), route);
+            Ok(self.one_ahead(reader, &input.context))
+        });
+        batches.map(StageBatches)
     }
 
-    /// Makes `source` run one batch ahead, if there is a spawner.
-    fn one_ahead(&self, mut source: BatchSource, stop: Stop) -> BatchSource {
+    /// Makes `reader` run one batch ahead, if there is a spawner.
+    fn one_ahead(&self, mut reader: Reader, context: &Arc<TaskContext>) -> BatchSource {
         let Some(spawner) = self.spawner.clone() else {
-            return source;
+            return reader.into_source();
+        };
+
+        // The spawner's thread reads on until it has a batch, or this deadline of the caller's passes.
+        let deadline = Arc::new(Mutex::new(Deadline::NEVER));
+        let set_deadline = {
+            let deadline = Arc::clone(&deadline);
+            move |to| *unpoisoned(deadline.lock()) = to
         };
 
         // Two buffers take turns: one is being filled while the other is lent out.
         let (give_back, spare) = mpsc::channel();
-        let batches = iter::from_fn(move || {
-            let mut batch = spare.try_recv().unwrap_or_default();
-            match source(&mut batch) {
-                Ok(true) => Some(Ok(batch)),
-                Ok(false) => None,
-                Err(error) => Some(Err(error)),
+        let mut unfinished = None;
+        let context = Arc::clone(context);
+        let mut read_batch = move || -> Result<_, ReadError> {
+            let buffer = unfinished.take().or_else(|| spare.try_recv().ok());
+            let mut batch: BatchBuffer = buffer.unwrap_or_default();
+            loop {
+                let deadline = *unpoisoned(deadline.lock());
+                match reader.next(&mut batch, deadline)? {
+                    Step::Waiting if deadline.remaining() != Some(Duration::ZERO) => {
+                        context.check()?;
+                    }
+                    Step::Waiting => {
+                        unfinished = Some(batch);
+                        return Ok((Step::Waiting, None));
+                    }
+                    step => return Ok((step, Some(batch))),
+                }
             }
+        };
+        let steps = iter::from_fn(move || match read_batch() {
+            Ok((Step::End, _)) => None,
+            step => Some(step),
         });
-        let mut ahead = Lookahead::builder(batches)
+
+        let interrupt = set_deadline.clone();
+        let mut ahead = Lookahead::builder(steps)
             .spawner(move |job| unpoisoned(spawner.lock()).spawn(job))
-            .on_cancel(move || stop.abandon())
+            .on_cancel(move || interrupt(Duration::ZERO.into()))
             .build();
 
-        Box::new(move |batch| {
-            let _ = give_back.send(mem::take(batch));
-            let Some(next) = ahead.next() else {
-                return Ok(false);
-            };
-            *batch = next?;
-            Ok(true)
+        Box::new(move |batch, deadline| {
+            set_deadline(deadline);
+            let (step, filled) = ahead.next().unwrap_or(Ok((Step::End, None)))?;
+            if let Some(filled) = filled {
+                // The other end is gone only if the reading is over.
+                let _ = give_back.send(mem::replace(batch, filled));
+            }
+            Ok(step)
         })
     }
 }
@@ -197,56 +219,76 @@ impl fmt::Debug for Fetcher {
 }
 
 /// All the batches of a task's input from one stage. [`Fetcher::read`] has an example.
-pub struct StageBatches {
-    batches: Batches,
-    input: Arc<SharedInput>,
-}
+///
+/// Its methods are those of [`Batches`], and also say where each batch comes from.
+#[derive(Debug)]
+pub struct StageBatches(Batches);
 
 /// One batch, and where it comes from.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct Batch<'a> {
     /// Its [producer's index](Partition::producer).
     pub producer: u32,
     /// Its [partition's number](Partition::number).
     pub partition: u32,
-    /// What the producer wrote.
+    /// What the producer wrote, at an address that is a multiple of 64.
     pub bytes: &'a [u8],
+}
+
+impl fmt::Debug for Batch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch")
+            .field("producer", &self.producer)
+            .field("partition", &self.partition)
+            .field("len", &self.bytes.len())
+            .finish()
+    }
 }
 
 impl StageBatches {
     /// The next batch, after verifying its checksum, or `None` once all have been read.
     ///
     /// # Errors
-    /// Those of [`Fetcher::open`] and of [`Batches::next_batch`].
+    /// As for [`Batches::next_batch`].
     pub fn next_batch(&mut self) -> Result<Option<Batch<'_>>> {
-        let Some(buffer) = self.batches.next_buffer()? else {
-            return Ok(None);
-        };
-        let id = self.input.catalog.mailboxes[buffer.mailbox].id;
-        Ok(Some(Batch {
-            producer: id.producer,
-            partition: id.partition,
-            bytes: &buffer.bytes,
+        self.next_batch_until(Deadline::NEVER)
+    }
+
+    /// See [`Batches::next_batch_until`].
+    ///
+    /// # Errors
+    /// As there.
+    pub fn next_batch_until(&mut self, deadline: impl Into<Deadline>) -> Result<Option<Batch<'_>>> {
+        Ok(self.0.next_buffer(deadline.into())?.map(|buffer| Batch {
+            producer: buffer.producer,
+            partition: buffer.partition,
+            bytes: buffer.bytes(),
         }))
     }
 
-    /// Like [`next_batch`](Self::next_batch), for any runtime, in the way of
-    /// [`Batches::next_batch_async`]. [`Fetcher::read`] does no I/O, so nothing blocks the caller.
+    /// See [`Batches::next_batch_async`].
     ///
     /// # Errors
-    /// As for [`next_batch`](Self::next_batch).
+    /// As there.
     pub async fn next_batch_async(
         &mut self,
         spawner: &(impl Spawner + ?Sized),
     ) -> Result<Option<Batch<'_>>> {
-        self.batches.read_on(spawner).await?;
+        self.0.read_on(spawner).await?;
         self.next_batch()
     }
-}
 
-impl fmt::Debug for StageBatches {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StageBatches").finish_non_exhaustive()
+    /// See [`Batches::next_owned`].
+    ///
+    /// # Errors
+    /// As there.
+    pub fn next_owned(&mut self) -> Result<Option<OwnedBatch>> {
+        self.0.next_owned()
+    }
+
+    /// See [`Batches::keep`].
+    pub fn keep(&mut self) -> Option<OwnedBatch> {
+        self.0.keep()
     }
 }
