@@ -25,6 +25,22 @@ const MOTION_WORDS: [&str; 7] = [
     "->",
 ];
 
+/// The parts that a plan's shape is built from, as messages name them.
+pub const MOTION: &str = "a Motion";
+pub const INITPLAN: &str = "an InitPlan";
+pub const SHARED_SCAN: &str = "a shared scan";
+
+const JOINED: &str = "joined to its end; save the plan with each operator on a line of its own";
+
+/// What the reader of text made of a line.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reading {
+    Skipped,
+    Part(&'static str),
+    /// An operator or a heading that adds nothing to the shape.
+    Other,
+}
+
 /// What a piece of the text speaks of.
 #[derive(Clone, Copy)]
 enum Subject {
@@ -83,8 +99,8 @@ impl<'a> Mentions<'a> {
         Ok(())
     }
 
-    /// For a line that gave no operator and no heading.
-    pub fn check_skippable(&self, line: usize) -> Result<(), Error> {
+    /// Checks that a line speaks of no part but the one that was read from it.
+    pub fn check_line(&self, line: usize, read: Reading) -> Result<(), Error> {
         let first = self
             .mentions
             .partition_point(|mention| mention.first_line < line);
@@ -92,14 +108,23 @@ impl<'a> Mentions<'a> {
             .iter()
             .take_while(|mention| mention.first_line == line);
 
+        let mut unmatched = read;
         for mention in on_this_line {
-            if let Subject::Part(part) = mention.subject {
-                let complaint = format!(
+            let Subject::Part(part) = mention.subject else {
+                continue;
+            };
+            let complaint = match unmatched {
+                Reading::Part(own) if own == part => {
+                    unmatched = Reading::Other;
+                    continue;
+                }
+                Reading::Skipped => format!(
                     "has {part} that is no part of a plan; save the plan as plain text, \
                      with `->` before each operator but the first"
-                );
-                return Err(self.refuse(mention, &complaint));
-            }
+                ),
+                Reading::Part(_) | Reading::Other => format!("has {part} {JOINED}"),
+            };
+            return Err(self.refuse(mention, &complaint));
         }
         Ok(())
     }
@@ -129,6 +154,33 @@ impl<'a> Mentions<'a> {
         let text = self.input.lines().nth(line - 1).unwrap_or_default();
         Error::at(line, format!("{} {complaint}", excerpt(text)))
     }
+}
+
+/// Refuses a row of a plan that has swallowed the next operator or heading. The operators below that
+/// one would be given to another parent, and so perhaps to another slice.
+pub fn check_unjoined(row: &Row) -> Result<(), Error> {
+    // SQL has an arrow too, but PostgreSQL prints no word after it that is capitalized.
+    let is_capitalized = |text: &str| {
+        let mut letters = text.trim_start().chars();
+        letters.next().is_some_and(|c| c.is_ascii_uppercase())
+            && letters.next().is_some_and(|c| c.is_ascii_lowercase())
+    };
+    let text = without_quotes(row.after_arrow().unwrap_or(&row.text));
+    let has_operator = text.split("->").skip(1).any(is_capitalized);
+
+    // In an expression, a bracket closes after a SubPlan's number.
+    let words: Vec<_> = text.split(' ').collect();
+    let has_heading = match words[..] {
+        [_, .., "SubPlan", number] => number.parse::<u32>().is_ok(),
+        [_, .., "CTE", name] => name != "Scan",
+        _ => false,
+    };
+
+    if has_operator || has_heading {
+        let reason = format!("{} has another line {JOINED}", excerpt(&row.text));
+        return Err(Error::at(row.line, reason));
+    }
+    Ok(())
 }
 
 /// Refuses an exchange of another engine, whose plan would otherwise seem to be one slice.
@@ -170,27 +222,28 @@ impl Squeezed {
 
     fn push(&mut self, row: &Row) {
         self.rows.push((self.text.len(), row.line));
-
-        let mut rest = row.text.as_str();
-        while let Some(c) = rest.chars().next() {
-            rest = &rest[c.len_utf8()..];
-            if c != ' ' {
-                self.text.push(c);
-            }
-
-            // A quote that its row does not close hides nothing.
-            if matches!(c, '"' | '\'')
-                && let Some((_, after)) = rest.split_once(c)
-            {
-                rest = after;
-            }
-        }
+        self.text.extend(without_quotes(&row.text).split(' '));
     }
 
     fn line_at(&self, offset: usize) -> usize {
         let begun = self.rows.partition_point(|&(start, _)| start <= offset);
         self.rows[begun - 1].1
     }
+}
+
+/// Each quoted piece becomes its opening quote. A quote that the row does not close hides nothing.
+fn without_quotes(mut rest: &str) -> String {
+    let mut text = String::new();
+    while let Some(c) = rest.chars().next() {
+        rest = &rest[c.len_utf8()..];
+        text.push(c);
+        if matches!(c, '"' | '\'')
+            && let Some((_, after)) = rest.split_once(c)
+        {
+            rest = after;
+        }
+    }
+    text
 }
 
 /// The mention whose keyword begins at this offset of a squeezed text, with all of its span.
@@ -201,12 +254,12 @@ fn mention_at(text: &str, at: usize) -> Option<(Subject, Range<usize>)> {
         for word in MOTION_WORDS {
             before = before.strip_suffix(word).unwrap_or(before);
         }
-        (Subject::Part("a Motion"), after)
+        (Subject::Part(MOTION), after)
     } else if let Some(after) = after_initplan(here) {
-        (Subject::Part("an InitPlan"), after)
+        (Subject::Part(INITPLAN), after)
     } else if let Some(after) = after_shared_scan(here) {
         before = before.strip_suffix("->").unwrap_or(before);
-        (Subject::Part("a shared scan"), after)
+        (Subject::Part(SHARED_SCAN), after)
     } else {
         let (number, after) = slice(here)?;
         (Subject::Slice(number), after)

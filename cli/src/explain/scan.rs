@@ -1,6 +1,6 @@
 //! Finds the plans in a file that may also hold prompts, SQL, notices and other results.
 
-use super::crosscheck::{self, Mentions};
+use super::crosscheck::{self, Mentions, Reading};
 use super::error::{Error, excerpt};
 use super::model::Statement;
 use super::node::Node;
@@ -46,9 +46,10 @@ impl Scanner {
             } else {
                 cursor.skip_line();
                 next = cursor.next_row();
-                let is_in_tree = self.read_row(&row, next.as_ref())?;
-                if !is_in_tree {
-                    mentions.check_skippable(row.line)?;
+                let reading = self.read_row(&row, next.as_ref())?;
+                mentions.check_line(row.line, reading)?;
+                if self.open.is_some() {
+                    crosscheck::check_unjoined(&row)?;
                 }
             }
         }
@@ -77,12 +78,11 @@ impl Scanner {
         Ok(())
     }
 
-    /// Returns whether the row became an operator or a heading.
-    fn read_row(&mut self, row: &Row, next: Option<&Row>) -> Result<bool, Error> {
+    fn read_row(&mut self, row: &Row, next: Option<&Row>) -> Result<Reading, Error> {
         if row.text == frame::HEADER {
             self.header = Some(row.line);
             self.close()?;
-            return Ok(false);
+            return Ok(Reading::Skipped);
         }
         let after_header = self.header.take().is_some();
         check_format(row)?;
@@ -93,8 +93,7 @@ impl Scanner {
                 tree.check_ends_in_a_leaf()?;
             }
             self.close()?;
-            self.open = Some(Tree::new(row)?);
-            return Ok(true);
+            return Ok(self.open.insert(Tree::new(row)?).last_reading());
         }
 
         if after_header {
@@ -103,7 +102,7 @@ impl Scanner {
             self.close()?;
         } else if let Some(tree) = &mut self.open {
             return tree.push(row);
-        } else if row.after_arrow().is_some() {
+        } else if row.after_arrow().is_some_and(text::is_operator) {
             let reason = format!(
                 "{} has no operator above it; save the plan from its first line",
                 excerpt(&row.text)
@@ -116,7 +115,7 @@ impl Scanner {
             );
             self.note_cause(Error::at(row.line, reason));
         }
-        Ok(false)
+        Ok(Reading::Skipped)
     }
 
     fn close(&mut self) -> Result<(), Error> {

@@ -3,6 +3,7 @@
 //! Only the order of indents counts, never their size, so a plan may be shifted or indented with
 //! tabs.
 
+use super::crosscheck::{INITPLAN, MOTION, Reading, SHARED_SCAN};
 use super::error::{Error, excerpt};
 use super::names::{can_be_leaf, fewest_inputs, kind_of, motion_kind};
 use super::node::{
@@ -39,6 +40,13 @@ pub fn is_root(row: &Row, next: Option<&Row>, after_header: bool) -> bool {
     let is_known = fewest_inputs(kind) > 0 || can_be_leaf(kind);
     let is_title = !row.text.contains(' ') && !next.is_none_or(can_follow_an_operator);
     is_known && (after_header || has_child || !is_title)
+}
+
+/// Whether what follows an arrow is surely an operator, and not some other tool's list.
+pub fn is_operator(text: &str) -> bool {
+    let (name, annotations) = split_name(text);
+    let kind = kind_of(name);
+    !annotations.is_empty() || fewest_inputs(kind) > 0 || can_be_leaf(kind)
 }
 
 /// Whether `row` is a detail, a footer or a heading.
@@ -131,21 +139,25 @@ impl Tree {
         self.last().modified_table().is_some() && row.text.contains(" on ")
     }
 
-    /// Returns whether the row is an operator or a heading. Any other is taken for a detail.
-    pub fn push(&mut self, row: &Row) -> Result<bool, Error> {
+    /// A row that is no operator and no heading is taken for a detail.
+    pub fn push(&mut self, row: &Row) -> Result<Reading, Error> {
         if let Some(text) = row.after_arrow() {
             self.push_operator(row, text)?;
-            return Ok(true);
+            return Ok(self.last_reading());
         }
 
         if let Some(label) = label(row) {
+            let reading = match label {
+                Label::InitPlan { .. } => Reading::Part(INITPLAN),
+                Label::Inline => Reading::Other,
+            };
             self.check_no_heading()?;
             self.heading = Some(Heading {
                 label,
                 line: row.line,
                 indent: row.indent,
             });
-            return Ok(true);
+            return Ok(reading);
         }
 
         if row.text.starts_with("Workers Planned:")
@@ -153,7 +165,18 @@ impl Tree {
         {
             node.plans_workers = true;
         }
-        Ok(false)
+        Ok(Reading::Skipped)
+    }
+
+    /// What the last operator adds to the plan's shape.
+    pub fn last_reading(&self) -> Reading {
+        match self.last() {
+            Node {
+                motion: Some(_), ..
+            } => Reading::Part(MOTION),
+            Node { share: Some(_), .. } => Reading::Part(SHARED_SCAN),
+            _ => Reading::Other,
+        }
     }
 
     fn push_operator(&mut self, row: &Row, text: &str) -> Result<(), Error> {

@@ -110,6 +110,17 @@ fn a_fence_may_come_between_the_header_and_the_plan() {
 }
 
 #[test]
+fn another_tools_arrows_may_follow_the_footer() {
+    let pasted = include_str!("pasted/arrow-after-footer.txt");
+    let plans = statements(pasted);
+    assert_eq!(column(&plans, "slices"), json!([2]));
+    assert_eq!(edges(&plans[0]), "1>0:gather:2:1");
+
+    let fragment = format!("{pasted} ->  Seq Scan on ships");
+    super::support::assert_refused(fragment, "has no operator above it");
+}
+
+#[test]
 fn the_first_child_need_not_be_indented() {
     let plan = &statements(include_str!("pasted/first-child-not-indented.txt"))[0];
     assert_eq!(edges(plan), "1>2:redistribute:6:6,2>0:gather:6:1");

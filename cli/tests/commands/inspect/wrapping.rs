@@ -97,6 +97,40 @@ fn no_single_line_break_changes_the_shape() {
     }
 }
 
+/// Joins each line to the next in turn.
+fn assert_no_join_misread(plan: &str) {
+    let clean = shape(statements(plan));
+    for (at, _) in plan.match_indices('\n') {
+        let joined = format!("{} {}", &plan[..at], plan[at..].trim_start());
+        read_right_or_refused(&joined, &clean);
+    }
+}
+
+#[test]
+fn no_lost_line_break_changes_the_shape() {
+    assert_refused(
+        include_str!("pasted/joined-first-child.txt"),
+        "has a Motion joined to its end",
+    );
+    assert_no_join_misread(PLAN);
+
+    // Here a lost line would move the last Motion under the one before it.
+    assert_no_join_misread(
+        "\
+Gather Motion 4:1  (slice1; segments: 4)
+  ->  Append
+        ->  Redistribute Motion 4:4  (slice2; segments: 4)
+              ->  Seq Scan on ships
+        ->  Result
+              Filter: ((log -> 'Port') = (SubPlan 1))
+              ->  Broadcast Motion 4:4  (slice3; segments: 4)
+                    ->  Seq Scan on ports
+              SubPlan 1
+                ->  Broadcast Motion 4:4  (slice4; segments: 4)
+                      ->  Seq Scan on tides",
+    );
+}
+
 #[test]
 fn no_width_changes_the_shape() {
     let read = assert_never_misread(PLAN, 10..80);
