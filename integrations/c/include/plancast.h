@@ -345,6 +345,11 @@ typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
 #define PLANCAST_TASK_DONE 3
 
 /**
+ * PLANCAST_OK or a cause. Later versions may add causes.
+ */
+typedef int32_t plancast_status;
+
+/**
  * A run of bytes. `data` may be NULL if `size` is 0.
  */
 typedef struct plancast_bytes {
@@ -374,11 +379,6 @@ typedef struct plancast_failure {
    */
   struct plancast_bytes data;
 } plancast_failure;
-
-/**
- * PLANCAST_OK or a cause. Later versions may add causes.
- */
-typedef int32_t plancast_status;
 
 /**
  * What a failed call was about, as values.
@@ -417,7 +417,8 @@ typedef struct plancast_error {
 typedef uint64_t plancast_handle;
 
 /**
- * How to open a store. The sizes apply only when one is created.
+ * How to open a store. One that exists already, and differs from a size, limit or group that is set
+ * here, gives PLANCAST_ALREADY_EXISTS.
  */
 typedef struct plancast_store_options {
   size_t struct_size;
@@ -1063,6 +1064,11 @@ extern "C" {
 #endif // __cplusplus
 
 /**
+ * The name of a status, such as "PLANCAST_TIMED_OUT". It is never NULL, and always valid.
+ */
+const char* plancast_status_name(plancast_status status);
+
+/**
  * The cause of this thread's last failed call, in UTF-8 and never NULL. It is valid until the next
  * call fails. It can quote text from another process.
  */
@@ -1087,7 +1093,7 @@ bool plancast_last_error(struct plancast_error *error);
 void plancast_release(plancast_handle handle);
 
 /**
- * Releases every handle of this process, newest first: for use after a longjmp() and at exit.
+ * Releases every handle that this thread has made, newest first: for use after a longjmp() and at exit.
  */
 void plancast_release_all(void);
 
@@ -1097,7 +1103,7 @@ void plancast_release_all(void);
 uint64_t plancast_mark(void);
 
 /**
- * Releases the handles that any thread has made since the mark, newest first.
+ * Releases the handles that this thread has made since the mark, newest first.
  */
 void plancast_release_since(uint64_t mark);
 

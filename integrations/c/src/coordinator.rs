@@ -132,7 +132,7 @@ pub unsafe extern "C" fn plancast_coordinator_open(
     call(|| {
         // SAFETY: the header's contract.
         let given = unsafe { Growable::read(options) }?;
-        // SAFETY: likewise.
+        // SAFETY: the header's contract.
         let tcp = unsafe { Growable::read(given.tcp) }?;
 
         let credentials = tcp.credentials()?;

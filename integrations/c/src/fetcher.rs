@@ -59,7 +59,7 @@ pub unsafe extern "C" fn plancast_fetcher_open(
     call(|| {
         // SAFETY: the header's contract.
         let given = unsafe { Growable::read(options) }?;
-        // SAFETY: likewise.
+        // SAFETY: the header's contract.
         let credentials = unsafe { Growable::read(given.tcp) }?.credentials()?;
 
         let mut new = Fetcher::new(credentials.clone());

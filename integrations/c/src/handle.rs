@@ -30,7 +30,7 @@ pub extern "C" fn plancast_release(handle: plancast_handle) {
     }
 }
 
-/// Releases every handle of this process, newest first: for use after a longjmp() and at exit.
+/// Releases every handle that this thread has made, newest first: for use after a longjmp() and at exit.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_release_all() {
     plancast_release_since(0);
@@ -42,7 +42,7 @@ pub extern "C" fn plancast_mark() -> u64 {
     table::mark()
 }
 
-/// Releases the handles that any thread has made since the mark, newest first.
+/// Releases the handles that this thread has made since the mark, newest first.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_release_since(mark: u64) {
     for object in table::remove_since(mark).into_iter().rev() {

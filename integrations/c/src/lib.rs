@@ -14,6 +14,7 @@ mod failure;
 mod signals;
 mod status;
 mod table;
+mod wording;
 
 mod handle;
 

@@ -46,7 +46,7 @@ pub unsafe extern "C" fn plancast_plan_build(
     call(|| {
         // SAFETY: the header's contract.
         let stages = unsafe { array(stages, stage_count, "stages") }?;
-        // SAFETY: likewise.
+        // SAFETY: the header's contract.
         let edges = unsafe { array(edges, edge_count, "edges") }?;
 
         let mut builder = Plan::builder();

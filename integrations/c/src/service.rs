@@ -138,7 +138,7 @@ pub unsafe extern "C" fn plancast_server_open(
     call(|| {
         // SAFETY: the header's contract.
         let options = unsafe { Growable::read(options) }?;
-        // SAFETY: likewise.
+        // SAFETY: the header's contract.
         let tcp = unsafe { Growable::read(options.tcp) }?;
         let address = address.exact("address")?;
 

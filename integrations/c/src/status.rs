@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::error::Error as _;
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -11,6 +11,7 @@ use plancast::{Error, ErrorKind, Result};
 
 use crate::args::{Growable, Text};
 use crate::failure::plancast_failure;
+use crate::wording;
 
 /// PLANCAST_OK or a cause. Later versions may add causes.
 pub type plancast_status = i32;
@@ -66,33 +67,54 @@ pub const PLANCAST_IO: i32 = 23;
 /// A task's worker died, or closed its inbox, before it had ended the task.
 pub const PLANCAST_WORKER_DIED: i32 = 24;
 
-// The header needs literals.
-const _: () = {
-    assert!(PLANCAST_TIMED_OUT == ErrorKind::TimedOut as i32);
-    assert!(PLANCAST_CANCELLED == ErrorKind::Cancelled as i32);
-    assert!(PLANCAST_FAILED == ErrorKind::Failed as i32);
-    assert!(PLANCAST_FINISHED == ErrorKind::Finished as i32);
-    assert!(PLANCAST_WRITER_DIED == ErrorKind::WriterDied as i32);
-    assert!(PLANCAST_CONSUMED == ErrorKind::Consumed as i32);
-    assert!(PLANCAST_EXPIRED == ErrorKind::Expired as i32);
-    assert!(PLANCAST_REMOVED == ErrorKind::Removed as i32);
-    assert!(PLANCAST_NOT_FOUND == ErrorKind::NotFound as i32);
-    assert!(PLANCAST_ALREADY_EXISTS == ErrorKind::AlreadyExists as i32);
-    assert!(PLANCAST_FULL == ErrorKind::Full as i32);
-    assert!(PLANCAST_TOO_LARGE == ErrorKind::TooLarge as i32);
-    assert!(PLANCAST_WRONG_TYPE == ErrorKind::WrongType as i32);
-    assert!(PLANCAST_DAMAGED == ErrorKind::Damaged as i32);
-    assert!(PLANCAST_WRONG_VERSION == ErrorKind::WrongVersion as i32);
-    assert!(PLANCAST_DENIED == ErrorKind::Denied as i32);
-    assert!(PLANCAST_FORKED == ErrorKind::Forked as i32);
-    assert!(PLANCAST_INVALID_INPUT == ErrorKind::InvalidInput as i32);
-    assert!(PLANCAST_UNREACHABLE == ErrorKind::Unreachable as i32);
-    assert!(PLANCAST_BUSY == ErrorKind::Busy as i32);
-    assert!(PLANCAST_PROTOCOL == ErrorKind::Protocol as i32);
-    assert!(PLANCAST_UNSUPPORTED == ErrorKind::Unsupported as i32);
-    assert!(PLANCAST_IO == ErrorKind::Io as i32);
-    assert!(PLANCAST_WORKER_DIED == ErrorKind::WorkerDied as i32);
-};
+/// Checks the literals, which the header needs, against Rust's kinds, and gives them their names.
+macro_rules! statuses {
+    ($($status:ident = $kind:ident,)*) => {
+        $(const _: () = assert!($status == ErrorKind::$kind as i32);)*
+
+        fn name_of(status: plancast_status) -> &'static CStr {
+            let name = match status {
+                PLANCAST_OK => "PLANCAST_OK\0",
+                $($status => concat!(stringify!($status), "\0"),)*
+                _ => "an unknown status\0",
+            };
+            CStr::from_bytes_with_nul(name.as_bytes()).unwrap_or_default()
+        }
+    };
+}
+
+statuses! {
+    PLANCAST_TIMED_OUT = TimedOut,
+    PLANCAST_CANCELLED = Cancelled,
+    PLANCAST_FAILED = Failed,
+    PLANCAST_FINISHED = Finished,
+    PLANCAST_WRITER_DIED = WriterDied,
+    PLANCAST_CONSUMED = Consumed,
+    PLANCAST_EXPIRED = Expired,
+    PLANCAST_REMOVED = Removed,
+    PLANCAST_NOT_FOUND = NotFound,
+    PLANCAST_ALREADY_EXISTS = AlreadyExists,
+    PLANCAST_FULL = Full,
+    PLANCAST_TOO_LARGE = TooLarge,
+    PLANCAST_WRONG_TYPE = WrongType,
+    PLANCAST_DAMAGED = Damaged,
+    PLANCAST_WRONG_VERSION = WrongVersion,
+    PLANCAST_DENIED = Denied,
+    PLANCAST_FORKED = Forked,
+    PLANCAST_INVALID_INPUT = InvalidInput,
+    PLANCAST_UNREACHABLE = Unreachable,
+    PLANCAST_BUSY = Busy,
+    PLANCAST_PROTOCOL = Protocol,
+    PLANCAST_UNSUPPORTED = Unsupported,
+    PLANCAST_IO = Io,
+    PLANCAST_WORKER_DIED = WorkerDied,
+}
+
+/// The name of a status, such as "PLANCAST_TIMED_OUT". It is never NULL, and always valid.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_status_name(status: plancast_status) -> Text {
+    Text::lend(name_of(status))
+}
 
 /// In place of a number that does not apply, or is not known.
 pub const PLANCAST_NONE: i64 = -1;
@@ -149,7 +171,7 @@ pub(crate) fn call(body: impl FnOnce() -> Result<()>) -> plancast_status {
 
     let status = error.kind() as i32;
     let last = LastError {
-        message: c_string(&error.to_string()),
+        message: c_string(&wording::for_c(&error.to_string())),
         failure_message: c_string(error.failure().map_or("", |failure| failure.message())),
         host: error.host().map(c_string),
         error,

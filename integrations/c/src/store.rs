@@ -26,7 +26,8 @@ pub const PLANCAST_STORE_GROUP: u32 = 8;
 /// Keep the store within `size`, whatever `max_overflow` says.
 pub const PLANCAST_STORE_NO_OVERFLOW: u32 = 16;
 
-/// How to open a store. The sizes apply only when one is created.
+/// How to open a store. One that exists already, and differs from a size, limit or group that is set
+/// here, gives PLANCAST_ALREADY_EXISTS.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct plancast_store_options {
@@ -65,6 +66,8 @@ impl plancast_store_options {
         }
         if has(PLANCAST_STORE_GROUP) {
             options = options.group(self.group);
+        } else if self.group != 0 {
+            return Err(invalid("`group` needs PLANCAST_STORE_GROUP"));
         }
         if self.size != 0 {
             options = options.size(self.size);

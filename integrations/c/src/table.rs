@@ -35,12 +35,29 @@ pub(crate) trait Kind: Any + Send + Sync {
     const NAME: &'static str;
 }
 
+struct Held {
+    object: Object,
+    /// The [`this_thread`] that made the handle.
+    maker: u64,
+}
+
+/// A number that no other thread of the process has or will have, unlike its `pthread_t`.
+fn this_thread() -> u64 {
+    /// Relaxed: only uniqueness matters.
+    static THREADS: AtomicU64 = AtomicU64::new(0);
+    thread_local! {
+        // It needs no destructor, so an `atexit` handler can still read it.
+        static NUMBER: u64 = THREADS.fetch_add(1, Ordering::Relaxed);
+    }
+    NUMBER.with(|number| *number)
+}
+
 struct Table {
     /// Its first byte is 1, until the kernel wipes it in a child.
     page: MmapMut,
     /// Handles below this were made by an ancestor.
     first: u64,
-    objects: Mutex<BTreeMap<u64, Object>>,
+    objects: Mutex<BTreeMap<u64, Held>>,
     /// Keeps the inherited table reachable, for leak checkers.
     _parent: *const Table,
 }
@@ -94,17 +111,20 @@ pub(crate) fn mark() -> u64 {
 
 pub(crate) fn insert(object: impl Kind) -> Result<u64> {
     let table = table()?;
-    let object = Arc::new(object);
+    let held = Held {
+        object: Arc::new(object),
+        maker: this_thread(),
+    };
     let handle = NEXT.fetch_add(1, Ordering::Relaxed);
-    lock(&table.objects).insert(handle, object);
+    lock(&table.objects).insert(handle, held);
     Ok(handle)
 }
 
 /// The object of any kind; `wanted` names those that would do.
 pub(crate) fn find(handle: u64, wanted: &str) -> Result<Object> {
     let table = table()?;
-    if let Some(object) = lock(&table.objects).get(&handle) {
-        return Ok(Arc::clone(object));
+    if let Some(held) = lock(&table.objects).get(&handle) {
+        return Ok(Arc::clone(&held.object));
     }
 
     Err(if handle < FIRST || handle >= mark() {
@@ -130,16 +150,23 @@ pub(crate) fn wrong_kind(wanted: &str) -> Error {
 }
 
 pub(crate) fn remove(handle: u64) -> Option<Object> {
-    lock(&table().ok()?.objects).remove(&handle)
+    let held = lock(&table().ok()?.objects).remove(&handle)?;
+    Some(held.object)
 }
 
-/// Takes out `mark` and every later handle, oldest first.
+/// Takes out the handles from `mark` on that this thread has made, oldest first.
 pub(crate) fn remove_since(mark: u64) -> Vec<Object> {
     let Ok(table) = table() else {
         return Vec::new();
     };
-    let removed = lock(&table.objects).split_off(&mark);
-    removed.into_values().collect()
+    let maker = this_thread();
+    let mut objects = lock(&table.objects);
+    let own = objects
+        .range(mark..)
+        .filter(|(_, held)| held.maker == maker);
+    let handles = Vec::from_iter(own.map(|(handle, _)| *handle));
+    let removed = handles.iter().filter_map(|handle| objects.remove(handle));
+    removed.map(|held| held.object).collect()
 }
 
 /// For state that is never held through a wait.

@@ -1,7 +1,8 @@
 //! Carrying the protocol over the engine's own transport.
 
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
+use std::io::{self, IoSlice};
+use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
 
 use plancast::{Link, Peer, Result};
@@ -29,6 +30,29 @@ impl Kind for PeerObject {
 impl Drop for PeerObject {
     fn drop(&mut self) {
         lock(&self.service.0).disconnect(self.peer);
+    }
+}
+
+/// What is left of a caller's buffer, which need not be initialized.
+struct Sink<'a>(&'a mut [MaybeUninit<u8>]);
+
+impl io::Write for Sink<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let len = bytes.len().min(self.0.len());
+        let (room, rest) = mem::take(&mut self.0).split_at_mut(len);
+        for (place, byte) in room.iter_mut().zip(bytes) {
+            place.write(*byte);
+        }
+        self.0 = rest;
+        Ok(len)
+    }
+
+    fn write_vectored(&mut self, pieces: &[IoSlice<'_>]) -> io::Result<usize> {
+        pieces.iter().map(|piece| self.write(piece)).sum()
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -69,8 +93,8 @@ pub unsafe extern "C" fn plancast_transmit(
             return Err(invalid("`buffer` needs room for at least one byte"));
         }
 
-        // SAFETY: the header's contract. The bytes are only written.
-        let mut sink = unsafe { std::slice::from_raw_parts_mut(buffer.cast::<u8>(), capacity) };
+        // SAFETY: the header's contract. `MaybeUninit` claims nothing about what the bytes hold.
+        let mut sink = Sink(unsafe { std::slice::from_raw_parts_mut(buffer.cast(), capacity) });
         give(size, || match object.downcast_ref() {
             Some(PeerObject { service, peer }) => lock(&service.0).transmit(*peer, &mut sink),
             None => as_link(&object, EITHER_END)?.transmit(&mut sink),

@@ -50,7 +50,7 @@ unsafe impl Growable for plancast_keep {}
 pub(crate) unsafe fn read_keep(keep: *const plancast_keep) -> Result<Keep> {
     // SAFETY: the header's contract.
     let given = unsafe { Growable::read(keep) }?;
-    // SAFETY: likewise.
+    // SAFETY: the header's contract.
     let names = unsafe { array(given.names, given.name_count, "names") }?;
     check_flags(
         given.flags,

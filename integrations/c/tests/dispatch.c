@@ -185,6 +185,7 @@ static void a_failure_reaches_the_coordinator_in_the_engines_terms(void) {
     FAILS(plancast_task_succeed(next_task(), text("seventeen bytes..")), PLANCAST_TOO_LARGE, "17");
     REQUIRE(!plancast_last_failure(&failure));
     FAILS(end_of(query), PLANCAST_TOO_LARGE, "17");
+    REQUIRE(strstr(plancast_message(), "plancast_inbox_open()"));
 }
 
 static void finish_cancel_and_release_stop_a_running_task(void) {

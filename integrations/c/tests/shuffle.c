@@ -215,6 +215,7 @@ static void a_later_round_merges_and_splits_kept_partitions(void) {
         {sizeof(plancast_selection), .partition_count = 3},
         {sizeof(plancast_selection), 3, 1, .first_producer = 0, .producer_count = 2},
         {sizeof(plancast_selection), 3, 1, .first_producer = 2, .producer_count = 4},
+        {sizeof(plancast_selection), .partition_count = 0},
     };
     plancast_partition_size sizes[PRODUCERS];
     size_t count;
@@ -238,7 +239,7 @@ static void a_later_round_merges_and_splits_kept_partitions(void) {
     plancast_query query = dispatch(round);
     OK(end_of(query));
     REQUIRE(has_every_row_once(query, 0, COUNT(selections)));
-    REQUIRE(total_at(query, 1).rows == 2 * ROWS / PARTITIONS);
+    REQUIRE(total_at(query, 1).rows == 2 * ROWS / PARTITIONS && total_at(query, 3).rows == 0);
 }
 
 static void only_what_a_lost_host_had_is_run_again(void) {

@@ -120,6 +120,42 @@ static void a_mark_spares_older_handles_and_a_view_outlives_its_reader(void) {
     REQUIRE(usage().entries == 1 && part_is(older, PLANCAST_PART_COMMON, "plan"));
 }
 
+static void *publish_one_and_release_all(void *unused) {
+    publish_and_view(2);
+    plancast_release_all();
+    return unused;
+}
+
+static void a_thread_releases_only_its_own_handles(void) {
+    pthread_t thread;
+    attach();
+    plancast_view view = publish_and_view(1);
+    REQUIRE(pthread_create(&thread, NULL, publish_one_and_release_all, NULL) == 0);
+    REQUIRE(pthread_join(thread, NULL) == 0);
+    REQUIRE(usage().entries == 1);
+
+    /* This would take the room of the first view, had that been released. */
+    OK(plancast_writer_publish(writer, key(3), text("other"), SIZED(plancast_keep, .claims = 1), 0));
+    REQUIRE(part_is(view, PLANCAST_PART_COMMON, "plan"));
+}
+
+static void every_status_has_a_name(void) {
+    REQUIRE(strcmp(plancast_status_name(PLANCAST_OK), "PLANCAST_OK") == 0);
+    REQUIRE(strcmp(plancast_status_name(PLANCAST_WORKER_DIED), "PLANCAST_WORKER_DIED") == 0);
+    for (plancast_status status = PLANCAST_OK; status <= PLANCAST_WORKER_DIED; status++)
+        REQUIRE(strncmp(plancast_status_name(status), "PLANCAST_", 9) == 0);
+    REQUIRE(strcmp(plancast_status_name(-1), "an unknown status") == 0);
+}
+
+static void an_option_that_would_have_no_effect_is_refused(void) {
+    plancast_store other;
+    uint32_t flags = PLANCAST_STORE_CREATE | PLANCAST_STORE_NO_OVERFLOW;
+    FAILS(plancast_store_open(STORE_PATH, SIZED(plancast_store_options, .flags = flags), &other),
+          PLANCAST_ALREADY_EXISTS, "overflow limit");
+    FAILS(plancast_store_open(STORE_PATH, SIZED(plancast_store_options, .group = 7), &other),
+          PLANCAST_INVALID_INPUT, "PLANCAST_STORE_GROUP");
+}
+
 static void a_wait_resumes_and_rings_its_doorbell_without_a_thread(void) {
     plancast_view view;
     attach();
@@ -251,6 +287,9 @@ int main(void) {
     RUN(structs_of_older_and_newer_programs_are_understood);
     RUN(one_call_releases_everything_after_a_longjmp);
     RUN(a_mark_spares_older_handles_and_a_view_outlives_its_reader);
+    RUN(a_thread_releases_only_its_own_handles);
+    RUN(every_status_has_a_name);
+    RUN(an_option_that_would_have_no_effect_is_refused);
     RUN(a_wait_resumes_and_rings_its_doorbell_without_a_thread);
     RUN(names_leases_and_cancels_end_entries);
     RUN(a_killed_owner_ends_the_wait);

@@ -74,7 +74,8 @@ fn check_selections(
 ) -> Result<()> {
     for ((.., index), selection) in round.selections.range((from, to, 0)..=(from, to, u32::MAX)) {
         let chosen = selection.producers.clone().unwrap_or(0..producers);
-        let fits = |range: &std::ops::Range<u32>, count| !range.is_empty() && range.end <= count;
+        let fits =
+            |range: &std::ops::Range<u32>, count| range.start <= range.end && range.end <= count;
 
         if !fits(&selection.partitions, partitions) || !fits(&chosen, producers) {
             return Err(error!(
