@@ -197,3 +197,23 @@ fn a_long_outcome_obeys_the_overflow_limit() -> Outcome {
     assert_eq!(rig.finish(query)?.tasks[0].data, [1; 90_000]);
     Ok(())
 }
+
+#[test]
+fn a_large_entry_is_in_memory_once_within_the_limit_and_goes_with_its_last_view() -> Outcome {
+    // A last huge page would take 128 KiB more, which only the higher limit allows.
+    const LEN: u64 = (8 << 20) - (128 << 10);
+    for limit in [LEN, 2 * LEN] {
+        let scene = Scene::with(small_store().max_overflow(limit));
+        let store = scene.store();
+        publish(&store.writer()?, KEY, LEN as usize, 1);
+        let view = store.reader()?.wait(KEY, PATIENCE)?;
+        verify(&view);
+
+        let borrowed = backed_bytes(&store) - STORE_BYTES;
+        assert!((LEN..=limit.min(8 << 20)).contains(&borrowed), "{borrowed}");
+        store.check(PATIENCE)?;
+        drop(view);
+        assert_eq!(backed_bytes(&store), STORE_BYTES);
+    }
+    Ok(())
+}

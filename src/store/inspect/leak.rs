@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::store::format::{Phase, State};
 use crate::store::mapped::MappedStore;
-use crate::store::parts::Extent;
+use crate::store::parts::{Extent, Padding};
 use crate::sys::file;
 
 /// One measurement can miss a range that was taken before it, and is recorded and backed during it.
@@ -33,10 +33,11 @@ fn measure(store: &MappedStore) -> Result<u64> {
     let taken_before = store.tail.taken_up_to();
 
     let mut accounted = store.tail.start().next_multiple_of(unit);
-    for extent in overflow_entries(store).chain(long_outcomes(store)) {
+    for (extent, padding) in overflow_entries(store).chain(long_outcomes(store)) {
+        let range = store.tail.range_of(extent, padding);
         // An extent from before a remount with huge pages can start in the middle of one.
         let from_page_start = Extent {
-            len: extent.len.saturating_add(extent.offset % unit),
+            len: (range.end - range.start).saturating_add(extent.offset % unit),
             ..extent
         };
         accounted = accounted.saturating_add(from_page_start.rounded_len(unit));
@@ -47,24 +48,23 @@ fn measure(store: &MappedStore) -> Result<u64> {
     Ok(backed.saturating_sub(accounted.saturating_add(taken_since)))
 }
 
-fn overflow_entries(store: &MappedStore) -> impl Iterator<Item = Extent> {
+fn overflow_entries(store: &MappedStore) -> impl Iterator<Item = (Extent, Padding)> {
     let has_bytes = |index: &usize| {
         let word = store.entries.word(*index);
         word.state() != State::Free && word.has_record()
     };
     (0..store.entries.len())
         .filter(has_bytes)
-        .map(|index| store.entries.extent(index))
-        .filter(|extent| store.tail.contains(*extent))
+        .map(|index| (store.entries.extent(index), store.entries.padding(index)))
+        .filter(|(extent, _)| store.tail.contains(*extent))
 }
 
-fn long_outcomes(store: &MappedStore) -> impl Iterator<Item = Extent> {
+fn long_outcomes(store: &MappedStore) -> impl Iterator<Item = (Extent, Padding)> {
     store.slots.used().filter_map(|slot| {
         let word = store.inboxes.word(slot);
         if word.phase() == Phase::Idle {
             return None;
         }
-        let (extent, _) = store.inboxes.long_outcome(slot, word)?;
-        Some(extent)
+        store.inboxes.long_outcome(slot, word)
     })
 }

@@ -27,6 +27,9 @@ pub(crate) use reuse::Reuse;
 const MAX_EXTENT_BYTES: u64 = 1 << 62;
 
 const HUGE_PAGE: u64 = HUGE_PAGE_BYTES as u64;
+/// A last huge page is backed whole if that adds at most this fraction to an extent. Its small pages
+/// would cost each reader more than all the huge ones of 50 MB do.
+const MIN_LEN_PER_PADDING: u64 = 32;
 
 /// A range of the store's file, in the arena or in the tail.
 #[derive(Clone, Copy, Debug)]
@@ -199,18 +202,37 @@ impl Tail {
         let offset = extent.offset.saturating_add(part.start);
         let len = part.end - part.start;
         file::check_room(file, len)?;
+
+        // The last part is followed by the padding.
+        let mut huge = offset..offset.saturating_add(len);
+        let mut spare = 0..0;
+        if part.end == extent.len {
+            let padded_end = self.range_of(extent, padding).end;
+            if self.is_worth_backing(extent, huge.start..padded_end) {
+                huge.end = padded_end;
+            } else {
+                spare = self.range_of(extent, Padding::NONE).end..padded_end;
+            }
+        }
+
         if self.reuse.is_none() {
-            self.back_with_huge_pages(offset..offset.saturating_add(len))?;
+            self.back_with_huge_pages(huge)?;
         }
         file::reserve(file, offset, len)?;
         crash_point!("tail.reserved");
 
-        // The padding goes back at once, since the limits do not count it.
-        if part.end == extent.len {
-            let unpadded = self.range_of(extent, Padding::NONE);
-            self.punch(unpadded.end..self.range_of(extent, padding).end);
-        }
+        // A file system with huge pages has backed the padding unasked.
+        self.punch(spare);
         Ok(())
+    }
+
+    /// Whether to back `rest`, which is the last part of an extent with its padding.
+    fn is_worth_backing(&self, extent: Extent, rest: Range<u64>) -> bool {
+        let padding_bytes = (rest.end - extent.offset).saturating_sub(extent.len);
+        let len = rest.end - rest.start;
+        padding_bytes <= extent.len / MIN_LEN_PER_PADDING
+            && self.check_limit(len).is_ok()
+            && file::check_room(self.file.as_file(), len).is_ok()
     }
 
     /// Backs as much of `range` with huge pages as the kernel will. Small pages would cost the
