@@ -23,7 +23,8 @@ struct LocalWriter {
 
 impl LocalWriter {
     fn start(scene: &Scene, credentials: Credentials) -> Self {
-        let service = Service::builder().build(&scene.store()).unwrap();
+        let service = Service::builder().mailbox_dir(scene.dir().join("mail"));
+        let service = service.build(&scene.store()).unwrap();
         let builder = Server::builder().credentials(credentials);
         let server = builder.bind(service, "127.0.0.1:0").unwrap();
         Self {
@@ -128,6 +129,51 @@ fn a_coordinator_that_follows_a_change_of_token_keeps_its_connection_and_is_neve
         task.succeed(b"all rows")?;
         assert_eq!(returned(query.wait()?), ["all rows"]);
     }
+    Ok(())
+}
+
+/// Here the passing of time is the input: the writer looks at its connections twice a second.
+#[test]
+fn a_consumer_whose_token_is_withdrawn_reads_on_in_its_query_and_is_then_shut_out() -> Outcome {
+    let scene = Scene::new();
+    let file = scene.dir().join("token");
+    write_private(&file, "the token before the change");
+    let followed = Credentials::new().token_file(&file)?;
+    let writer = LocalWriter::start(&scene, followed.clone());
+    let coordinator = writer.connect(&followed)?;
+    let host = coordinator.host(&writer.address)?;
+    let fetcher = plancast::Fetcher::new(Credentials::new().token_file(&file)?);
+
+    let mut inbox = scene.store().inbox(0)?;
+    let mut produce = || -> plancast::Result<_> {
+        let round = Round::new(coordinator.key(2, fastrand::u64(..), 0)).staged();
+        let round = round.place(FIRST, host, [0]).place_in_coordinator(SECOND);
+        let query = coordinator.dispatch(&chain(&[&[], &[]]), round, PATIENCE)?;
+        let producer = inbox.next(PATIENCE)?;
+        let mut output = producer.output(SECOND)?;
+        output.write(0, b"a row")?;
+        output.commit()?;
+        producer.succeed(b"")?;
+        Ok((query.next_local(PATIENCE)?.unwrap(), query))
+    };
+    let read = |task: &plancast::LocalTask| -> plancast::Result<()> {
+        let mut batches = fetcher.open(&task.inputs(FIRST)?[0])?;
+        assert!(batches.next_batch()?.is_some());
+        Ok(())
+    };
+
+    let open = produce()?;
+    read(&open.0)?;
+    write_private(&file, "the token after the change");
+    followed.reload()?;
+    std::thread::sleep(Duration::from_millis(1500));
+    read(&open.0)?;
+
+    drop(open);
+    eventually("the consumer is refused", || {
+        let refusal = read(&produce().unwrap().0).err();
+        refusal.is_some_and(|error| error.to_string().contains("same token"))
+    });
     Ok(())
 }
 
