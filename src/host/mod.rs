@@ -1,12 +1,10 @@
 //! The writer's role on a host: it takes plans and rounds from coordinators, publishes them, hands
 //! tasks to workers, and reports how they ended.
 //!
-//! `core` is the state machine, which knows the store and the disk only as a `machine`. `local` is
-//! the real one, `service` joins the two, and `server` puts a service on a socket.
+//! `core` is the state machine, `service` gives it a real store, disk and clock, and `server` puts a
+//! service on a socket.
 
 pub(crate) mod core;
-mod local;
-pub(crate) mod machine;
 #[cfg(feature = "net")]
 mod server;
 mod service;

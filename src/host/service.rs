@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::core::{HostCore, Options, Peer, ServiceStats};
-use super::local::LocalMachine;
 use crate::mailbox::Spool;
 use crate::store::HostWriter;
 use crate::wire::frame::Unblocked;
@@ -33,9 +32,11 @@ impl ServiceBuilder {
         }
     }
 
-    /// What the writer says that it is called. Keep it the same across restarts: a coordinator that
-    /// finds another name at an address than it did before, or than it was told to expect, runs
-    /// nothing there.
+    /// What the writer says that it is called. A coordinator that finds another name at an address
+    /// than it did before, or than it was told to expect, runs nothing there.
+    ///
+    /// The default is made of the host's name, its machine id and the store's path. Set one if any of
+    /// those changes when the writer restarts, as a new container's host name does.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -52,12 +53,13 @@ impl ServiceBuilder {
         }
     }
 
-    /// Bounds the memory that open queries take in this process: their parameters, their queued
-    /// tasks at about 400 bytes each, and about 2 KiB for each query. The default is 64 MiB.
+    /// Bounds the memory that open queries take in this process: their parameters, 384 bytes for each
+    /// task, and 3 KiB for each query. The default is 64 MiB.
     ///
-    /// A new query that would pass it gets `Busy`, unless no other is open. The later tasks of open
-    /// queries, which arrive 1,024 at a time, may take twice as much, so that those can end. A query
-    /// that passes even that by itself gets `TooLarge`: by default, at about 340,000 queued tasks.
+    /// A new query counts with all the tasks that it will have here. If it would pass the limit it
+    /// gets `Busy`, unless no other is open, and once it is in, it is refused nothing for the sake of
+    /// others. It gets `TooLarge` if its own tasks, with their parameters and lists of inputs, take
+    /// more than twice the limit and more than 1 MiB: by default, past 349,525 tasks.
     pub fn backlog_limit(self, bytes: usize) -> Self {
         Self {
             backlog_limit: Some(bytes),
@@ -85,14 +87,33 @@ impl ServiceBuilder {
 
         let options = Options {
             instance,
-            name: self.name,
+            name: match self.name.is_empty() {
+                true => default_name(store),
+                false => self.name,
+            },
             advertised: self.advertised,
             backlog_limit: self.backlog_limit.unwrap_or(DEFAULT_BACKLOG_LIMIT),
             can_dial: false,
         };
-        let core = HostCore::new(LocalMachine::new(writer, spool), options, Instant::now());
+        let core = HostCore::new(writer, spool, options, Instant::now());
         Ok(Service { doorbell, core })
     }
+}
+
+/// A name that outlasts a restart and a reboot, and that no other writer has.
+fn default_name(store: &Store) -> String {
+    // A container may have no machine id, and cloned machines may share one, or a host name.
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let host = read("/proc/sys/kernel/hostname");
+    let machine = read("/etc/machine-id");
+
+    // machine-id(5) asks that the id leave the host only as a hash that is keyed by the application.
+    let hash = blake3::derive_key("plancast writer name", machine.trim().as_bytes());
+    let hash = &blake3::Hash::from(hash).to_hex()[..8];
+
+    let path = store.path().canonicalize();
+    let path = path.as_deref().unwrap_or(store.path());
+    format!("{}-{hash}:{}", host.trim(), path.display())
 }
 
 /// A host's writer: it takes plans and rounds from coordinators, publishes them, hands tasks to
@@ -136,7 +157,7 @@ impl ServiceBuilder {
 /// ```
 pub struct Service {
     doorbell: Doorbell,
-    core: HostCore<LocalMachine>,
+    core: HostCore<HostWriter, Spool>,
 }
 
 impl Service {
@@ -204,7 +225,7 @@ impl Service {
         self.core.drain();
     }
 
-    /// Whether [`drain`](Self::drain) has been called, and no query or job is left.
+    /// Whether [`drain`](Self::drain) has been called, and no query, job or kept output is left.
     pub fn is_drained(&self) -> bool {
         self.core.is_drained()
     }
@@ -215,7 +236,7 @@ impl Service {
     }
 
     pub(crate) fn step_without_clearing(&mut self) -> Result<Duration> {
-        self.core.machine.writer.maintain()?;
+        self.core.store.maintain()?;
         Ok(self.core.step(Instant::now()))
     }
 
@@ -226,7 +247,7 @@ impl Service {
     }
 
     pub(crate) fn check_process(&self) -> Result<()> {
-        self.core.machine.writer.check_process()
+        self.core.store.check_process()
     }
 }
 
@@ -268,7 +289,7 @@ impl Service {
     }
 
     pub(crate) fn spool(&self) -> Option<&Spool> {
-        self.core.machine.spool()
+        Some(&self.core.directories.as_ref()?.disk)
     }
 }
 

@@ -1,14 +1,34 @@
-//! The writer's seam, over a simulated store.
+//! What a writer's core asks of its store and its disk, answered from simulated ones.
 
 use std::cell::{RefCell, RefMut};
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Instant;
 
 use super::store::{EntryState, FakeEntry, FakeStore, Halt, InboxPhase};
 use crate::error::error;
-use crate::host::machine::{Limits, Machine, Room};
-use crate::store::{Cause, Collected, EntryRef, InboxState, Refusal, Request};
+use crate::host::core::{Disk, HostCore, Options};
+use crate::store::{
+    Assignment, Cause, Collected, EntryRef, HostStore, InboxState, Refusal, Request, Room,
+    StoreLimits,
+};
+use crate::wire::message::Discard;
 use crate::{Error, ErrorKind, Key, Result, Session};
+
+pub(super) type FakeWriter = HostCore<FakeMachine, FakeMachine>;
+
+pub(super) fn new_writer(
+    store: &Rc<RefCell<FakeStore>>,
+    options: Options,
+    now: Instant,
+) -> FakeWriter {
+    HostCore::new(
+        FakeMachine::new(store),
+        Some(FakeMachine::new(store)),
+        options,
+        now,
+    )
+}
 
 pub(super) struct FakeMachine {
     store: Rc<RefCell<FakeStore>>,
@@ -87,27 +107,21 @@ impl FakeMachine {
     }
 }
 
-impl Machine for FakeMachine {
+impl HostStore for FakeMachine {
     type Room = FakeRoom;
-    type Assignment = usize;
 
-    fn limits(&self) -> Limits {
-        let store = self.store();
-        Limits {
+    fn limits(&self) -> StoreLimits {
+        let store = self.store.borrow();
+        StoreLimits {
             slots: store.inboxes.len(),
             arena_bytes: store.max_bytes,
             max_entry_bytes: store.max_bytes,
-            has_mailbox_dir: true,
         }
     }
 
-    fn work(&mut self) {}
+    fn reclaim_some(&self) {}
 
-    fn has_work(&self) -> bool {
-        false
-    }
-
-    fn reserve(&mut self, request: &Request<'_>) -> Result<FakeRoom> {
+    fn reserve(&self, request: &Request<'_>) -> Result<FakeRoom> {
         self.check_unused(request.key)?;
         let mut store = self.lock()?;
 
@@ -161,7 +175,7 @@ impl Machine for FakeMachine {
         })
     }
 
-    fn commit(&mut self, room: FakeRoom) -> Result<EntryRef> {
+    fn commit(&self, room: FakeRoom) -> Result<EntryRef> {
         assert_eq!(room.remaining, 0);
         let key = self.store().entries[&room.index].key;
 
@@ -180,11 +194,11 @@ impl Machine for FakeMachine {
         Ok(())
     }
 
-    fn close(&mut self, entry: EntryRef, _: Cause) {
+    fn close(&self, entry: EntryRef, _: Cause) {
         self.store().close(entry.index);
     }
 
-    fn record_cancel(&mut self, key: Key, cause: Cause, reason: &str) -> Result<()> {
+    fn record_cancel(&self, key: Key, cause: Cause, reason: &str) -> Result<()> {
         let kind = match cause {
             Cause::Failed => ErrorKind::Failed,
             Cause::Finished => ErrorKind::Finished,
@@ -199,7 +213,7 @@ impl Machine for FakeMachine {
         Ok(())
     }
 
-    fn end_session(&mut self, session: Session, _: &str) -> Result<()> {
+    fn end_session(&self, session: Session, _: &str) -> Result<()> {
         self.lock()?
             .close_where(|entry| entry.key.session() == Some(session));
         Ok(())
@@ -232,7 +246,7 @@ impl Machine for FakeMachine {
         false
     }
 
-    fn count_refusal(&mut self) {}
+    fn count_refusal(&self) {}
 
     fn workers(&self) -> Vec<(u32, usize)> {
         let store = self.store();
@@ -246,17 +260,18 @@ impl Machine for FakeMachine {
         let inbox = &self.store().inboxes[slot];
         (inbox.worker == Some(worker)).then_some(InboxState {
             is_busy: !matches!(inbox.phase, InboxPhase::Idle),
+            is_stalled: inbox.is_stalled,
             is_old: false,
         })
     }
 
     fn assign(
-        &mut self,
+        &self,
         slot: usize,
         worker: u32,
         round: EntryRef,
         position: u32,
-    ) -> Result<usize, Refusal> {
+    ) -> Result<Assignment, Refusal> {
         if self.inbox(slot, worker).ok_or(Refusal::Absent)?.is_busy {
             return Err(Refusal::Busy);
         }
@@ -265,17 +280,18 @@ impl Machine for FakeMachine {
         inbox.phase = InboxPhase::Assigned(round, position);
         inbox.is_woken = false;
         inbox.halt = None;
-        Ok(slot)
+        Ok(Assignment { slot })
     }
 
-    fn wake(&mut self) {
-        for inbox in &mut self.store().inboxes {
-            inbox.is_woken = true;
+    fn wake(&self, assignments: &[Assignment]) {
+        let mut store = self.store();
+        for assignment in assignments {
+            store.inboxes[assignment.slot].is_woken = true;
         }
     }
 
-    fn collect(&mut self, slot: &usize) -> Option<Collected> {
-        let phase = &mut self.store().inboxes[*slot].phase;
+    fn collect(&self, assignment: &Assignment, _: u64) -> Option<Collected> {
+        let phase = &mut self.store().inboxes[assignment.slot].phase;
         match std::mem::take(phase) {
             InboxPhase::Done(record) => Some(Collected::Outcome(Ok(record))),
             InboxPhase::Lost => Some(Collected::WorkerGone),
@@ -287,19 +303,23 @@ impl Machine for FakeMachine {
         }
     }
 
-    fn stop_task(&mut self, slot: &usize, gracefully: bool) -> bool {
-        let inbox = &mut self.store().inboxes[*slot];
-        if matches!(inbox.phase, InboxPhase::Assigned(..)) {
+    fn withdraw(&self, assignment: &Assignment, is_stalled: bool) -> bool {
+        let inbox = &mut self.store().inboxes[assignment.slot];
+        let is_untaken = matches!(inbox.phase, InboxPhase::Assigned(..));
+        if is_untaken {
             inbox.phase = InboxPhase::Idle;
-            return true;
+            inbox.is_stalled = is_stalled;
         }
+        is_untaken
+    }
 
-        inbox.halt = Some(if gracefully {
+    fn stop_task(&self, assignment: &Assignment, gracefully: bool) {
+        let halt = if gracefully {
             Halt::Finish
         } else {
             Halt::Cancel
-        });
-        false
+        };
+        self.store().inboxes[assignment.slot].halt = Some(halt);
     }
 
     fn has_claim(&self, round: EntryRef, position: u32) -> bool {
@@ -308,37 +328,35 @@ impl Machine for FakeMachine {
         entry.is_some_and(|it| it.state == EntryState::Live && it.claims.contains(&position))
     }
 
-    fn revoke_claim(&mut self, round: EntryRef, position: u32) {
-        let mut store = self.store();
-        if let Some(entry) = store.entries.get_mut(&round.index) {
-            entry.claims.remove(&position);
-            store.settle(round.index);
-        }
-    }
-
-    fn await_outcomes(&mut self, quorum: usize) {
+    fn await_outcomes(&self, quorum: usize) {
         self.store().quorum = quorum;
     }
 
-    fn ring_self(&mut self) {
+    fn ring_self(&self) {
         self.store().is_ringing = true;
     }
+}
 
-    fn create_dir(&mut self, ticket: u64) -> Result<PathBuf> {
+impl Disk for FakeMachine {
+    fn create(&mut self, ticket: u64) -> Result<PathBuf> {
         assert!(self.store().directories.insert(ticket, [].into()).is_none());
         Ok("/mailboxes".into())
     }
 
-    fn discard_edge(&mut self, ticket: u64, from: u32, to: u32) {
+    fn discard(&mut self, discarded: &Discard) {
         let mut store = self.store();
-        let files = store
-            .directories
-            .get_mut(&ticket)
-            .expect("it has not been removed");
-        files.retain(|file, _| (file.0, file.1) != (from, to));
+        let files = store.directories.get_mut(&discarded.ticket);
+        let files = files.expect("it has not been removed");
+        files.retain(|file, _| (file.0, file.1) != (discarded.from, discarded.to));
     }
 
-    fn remove_dir(&mut self, ticket: u64) {
+    fn remove(&mut self, ticket: u64) {
         assert!(self.store().directories.remove(&ticket).is_some());
+    }
+
+    fn remove_some(&mut self) {}
+
+    fn is_removing(&self) -> bool {
+        false
     }
 }

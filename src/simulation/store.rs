@@ -48,6 +48,8 @@ pub(super) struct FakeInbox {
     pub(super) worker: Option<u32>,
     pub(super) phase: InboxPhase,
     pub(super) is_woken: bool,
+    /// The writer has taken back an overdue task. The worker clears this whenever it runs.
+    pub(super) is_stalled: bool,
     pub(super) halt: Option<Halt>,
     /// The writer that assigned its task is gone.
     pub(super) is_orphan: bool,

@@ -7,13 +7,13 @@ use std::task::{Poll, Wake};
 use std::time::Duration;
 
 use super::judge::Spec;
-use super::machine::FakeMachine;
+use super::machine::FakeWriter;
 use super::network::{Arrival, End};
 use super::world::World;
 use crate::ErrorKind;
 use crate::coordinator::Interest;
 use crate::error::error;
-use crate::host::core::{HostCore, SocketRequest};
+use crate::host::core::SocketRequest;
 use crate::wire::frame::Unblocked;
 
 struct QueryWaker(Sender<usize>, usize);
@@ -86,7 +86,7 @@ impl World {
         if self.hosts[host]
             .writer
             .as_ref()
-            .is_some_and(HostCore::is_drained)
+            .is_some_and(FakeWriter::is_drained)
         {
             self.judge.coverage.note("drained");
             self.stop_writer(host);
@@ -94,11 +94,7 @@ impl World {
     }
 
     /// Gives a writer one turn, checks its bounds, and carries what it has to send.
-    fn with_writer(
-        &mut self,
-        host: usize,
-        act: impl FnOnce(&mut Self, &mut HostCore<FakeMachine>),
-    ) {
+    fn with_writer(&mut self, host: usize, act: impl FnOnce(&mut Self, &mut FakeWriter)) {
         let mut writer = self.hosts[host]
             .writer
             .take()

@@ -12,12 +12,12 @@ use fastrand::Rng;
 
 use super::actions::{Action, SimulatedJob};
 use super::judge::{Coverage, Judge, Spec};
-use super::machine::FakeMachine;
+use super::machine::{FakeWriter, new_writer};
 use super::network::{Arrival, End, Network};
 use super::store::{FakeInbox, FakeStore, InboxPhase};
 use super::workers::Worker;
 use crate::coordinator::{Compression, Dispatcher, QueryId, Route, Settings};
-use crate::host::core::{HostCore, Options};
+use crate::host::core::Options;
 use crate::{Host, Relay};
 
 /// The same for every host of a world.
@@ -34,7 +34,7 @@ pub(super) struct Hardware {
 pub(super) struct SimulatedHost {
     pub(super) store: Rc<RefCell<FakeStore>>,
     /// `None` while it is down.
-    pub(super) writer: Option<HostCore<FakeMachine>>,
+    pub(super) writer: Option<FakeWriter>,
     pub(super) step_at: Instant,
     /// It is stopped until then, and what arrives meanwhile waits.
     pub(super) paused_until: Option<Instant>,
@@ -160,11 +160,7 @@ impl World {
             ..Options::default()
         };
         let state = &mut self.hosts[host];
-        state.writer = Some(HostCore::new(
-            FakeMachine::new(&state.store),
-            options,
-            self.now,
-        ));
+        state.writer = Some(new_writer(&state.store, options, self.now));
     }
 
     /// Kills a writer, and has it restarted a little later.

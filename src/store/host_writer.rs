@@ -1,4 +1,5 @@
-//! The store as the writer service sees it. The service reaches it in no other way.
+//! The store as the writer service sees it: [`HostStore`] is all that its core may ask, and
+//! [`HostWriter`] answers for a real store. The simulation answers for one of its own.
 
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -6,6 +7,7 @@ mod tests;
 mod timing;
 
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use super::attachment::{Attachment, Pace, Request, check_unused};
 use super::format::Cause;
@@ -14,13 +16,105 @@ use super::inbox::{Assigner, Assignment, Collected, InboxState, Refusal};
 use super::mapped::MappedStore;
 use super::parts::EntryRef;
 use crate::error::error;
-use crate::{Deadline, Error, Key, Result, Session};
+use crate::{Error, Key, Result, Session};
+
+/// The longest that the service stands still for the writers' lock. A live holder needs microseconds.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(2);
+
+/// What never changes about a store.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StoreLimits {
+    /// How many handles it has room for, which bounds the tasks of one entry.
+    pub(crate) slots: usize,
+    pub(crate) arena_bytes: u64,
+    /// The most that an entry could have even in an empty store.
+    pub(crate) max_entry_bytes: u64,
+}
+
+/// Room in the store that is being filled from its start. Dropping it gives the room back.
+pub(crate) trait Room {
+    fn entry(&self) -> EntryRef;
+    fn is_overflow(&self) -> bool;
+    fn remaining(&self) -> usize;
+    /// The next `len` bytes, whatever they hold.
+    fn unfilled(&mut self, len: usize) -> Result<&mut [u8]>;
+    /// Counts the next `len` bytes as written.
+    fn advance(&mut self, len: usize);
+}
+
+/// No call waits, but for the writers' lock, and that gives `TimedOut` after [`LOCK_TIMEOUT`]. No
+/// call takes longer for a larger entry: one in the overflow gets its memory as it is filled, and
+/// gives it back through [`Self::reclaim_some`].
+pub(crate) trait HostStore {
+    type Room: Room;
+
+    fn limits(&self) -> StoreLimits;
+
+    // Entries.
+
+    /// `Full` if there is no room, and `Busy` if there is, but not with the request's headroom.
+    fn reserve(&self, request: &Request<'_>) -> Result<Self::Room>;
+    fn commit(&self, room: Self::Room) -> Result<EntryRef>;
+    /// Copies out of an entry that this writer is filling or leasing.
+    fn read(&self, entry: EntryRef, offset: u64, target: &mut [u8]) -> Result<()>;
+    /// Voids an entry's lease and claims, unless it has closed already.
+    fn close(&self, entry: EntryRef, cause: Cause);
+    /// Whether the last reservation left, or found, no entry free.
+    fn lacks_entries(&self) -> bool;
+    /// Counts a publish that was given up for lack of space.
+    fn count_refusal(&self);
+    /// Returns a few megabytes that this writer has freed to the system.
+    fn reclaim_some(&self);
+    /// Whether [`Self::reclaim_some`] is about to give back entries and room in the overflow.
+    fn is_reclaiming(&self) -> bool;
+    /// Fails if the store's file has been deleted, even if nobody has noticed. It is a system call.
+    fn look_for_removal(&self) -> Result<()>;
+
+    // Keys.
+
+    /// Fails if `key` cannot be published.
+    fn check_unused(&self, key: Key) -> Result<()>;
+    /// The cancel or failure that `key` has met, if any.
+    fn verdict(&self, key: Key) -> Option<Error>;
+    /// Gives `key` a verdict, before or after its publish.
+    fn record_cancel(&self, key: Key, cause: Cause, reason: &str) -> Result<()>;
+    /// Cancels every entry of `session` that this writer published.
+    fn end_session(&self, session: Session, reason: &str) -> Result<()>;
+
+    // Inboxes.
+
+    /// The id and the slot of each open inbox.
+    fn workers(&self) -> Vec<(u32, usize)>;
+    /// `None` unless `worker` is still in `slot`.
+    fn inbox(&self, slot: usize, worker: u32) -> Option<InboxState>;
+    /// Gives `worker` the task at `position` of `round`. It may sleep on until [`Self::wake`].
+    fn assign(
+        &self,
+        slot: usize,
+        worker: u32,
+        round: EntryRef,
+        position: u32,
+    ) -> Result<Assignment, Refusal>;
+    fn wake(&self, assignments: &[Assignment]);
+    /// Takes the task's ending, if it has one, and frees the inbox.
+    fn collect(&self, assignment: &Assignment, max_bytes: u64) -> Option<Collected>;
+    /// Takes the task back if the worker has not started it, and returns true. With `is_stalled`,
+    /// the inbox says so until its worker next looks.
+    fn withdraw(&self, assignment: &Assignment, is_stalled: bool) -> bool;
+    /// Tells the worker of a running task to stop. The ending is still to be collected.
+    fn stop_task(&self, assignment: &Assignment, gracefully: bool);
+    /// Whether `round` is live, and no worker has started its task at `position`.
+    ///
+    /// A worker takes the claim before it sees anything of its task. So after
+    /// [`Collected::WorkerGone`], true means that the task did not run and can be assigned again.
+    fn has_claim(&self, round: EntryRef, position: u32) -> bool;
+    /// Arms the doorbell for the next failure, or for this many more successes. Look afterwards.
+    fn await_outcomes(&self, quorum: usize);
+    /// Rings this writer's own doorbell, if it is armed.
+    fn ring_self(&self);
+}
 
 /// A writer that owns its store, publishes plans and rounds, and hands tasks to inboxes.
-///
-/// It waits for nothing but the writers' lock, and for that only until the deadline given. No call
-/// takes longer for a larger entry: one in the overflow gets its memory as it is filled, and when
-/// this writer is the one to free it, that memory goes back only through [`Self::reclaim_some`].
 #[derive(Debug)]
 pub(crate) struct HostWriter {
     writer: Writer,
@@ -38,7 +132,7 @@ impl HostWriter {
         Ok(Self { writer })
     }
 
-    /// The descriptor that rings as [`Self::await_outcomes`] has asked.
+    /// The descriptor that rings as [`HostStore::await_outcomes`] has asked.
     pub(crate) fn doorbell(&self) -> Result<Doorbell> {
         Doorbell::new(&self.writer.attachment)
     }
@@ -54,30 +148,40 @@ impl HostWriter {
         Ok(())
     }
 
-    /// Fails if the store's file has been deleted, even if nobody has noticed that yet.
-    pub(crate) fn look_for_removal(&self) -> Result<()> {
-        self.attachment().look_for_removal()
+    fn attachment(&self) -> &Attachment {
+        &self.writer.attachment
     }
 
-    /// Takes an entry and its room, or fails with `Full` at once.
-    ///
-    /// Before evicting anything for a `Full`, ask [`Self::is_reclaiming`].
-    pub(crate) fn try_reserve(
-        &self,
-        request: &Request<'_>,
-        deadline: Deadline,
-    ) -> Result<Reservation> {
-        self.writer.try_reserve(request, deadline)
+    fn store(&self) -> &MappedStore {
+        &self.attachment().store
     }
 
-    /// Publishes a reservation from [`Self::try_reserve`], without looking for a removal.
-    pub(crate) fn commit(&self, reservation: Reservation) -> Result<EntryRef> {
-        reservation.commit_entry(&self.writer.attachment)
+    fn assigner(&self) -> Assigner<'_> {
+        Assigner(self.attachment())
+    }
+}
+
+impl HostStore for HostWriter {
+    type Room = Reservation;
+
+    fn limits(&self) -> StoreLimits {
+        StoreLimits {
+            slots: self.store().slots.len(),
+            arena_bytes: self.store().geometry.arena_bytes(),
+            max_entry_bytes: self.store().max_plan(),
+        }
     }
 
-    /// Copies bytes of an entry that this writer is filling or leasing. It goes through the file, so
-    /// a large entry need not be mapped.
-    pub(crate) fn read(&self, entry: EntryRef, offset: u64, target: &mut [u8]) -> Result<()> {
+    fn reserve(&self, request: &Request<'_>) -> Result<Reservation> {
+        self.writer.try_reserve(request, LOCK_TIMEOUT.into())
+    }
+
+    fn commit(&self, room: Reservation) -> Result<EntryRef> {
+        room.commit_entry(self.attachment())
+    }
+
+    /// It goes through the file, so that a large entry need not be mapped.
+    fn read(&self, entry: EntryRef, offset: u64, target: &mut [u8]) -> Result<()> {
         let entries = &self.store().entries;
         let extent = entries.extent(entry.index);
         if offset.saturating_add(target.len() as u64) <= extent.len {
@@ -94,101 +198,61 @@ impl HostWriter {
         Err(error!(NotFound, "the plan is gone"))
     }
 
-    /// Closes `entry`, unless it has closed already.
-    pub(crate) fn close(&self, entry: EntryRef, cause: Cause) {
+    fn close(&self, entry: EntryRef, cause: Cause) {
         self.attachment().settler().close_if_open(entry, cause);
     }
 
-    /// Gives `key` a verdict, before or after its publish.
-    pub(crate) fn record_cancel(
-        &self,
-        key: Key,
-        cause: Cause,
-        reason: &str,
-        deadline: Deadline,
-    ) -> Result<()> {
-        self.writer.record_cancel(key, cause, reason, deadline)
+    fn lacks_entries(&self) -> bool {
+        self.store().lock.hints().free_entries() == 0
     }
 
-    /// Cancels every entry of `session` that this writer published.
-    pub(crate) fn end_session(
-        &self,
-        session: Session,
-        reason: &str,
-        deadline: Deadline,
-    ) -> Result<()> {
-        self.writer.end_session(session, reason, deadline)
+    fn count_refusal(&self) {
+        self.writer.count_refusal();
     }
 
-    /// Fails if `key` cannot be published.
-    pub(crate) fn check_unused(&self, key: Key) -> Result<()> {
+    fn reclaim_some(&self) {
+        if !self.attachment().is_inherited() {
+            self.attachment().settler().reclaim_some();
+        }
+    }
+
+    fn is_reclaiming(&self) -> bool {
+        self.attachment().has_backlog()
+    }
+
+    fn look_for_removal(&self) -> Result<()> {
+        self.attachment().look_for_removal()
+    }
+
+    fn check_unused(&self, key: Key) -> Result<()> {
         check_unused(self.store(), key)?;
         Ok(())
     }
 
-    /// The cancel or failure that `key` has met, if any.
-    pub(crate) fn verdict(&self, key: Key) -> Option<Error> {
+    fn verdict(&self, key: Key) -> Option<Error> {
         self.store().verdict(key)
     }
 
-    /// Whether `entry` is live, and no worker has started its task at `position`.
-    ///
-    /// A worker takes the claim before it sees anything of its task. So after
-    /// [`Collected::WorkerGone`], true means that the task did not run and can be assigned again.
-    pub(crate) fn has_claim(&self, entry: EntryRef, position: u32) -> bool {
-        let entries = &self.store().entries;
-        let Some(word) = entries.live_word(entry) else {
-            return false;
-        };
-        entries.has_claim(entry.index, word, Some(position))
-            && entries.is_current(entry.index, word)
+    fn record_cancel(&self, key: Key, cause: Cause, reason: &str) -> Result<()> {
+        let deadline = LOCK_TIMEOUT.into();
+        self.writer.record_cancel(key, cause, reason, deadline)
     }
 
-    /// Gives up the claim of a task that will never start.
-    pub(crate) fn revoke_claim(&self, entry: EntryRef, position: u32) {
-        self.writer.revoke_claim(entry, Some(position));
+    fn end_session(&self, session: Session, reason: &str) -> Result<()> {
+        self.writer.end_session(session, reason, LOCK_TIMEOUT)
     }
 
-    pub(crate) fn arena_bytes(&self) -> u64 {
-        self.store().geometry.arena_bytes()
-    }
-
-    /// The most that an entry could have even in an empty store.
-    pub(crate) fn max_entry_bytes(&self) -> u64 {
-        self.store().max_plan()
-    }
-
-    /// Whether the last reservation left, or found, no entry free.
-    pub(crate) fn lacks_entries(&self) -> bool {
-        self.store().lock.hints().free_entries() == 0
-    }
-
-    /// How many handles the store has room for, which bounds the tasks of one entry.
-    pub(crate) fn slot_count(&self) -> usize {
-        self.store().slots.len()
-    }
-
-    /// Counts a publish that was given up for lack of space.
-    pub(crate) fn count_refusal(&self) {
-        self.writer.count_refusal();
-    }
-
-    /// The id and the slot of each open inbox.
-    pub(crate) fn workers(&self) -> impl Iterator<Item = (u32, usize)> {
+    fn workers(&self) -> Vec<(u32, usize)> {
         let store = self.store();
-        store.slots.used().filter_map(|slot| {
-            let (id, _) = store.inboxes.worker_in(slot)?;
-            Some((id, slot))
-        })
+        let worker_in = |slot| Some((store.inboxes.worker_in(slot)?.0, slot));
+        store.slots.used().filter_map(worker_in).collect()
     }
 
-    /// `None` unless `worker` is still in `slot`.
-    pub(crate) fn inbox(&self, slot: usize, worker: u32) -> Option<InboxState> {
+    fn inbox(&self, slot: usize, worker: u32) -> Option<InboxState> {
         self.assigner().inbox(slot, worker)
     }
 
-    /// Gives `worker` the task at `position` of `round`. `slot` is where [`Self::workers`] saw it.
-    pub(crate) fn assign(
+    fn assign(
         &self,
         slot: usize,
         worker: u32,
@@ -198,53 +262,58 @@ impl HostWriter {
         self.assigner().assign(slot, worker, round, position)
     }
 
-    /// Wakes the workers that have just been given these tasks.
-    pub(crate) fn wake_assigned<'a>(&self, assignments: impl IntoIterator<Item = &'a Assignment>) {
+    fn wake(&self, assignments: &[Assignment]) {
         self.assigner().wake(assignments);
     }
 
-    /// Arms the doorbell for the next failure, or for this many more successes. Look afterwards.
-    pub(crate) fn await_outcomes(&self, quorum: usize) {
-        self.assigner().await_outcomes(quorum);
-    }
-
-    /// Rings this writer's own doorbell, if it is armed.
-    pub(crate) fn ring_self(&self) {
-        self.attachment().ring_self();
-    }
-
-    /// Takes the task's ending, if it has one, and frees the inbox.
-    pub(crate) fn collect(&self, assignment: &Assignment, max_bytes: u64) -> Option<Collected> {
+    fn collect(&self, assignment: &Assignment, max_bytes: u64) -> Option<Collected> {
         self.assigner().collect(assignment, max_bytes)
     }
 
-    /// Withdraws the task if the worker has not started it, and returns true; that frees the
-    /// inbox. Otherwise tells the worker to stop, and the ending is still to be collected.
-    pub(crate) fn stop_task(&self, assignment: &Assignment, gracefully: bool) -> bool {
-        self.assigner().stop(assignment, gracefully)
+    fn withdraw(&self, assignment: &Assignment, is_stalled: bool) -> bool {
+        self.assigner().withdraw(assignment, is_stalled)
     }
 
-    /// Returns a few megabytes that this writer has freed to the system. True while more is left.
-    ///
-    /// Any other call, and dropping a reservation, can leave more, so this comes last in a turn.
-    pub(crate) fn reclaim_some(&self) -> bool {
-        !self.attachment().is_inherited() && self.attachment().settler().reclaim_some()
+    fn stop_task(&self, assignment: &Assignment, gracefully: bool) {
+        self.assigner().stop(assignment, gracefully);
     }
 
-    /// Whether [`Self::reclaim_some`] is about to give back entries and room in the overflow.
-    pub(crate) fn is_reclaiming(&self) -> bool {
-        self.attachment().has_backlog()
+    fn has_claim(&self, round: EntryRef, position: u32) -> bool {
+        let entries = &self.store().entries;
+        let Some(word) = entries.live_word(round) else {
+            return false;
+        };
+        entries.has_claim(round.index, word, Some(position))
+            && entries.is_current(round.index, word)
     }
 
-    fn attachment(&self) -> &Attachment {
-        &self.writer.attachment
+    fn await_outcomes(&self, quorum: usize) {
+        self.assigner().await_outcomes(quorum);
     }
 
-    fn store(&self) -> &MappedStore {
-        &self.attachment().store
+    fn ring_self(&self) {
+        self.attachment().ring_self();
+    }
+}
+
+impl Room for Reservation {
+    fn entry(&self) -> EntryRef {
+        self.entry()
     }
 
-    fn assigner(&self) -> Assigner<'_> {
-        Assigner(self.attachment())
+    fn is_overflow(&self) -> bool {
+        self.is_overflow()
+    }
+
+    fn remaining(&self) -> usize {
+        self.remaining()
+    }
+
+    fn unfilled(&mut self, len: usize) -> Result<&mut [u8]> {
+        self.unfilled(len)
+    }
+
+    fn advance(&mut self, len: usize) {
+        self.advance(len);
     }
 }

@@ -43,7 +43,7 @@ pub use keep::Keep;
 pub(crate) use {
     attachment::Request,
     format::Cause,
-    host_writer::HostWriter,
+    host_writer::{HostStore, HostWriter, Room, StoreLimits},
     inbox::{Assignment, Collected, InboxState, Refusal},
     parts::EntryRef,
 };

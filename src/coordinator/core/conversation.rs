@@ -5,7 +5,7 @@
 //! The queue holds references into shared plans, and is topped up a few chunks at a time. So a
 //! stopped host costs little memory, and a message never waits behind more than those few chunks.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -16,10 +16,10 @@ use rustc_hash::FxHashMap;
 use super::QueryId;
 use crate::Result;
 use crate::error::error;
-use crate::wire::Outbox;
-use crate::wire::chunk::{HashedPlan, chunk_count};
+use crate::wire::chunk::HashedPlan;
 use crate::wire::frame::{CHUNK_BYTES, FrameReader};
 use crate::wire::message::{Body, Hello, Message, Renew, Welcome, micros_until};
+use crate::wire::{ChunkQueue, DueChunk, Outbox};
 
 const TOP_UP_BYTES: usize = 4 * CHUNK_BYTES;
 /// A host gets no new queries with this much unsent,
@@ -70,16 +70,6 @@ pub(super) struct NeededPlan {
     pub(super) source: Option<usize>,
 }
 
-/// A chunk that has been put in the outbox.
-pub(super) struct SentChunk {
-    pub(super) plan: u64,
-    pub(super) bytes: usize,
-    pub(super) is_last: bool,
-}
-
-/// Plans on their way, by id, with the next chunk of each. They take turns.
-type Transfers = VecDeque<(u64, u32)>;
-
 #[derive(Debug, Default)]
 pub(super) struct Conversation {
     pub(super) reader: FrameReader,
@@ -95,9 +85,8 @@ pub(super) struct Conversation {
     outbox: Outbox,
     /// Since when writes have taken nothing of the outbox.
     blocked_since: Option<Instant>,
-    /// Those that go as fast as the socket takes them, and those that wait for the pacer.
-    free: Transfers,
-    paced: Transfers,
+    /// The chunks that go as fast as the socket takes them.
+    pub(super) unpaced: ChunkQueue,
 }
 
 impl Conversation {
@@ -151,65 +140,29 @@ impl Conversation {
     }
 
     pub(super) fn has_output(&self) -> bool {
-        !self.outbox.is_empty() || !self.free.is_empty() || !self.renewals.is_empty()
+        !self.outbox.is_empty() || !self.unpaced.is_empty() || !self.renewals.is_empty()
     }
 
-    /// Starts to send a needed plan, or starts again.
-    pub(super) fn begin_transfer(&mut self, plan: u64, first_chunk: u32, is_paced: bool) {
-        self.end_transfer(plan);
-        if first_chunk < chunk_count(self.needed[&plan].plan.len()) {
-            let transfers = if is_paced {
-                &mut self.paced
-            } else {
-                &mut self.free
-            };
-            transfers.push_back((plan, first_chunk));
+    /// The next unpaced chunk, if the outbox is running low.
+    pub(super) fn top_up(&mut self) -> Option<DueChunk> {
+        if self.outbox.len() >= TOP_UP_BYTES {
+            return None;
         }
+        self.unpaced.pop()
     }
 
-    pub(super) fn end_transfer(&mut self, plan: u64) {
-        self.free.retain(|(other, _)| *other != plan);
-        self.paced.retain(|(other, _)| *other != plan);
-    }
-
-    /// The length of the plan whose chunk is next for the pacer.
-    pub(super) fn next_paced_len(&self) -> Option<u64> {
-        let (plan, _) = self.paced.front()?;
-        Some(self.needed[plan].plan.len())
-    }
-
-    pub(super) fn wants_top_up(&self) -> bool {
-        self.outbox.len() < TOP_UP_BYTES
-    }
-
-    /// Puts the next chunk of one kind of transfer in the outbox.
+    /// Puts a chunk of a needed plan in the outbox, and returns the length of its body.
     pub(super) fn send_chunk(
         &mut self,
-        is_paced: bool,
+        due: DueChunk,
         may_compress: bool,
         compressions: &mut u64,
-    ) -> Option<SentChunk> {
-        let transfers = if is_paced {
-            &mut self.paced
-        } else {
-            &mut self.free
-        };
-        let (id, number) = transfers.pop_front()?;
-        let plan = &self.needed[&id].plan;
-
-        let is_last = number + 1 == chunk_count(plan.len());
-        if !is_last {
-            transfers.push_back((id, number + 1));
-        }
-
-        let chunk = plan.chunk(number, may_compress, compressions);
+    ) -> usize {
+        let plan = &self.needed[&due.plan].plan;
+        let chunk = plan.chunk(due.number, may_compress, compressions);
         self.outbox
-            .send_chunk(chunk.kind, id, chunk.number, &chunk.body);
-        Some(SentChunk {
-            plan: id,
-            bytes: chunk.body.len(),
-            is_last,
-        })
+            .send_chunk(chunk.kind, due.plan, chunk.number, &chunk.body);
+        chunk.body.len()
     }
 
     /// Makes one write. Zero means that there is nothing to send, or that `sink` is full.

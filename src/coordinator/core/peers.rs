@@ -8,12 +8,12 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
 use super::QueryId;
-use super::conversation::{Compression, Conversation, Greeting, NeededPlan, Route, SentChunk};
+use super::conversation::{Compression, Conversation, Greeting, NeededPlan, Route};
 use crate::coordinator::host::{Host, HostInfo, HostState};
 use crate::error::error;
-use crate::wire::Pacer;
-use crate::wire::chunk::HashedPlan;
+use crate::wire::chunk::{HashedPlan, chunk_count};
 use crate::wire::message::{Body, Hello, Welcome};
+use crate::wire::{DueChunk, PacedSender};
 use crate::{Error, Result};
 
 /// What outlasts a connection.
@@ -68,7 +68,7 @@ pub(super) struct Peers {
     added: usize,
     /// The host that each connected writer was first seen as.
     instances: HashMap<u64, Host>,
-    pacer: Pacer<usize>,
+    sender: PacedSender<usize>,
     /// Hosts that have had something to send since [`Self::take_with_output`].
     with_output: BTreeSet<usize>,
     /// Plans of which a whole copy has gone out since [`Self::take_sent_plans`].
@@ -84,7 +84,7 @@ impl Peers {
             hosts: FxHashMap::default(),
             added: 0,
             instances: HashMap::new(),
-            pacer: Pacer::new(),
+            sender: PacedSender::new(),
             with_output: BTreeSet::new(),
             sent_plans: Vec::new(),
             traffic: Traffic::default(),
@@ -223,7 +223,7 @@ impl Peers {
 
         let ended = std::mem::take(&mut remote.conversation);
         self.with_output.remove(&host.index);
-        self.pacer.remove(host.index);
+        self.sender.remove(host.index);
 
         if let Some(info) = ended.welcome()
             && self.instances.get(&info.instance) == Some(&host)
@@ -260,7 +260,8 @@ impl Peers {
 
         if needed.queries == 0 {
             conversation.needed.remove(&id);
-            conversation.end_transfer(id);
+            conversation.unpaced.cancel(id);
+            self.sender.cancel(host.index, id);
         }
     }
 
@@ -272,44 +273,39 @@ impl Peers {
         };
 
         let len = needed.plan.len();
-        let is_paced = conversation.has_receipts && !Pacer::<usize>::is_exempt(len);
-        conversation.begin_transfer(id, first_chunk, is_paced);
-
-        if is_paced {
-            self.pacer.request(host.index, len);
+        let chunks = first_chunk..chunk_count(len);
+        if conversation.has_receipts && !PacedSender::<usize>::is_exempt(len) {
+            self.sender.cancel(host.index, id);
+            self.sender.push(host.index, id, len, chunks);
         } else {
+            conversation.unpaced.cancel(id);
+            conversation.unpaced.push(id, len, chunks);
             self.with_output.insert(host.index);
         }
     }
 
     pub(super) fn on_receipt(&mut self, host: Host, total: u64, now: Instant) {
-        self.pacer.on_receipt(host.index, total, now);
+        self.sender.on_receipt(host.index, total, now);
     }
 
     pub(super) fn is_holding_chunks_back(&self) -> bool {
-        self.pacer.is_holding_back()
+        self.sender.is_holding_back()
     }
 
     /// Queues the chunks that the shared link has room for.
     pub(super) fn release_chunks(&mut self, now: Instant) {
-        if !self.pacer.is_holding_back() {
+        if !self.sender.is_holding_back() {
             return;
         }
-        self.pacer.suspend_silent(now);
+        self.sender.suspend_silent(now);
 
-        while let Some(index) = self.pacer.grant() {
-            let host = self.host(index);
-            self.send_chunk(host, true, now);
+        while let Some((index, due)) = self.sender.pop() {
+            self.send_chunk(self.host(index), due, now);
             self.with_output.insert(index);
-
-            if let Some(len) = self.get(host).conversation.next_paced_len() {
-                self.pacer.request(index, len);
-            }
         }
     }
 
-    /// False if no such transfer has a chunk to send.
-    fn send_chunk(&mut self, host: Host, is_paced: bool, now: Instant) -> bool {
+    fn send_chunk(&mut self, host: Host, due: DueChunk, now: Instant) {
         let remote = self
             .hosts
             .get_mut(&host.index)
@@ -320,25 +316,16 @@ impl Peers {
             Compression::Always => true,
         };
         let compressions = &mut self.traffic.chunks_compressed;
-        let Some(SentChunk {
-            plan,
-            bytes,
-            is_last,
-        }) = remote
-            .conversation
-            .send_chunk(is_paced, may_compress, compressions)
-        else {
-            return false;
-        };
+        let conversation = &mut remote.conversation;
+        let bytes = conversation.send_chunk(due, may_compress, compressions);
 
-        if remote.conversation.has_receipts {
-            self.pacer.on_sent(host.index, bytes, now);
+        if conversation.has_receipts {
+            self.sender.on_sent(host.index, bytes, now);
         }
-        if is_last {
+        if due.is_last {
             self.traffic.plan_transfers += 1;
-            self.sent_plans.push(plan);
+            self.sent_plans.push(due.plan);
         }
-        true
     }
 
     /// Makes one write to `host`.
@@ -351,7 +338,9 @@ impl Peers {
         if !self.find(host)?.conversation.has_output() {
             return Ok(0);
         }
-        while self.get(host).conversation.wants_top_up() && self.send_chunk(host, false, now) {}
+        while let Some(due) = self.get(host).conversation.top_up() {
+            self.send_chunk(host, due, now);
+        }
 
         let written = self.get(host).conversation.write_to(sink, now)?;
         self.traffic.bytes_sent += written as u64;

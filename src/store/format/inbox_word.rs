@@ -14,7 +14,7 @@ pub(crate) enum Phase {
     Lost,
 }
 
-/// An inbox's word: the phase in bits 0–2, flags 3–6, the writer's slot 8–23, and above them a
+/// An inbox's word: the phase in bits 0–2, flags 3–7, the writer's slot 8–23, and above them a
 /// sequence that each opening and each task increments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct InboxWord(pub(crate) u64);
@@ -26,6 +26,8 @@ impl InboxWord {
     pub(crate) const FINISH: u64 = 1 << 5;
     /// The task's writer is gone.
     pub(crate) const ORPHAN: u64 = 1 << 6;
+    /// The worker left its last task untaken for long, and has not looked at the inbox since.
+    pub(crate) const STALLED: u64 = 1 << 7;
 
     const PHASE: u64 = 7;
     const SEQUENCE_ONE: u64 = 1 << 24;
@@ -67,8 +69,9 @@ impl InboxWord {
         Self(self.0 | flags)
     }
 
-    pub(crate) fn without_worker(self) -> Self {
-        Self(self.0 & !Self::OPEN)
+    #[inline]
+    pub(crate) fn without_flags(self, flags: u64) -> Self {
+        Self(self.0 & !flags)
     }
 
     /// IDLE, with only the sequence and the worker left.

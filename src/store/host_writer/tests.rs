@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use super::*;
 use crate::plan::Tag;
-use crate::{ErrorKind, Keep};
+use crate::{Deadline, ErrorKind, Keep};
 
 const MIB: u64 = 1 << 20;
 const LEN: usize = (24 << 20) + 12_345;
@@ -50,7 +50,7 @@ impl Host {
 
     fn try_reserve(&self, key: Key, keep: &Keep) -> Result<Reservation> {
         let request = Request::new(key, LEN, Tag::OPAQUE, keep);
-        self.briefly(|| self.writer.try_reserve(&request, NEVER))
+        self.briefly(|| self.writer.reserve(&request))
     }
 
     /// Fills all of a reservation, each piece with its number.
@@ -76,7 +76,9 @@ impl Host {
         assert!(self.overflow_bytes() >= LEN as u64);
         assert!(self.writer.is_reclaiming());
 
-        while self.briefly(|| self.writer.reclaim_some()) {}
+        while self.writer.is_reclaiming() {
+            self.briefly(|| self.writer.reclaim_some());
+        }
         assert_eq!(self.overflow_bytes(), 0);
         assert_eq!(self.store.stat().unwrap().used_bytes, 0);
         self.store.check(NEVER).unwrap();
@@ -108,10 +110,7 @@ fn a_closed_entry_is_returned_bit_by_bit() {
 fn a_cancelled_entry_is_returned_bit_by_bit() {
     let host = Host::new();
     host.publish(&Keep::claims(1));
-    let cancel = || {
-        host.writer
-            .record_cancel(KEY, Cause::Cancelled, "why", NEVER)
-    };
+    let cancel = || host.writer.record_cancel(KEY, Cause::Cancelled, "why");
     host.briefly(cancel).unwrap();
     assert_eq!(
         host.writer.verdict(KEY).unwrap().kind(),
@@ -124,7 +123,7 @@ fn a_cancelled_entry_is_returned_bit_by_bit() {
 fn an_ended_sessions_entry_is_returned_bit_by_bit() {
     let host = Host::new();
     host.publish(&Keep::claims(1));
-    let end_session = || host.writer.end_session(Session::new(7), "why", NEVER);
+    let end_session = || host.writer.end_session(Session::new(7), "why");
     host.briefly(end_session).unwrap();
     host.assert_reclaims();
 }
@@ -162,7 +161,8 @@ fn room_that_is_being_reclaimed_can_be_had_afterwards() {
 fn a_writer_that_is_dropped_returns_the_rest() {
     let host = Host::new();
     drop(host.fill(&Keep::lease()));
-    assert!(host.writer.reclaim_some());
+    host.writer.reclaim_some();
+    assert!(host.writer.is_reclaiming());
 
     drop(host.writer);
     let backed = host.store.path().metadata().unwrap().blocks() * 512;

@@ -1,7 +1,6 @@
 //! Times each call while a gigabyte comes and goes, beside a writer that does the same at once.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -44,9 +43,7 @@ fn come_and_go(host: &HostWriter) -> Timings {
         let keep = Keep::lease();
         let key = Key::from_digest([query; 32]);
         let request = Request::new(key, LEN, Tag::OPAQUE, &keep);
-        let reserved = timings.time("try_reserve", || {
-            host.try_reserve(&request, Deadline::NEVER)
-        });
+        let reserved = timings.time("reserve", || host.reserve(&request));
         let mut reservation = reserved.unwrap();
 
         while reservation.remaining() != 0 {
@@ -61,7 +58,9 @@ fn come_and_go(host: &HostWriter) -> Timings {
         } else {
             timings.time("drop", || drop(reservation));
         }
-        while timings.time("reclaim_some", || host.reclaim_some()) {}
+        while host.is_reclaiming() {
+            timings.time("reclaim_some", || host.reclaim_some());
+        }
     }
     timings
 }

@@ -8,14 +8,16 @@ use crate::store::parts::EntryRef;
 /// A task in an inbox. The inbox is this writer's until it has collected or withdrawn it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Assignment {
-    slot: usize,
+    pub(crate) slot: usize,
 }
 
 /// An open inbox.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct InboxState {
     pub(crate) is_busy: bool,
-    /// Its worker is of version 0.1, and would misread a task.
+    /// Its worker left a task untaken for long, and has not looked at the inbox since.
+    pub(crate) is_stalled: bool,
+    /// Its worker is of release 0.1, which can attach to the store but not read today's rounds.
     pub(crate) is_old: bool,
 }
 
@@ -44,7 +46,11 @@ impl Assigner<'_> {
 
         // The slot was attached before the inbox was opened, so its flags are this worker's.
         let is_old = !store.slots.word(slot).has(SlotWord::CURRENT_WORKER);
-        (found == worker).then_some(InboxState { is_busy, is_old })
+        (found == worker).then_some(InboxState {
+            is_busy,
+            is_stalled: store.inboxes.word(slot).has(InboxWord::STALLED),
+            is_old,
+        })
     }
 
     /// Gives `worker` the task at `position` of a round, if it is still in `slot`.
@@ -91,17 +97,21 @@ impl Assigner<'_> {
         Some(collected)
     }
 
-    /// Withdraws the task if the worker has not started it, and returns true; that frees the
-    /// inbox. Otherwise tells the worker to stop, and the ending is still to be collected.
-    pub(crate) fn stop(self, assignment: &Assignment, gracefully: bool) -> bool {
+    /// Takes the task back if the worker has not started it, and returns true; that frees the inbox.
+    pub(crate) fn withdraw(self, assignment: &Assignment, is_stalled: bool) -> bool {
+        let flags = if is_stalled { InboxWord::STALLED } else { 0 };
+        self.0.store.inboxes.withdraw(assignment.slot, flags)
+    }
+
+    /// Tells the worker of a running task to stop. The ending is still to be collected.
+    pub(crate) fn stop(self, assignment: &Assignment, gracefully: bool) {
         let store = &self.0.store;
         let flag = if gracefully {
             InboxWord::FINISH
         } else {
             InboxWord::CANCEL
         };
-        let is_withdrawn = store.inboxes.stop(assignment.slot, flag);
+        store.inboxes.stop(assignment.slot, flag);
         store.wake_workers(&[assignment.slot]);
-        is_withdrawn
     }
 }

@@ -91,7 +91,7 @@ fn a_task_is_started_or_withdrawn_but_not_both() {
         let (worker, round) = w.worker_and_round();
         let task = w.assign(round).unwrap();
         let [ran, withdrawn] = race!(w, { w.run_task(&worker) }, {
-            w.assigner().stop(&task, false)
+            w.assigner().withdraw(&task, false)
         });
         assert_ne!(ran, withdrawn);
         assert_eq!(w.writer.revoke_claim(round, Some(0)), withdrawn);

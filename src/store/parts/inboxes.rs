@@ -157,7 +157,7 @@ impl Inboxes {
                 Phase::Assigned | Phase::Running => word.with_phase(Phase::Lost),
                 _ => word,
             };
-            Some(next.without_worker())
+            Some(next.without_flags(InboxWord::OPEN | InboxWord::STALLED))
         })?;
         crash_point!("inbox.shut");
 
@@ -201,10 +201,17 @@ impl Inboxes {
     /// Starts the assigned task, if there is one. Gives its round, and its position there.
     #[inline(always)]
     pub(crate) fn start(&self, slot: usize) -> Option<(EntryRef, u32)> {
-        self.change_word(slot, |word| match word.phase() {
-            Phase::Assigned => Some(word.with_phase(Phase::Running)),
-            _ => None,
+        // Merely looking shows that the worker is not stalled.
+        let before = self.change_word(slot, |word| {
+            let seen = word.without_flags(InboxWord::STALLED);
+            match word.phase() {
+                Phase::Assigned => Some(seen.with_phase(Phase::Running)),
+                _ => (seen != word).then_some(seen),
+            }
         })?;
+        if before.phase() != Phase::Assigned {
+            return None;
+        }
         crash_point!("inbox.running");
 
         // Relaxed: published by ASSIGNED, and stable until the inbox is IDLE again.
@@ -350,14 +357,19 @@ impl Inboxes {
         crash_point!("inbox.collected");
     }
 
-    /// Withdraws a task that has not started, and returns true. Gives a running one `flag`.
-    pub(crate) fn stop(&self, slot: usize, flag: u64) -> bool {
-        let before = self.change_word(slot, |word| match word.phase() {
-            Phase::Assigned => Some(word.without_task()),
-            Phase::Running => Some(word.with_flags(flag)),
-            _ => None,
+    /// Takes back a task that has not started, and leaves `flags` on the inbox. False if it has.
+    pub(crate) fn withdraw(&self, slot: usize, flags: u64) -> bool {
+        let next = |word: InboxWord| {
+            (word.phase() == Phase::Assigned).then(|| word.without_task().with_flags(flags))
+        };
+        self.change_word(slot, next).is_some()
+    }
+
+    /// Gives a running task `flag`.
+    pub(crate) fn stop(&self, slot: usize, flag: u64) {
+        self.change_word(slot, |word| {
+            (word.phase() == Phase::Running).then(|| word.with_flags(flag))
         });
         crash_point!("inbox.stopped");
-        before.is_some_and(|word| word.phase() == Phase::Assigned)
     }
 }

@@ -4,16 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use super::ids::Peer;
 use crate::Result;
 use crate::error::error;
-use crate::plan::Digest;
 use crate::wire::frame::FrameReader;
 use crate::wire::message::{Body, Hello, Message, PlanSource};
 use crate::wire::{Outbox, Receipts};
 
 /// A connection to another writer is closed when it has not been used for this long.
 const SOURCE_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// One coordinator's connection to a [`Service`](crate::Service).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Peer(pub(crate) u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -39,13 +41,11 @@ pub(crate) enum SocketRequest {
 #[derive(Debug)]
 pub(crate) struct HostConnection {
     pub(crate) role: Role,
-    pub(crate) has_receipts: bool,
+    /// The random number that its coordinator gave in `Hello`.
+    pub(crate) origin: u64,
     pub(crate) reader: FrameReader,
-    pub(crate) receipts: Receipts,
-    /// Plans by the ids that their chunks carry: a coordinator's leases, or the pulls from a source.
-    pub(crate) plans: BTreeMap<u64, Digest>,
-    /// The serial of the transfer that the chunk being read belongs to, if any.
-    pub(crate) chunk_transfer: Option<u64>,
+    /// `None` if the peer wants to hear nothing of the chunks that it sends.
+    pub(crate) receipts: Option<Receipts>,
     /// The jobs that have had a round here, and may have more.
     pub(crate) jobs: BTreeSet<u64>,
     /// The outbox has the last report of a query that is gone from here.
@@ -65,6 +65,7 @@ impl HostConnection {
 pub(crate) struct Connections {
     by_peer: BTreeMap<Peer, HostConnection>,
     last_peer: u64,
+    coordinators: BTreeSet<Peer>,
     /// Peers that have had something to send since [`Self::take_with_output`].
     with_output: BTreeSet<Peer>,
     /// The connections to sources, by address, and when each was last used.
@@ -79,11 +80,9 @@ impl Connections {
 
         let connection = HostConnection {
             role,
-            has_receipts: role == Role::Source,
+            origin: 0,
             reader: FrameReader::default(),
-            receipts: Receipts::default(),
-            plans: BTreeMap::new(),
-            chunk_transfer: None,
+            receipts: (role == Role::Source).then(Receipts::default),
             jobs: BTreeSet::new(),
             owes_last_report: false,
             refusal: None,
@@ -93,7 +92,39 @@ impl Connections {
         peer
     }
 
+    /// Takes a peer's greeting. Returns whether it is the only coordinator.
+    pub(crate) fn on_hello(&mut self, peer: Peer, hello: Hello) -> Result<bool> {
+        let connection = self.get_mut(peer)?;
+        connection.origin = hello.origin;
+        connection.receipts = hello.has_receipts.then(Receipts::default);
+        if hello.is_puller {
+            connection.role = Role::Puller;
+            return Ok(false);
+        }
+
+        connection.role = Role::Coordinator;
+        self.tell_lone_coordinator(false);
+        self.coordinators.insert(peer);
+        Ok(self.coordinators.len() == 1)
+    }
+
+    /// A coordinator that is alone need not have its gangs wait for `Go`.
+    fn tell_lone_coordinator(&mut self, is_alone: bool) {
+        if let (Some(&lone), 1) = (self.coordinators.first(), self.coordinators.len()) {
+            self.send(lone, Body::Alone(is_alone));
+        }
+    }
+
+    pub(crate) fn tell_coordinators(&mut self, body: &Body) {
+        for peer in self.coordinators.clone() {
+            self.send(peer, body.clone());
+        }
+    }
+
     pub(crate) fn remove(&mut self, peer: Peer) {
+        if self.coordinators.remove(&peer) {
+            self.tell_lone_coordinator(true);
+        }
         self.by_peer.remove(&peer);
         self.with_output.remove(&peer);
         self.sources.retain(|_, (source, _)| *source != peer);
@@ -175,9 +206,9 @@ impl Connections {
         self.requests.push(SocketRequest::Close(peer));
     }
 
-    pub(crate) fn close_idle_sources(&mut self, now: Instant) {
+    pub(crate) fn close_idle_sources(&mut self, now: Instant, has_pulls: impl Fn(Peer) -> bool) {
         let is_idle = |(peer, used_at): &&(Peer, Instant)| {
-            *used_at + SOURCE_IDLE_TIMEOUT <= now && self.by_peer[peer].plans.is_empty()
+            *used_at + SOURCE_IDLE_TIMEOUT <= now && !has_pulls(*peer)
         };
         let idle: Vec<_> = self.sources.values().filter(is_idle).copied().collect();
         for (peer, _) in idle {

@@ -6,73 +6,80 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::budget::Budget;
 use crate::error::prefix;
-use crate::host::machine::Machine;
-use crate::store::Cause;
+use crate::store::{Cause, HostStore};
 use crate::{ErrorKind, Key, Session};
 
-/// After a vain wait for the lock, nothing waits for it again for this long.
+/// After a vain wait for the lock, nothing waits for it again for this long, so that a stopped
+/// holder takes a sixth of the writer's time at most.
 const LOCK_BACKOFF: Duration = Duration::from_millis(10);
 /// A store keeps less of a reason than this.
 const REASON_BYTES: usize = 256;
-const CANCELS_PER_PASS: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Target {
+pub(super) enum CancelTarget {
     Key(Key, Cause),
     Session(Session),
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct PendingCancels {
-    queue: VecDeque<(Target, String)>,
+pub(super) struct PendingCancels {
+    queue: VecDeque<(CancelTarget, String)>,
     lock_retry_at: Option<Instant>,
 }
 
 impl PendingCancels {
     /// The most memory that they take.
-    pub(crate) fn bytes(&self) -> usize {
-        self.queue.len() * (size_of::<(Target, String)>() + REASON_BYTES)
+    pub(super) fn bytes(&self) -> usize {
+        self.queue.len() * (size_of::<(CancelTarget, String)>() + REASON_BYTES)
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.queue.is_empty()
     }
 
     /// Whether a publish may try for the lock now.
-    pub(crate) fn allows_publishing(&self, now: Instant) -> bool {
+    pub(super) fn allows_publishing(&self, now: Instant) -> bool {
         self.is_empty() && self.may_lock(now)
     }
 
-    pub(crate) fn on_lock_timeout(&mut self, now: Instant) {
+    pub(super) fn on_lock_timeout(&mut self, now: Instant) {
         self.lock_retry_at = Some(now + LOCK_BACKOFF);
     }
 
     /// Records a cancel, at once if nothing is in its way.
-    pub(crate) fn add(
+    pub(super) fn add(
         &mut self,
-        machine: &mut impl Machine,
-        target: Target,
+        store: &impl HostStore,
+        target: CancelTarget,
         reason: &str,
         now: Instant,
     ) {
         self.queue
             .push_back((target, prefix(reason, REASON_BYTES).into()));
         if self.queue.len() == 1 {
-            self.record_some(machine, now);
+            self.record_some(store, &mut Budget::default(), now);
         }
     }
 
-    pub(crate) fn record_some(&mut self, machine: &mut impl Machine, now: Instant) {
+    pub(super) fn record_some(
+        &mut self,
+        store: &impl HostStore,
+        budget: &mut Budget,
+        now: Instant,
+    ) {
         if !self.may_lock(now) {
             return;
         }
 
-        for _ in 0..CANCELS_PER_PASS {
+        loop {
             let recorded = match self.queue.front() {
                 None => return,
-                Some((Target::Key(key, cause), why)) => machine.record_cancel(*key, *cause, why),
-                Some((Target::Session(session), why)) => machine.end_session(*session, why),
+                Some((CancelTarget::Key(key, cause), why)) => {
+                    store.record_cancel(*key, *cause, why)
+                }
+                Some((CancelTarget::Session(session), why)) => store.end_session(*session, why),
             };
 
             match recorded {
@@ -84,6 +91,11 @@ impl PendingCancels {
                 Err(error) => tracing::warn!(%error, "cannot record a cancel"),
             }
             self.queue.pop_front();
+
+            budget.count_call();
+            if budget.is_spent() {
+                return;
+            }
         }
     }
 
