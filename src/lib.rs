@@ -119,7 +119,7 @@ mod guide {}
 pub use coordinator::{
     Coordinator, CoordinatorBuilder, CoordinatorStats, EdgeSizes, GroupTiming, Host, HostInfo,
     HostState, Job, KeptOutputs, Link, LocalTask, Outcome, Outcomes, PartitionSize, Query, Relay,
-    Round, Selection, StageProgress, TaskEvent, TaskState, WorkerInfo,
+    Round, Selection, StageProgress, TaskEvent, TaskState, WorkerInfo, WorkerPool,
 };
 pub use deadline::Deadline;
 pub use error::{Error, ErrorKind, Failure, Result};

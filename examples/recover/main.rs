@@ -4,30 +4,28 @@
 //! select region, sum(amount) from orders join customers using (customer) group by region
 //! ```
 //!
-//! `engine.rs` is the part to copy. It keeps each stage's outputs, chooses the join's width from
-//! the scan's sizes, and runs again only the tasks whose outputs are missing. This file does the
-//! killing, and checks the answer and what was run twice.
+//! A scan that runs again gives its rows in another order, and the join deals its own round-robin. So
+//! a task that is run again does not write what it wrote before, and plancast must see to it that no
+//! row is lost or doubled. This file does the killing, and checks the answer.
 //!
 //! `cargo run --example recover --features net`
 
 mod engine;
 mod operators;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::process::Command;
 use std::time::Duration;
 
-use engine::Execution;
 use operators::{JOIN, SCAN, SUM, Stage};
 use plancast::{
-    Coordinator, Credentials, Deadline, Fetcher, Host, LocalHost, StageId, Store, TaskState, Worker,
+    Coordinator, Credentials, Deadline, Fetcher, LocalHost, Store, TaskState, Worker, WorkerPool,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const ORDERS: u32 = 30_000;
-/// This task of the scan is placed on the first host, and hangs until its worker is killed.
-const STUCK_TASK: u32 = 3;
+const PATIENCE: Duration = Duration::from_secs(30);
 
 fn main() -> Result<()> {
     if let Some(mut worker) = Worker::attach()? {
@@ -39,63 +37,62 @@ fn main() -> Result<()> {
 
     let coordinator = Coordinator::builder().build()?;
     let mut machines = Vec::new();
-    let mut hosts = Vec::new();
+    let mut pool = WorkerPool::new();
     for _ in 0..3 {
         let machine = LocalHost::builder(Command::new(std::env::current_exe()?), 3)
             .store(Store::options().size(1 << 20))
-            .start(Duration::from_secs(30))?;
-        hosts.push(coordinator.host(machine.address())?);
-        machines.push(machine);
+            .start(PATIENCE)?;
+        let host = coordinator.host(machine.address())?;
+        pool = pool.with(host, 0..3);
+        machines.push((host, machine));
     }
-
-    // Where each task has been sent, by stage and index.
-    let mut sent = BTreeMap::<(StageId, u32), Vec<Option<Host>>>::new();
-    let mut unfinished_joins = BTreeSet::new();
-    let mut is_host_lost = false;
 
     let scan = Stage::Scan {
         orders: ORDERS,
-        stuck: Some(STUCK_TASK),
+        hangs: true,
     };
-    let answer = Execution::new(&coordinator, &hosts, 1, scan)?.run(|event| {
-        let task = (event.stage, event.index);
-        if event.state == TaskState::Queued {
-            sent.entry(task).or_default().push(event.host);
-        }
+    let query = engine::start(&coordinator, coordinator.key(1, 1, 0), &pool, scan)?;
 
-        if let (TaskState::Running, Some(worker)) = (event.state, event.worker)
-            && task == (SCAN, STUCK_TASK)
-            && event.attempt == 0
-        {
-            println!("killing worker {worker} of the first host, in the middle of a scan");
-            machines[0].kill_worker(worker).expect("it can be killed");
+    // The first attempts of one scan and of one sum hang, and wait to be killed.
+    let mut repeated = BTreeSet::new();
+    while let Some(event) = query.next_event(PATIENCE)? {
+        if event.attempt != 0 {
+            repeated.insert((event.stage, event.index));
         }
+        let position = machines
+            .iter()
+            .position(|(host, _)| event.host == Some(*host));
+        let (TaskState::Running, 0, 0, Some(position), Some(worker)) = (
+            event.state,
+            event.index,
+            event.attempt,
+            position,
+            event.worker,
+        ) else {
+            continue;
+        };
 
-        if event.stage == JOIN && event.state == TaskState::Queued {
-            unfinished_joins.insert(event.index);
-        } else if event.stage == JOIN && event.state == TaskState::Done {
-            unfinished_joins.remove(&event.index);
-            if unfinished_joins.is_empty() && !is_host_lost {
-                println!("killing the last host, with its outputs of the scan and the join");
-                machines.pop();
-                is_host_lost = true;
-            }
+        if event.stage == SCAN {
+            println!("killing worker {worker} of host {position}, in the middle of a scan");
+            machines[position].1.kill_worker(worker)?;
+        } else if event.stage == SUM {
+            println!("killing host {position}, with its outputs of the scan and the join");
+            machines.remove(position);
         }
-    })?;
+    }
 
     for (stage, name) in [(SCAN, "scan"), (JOIN, "join"), (SUM, "sum")] {
-        let tasks = sent.range((stage, 0)..(stage, u32::MAX));
-        let again = tasks.clone().filter(|(_, hosts)| hosts.len() > 1);
-        let again: Vec<_> = again.map(|((_, index), _)| index).collect();
-        println!("{name}: width {}, run again: {again:?}", tasks.count());
+        let again = repeated.iter().filter(|(other, _)| *other == stage);
+        println!(
+            "{name}: ran again {:?}",
+            Vec::from_iter(again.map(|(_, index)| index))
+        );
     }
-
-    for (task, sent_to) in &sent {
-        let was_lost = *task == (SCAN, STUCK_TASK) || sent_to[0] == Some(hosts[2]);
-        assert_eq!(sent_to.len(), if was_lost { 2 } else { 1 }, "{task:?}");
-    }
-    assert!(is_host_lost);
-    assert_eq!(answer, operators::in_one_process(ORDERS));
+    let answer = engine::answer(query)?;
+    assert_eq!(
+        (machines.len(), &answer),
+        (2, &operators::in_one_process(ORDERS))
+    );
     println!("{answer:?}, as in one process");
     Ok(())
 }

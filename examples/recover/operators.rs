@@ -22,10 +22,10 @@ type Row = [u32; 2];
 #[derive(rkyv::Archive, rkyv::Serialize, plancast::Schema)]
 #[schema(name = "recover.Stage/1")]
 pub enum Stage {
-    /// The first attempt of the task with the index `stuck` hangs with half of its output written.
+    /// If it `hangs`, so do the first attempts of the first scan and of the first sum.
     Scan {
         orders: u32,
-        stuck: Option<u32>,
+        hangs: bool,
     },
     Join,
     Sum,
@@ -44,7 +44,7 @@ fn customer(id: u32) -> Row {
 /// An order's customer and amount.
 fn order(number: u32) -> Row {
     let hash = number.wrapping_mul(0x9e37_79b9) >> 8;
-    [hash % CUSTOMERS, hash % 977]
+    [hash % CUSTOMERS, hash]
 }
 
 pub fn in_one_process(orders: u32) -> Totals {
@@ -67,28 +67,41 @@ pub fn run(task: Task, fetcher: &Fetcher) -> Result<()> {
 
 fn execute(task: &Task, fetcher: &Fetcher) -> Result<Option<Totals>> {
     match task.stage::<Stage>()? {
-        ArchivedStage::Scan { orders, stuck } => {
-            let is_stuck =
-                task.attempt() == 0 && stuck.as_ref().is_some_and(|it| *it == task.index());
-            scan(task, orders.to_native(), is_stuck)?;
-        }
+        ArchivedStage::Scan { orders, .. } => scan(task, orders.to_native())?,
         ArchivedStage::Join => join(task, fetcher)?,
         ArchivedStage::Sum => return Ok(Some(sum(task, fetcher)?)),
     }
     Ok(None)
 }
 
+fn hang_if_asked(task: &Task) -> Result<()> {
+    let scan = task.view()?.plan()?.stage(SCAN)?.get::<Stage>()?;
+    let hangs = matches!(scan, ArchivedStage::Scan { hangs: true, .. });
+    if hangs && (task.index(), task.attempt()) == (0, 0) {
+        task.sleep(Deadline::NEVER)?;
+    }
+    Ok(())
+}
+
 /// Partitions this task's share of both tables by customer.
-fn scan(task: &Task, orders: u32, is_stuck: bool) -> Result<()> {
+fn scan(task: &Task, orders: u32) -> Result<()> {
     let stride = task.task_count()? as usize;
     let share = |rows| (task.index()..rows).step_by(stride);
     let mut output = task.output(JOIN)?;
 
-    write(&mut output, CUSTOMER_ROWS, share(CUSTOMERS).map(customer))?;
-    if is_stuck {
-        task.sleep(Deadline::NEVER)?;
-    }
-    write(&mut output, ORDER_ROWS, share(orders).map(order))?;
+    let by_key = |row: Row| (row[0], row);
+    write(
+        &mut output,
+        CUSTOMER_ROWS,
+        share(CUSTOMERS).map(customer).map(by_key),
+    )?;
+    hang_if_asked(task)?;
+
+    // Like a real scan, it does not give its rows in the same order every time.
+    let mut rows: Vec<Row> = share(orders).map(order).collect();
+    let turn = task.attempt() as usize % rows.len().max(1);
+    rows.rotate_left(turn);
+    write(&mut output, ORDER_ROWS, rows.into_iter().map(by_key))?;
     output.commit()
 }
 
@@ -107,11 +120,12 @@ fn join(task: &Task, fetcher: &Fetcher) -> Result<()> {
         .iter()
         .filter_map(|[id, amount]| Some([*regions.get(id)?, *amount]));
     let mut output = task.output(SUM)?;
-    write(&mut output, JOINED_ROWS, joined)?;
+    write(&mut output, JOINED_ROWS, (0..).zip(joined))?;
     output.commit()
 }
 
 fn sum(task: &Task, fetcher: &Fetcher) -> Result<Totals> {
+    hang_if_asked(task)?;
     let mut totals = Totals::default();
     read(task, fetcher, JOIN, |_, [region, amount]| {
         totals.0[region as usize] += u64::from(amount);
@@ -119,12 +133,12 @@ fn sum(task: &Task, fetcher: &Fetcher) -> Result<Totals> {
     Ok(totals)
 }
 
-/// Writes a batch to each partition, with the rows whose keys belong there.
-fn write(output: &mut Output, table: u8, rows: impl Iterator<Item = Row>) -> Result<()> {
+/// Writes a batch to each partition, with the rows whose numbers belong there.
+fn write(output: &mut Output, table: u8, rows: impl Iterator<Item = (u32, Row)>) -> Result<()> {
     let partitions = output.partition_count();
     let mut batches = vec![vec![table]; partitions as usize];
-    for [key, value] in rows {
-        let batch = &mut batches[(key % partitions) as usize];
+    for (number, [key, value]) in rows {
+        let batch = &mut batches[(number % partitions) as usize];
         batch.extend_from_slice(&key.to_le_bytes());
         batch.extend_from_slice(&value.to_le_bytes());
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::core::CoordinatorStats;
+use super::core::{CoordinatorStats, crowded_hosts};
 use super::driver::Driver;
 use super::host::{Host, HostInfo, WorkerInfo};
 use super::job::Job;
@@ -113,7 +113,7 @@ impl Coordinator {
     /// killed can stay on the list for a second.
     ///
     /// # Errors
-    /// `TimedOut`; `Unsupported` if its writer is of the first release; those that a query on that
+    /// `TimedOut`; those that a query on that
     /// host could meet, such as `Unreachable`; those of [`host_info`](Self::host_info).
     pub fn workers(&self, host: Host, deadline: impl Into<Deadline>) -> Result<Vec<WorkerInfo>> {
         let deadline = deadline.into();
@@ -158,13 +158,16 @@ impl Coordinator {
         self.0.set_link_waker(waker);
     }
 
-    /// Starts a round of `plan`, without waiting for any host. `deadline` covers the whole query.
+    /// Starts a round of `plan`. `deadline` covers the whole query. It waits for no host, unless it
+    /// has over 100,000 tasks for one that has yet to say how many it can queue.
     ///
     /// # Errors
     /// `InvalidInput` if the round is empty, has a digest for its key, does not fit the plan, has
     /// groups that cannot be ordered, or names a host of another coordinator or of a dropped
-    /// [`Link`], and after [`close`](Self::close); `TooLarge` if the parameters and one task's own pass
-    /// 32 MiB; `NotFound` if kept outputs that its first tasks read are missing;
+    /// [`Link`], and after [`close`](Self::close); `TooLarge` if the parameters, the context and one
+    /// task's own parameters pass 32 MiB, or a host has more tasks than it can queue; `NotFound` if
+    /// kept outputs that its first tasks read are missing; `Superseded` if it would add to results
+    /// that were built on outputs that have changed since;
     /// `Busy` if a host has 64 MiB unread, or 4 MiB and has read nothing for a second. Nothing has
     /// been sent then.
     /// What goes wrong on a host is reported by the [`Query`].
@@ -174,26 +177,38 @@ impl Coordinator {
         round: Round,
         deadline: impl Into<Deadline>,
     ) -> Result<Query> {
-        let deadline = deadline.into().instant();
+        let deadline = deadline.into();
         let key = round.key;
         self.0.catch_up()?;
 
         // Both take time, so they come before the lock.
         let plan = HashedPlan::new(plan);
-        let ticket = if round.staged {
-            crate::sys::random()?
-        } else {
-            0
-        };
+        self.await_limits(&crowded_hosts(&round), deadline)?;
 
+        let deadline = deadline.instant();
         let id = self
             .0
-            .with(|dispatcher| dispatcher.dispatch(plan, round, deadline, ticket))??;
+            .with(|dispatcher| dispatcher.dispatch(plan, round, deadline))??;
         Ok(Query::new(&self.0, id, key))
     }
 
+    /// Waits until those of `hosts` that it dials itself have said how many tasks they can queue.
+    fn await_limits(&self, hosts: &[Host], deadline: Deadline) -> Result<()> {
+        if hosts.is_empty() {
+            return Ok(());
+        }
+        let hosts = self.0.dialled_among(hosts)?;
+        let connections = self.0.with(|dispatcher| dispatcher.greet(&hosts))?;
+
+        // If the deadline passes or a connection fails, it is for the query to say so.
+        self.0.block_on(None, deadline, |dispatcher| {
+            dispatcher.poll_welcomed(&connections)
+        })?;
+        Ok(())
+    }
+
     /// Cancels a round by its key: a running one, one that was left to its readers, or one that has
-    /// not been dispatched yet and then cannot be.
+    /// not been dispatched yet and then fails with `Cancelled`. The last 200,000 keys are remembered.
     ///
     /// # Errors
     /// `InvalidInput` for a digest.

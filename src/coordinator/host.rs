@@ -21,6 +21,8 @@ pub struct HostInfo {
     pub name: Option<String>,
     /// The address that its writer has [advertised](crate::ServiceBuilder::advertise).
     pub advertised: Option<String>,
+    /// Whether its writer takes no new queries, and will exit when the open ones have ended.
+    pub is_draining: bool,
     /// Why the last connection ended, unless there has been a new one since.
     pub error: Option<crate::Error>,
 }
@@ -45,6 +47,8 @@ pub struct WorkerInfo {
     pub id: u32,
     /// Whether it has no task, running or queued, of any coordinator.
     pub is_free: bool,
+    /// Whether its host is [draining](HostInfo::is_draining), so that no new query can have it.
+    pub is_draining: bool,
 }
 
 /// When writers get a new plan from each other, rather than each from the coordinator.

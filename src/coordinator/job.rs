@@ -14,8 +14,8 @@ const MAX_WIDTH: u32 = 1 << 20;
 /// Rounds that belong together, such as an InitPlan and its statement, or the stages of a query that
 /// is planned as it runs.
 ///
-/// While a clone of it or any of its [outputs](Self::outputs) lives, a draining writer that has had
-/// one of its rounds takes the later ones too, and does not exit.
+/// While a clone of it, any of its [outputs](Self::outputs) or any of its queries lives, a draining
+/// writer that has had one of its rounds takes the later ones too, and does not exit.
 #[derive(Clone, Debug)]
 pub struct Job(Arc<JobHandle>);
 
@@ -66,8 +66,9 @@ impl Drop for JobHandle {
 /// A stage's mailboxes, which outlive the rounds that write and read them.
 ///
 /// A producer's output is in here from the moment that its success arrives, whatever becomes of its
-/// round, until its host is lost or it is run again. The files go when the last clone is dropped and
-/// no round is using them, or with the coordinator.
+/// round, until it is [missing](Self::missing). All that is in here at one time was made from the
+/// same plan, parameters and inputs. A file goes when it is missing or the last clone is dropped,
+/// once no round is reading it, or else with the coordinator.
 ///
 /// ```
 /// # use plancast::{Edge, Plan, Round, Selection};
@@ -116,7 +117,14 @@ struct OutputsHandle {
 }
 
 impl KeptOutputs {
-    /// The producers that have not succeeded yet, or whose host has been lost since.
+    /// The producers that must run before the outputs are whole. A producer is missing if:
+    ///
+    /// - it has not succeeded since it was last dispatched, or its round was finished early;
+    /// - its host has been lost, or a consumer could not read its output;
+    /// - any task of its stage has been dispatched with another plan or other parameters;
+    /// - kept outputs that it read, however far upstream, have come back with other rows.
+    ///
+    /// So ask again after each round, beginning with the earliest stage.
     ///
     /// # Errors
     /// `Forked`.
@@ -134,7 +142,7 @@ impl KeptOutputs {
     pub fn sizes(&self) -> Result<Vec<PartitionSize>> {
         self.0
             .driver()
-            .with(|dispatcher| dispatcher.kept_outputs(self.0.id).sizes())
+            .with(|dispatcher| dispatcher.kept_outputs(self.0.id).snapshot().sizes())
     }
 
     /// What each producer has written for one partition, for splitting one that is skewed.
@@ -151,7 +159,7 @@ impl KeptOutputs {
                     "there is no partition {partition}: the outputs have {count}"
                 ));
             }
-            Ok(outputs.sizes_of(partition))
+            Ok(outputs.snapshot().sizes_of(partition))
         })?
     }
 }

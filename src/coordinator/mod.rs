@@ -29,7 +29,7 @@ pub use local_task::LocalTask;
 pub use outcomes::{EdgeSizes, GroupTiming, Outcome, Outcomes, PartitionSize};
 pub use progress::{StageProgress, TaskEvent, TaskState};
 pub use query::Query;
-pub use round::{Round, Selection};
+pub use round::{Round, Selection, WorkerPool};
 #[cfg(test)]
 pub(crate) use {
     self::core::{Compression, Dispatcher, Interest, QueryId, Route, Settings},

@@ -5,6 +5,8 @@ use std::time::Duration;
 use rkyv::Archived;
 
 use super::host::Host;
+use super::round::Place;
+use crate::mailbox::records::Piece;
 use crate::plan::{Buffer, Tag};
 use crate::{Payload, Result, Schema, StageId};
 
@@ -12,7 +14,8 @@ use crate::{Payload, Result, Schema, StageId};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Outcomes {
-    /// Every task, by stage and then index.
+    /// Every task, by stage and then index, but for those whose outcomes have been
+    /// [taken](crate::Query::next_outcome).
     pub tasks: Vec<Outcome>,
     /// Every group that ran, in the order of their lowest stages. Unstaged, there is one.
     pub groups: Vec<GroupTiming>,
@@ -22,7 +25,7 @@ pub struct Outcomes {
 }
 
 /// One task's success.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Outcome {
     /// Its stage.
@@ -63,13 +66,55 @@ impl Outcome {
         }
     }
 
-    pub(super) fn set_data(&mut self, data: Vec<u8>, tag: Tag) {
+    /// The outcome of a task that has not run.
+    pub(super) fn new(stage: StageId, index: u32, place: Place) -> Self {
+        Self {
+            stage,
+            index,
+            host: place.host(),
+            worker: match place {
+                Place::Worker(_, worker) => Some(worker),
+                Place::Coordinator | Place::AnyOf(..) | Place::Pool(_) => None,
+            },
+            ran: false,
+            data: Vec::new(),
+            attempt: 0,
+            typed: None,
+        }
+    }
+
+    /// Moves its data to a copy of it.
+    pub(super) fn take(&mut self) -> Self {
+        Self {
+            data: std::mem::take(&mut self.data),
+            typed: self.typed.take(),
+            ..*self
+        }
+    }
+
+    pub(super) fn succeed(&mut self, data: Vec<u8>, tag: Tag) {
+        self.ran = true;
         if tag != Tag::OPAQUE {
             let mut aligned = Buffer::with_capacity(data.len());
             aligned.extend_from_slice(&data);
             self.typed = Some(Box::new((tag, aligned)));
         }
         self.data = data;
+    }
+}
+
+/// Shows how long the data is, and not what it holds.
+impl std::fmt::Debug for Outcome {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Outcome")
+            .field("stage", &self.stage)
+            .field("index", &self.index)
+            .field("host", &self.host)
+            .field("worker", &self.worker)
+            .field("ran", &self.ran)
+            .field("attempt", &self.attempt)
+            .field("data_len", &self.data.len())
+            .finish()
     }
 }
 
@@ -98,9 +143,6 @@ pub struct EdgeSizes {
 }
 
 /// How much a partition holds.
-///
-/// A worker of the first release tells only the size of its file. Its batches are then not counted,
-/// and each adds 12 to the bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PartitionSize {
@@ -108,4 +150,12 @@ pub struct PartitionSize {
     pub bytes: u64,
     /// How many batches there are.
     pub batches: u64,
+}
+
+impl PartitionSize {
+    /// The sizes come from workers, so they may be anything.
+    pub(super) fn add(&mut self, piece: &Piece) {
+        self.bytes = self.bytes.saturating_add(piece.bytes);
+        self.batches = self.batches.saturating_add(piece.batches);
+    }
 }

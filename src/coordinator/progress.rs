@@ -7,9 +7,9 @@ use crate::StageId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TaskState {
-    /// The stages that feed it have not finished.
+    /// The stages that feed it have not finished, or no host of its pool has room for it yet.
     Waiting,
-    /// It has been sent to its host. If that happens again, it is for another attempt.
+    /// It has been sent to its host. That can happen again, for another attempt or another host.
     Queued,
     /// A worker has taken it. Hosts tell of that every 100 ms, so a short task may skip this state.
     Running,
@@ -23,9 +23,9 @@ pub enum TaskState {
 pub struct StageProgress {
     /// The stage.
     pub stage: StageId,
-    /// The host, or `None` for the coordinator.
+    /// The host. It is `None` for the coordinator, and for tasks of a pool that wait for a host.
     pub host: Option<Host>,
-    /// Tasks whose inputs are not ready.
+    /// Tasks that have not been sent.
     pub waiting: u32,
     /// Tasks that wait for a worker.
     pub queued: u32,

@@ -155,6 +155,26 @@ impl Query {
         )
     }
 
+    /// Takes the next success as soon as its task has ended, in the order of their arrival. The
+    /// coordinator keeps nothing of it, so [`wait`](Self::wait) no longer has it. `None` once the
+    /// query has succeeded and there are no more.
+    ///
+    /// Until then the query can still fail, which voids what has been taken. In a round with
+    /// [attempts](crate::Round::attempts), the outcomes of tasks that write mailboxes come last,
+    /// since those may have to run again. A query does not end while a
+    /// [local stage](Self::next_local) is still to be taken.
+    ///
+    /// # Errors
+    /// As for [`wait_published`](Self::wait_published).
+    pub fn next_outcome(&self, deadline: impl Into<Deadline>) -> Result<Option<Outcome>> {
+        self.block_on(
+            Interest::Outcomes,
+            deadline.into(),
+            "to end a task",
+            |dispatcher| dispatcher.poll_outcome(self.id),
+        )?
+    }
+
     /// How many tasks are in each state just now, by stage and then host.
     ///
     /// # Errors
@@ -258,6 +278,15 @@ impl Query {
         let work = self.await_on(Interest::Milestones, poll).await??;
         work.map(|work| LocalTask::new(&self.driver, self.id, work))
             .transpose()
+    }
+
+    /// Like [`next_outcome`](Self::next_outcome).
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait).
+    pub async fn next_outcome_async(&self) -> Result<Option<Outcome>> {
+        let poll = |dispatcher: &mut Dispatcher| dispatcher.poll_outcome(self.id);
+        self.await_on(Interest::Outcomes, poll).await?
     }
 
     /// Like [`next_event`](Self::next_event).

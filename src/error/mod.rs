@@ -83,6 +83,8 @@ kinds! {
     Io = 23,
     /// A task's worker died, or closed its inbox, before it had ended the task.
     WorkerDied = 24,
+    /// Outputs that results were built on have been replaced by others, so those results are void.
+    Superseded = 25,
 }
 
 /// A failure, with a message that gives the cause and, where there is one, the remedy.
@@ -184,6 +186,13 @@ impl Error {
     #[cfg(feature = "dispatch")]
     pub(crate) fn of_drain(mut self) -> Self {
         self.0.is_draining = true;
+        self
+    }
+
+    /// Puts what the error has led to before its message.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn within(mut self, effect: &str) -> Self {
+        self.0.message = format!("{effect}: {}", self.0.message);
         self
     }
 

@@ -5,14 +5,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::judge::{Record, Spec};
+use super::judge::{Record, Spec, TaskSpec};
 use super::network::End;
 use super::world::World;
-use crate::coordinator::HandleId;
 use crate::wire::chunk::HashedPlan;
-use crate::{
-    Edge, ErrorKind, Keep, Key, Outcomes, Plan, Result, Round, Selection, Session, StageId,
-};
+use crate::{Edge, ErrorKind, Keep, Key, Plan, Result, Round, Session, StageId, WorkerPool};
 
 pub(super) const WORKERS: u32 = 3;
 pub(super) const SESSIONS: u64 = 3;
@@ -28,6 +25,8 @@ pub(super) enum Action {
     KillWorker { host: usize, id: u32 },
     ReapWorker { host: usize, id: u32 },
     StartWorker { host: usize, id: u32 },
+    StopWorker(usize, Duration),
+    DeleteFile(usize),
     KillWriter(usize),
     StartWriter(usize),
     PauseWriter(usize, Duration),
@@ -35,17 +34,6 @@ pub(super) enum Action {
     HoldLock(usize, Duration),
     CutLink,
     KillCoordinator(usize),
-}
-
-/// An engine that shuffles in one round and reads in the next, and runs again what is lost.
-#[derive(Debug)]
-pub(super) struct SimulatedJob {
-    plan: Plan,
-    producers: u32,
-    partitions: u32,
-    job: HandleId,
-    outputs: HandleId,
-    rounds: u32,
 }
 
 /// Stages 0 to `stages`, each joined to the next.
@@ -114,6 +102,26 @@ impl World {
             Action::ReapWorker { host, id } => self.reap_worker(host, id),
             Action::StartWorker { host, id } => self.start_worker(host, id),
 
+            Action::StopWorker(number, duration) => {
+                if let Some(worker) = self.workers.get_mut(number) {
+                    worker.resumes_at = self.now + duration;
+                    self.judge.excuse(ErrorKind::WorkerDied, |_| true);
+                    self.after(duration, Action::HoldLock(0, Duration::ZERO));
+                }
+            }
+            Action::DeleteFile(host) => {
+                let mut store = self.hosts[host].store.borrow_mut();
+                let directories = store.directories.values_mut();
+                if let Some(files) = self
+                    .rng
+                    .choice(Vec::from_iter(directories.filter(|it| !it.is_empty())))
+                {
+                    let name = *self.rng.choice(files.keys()).unwrap();
+                    files.remove(&name);
+                    self.judge.has_lost_files = true;
+                }
+            }
+
             Action::KillWriter(host) => {
                 self.judge.excuse(ErrorKind::Unreachable, |_| true);
                 self.stop_writer(host);
@@ -140,6 +148,7 @@ impl World {
             Action::CutLink => {
                 if let Some(end) = self.rng.choice(self.network.ends()) {
                     self.judge.excuse(ErrorKind::Unreachable, |_| true);
+                    self.judge.has_lost_files = true;
                     self.network.cut(end, &mut self.rng, self.now);
                 }
             }
@@ -157,6 +166,15 @@ impl World {
         spec: Spec,
         adjust: impl FnOnce(Round) -> Round,
     ) -> usize {
+        let query = self.try_dispatch(spec, adjust);
+        query.expect("every round of the script is sound")
+    }
+
+    pub(super) fn try_dispatch(
+        &mut self,
+        spec: Spec,
+        adjust: impl FnOnce(Round) -> Round,
+    ) -> Result<usize> {
         let query = self.judge.records.len();
         let number = spec.coordinator;
         let coordinator = &mut self.coordinators[number];
@@ -165,12 +183,21 @@ impl World {
         let mut round = Round::new(key)
             .params(&vec![7; spec.params_len])
             .attempts(spec.attempts);
-        for (&(stage, _), task) in &spec.tasks {
-            let host = coordinator.hosts[task.host];
-            round = match task.workers[..] {
-                [worker] => round.place(StageId(stage), host, [worker]),
-                _ => round.place_on_any(StageId(stage), host, task.workers.clone(), 1),
+        let with_host =
+            |pool: WorkerPool, host: &usize| pool.with(coordinator.hosts[*host], 0..WORKERS);
+        let pool = spec.pool.iter().fold(WorkerPool::new(), with_host);
+        for (&(stage, index), task) in &spec.tasks {
+            let stage = StageId(stage);
+            round = match task {
+                TaskSpec::Anywhere => round.place_on_pool(stage, &pool, 1),
+                TaskSpec::OnHost { host, workers } => match workers[..] {
+                    [worker] => round.place(stage, coordinator.hosts[*host], [worker]),
+                    _ => round.place_on_any(stage, coordinator.hosts[*host], workers.clone(), 1),
+                },
             };
+            if let Some(only) = spec.only.as_ref().filter(|_| index == 0) {
+                round = round.only_tasks(stage, only.clone());
+            }
         }
         for host in &spec.keyed_hosts {
             round = round.readers(coordinator.hosts[*host], Keep::lease());
@@ -190,13 +217,12 @@ impl World {
         let deadline = Some(self.now + spec.timeout);
         let id = coordinator
             .dispatcher
-            .dispatch(plan, adjust(round), deadline, self.rng.u64(..));
-        let id = id.expect("every round of the script is sound");
+            .dispatch(plan, adjust(round), deadline)?;
         coordinator.queries.insert(query, id);
 
         // A fault that came earlier can still be in effect.
         let mut excuses = Vec::new();
-        let is_dead = |it: &super::workers::Worker| !it.is_alive;
+        let is_dead = |it: &super::workers::Worker| !it.is_alive || it.resumes_at > self.now;
         if self.workers.iter().any(is_dead) {
             excuses.push(ErrorKind::WorkerDied);
         }
@@ -214,23 +240,19 @@ impl World {
             key,
             dispatched_at: self.now,
             runs: BTreeMap::new(),
-            runs_read: BTreeMap::new(),
             excuses,
             was_finished_early: false,
             ended: None,
         });
         self.watch(number, query);
         self.flush_coordinator(number);
-        query
+        Ok(query)
     }
 
     fn end_early(&mut self, query: usize, is_cancel: bool) {
-        let Some(record) = self
-            .judge
-            .records
-            .get_mut(query)
-            .filter(|it| it.spec.job.is_none())
-        else {
+        let Some(record) = self.judge.records.get_mut(query).filter(|it| {
+            it.spec.job.is_none() || (!is_cancel && !it.spec.tasks.contains_key(&(2, 0)))
+        }) else {
             return;
         };
         let number = record.spec.coordinator;
@@ -251,6 +273,7 @@ impl World {
     }
 
     fn kill_coordinator(&mut self, number: usize) {
+        self.judge.has_lost_files = true;
         let successor = self.new_coordinator();
         let dead = std::mem::replace(&mut self.coordinators[number], successor);
         for query in dead.queries.into_keys() {
@@ -263,96 +286,5 @@ impl World {
             self.network
                 .close(End::Coordinator { number, host }, &mut self.rng, self.now);
         }
-    }
-
-    pub(super) fn on_query_ended(&mut self, query: usize, result: Result<Outcomes>) {
-        let spec = &self.judge.records[query].spec;
-        let is_answer = result.is_ok() && spec.tasks.contains_key(&(1, 0));
-        let job = spec.job;
-        self.judge.on_end(query, result, self.now);
-
-        let Some(job) = job else {
-            return;
-        };
-        if is_answer {
-            let dispatcher = &mut self.coordinators[0].dispatcher;
-            dispatcher.drop_outputs(self.jobs[job].outputs);
-            dispatcher.end_job(self.jobs[job].job);
-            self.judge.coverage.note("job done");
-        } else {
-            let delay = Duration::from_millis(self.rng.u64(..20));
-            self.after(delay, Action::NextRoundOfJob(job));
-        }
-    }
-
-    pub(super) fn begin_job(&mut self, producers: u32, partitions: u32) {
-        let dispatcher = &mut self.coordinators[0].dispatcher;
-        self.jobs.push(SimulatedJob {
-            plan: chain(2, Edge::Materialized, b"a job"),
-            producers,
-            partitions,
-            job: dispatcher.begin_job(),
-            outputs: dispatcher.keep_outputs(producers, partitions),
-            rounds: 0,
-        });
-        self.after(Duration::ZERO, Action::NextRoundOfJob(self.jobs.len() - 1));
-    }
-
-    /// Runs the producers whose outputs are missing or, if there are none, the consumers.
-    fn next_round_of_job(&mut self, number: usize) {
-        self.jobs[number].rounds += 1;
-        let SimulatedJob {
-            producers,
-            partitions,
-            job,
-            outputs,
-            rounds,
-            ..
-        } = self.jobs[number];
-        assert!(rounds < 1000, "a job never ends");
-
-        let mut spec = Spec {
-            job: Some(number),
-            session: SESSIONS,
-            attempts: 2,
-            is_staged: true,
-            ..Spec::new(self.jobs[number].plan.clone())
-        };
-        let missing = self.coordinators[0]
-            .dispatcher
-            .kept_outputs(outputs)
-            .missing();
-        let (stage, width) = if missing.is_empty() {
-            (1, partitions.div_ceil(2))
-        } else {
-            (0, producers)
-        };
-        for _ in 0..width {
-            spec.place(
-                stage,
-                self.rng.usize(..self.hosts.len()),
-                &Vec::from_iter(0..WORKERS),
-            );
-        }
-        if !missing.is_empty() && missing.len() < producers as usize {
-            self.judge.coverage.note("job rerun");
-        }
-
-        let [from, to] = [StageId(0), StageId(1)];
-        let chosen = missing.clone();
-        let query = self.dispatch_with(spec, |round| {
-            let mut round = round.with_kept(from, to, outputs).in_job(job);
-            if !chosen.is_empty() {
-                return round.only_tasks(from, chosen);
-            }
-            for task in 0..width {
-                let two = Selection::partitions(2 * task..partitions.min(2 * task + 2));
-                round = round.select(from, to, task, two);
-            }
-            round
-        });
-
-        let tasks = &mut self.judge.records[query].spec.tasks;
-        tasks.retain(|(stage, index), _| *stage == 1 || missing.contains(index));
     }
 }

@@ -3,15 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
+use super::rows::{assert_each_row_once, decode_outcome};
 use crate::{Error, ErrorKind, Key, Outcomes, Plan, Result};
 
 /// A task: stage and index.
 pub(super) type TaskId = (u32, u32);
 
 #[derive(Clone, Debug)]
-pub(super) struct TaskSpec {
-    pub(super) host: usize,
-    pub(super) workers: Vec<u32>,
+pub(super) enum TaskSpec {
+    OnHost {
+        host: usize,
+        workers: Vec<u32>,
+    },
+    /// On the query's pool.
+    Anywhere,
 }
 
 /// What a query is, in the simulation's own terms.
@@ -22,7 +27,15 @@ pub(super) struct Spec {
     pub(super) plan: Plan,
     pub(super) params_len: usize,
     pub(super) tasks: BTreeMap<TaskId, TaskSpec>,
+    /// The indexes of the tasks that run, in a round of one stage. `None` for all.
+    pub(super) only: Option<Vec<u32>>,
+    /// The hosts of its pool, which has all their workers.
+    pub(super) pool: Vec<usize>,
     pub(super) keyed_hosts: Vec<usize>,
+    /// Whether its tasks deal their rows in another order each time.
+    pub(super) varies: bool,
+    /// How many tasks of its last stage return each row.
+    pub(super) copies: usize,
     /// Whether none of its tasks can end before all have started.
     pub(super) streams: bool,
     pub(super) is_staged: bool,
@@ -41,6 +54,9 @@ impl Spec {
     /// Far longer than any fault lasts, so that only a hang gets there.
     pub(super) const LONG: Duration = Duration::from_secs(30);
 
+    /// More than the faults of any script can use up.
+    pub(super) const ENOUGH_ATTEMPTS: u32 = 30;
+
     /// A query with no tasks yet, which waits for whatever it needs.
     pub(super) fn new(plan: Plan) -> Self {
         Self {
@@ -49,7 +65,11 @@ impl Spec {
             plan,
             params_len: 0,
             tasks: BTreeMap::new(),
+            only: None,
+            pool: Vec::new(),
             keyed_hosts: Vec::new(),
+            varies: false,
+            copies: 1,
             streams: false,
             is_staged: false,
             queues: true,
@@ -64,16 +84,36 @@ impl Spec {
 
     /// Adds the next task of `stage`.
     pub(super) fn place(&mut self, stage: u32, host: usize, workers: &[u32]) {
+        let workers = workers.into();
+        self.add(stage, TaskSpec::OnHost { host, workers });
+    }
+
+    pub(super) fn add(&mut self, stage: u32, task: TaskSpec) {
         let last = self.tasks.range((stage, 0)..=(stage, u32::MAX)).next_back();
         let index = last.map_or(0, |((_, index), _)| index + 1);
-        let workers = workers.into();
-        self.tasks
-            .insert((stage, index), TaskSpec { host, workers });
+        self.tasks.insert((stage, index), task);
     }
 
     pub(super) fn hosts(&self) -> impl Iterator<Item = usize> {
-        let of_tasks = self.tasks.values().map(|task| task.host);
-        of_tasks.chain(self.keyed_hosts.iter().copied())
+        let of_tasks = self.tasks.values().filter_map(|task| match task {
+            TaskSpec::OnHost { host, .. } => Some(*host),
+            TaskSpec::Anywhere => None,
+        });
+        of_tasks.chain(self.keyed_hosts.iter().chain(&self.pool).copied())
+    }
+
+    fn task_count(&self) -> usize {
+        self.only.as_ref().map_or(self.tasks.len(), Vec::len)
+    }
+
+    /// Whether it must succeed whatever befalls its workers, its hosts and its files.
+    pub(super) fn must_survive(&self) -> bool {
+        !self.pool.is_empty() && !self.streams && self.attempts >= Self::ENOUGH_ATTEMPTS
+    }
+
+    /// A broken worker is broken for these queries only, as it would fail all others.
+    pub(super) fn avoids_broken_workers(&self) -> bool {
+        self.must_survive()
     }
 }
 
@@ -81,7 +121,8 @@ impl Spec {
 #[derive(Debug)]
 pub(super) struct Run {
     /// Unique in the whole simulation. It is also the task's outcome, and marks its files.
-    pub(super) number: u64,
+    pub(super) number: u32,
+    pub(super) host: usize,
     pub(super) worker: u32,
     pub(super) was_killed: bool,
 }
@@ -93,8 +134,6 @@ pub(super) struct Record {
     pub(super) dispatched_at: Instant,
     /// By task and attempt.
     pub(super) runs: BTreeMap<(TaskId, u32), Run>,
-    /// The runs whose files consumers have read, by producer.
-    pub(super) runs_read: BTreeMap<TaskId, u64>,
     /// The errors that something in the script has given it a right to.
     pub(super) excuses: Vec<ErrorKind>,
     pub(super) was_finished_early: bool,
@@ -122,6 +161,11 @@ impl Coverage {
             "retried",
             "job done",
             "job rerun",
+            "results superseded",
+            "pool recovered",
+            "lineage redone",
+            "broken worker",
+            "NotFound",
             "relayed",
             "drained",
             "full store",
@@ -148,9 +192,11 @@ impl Coverage {
 pub(super) struct Judge {
     /// A key's query number is its position here.
     pub(super) records: Vec<Record>,
-    /// The last query whose first tasks each worker has had from each coordinator.
-    last_started: HashMap<(usize, usize, u32), usize>,
-    last_run: u64,
+    /// The last query whose first tasks each worker has had from each session of each coordinator.
+    last_started: HashMap<(usize, u64, usize, u32), usize>,
+    last_run: u32,
+    /// Whether the script has taken any host's files, so that a consumer may not find them.
+    pub(super) has_lost_files: bool,
     /// A scenario that expects a refusal judges the errors itself.
     pub(super) is_lenient: bool,
     pub(super) coverage: Coverage,
@@ -174,26 +220,31 @@ impl Judge {
         attempt: u32,
         host: usize,
         worker: u32,
-    ) -> u64 {
+    ) -> u32 {
         let record = &mut self.records[query];
         let spec = &record.spec;
 
-        let placed = &spec.tasks[&task];
+        let (is_placed_there, takers) = match &spec.tasks[&task] {
+            TaskSpec::OnHost { host: own, workers } => {
+                (*own == host && workers.contains(&worker), workers.len())
+            }
+            TaskSpec::Anywhere => (spec.pool.contains(&host), usize::MAX),
+        };
+        let is_chosen = spec.only.as_ref().is_none_or(|only| only.contains(&task.1));
         assert!(
-            placed.host == host && placed.workers.contains(&worker),
+            is_placed_there && is_chosen,
             "task {task:?} of query {query} ran where it was not placed"
         );
         assert!(attempt < spec.attempts);
 
-        // Later stages and attempts are sent later, and a round that does not queue has no place in
-        // line. A pool's task that comes back from a dead worker finds the others further on.
-        let is_first = attempt == 0 && (task.0 == 0 || !spec.is_staged);
-        let may_have_come_back = placed.workers.len() > 1 && !record.excuses.is_empty();
+        // Later stages and attempts are sent later, as are a pool's tasks, and a round that does not
+        // queue has no place in line. A task that comes back from a dead or stopped worker finds the
+        // others of its set further on.
+        let is_first = attempt == 0 && (task.0 == 0 || !spec.is_staged) && takers != usize::MAX;
+        let may_have_come_back = takers > 1 && !record.excuses.is_empty();
         if spec.queues && is_first && !may_have_come_back {
-            let last = self
-                .last_started
-                .entry((spec.coordinator, host, worker))
-                .or_default();
+            let line = (spec.coordinator, spec.session, host, worker);
+            let last = self.last_started.entry(line).or_default();
             assert!(
                 *last <= query,
                 "worker {worker} of host {host} ran query {last} before {query}"
@@ -204,6 +255,7 @@ impl Judge {
         self.last_run += 1;
         let run = Run {
             number: self.last_run,
+            host,
             worker,
             was_killed: false,
         };
@@ -218,7 +270,19 @@ impl Judge {
     /// Whether every task of a query has been taken by a worker.
     pub(super) fn have_all_started(&self, query: usize) -> bool {
         let record = &self.records[query];
-        record.runs.len() == record.spec.tasks.len()
+        record.runs.len() == record.spec.task_count()
+    }
+
+    /// A task has not found a file that it was told of.
+    pub(super) fn on_file_gone(&mut self, query: usize, now: Instant) {
+        let record = &mut self.records[query];
+        let may_be_gone = self.has_lost_files
+            || record.ended.is_some()
+            || record.spec.timeout <= now - record.dispatched_at;
+        assert!(may_be_gone, "a file went before its consumer had run");
+        record
+            .excuses
+            .extend([ErrorKind::NotFound, ErrorKind::Unreachable]);
     }
 
     pub(super) fn on_end(&mut self, query: usize, result: Result<Outcomes>, now: Instant) {
@@ -229,6 +293,19 @@ impl Judge {
                 self.coverage.note("success");
                 if outcomes.tasks.iter().any(|task| task.attempt != 0) {
                     self.coverage.note("retried");
+                }
+                if record.spec.must_survive() && record.excuses.contains(&ErrorKind::Unreachable) {
+                    self.coverage.note("pool recovered");
+                }
+                if record.spec.varies
+                    && outcomes
+                        .tasks
+                        .iter()
+                        .all(|task| task.stage.0 == 0 || task.attempt != 0)
+                    && outcomes.tasks.iter().any(|task| task.stage.0 == 2)
+                    && record.spec.job.is_none()
+                {
+                    self.coverage.note("lineage redone");
                 }
             }
             Err(error) => {
@@ -281,25 +358,32 @@ impl Judge {
 }
 
 fn check_success(record: &Record, outcomes: &Outcomes) {
-    assert_eq!(outcomes.tasks.len(), record.spec.tasks.len());
+    assert_eq!(outcomes.tasks.len(), record.spec.task_count());
 
+    let mut rows = Vec::new();
     for outcome in &outcomes.tasks {
         let task = (outcome.stage.0, outcome.index);
         let run = record.runs.get(&(task, outcome.attempt));
         if record.was_finished_early && outcome.data.is_empty() {
-            assert_eq!(outcome.ran, run.is_some());
+            assert!(run.is_some() || !outcome.ran);
             continue;
         }
 
         let run = run.unwrap_or_else(|| panic!("task {task:?} succeeded without running"));
-        assert_eq!(outcome.data, run.number.to_le_bytes());
-        assert_eq!(outcome.worker, Some(run.worker));
-        if let Some(read) = record.runs_read.get(&task) {
-            assert_eq!(
-                *read, run.number,
-                "a consumer read an attempt that did not count"
-            );
-        }
+        let (number, returned) = decode_outcome(&outcome.data);
+        assert_eq!((number, outcome.worker), (run.number, Some(run.worker)));
+        rows.extend(returned);
+    }
+
+    // A job's rounds are judged together.
+    let spec = &record.spec;
+    let has_mailboxes = spec.is_staged && !spec.plan.view().edges().unwrap().is_empty();
+    if has_mailboxes && spec.job.is_none() && !record.was_finished_early {
+        let first_stage = spec.tasks.keys().filter(|(stage, _)| *stage == 0);
+        rows.sort_unstable();
+        let copies = rows.chunks(spec.copies);
+        assert!(copies.clone().all(|it| it == vec![it[0]; spec.copies]));
+        assert_each_row_once(copies.map(|it| it[0]).collect(), first_stage.count() as u32);
     }
 }
 
@@ -310,6 +394,16 @@ fn is_excused(record: &Record, error: &Error) -> bool {
         ErrorKind::Full if !spec.waits_for_space => true,
         ErrorKind::TimedOut => spec.timeout < Spec::LONG,
         ErrorKind::Failed => error.failure().is_some_and(|failure| failure.code() != 0),
+
+        ErrorKind::Cancelled => record.excuses.contains(&ErrorKind::Cancelled),
+        _ if spec.must_survive() => false,
+
+        // A loss can cost a later stage more attempts than it has.
+        ErrorKind::Superseded | ErrorKind::NotFound if spec.attempts > 1 || spec.job.is_some() => {
+            [ErrorKind::NotFound, ErrorKind::Unreachable]
+                .iter()
+                .any(|it| record.excuses.contains(it))
+        }
 
         // A task that queues is lost with a worker only if that worker had taken it.
         ErrorKind::WorkerDied if spec.queues => {

@@ -347,7 +347,11 @@ impl Disk for FakeMachine {
         let mut store = self.store();
         let files = store.directories.get_mut(&discarded.ticket);
         let files = files.expect("it has not been removed");
-        files.retain(|file, _| (file.0, file.1) != (discarded.from, discarded.to));
+        let (named, _) = discarded.outputs.as_chunks();
+        files.retain(|&(from, to, producer, attempt), _| {
+            let is_named = named.is_empty() || named.contains(&[producer, attempt]);
+            (from, to) != (discarded.from, discarded.to) || !is_named
+        });
     }
 
     fn remove(&mut self, ticket: u64) {

@@ -7,9 +7,12 @@
 //! `PLANCAST_SEEDS=1000000` runs more seeds, and `PLANCAST_SEED=7` only that one.
 
 mod actions;
+mod job;
 mod judge;
 mod machine;
 mod network;
+mod pools;
+mod rows;
 mod scenarios;
 mod script;
 mod store;

@@ -9,7 +9,7 @@ use super::judge::Spec;
 use super::world::{Hardware, World};
 use crate::{Edge, Error, ErrorKind, Plan, Relay};
 
-const ROOMY: Hardware = Hardware {
+pub(super) const ROOMY: Hardware = Hardware {
     hosts: 1,
     slots: 8,
     entries: 4864,
@@ -18,12 +18,12 @@ const ROOMY: Hardware = Hardware {
     relay: Relay::Never,
 };
 
-const fn ms(count: u64) -> Duration {
+pub(super) const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
 /// A world with workers 0 to 2 on each host.
-fn world(hardware: Hardware) -> World {
+pub(super) fn world(hardware: Hardware) -> World {
     let mut world = World::new(Rng::with_seed(0), hardware, 1);
     for host in 0..hardware.hosts {
         for id in 0..3 {
@@ -33,7 +33,7 @@ fn world(hardware: Hardware) -> World {
     world
 }
 
-fn plan(len: usize, seed: u64) -> Plan {
+pub(super) fn plan(len: usize, seed: u64) -> Plan {
     chain(1, Edge::Streaming, &padding(len, seed))
 }
 
@@ -54,7 +54,7 @@ fn gang(plan: &Plan, places: [(usize, u32); 2]) -> Spec {
 }
 
 impl World {
-    fn error_of(&self, query: usize) -> Option<&Error> {
+    pub(super) fn error_of(&self, query: usize) -> Option<&Error> {
         self.judge.records[query]
             .ended
             .as_ref()
@@ -64,7 +64,7 @@ impl World {
             .err()
     }
 
-    fn duration_of(&self, query: usize) -> Duration {
+    pub(super) fn duration_of(&self, query: usize) -> Duration {
         let record = &self.judge.records[query];
         record.ended.as_ref().unwrap().0 - record.dispatched_at
     }
@@ -419,19 +419,6 @@ fn a_writer_that_cannot_pull_delays_those_below_it_briefly_and_once() {
         copies <= 3 && duration < ms(50),
         "{copies} copies in {duration:?}"
     );
-}
-
-#[test]
-fn a_source_that_is_slow_but_steady_is_passed_over_when_the_coordinator_offers_the_plan() {
-    let mut world = world(TREE);
-    // It would need 3.7 s for the plan, and needs under a second for a chunk.
-    world.network.trickles.insert(0, 4 << 10);
-
-    let (_, duration) = spread(&mut world, 1);
-    assert!(ms(2000) < duration && duration < ms(2500), "{duration:?}");
-
-    // As a leaf, it delays only its own requests.
-    assert!(spread(&mut world, 3).1 < ms(500));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::actions::{Action, SESSIONS, WORKERS, chain, padding};
-use super::judge::Spec;
+use super::judge::{Spec, TaskSpec};
 use super::world::{Hardware, World};
 use crate::{Edge, Plan, Relay};
 
@@ -35,6 +35,10 @@ pub(super) fn random_world(seed: u64) -> World {
         }
     }
 
+    if has_faults && rng.u8(..4) == 0 {
+        rng.choice(&mut world.workers).unwrap().is_broken = true;
+    }
+
     let moment = |rng: &mut Rng| Duration::from_micros(rng.u64(..BUSY_TIME_MS * 1000));
     let mut plans = BTreeMap::new();
     let queries = rng.usize(2..10);
@@ -52,7 +56,7 @@ pub(super) fn random_world(seed: u64) -> World {
         world.after(at, Action::Dispatch(Box::new(spec)));
     }
     if rng.u8(..3) == 0 {
-        world.begin_job(rng.u32(1..6), rng.u32(1..6));
+        world.begin_job([(); 3].map(|()| rng.u32(1..6)));
     }
 
     for _ in 0..if has_faults { rng.usize(1..6) } else { 0 } {
@@ -60,7 +64,7 @@ pub(super) fn random_world(seed: u64) -> World {
         let coordinator = rng.usize(..coordinators);
         let duration = Duration::from_millis(rng.u64(1..60));
 
-        let action = match rng.u8(..13) {
+        let action = match rng.u8(..18) {
             0..=2 => Action::KillWorker {
                 host,
                 id: rng.u32(..WORKERS),
@@ -72,6 +76,12 @@ pub(super) fn random_world(seed: u64) -> World {
             8 => Action::CutLink,
             9 => Action::Cancel(rng.usize(..queries)),
             10 => Action::Finish(rng.usize(..queries)),
+            13 => Action::StopWorker(
+                rng.usize(..world.workers.len()),
+                duration * rng.choice([1, 20]).unwrap(),
+            ),
+            14..=16 => Action::DeleteFile(host),
+            17 => Action::KillWriter(host),
             // Jobs belong to the first.
             11 if coordinator != 0 => Action::KillCoordinator(coordinator),
             _ => Action::EndSession {
@@ -93,7 +103,7 @@ fn random_query(
     let is_staged = rng.u8(..3) == 0;
     let streams = !is_staged && rng.bool();
     let stages = if is_staged || streams {
-        rng.u32(2..=3)
+        rng.u32(2..=if is_staged { 4 } else { 3 })
     } else {
         1
     };
@@ -117,6 +127,7 @@ fn random_query(
         params_len: rng.choice([0, 0, 100, 20_000]).unwrap(),
         streams,
         is_staged,
+        varies: rng.bool(),
         queues: rng.u8(..5) != 0,
         waits_for_space: rng.u8(..5) != 0,
         task_time: Duration::from_micros(rng.choice([10, 1000, 8000]).unwrap()),
@@ -128,14 +139,15 @@ fn random_query(
     }
 
     if streams {
-        // Only one coordinator's order is the same on every host. And a round that takes workers
-        // without queueing, but then waits for room, has a place in neither line.
-        if spec.queues {
-            spec.coordinator = 0;
-        } else {
-            spec.waits_for_space = false;
-        }
+        // A round that takes workers without queueing, but then waits for room, has a place in
+        // neither line.
+        spec.waits_for_space &= spec.queues;
         place_gang(rng, &mut spec, hosts, stages);
+        return spec;
+    }
+
+    if spec.queues && rng.u8(..3) == 0 {
+        place_on_pool(rng, &mut spec, hosts, stages);
         return spec;
     }
 
@@ -168,7 +180,22 @@ fn random_query(
     spec
 }
 
-/// Gives each task a worker of its own, or the host's workers as a pool.
+fn place_on_pool(rng: &mut Rng, spec: &mut Spec, hosts: usize, stages: u32) {
+    spec.pool = (0..hosts).collect();
+    rng.shuffle(&mut spec.pool);
+    spec.pool.truncate(rng.usize(1..=hosts));
+    spec.attempts = rng
+        .choice([1, 3, Spec::ENOUGH_ATTEMPTS, Spec::ENOUGH_ATTEMPTS])
+        .unwrap();
+
+    for stage in 0..stages {
+        for _ in 0..rng.usize(1..12) {
+            spec.add(stage, TaskSpec::Anywhere);
+        }
+    }
+}
+
+/// Gives each task a worker of its own, or any worker of its host, or any of the cluster.
 fn place_gang(rng: &mut Rng, spec: &mut Spec, hosts: usize, stages: u32) {
     let mut free: Vec<_> = (0..hosts)
         .flat_map(|h| (0..WORKERS).map(move |w| (h, w)))
@@ -176,8 +203,13 @@ fn place_gang(rng: &mut Rng, spec: &mut Spec, hosts: usize, stages: u32) {
     rng.shuffle(&mut free);
     let count = rng.usize(stages as usize..=free.len().min(6));
 
+    if spec.queues && rng.u8(..5) == 0 {
+        spec.pool = (0..hosts).collect();
+    }
     for (task, (host, worker)) in (0..).zip(free.into_iter().take(count)) {
-        if spec.queues && rng.u8(..3) == 0 {
+        if !spec.pool.is_empty() {
+            spec.add(task % stages, TaskSpec::Anywhere);
+        } else if spec.queues && rng.u8(..3) == 0 {
             spec.place(task % stages, host, &Vec::from_iter(0..WORKERS));
         } else {
             spec.place(task % stages, host, &[worker]);

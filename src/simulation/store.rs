@@ -55,8 +55,8 @@ pub(super) struct FakeInbox {
     pub(super) is_orphan: bool,
 }
 
-/// A producer's file: edge and producer.
-pub(super) type FileName = (u32, u32, u32);
+/// A producer's file: edge, producer and attempt.
+pub(super) type FileName = (u32, u32, u32, u32);
 
 #[derive(Debug, Default)]
 pub(super) struct FakeStore {

@@ -160,10 +160,16 @@ impl World {
         let coordinator = &mut self.coordinators[number];
         let id = coordinator.queries[&query];
 
+        let job = self.judge.records[query].spec.job;
+        let successes = job.map(|_| coordinator.dispatcher.successes(id).unwrap());
+
         match coordinator.dispatcher.poll_result(id) {
             Poll::Ready(result) => {
                 coordinator.queries.remove(&query);
-                self.on_query_ended(query, result);
+                self.judge.on_end(query, result, self.now);
+                if let Some((job, successes)) = job.zip(successes) {
+                    self.on_round_of_job(job, query, successes);
+                }
             }
             Poll::Pending => {
                 let waker = Arc::new(QueryWaker(coordinator.woken.0.clone(), query)).into();

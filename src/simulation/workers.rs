@@ -1,18 +1,14 @@
-//! Simulated workers. They read real rounds, and check every byte and input that they are given.
+//! Simulated workers. They read real rounds, and check the plan and the parameters that they get.
 
 use std::time::{Duration, Instant};
 
-use prost::Message as _;
-
 use super::judge::TaskId;
-use super::store::{EntryState, FakeInbox, FileName, Halt, InboxPhase};
+use super::rows::Work;
+use super::store::{EntryState, FakeInbox, Halt, InboxPhase};
 use super::world::World;
 use crate::error::error;
-use crate::mailbox::Locations;
-use crate::mailbox::records::{Commit, Commits, Inputs, Listed, Piece};
-use crate::plan::TaskView;
-use crate::worker::{Ending, Success};
-use crate::{Edge, ErrorKind, Failure, RoundView, StageId};
+use crate::worker::Ending;
+use crate::{Failure, RoundView};
 
 #[derive(Debug)]
 pub(super) struct Worker {
@@ -20,6 +16,10 @@ pub(super) struct Worker {
     pub(super) id: u32,
     pub(super) slot: usize,
     pub(super) is_alive: bool,
+    /// It is stopped until then.
+    pub(super) resumes_at: Instant,
+    /// It fails every task at once, as on a host whose disk is gone.
+    pub(super) is_broken: bool,
     task: Option<RunningTask>,
 }
 
@@ -28,15 +28,10 @@ struct RunningTask {
     query: usize,
     id: TaskId,
     attempt: u32,
-    run: u64,
+    run: u32,
     entry: usize,
+    position: u32,
     ends_at: Instant,
-    ending: Ending,
-}
-
-/// A third of the partitions are empty.
-fn is_written(producer: u32, partition: u32) -> bool {
-    !(producer + partition).is_multiple_of(3)
 }
 
 impl World {
@@ -62,6 +57,8 @@ impl World {
             id,
             slot,
             is_alive: true,
+            resumes_at: self.now,
+            is_broken: false,
             task: None,
         });
     }
@@ -106,6 +103,10 @@ impl World {
 
     /// When a worker next has something to do.
     pub(super) fn worker_due(&self, worker: &Worker) -> Option<Instant> {
+        Some(self.worker_would_be_due(worker)?.max(worker.resumes_at))
+    }
+
+    fn worker_would_be_due(&self, worker: &Worker) -> Option<Instant> {
         if !worker.is_alive {
             return None;
         }
@@ -118,7 +119,7 @@ impl World {
                 inbox.is_woken || !has_task,
                 "a worker was given a task and not woken"
             );
-            return has_task.then_some(self.now);
+            return (has_task || inbox.is_stalled).then_some(self.now);
         };
         if inbox.halt.is_some() {
             return Some(self.now);
@@ -138,10 +139,12 @@ impl World {
     fn take_task(&mut self, number: usize) -> Option<RunningTask> {
         let Worker { host, id, slot, .. } = self.workers[number];
         let mut store = self.hosts[host].store.borrow_mut();
-        let phase = std::mem::replace(&mut store.inboxes[slot].phase, InboxPhase::Running);
-        let InboxPhase::Assigned(round, position) = phase else {
-            unreachable!("it was due");
+        let inbox = &mut store.inboxes[slot];
+        inbox.is_stalled = false;
+        let InboxPhase::Assigned(round, position) = inbox.phase else {
+            return None;
         };
+        inbox.phase = InboxPhase::Running;
 
         let entry = store.entries.get_mut(&round.index);
         let Some(entry) = entry.filter(|entry| entry.state == EntryState::Live) else {
@@ -168,27 +171,12 @@ impl World {
         let task = view.task(position).unwrap();
         assert_eq!(view.params().unwrap().bytes().len(), spec.params_len);
 
-        let duration = spec.task_time.mul_f32(0.5 + self.rng.f32());
-        let failure_odds = spec.failure_odds;
+        let mut duration = spec.task_time.mul_f32(0.5 + self.rng.f32()) * self.hosts[host].slowness;
+        if self.workers[number].is_broken && spec.avoids_broken_workers() {
+            duration = Duration::ZERO;
+        }
         let task_id = (task.stage.0, task.index);
         let run = self.judge.on_start(query, task_id, task.attempt, host, id);
-
-        let mut ending = Ending::Succeeded(Success::new(&run.to_le_bytes()));
-        if !view.mailboxes().unwrap().is_empty() {
-            let locations = Locations::decode(view.mailboxes().unwrap()).unwrap();
-            ending = match self.read_inputs(query, host, &task, &locations) {
-                Ok(()) => self.write_outputs(query, host, run, view, &task, &locations),
-                Err(error) => Ending::Failed(error.into()),
-            };
-        }
-        if failure_odds != 0 && self.rng.u32(..failure_odds) == 0 {
-            let failure = Failure::new(1, "it went wrong");
-            ending = Ending::Failed(if self.rng.bool() {
-                failure.retryable()
-            } else {
-                failure
-            });
-        }
 
         Some(RunningTask {
             query,
@@ -196,142 +184,59 @@ impl World {
             attempt: task.attempt,
             run,
             entry: round.index,
+            position,
             ends_at: self.now + duration.max(Duration::from_micros(1)),
-            ending,
         })
     }
 
+    /// A task reads and writes as it ends, so all that has happened while it ran can be in its way.
     fn end_task(&mut self, number: usize, task: RunningTask) {
-        let Worker { host, slot, .. } = self.workers[number];
-        let mut store = self.hosts[host].store.borrow_mut();
-        store.release(task.entry);
+        let Worker {
+            host,
+            slot,
+            is_broken,
+            ..
+        } = self.workers[number];
+        let store = self.hosts[host].store.borrow();
+        let halt = store.inboxes[slot].halt;
+        let bytes = store.entries[&task.entry].bytes.clone();
+        drop(store);
 
-        let inbox = &mut store.inboxes[slot];
-        let ending = match inbox.halt {
-            None => task.ending,
-            Some(Halt::Finish) => Ending::Failed(error!(Finished, "run {}", task.run).into()),
-            Some(Halt::Cancel) => Ending::Failed(error!(Cancelled, "run {}", task.run).into()),
+        let spec = &self.judge.records[task.query].spec;
+        let ending = if halt == Some(Halt::Cancel) {
+            Ending::Failed(error!(Cancelled, "run {}", task.run).into())
+        } else if halt == Some(Halt::Finish) && self.rng.bool() {
+            Ending::Failed(error!(Finished, "run {}", task.run).into())
+        } else if is_broken && spec.avoids_broken_workers() {
+            self.judge.coverage.note("broken worker");
+            Ending::Failed(Failure::new(0, "its disk is gone").retryable())
+        } else if spec.failure_odds != 0 && self.rng.u32(..spec.failure_odds) == 0 {
+            let failure = Failure::new(1, "it went wrong");
+            Ending::Failed(if self.rng.bool() {
+                failure.retryable()
+            } else {
+                failure
+            })
+        } else {
+            let round = RoundView(&bytes);
+            self.work(&Work {
+                query: task.query,
+                host,
+                run: task.run,
+                round,
+                task: round.task(task.position).unwrap(),
+                is_cut_short: halt.is_some(),
+            })
         };
 
+        let mut store = self.hosts[host].store.borrow_mut();
+        store.release(task.entry);
+        let inbox = &mut store.inboxes[slot];
         if std::mem::take(&mut inbox.is_orphan) {
             inbox.phase = InboxPhase::Idle;
         } else {
             inbox.phase = InboxPhase::Done(ending.encode());
             store.count_outcome(matches!(ending, Ending::Failed(_)));
         }
-    }
-
-    /// Checks that a task is told of exactly what was written for it, and that the files are there.
-    fn read_inputs(
-        &mut self,
-        query: usize,
-        host: usize,
-        task: &TaskView<'_>,
-        locations: &Locations,
-    ) -> crate::Result<()> {
-        let Inputs { stages, lists } = Inputs::decode(task.inputs).unwrap();
-        for (input, list) in stages.iter().zip(lists) {
-            let mut pieces = Listed::unpack(&list.pieces).unwrap().into_iter();
-
-            for producer in input.producers.range() {
-                let partitions = input.partitions.range();
-                for partition in partitions.filter(|it| is_written(producer, *it)) {
-                    let listed = pieces.next().expect("a partition is missing");
-                    assert_eq!(
-                        (listed.producer, listed.piece.partition),
-                        (producer, partition)
-                    );
-
-                    let source = &list.sources[listed.source as usize];
-                    let at = World::host_at(&source.address);
-                    assert!(at == host || source.writer != locations.writer);
-                    let file = (source.from, source.to, producer);
-                    let run = self.read_file(query, at, source.ticket, file)?;
-                    assert_eq!(listed.piece.locator, run, "the file is another attempt's");
-                }
-            }
-            assert_eq!(pieces.next(), None);
-        }
-        Ok(())
-    }
-
-    /// The number of the run that wrote a file.
-    fn read_file(
-        &mut self,
-        query: usize,
-        host: usize,
-        ticket: u64,
-        file: FileName,
-    ) -> crate::Result<u64> {
-        let store = self.hosts[host].store.borrow();
-        let record = &mut self.judge.records[query];
-        let run = store
-            .directories
-            .get(&ticket)
-            .and_then(|files| files.get(&file));
-
-        let Some(&run) = run else {
-            let may_be_gone = record.ended.is_some()
-                || record.excuses.contains(&ErrorKind::Unreachable)
-                || record.spec.timeout <= self.now - record.dispatched_at;
-            assert!(may_be_gone, "a file went before its consumer had run");
-            return Err(error!(Unreachable, "the file is gone"));
-        };
-
-        let (from, _, producer) = file;
-        let earlier = record.runs_read.insert((from, producer), run);
-        assert!(
-            earlier.is_none_or(|it| it == run),
-            "consumers read two attempts of a producer"
-        );
-        Ok(run)
-    }
-
-    fn write_outputs(
-        &mut self,
-        query: usize,
-        host: usize,
-        run: u64,
-        round: RoundView<'_>,
-        task: &TaskView<'_>,
-        locations: &Locations,
-    ) -> Ending {
-        let mut store = self.hosts[host].store.borrow_mut();
-        let StageId(from) = task.stage;
-        let producer = task.index;
-
-        let mut commits = Commits::default();
-        for (stage, StageId(to), kind) in
-            self.judge.records[query].spec.plan.view().edges().unwrap()
-        {
-            if stage != task.stage || kind != Edge::Materialized {
-                continue;
-            }
-            let files = store.directories.get_mut(&locations.ticket);
-            let files = files.expect("a task starts only while its query is open");
-            files.insert((from, to, producer), run);
-
-            let mut pieces = Vec::new();
-            for partition in 0..round.task_count(StageId(to)).unwrap() {
-                let piece = is_written(producer, partition).then_some(Piece {
-                    partition,
-                    locator: run,
-                    batches: 1,
-                    bytes: 100,
-                });
-                pieces.extend(piece);
-            }
-            let pieces = Piece::pack(&pieces);
-            commits.outputs.push(Commit {
-                to,
-                pieces,
-                digest: run,
-            });
-        }
-
-        Ending::Succeeded(Success {
-            committed: commits.encode_to_vec(),
-            ..Success::new(&run.to_le_bytes())
-        })
     }
 }

@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::actions::{Action, SimulatedJob};
+use super::actions::Action;
+use super::job::SimulatedJob;
 use super::judge::{Coverage, Judge, Spec};
 use super::machine::{FakeWriter, new_writer};
 use super::network::{Arrival, End, Network};
+use super::rows::Row;
 use super::store::{FakeInbox, FakeStore, InboxPhase};
 use super::workers::Worker;
 use crate::coordinator::{Compression, Dispatcher, QueryId, Route, Settings};
@@ -42,6 +44,8 @@ pub(super) struct SimulatedHost {
     /// It cannot reach other writers, and is not told so.
     pub(super) is_firewalled: bool,
     pub(super) is_draining: bool,
+    /// Its tasks take this many times as long as their queries say.
+    pub(super) slowness: u32,
 }
 
 pub(super) struct SimulatedCoordinator {
@@ -63,6 +67,8 @@ pub(super) struct World {
     pub(super) network: Network,
     pub(super) judge: Judge,
     pub(super) jobs: Vec<SimulatedJob>,
+    /// The rows of each partition of each file, by the number of the run that wrote it.
+    pub(super) files: BTreeMap<u64, Vec<Vec<Row>>>,
     script: BTreeMap<(Instant, u64), Action>,
     last_serial: u64,
 }
@@ -81,6 +87,7 @@ impl World {
             network: Network::default(),
             judge: Judge::default(),
             jobs: Vec::new(),
+            files: BTreeMap::new(),
             script: BTreeMap::new(),
             last_serial: 0,
         };
@@ -100,6 +107,7 @@ impl World {
                 unread: Vec::new(),
                 is_firewalled: false,
                 is_draining: false,
+                slowness: 1,
             });
             world.network.latencies.push(Duration::from_micros(100));
             world.start_writer(host);
@@ -125,6 +133,9 @@ impl World {
     pub(super) fn new_coordinator(&mut self) -> SimulatedCoordinator {
         let settings = Settings {
             origin: self.rng.u64(1..),
+            secret: [self.rng.u64(..), self.rng.u64(..)],
+            // No two clocks agree.
+            born: Duration::from_millis(self.rng.u64(..20)),
             compression: Compression::OnSlowLinks,
             relay: self.hardware.relay,
             peer_timeout: std::time::Duration::ZERO,
@@ -173,6 +184,7 @@ impl World {
             self.judge.coverage.note("relayed");
         }
         drop(writer);
+        self.judge.has_lost_files = true;
 
         state.store.borrow_mut().reap_writer();
         state.is_draining = false;

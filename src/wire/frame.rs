@@ -16,7 +16,8 @@ const MAGIC: &[u8; 3] = b"PCF";
 pub(super) const HEADER_BYTES: usize = 20;
 /// Every chunk but a plan's last holds this many of its bytes.
 pub(crate) const CHUNK_BYTES: usize = 64 << 10;
-pub(crate) const MAX_CONTROL_BYTES: usize = 32 << 20;
+/// Holds the 32 MiB that a round's parameters may take, and what goes with them.
+pub(crate) const MAX_CONTROL_BYTES: usize = 33 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {

@@ -35,6 +35,8 @@ pub struct plancast_host_info {
     name: Text,
     /// The address that its writer has advertised, or NULL.
     advertised: Text,
+    /// 1 if its writer takes no new queries, and will exit when the open ones have ended. Else 0.
+    is_draining: u64,
 }
 
 // SAFETY: it starts with its size and ends with a whole word, and its pointers may be null.
@@ -48,6 +50,8 @@ pub struct plancast_worker_info {
     id: u32,
     /// Whether it has no task, running or queued, of any coordinator.
     is_free: bool,
+    /// Whether its host is draining, so that no new query can have it.
+    is_draining: bool,
 }
 
 /// What a [`plancast_host_info`] points to.
@@ -85,6 +89,7 @@ fn lend(info: &HostInfo, texts: &mut HostTexts) -> plancast_host_info {
         address: Text::lend(&texts.address),
         name: Text::lend_optional(texts.name.as_deref()),
         advertised: Text::lend_optional(texts.advertised.as_deref()),
+        is_draining: info.is_draining.into(),
     }
 }
 
@@ -126,7 +131,6 @@ pub extern "C" fn plancast_coordinator_expect_name(
 
 /// Asks a host which workers have an inbox open, and waits for the answer. One that has been killed
 /// can stay on the list for a second. After PLANCAST_TIMED_OUT, the next call asks anew.
-/// PLANCAST_UNSUPPORTED if the host's writer is of the first release.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn plancast_coordinator_workers(
     coordinator: plancast_coordinator,
@@ -139,6 +143,7 @@ pub unsafe extern "C" fn plancast_coordinator_workers(
     let convert = |worker: WorkerInfo| plancast_worker_info {
         id: worker.id,
         is_free: worker.is_free,
+        is_draining: worker.is_draining,
     };
     let ask = || {
         let found = coordinator::get(coordinator)?.workers(get(host)?, deadline(timeout_ms))?;

@@ -10,9 +10,9 @@ use crate::query::{NextEvent, QueryObject, plancast_query};
 use crate::status::{call, number_or_none, plancast_status};
 use crate::table;
 
-/// The stages that feed the task have not finished.
+/// The stages that feed the task have not finished, or no host of its pool has room for it yet.
 pub const PLANCAST_TASK_WAITING: u32 = 0;
-/// The task has been sent to its host. If that happens again, it is for another attempt.
+/// The task has been sent to its host. That can happen again, for another attempt or another host.
 pub const PLANCAST_TASK_QUEUED: u32 = 1;
 /// A worker has taken the task. Hosts tell of that every 100 ms, so a short task may skip this state.
 pub const PLANCAST_TASK_RUNNING: u32 = 2;
@@ -23,7 +23,8 @@ pub const PLANCAST_TASK_DONE: u32 = 3;
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct plancast_progress {
-    /// The handle with which the round first placed a stage on the host, or 0 for the coordinator.
+    /// The handle with which the round first placed a stage on the host. It is 0 for the
+    /// coordinator, and for tasks of a pool that wait for a host.
     host: plancast_host,
     stage: u32,
     waiting: u32,

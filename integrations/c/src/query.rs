@@ -32,7 +32,7 @@ pub struct plancast_outcome {
     worker: u32,
     /// False if the query was finished before the task began.
     ran: bool,
-    /// What it returned, valid until the query is released.
+    /// What it returned, valid until the query is released, or else the holder that came with it.
     data: plancast_bytes,
     /// How many times it had been tried before.
     attempt: u32,
@@ -66,6 +66,8 @@ struct Ended {
     successes: Vec<Outcome>,
     progress: Vec<StageProgress>,
     unread_events: Mutex<VecDeque<TaskEvent>>,
+    /// The position in `result` of the next outcome to be taken.
+    next_taken: Mutex<usize>,
 }
 
 impl Ended {
@@ -85,9 +87,17 @@ impl Ended {
             successes,
             progress: query.progress().unwrap_or_default(),
             unread_events: Mutex::new(unread_events),
+            next_taken: Mutex::new(0),
             result: query.wait(),
         }
     }
+}
+
+/// Keeps the data of an outcome that has been taken.
+struct TakenOutcome(Outcome);
+
+impl Kind for TakenOutcome {
+    const NAME: &'static str = "an outcome";
 }
 
 /// What a wait for an event has found.
@@ -154,6 +164,23 @@ impl QueryObject {
             Err(error) if error.kind() == ErrorKind::TimedOut => Ok(NextEvent::NotYet),
             Err(error) => Err(error),
         }
+    }
+
+    /// `None` if only `timeout_ms` has passed.
+    fn next_outcome(&self, timeout_ms: i64) -> Result<Option<Outcome>> {
+        let next = match &*self.running.read().unwrap_or_else(PoisonError::into_inner) {
+            Some(query) => within_slice(query, query.next_outcome(deadline(timeout_ms)))?,
+            None => {
+                let mut position = lock(&self.ended()?.next_taken);
+                let mut tasks = self.outcomes()?.tasks.iter().enumerate().skip(*position);
+                let found = tasks.find(|(_, task)| task.ran);
+                *position = found.map_or(usize::MAX, |(at, _)| at + 1);
+                Some(found.map(|(_, task)| task.clone()))
+            }
+        };
+
+        let no_more = || Error::new(ErrorKind::Finished, "the query has no more outcomes");
+        next.map(|outcome| outcome.ok_or_else(no_more)).transpose()
     }
 
     /// For C to read, for as long as `tasks` last.
@@ -298,6 +325,36 @@ pub unsafe extern "C" fn plancast_query_partial_outcome(
         // SAFETY: the header's contract.
         unsafe { found.write(outcome) }
     })
+}
+
+/// Takes the next success as soon as its task has ended. Its data stays valid until `holder` is
+/// released, and the query keeps nothing of it. If only `timeout_ms` passes, it gives PLANCAST_OK
+/// with `holder` 0. PLANCAST_FINISHED once the query has succeeded and there are no more. Until then
+/// it can still fail, which voids what has been taken. In a round with `attempts`, the outcomes of
+/// tasks that write mailboxes come last.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_query_next_outcome(
+    query: plancast_query,
+    timeout_ms: i64,
+    outcome: *mut plancast_outcome,
+    holder: Option<&mut MaybeUninit<plancast_handle>>,
+) -> plancast_status {
+    let next = || {
+        // SAFETY: the header's contract.
+        unsafe { Growable::check_writable(outcome) }?;
+
+        let query = table::get::<QueryObject>(query)?;
+        let Some(taken) = query.next_outcome(timeout_ms)? else {
+            return Ok(0);
+        };
+        let holder = table::insert(TakenOutcome(taken))?;
+        let held = table::get::<TakenOutcome>(holder)?;
+        let found = query.lend_outcome(std::slice::from_ref(&held.0), 0)?;
+        // SAFETY: the header's contract.
+        unsafe { found.write(outcome) }?;
+        Ok(holder)
+    };
+    call(|| give(holder, next))
 }
 
 /// Does nothing to a query that has ended.

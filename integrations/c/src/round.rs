@@ -4,7 +4,7 @@ use std::mem::{self, MaybeUninit};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use plancast::{Error, ErrorKind, Host, Key, Plan, Result, Round, StageId};
+use plancast::{Error, ErrorKind, Host, Key, Plan, Result, Round, StageId, WorkerPool};
 
 use crate::args::{Growable, array, check_flags, deadline, give, plancast_bytes, plancast_key};
 use crate::coordinator::{CoordinatorObject, HostObject, plancast_coordinator, plancast_host};
@@ -17,9 +17,8 @@ use crate::writer::{plancast_keep, read_keep};
 /// One execution of some of a plan's stages: where they run, and with what.
 pub type plancast_round = plancast_handle;
 
-/// Start a stage only when those that feed it through materialized edges have succeeded.
-/// Every host needs a `mailbox_dir`. Tasks pass rows on with plancast_output_open(), or by means of
-/// their own.
+/// Start a stage only when those that feed it through materialized edges have succeeded. A round
+/// that places both ends of such an edge does that anyway. Every host then needs a `mailbox_dir`.
 pub const PLANCAST_ROUND_STAGED: u32 = 1;
 /// Let a task wait for a worker that is busy or absent, rather than fail the query.
 pub const PLANCAST_ROUND_QUEUE: u32 = 2;
@@ -42,9 +41,10 @@ pub struct plancast_round_options {
     context: plancast_bytes,
     /// The most bytes that each task may write to mailboxes. By default only the disk limits them.
     mailbox_quota: u64,
-    /// How many times in all a task may run, if its worker dies or it reports a failure with
-    /// PLANCAST_FAILURE_RETRYABLE. The default is 1, and more implies PLANCAST_ROUND_QUEUE. A task is
-    /// tried again where it was placed, and never if it streams or runs in the coordinator.
+    /// How many times in all a task may run: again if its worker dies, if it reports a failure with
+    /// PLANCAST_FAILURE_RETRYABLE, if its host in a pool is lost, or if an output that it wrote or
+    /// read is. The default is 1, and more implies PLANCAST_ROUND_QUEUE. A task never runs again if
+    /// it streams or runs in the coordinator.
     attempts: u32,
     /// Fails a queued task with PLANCAST_TIMED_OUT once no worker that may take it has had an inbox
     /// open for this long. By default, and for a busy worker, it waits until the query's limit.
@@ -187,6 +187,62 @@ pub unsafe extern "C" fn plancast_round_place_on_any(
 
         place(round, host, |round, host| {
             round.place_on_any(StageId(stage), host, workers.iter().copied(), task_count)
+        })
+    })
+}
+
+/// One host's workers in a pool.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct plancast_pool_host {
+    host: plancast_host,
+    workers: *const u32,
+    worker_count: usize,
+}
+
+/// Adds `task_count` tasks of `stage`, each for any free worker of any of `hosts`, so that a slow
+/// host takes fewer. They pass over a host that is down or draining. It implies
+/// PLANCAST_ROUND_QUEUE, and with `attempts` the round survives the loss of a host.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plancast_round_place_on_pool(
+    round: plancast_round,
+    stage: u32,
+    hosts: *const plancast_pool_host,
+    host_count: usize,
+    task_count: u32,
+) -> plancast_status {
+    call(|| {
+        let mut pool = WorkerPool::new();
+        let mut handles = Vec::new();
+        // SAFETY: the header's contract.
+        for member in unsafe { array(hosts, host_count, "hosts") }? {
+            // SAFETY: the header's contract.
+            let workers = unsafe { array(member.workers, member.worker_count, "workers") }?;
+            let host = table::get::<HostObject>(member.host)?.host;
+            pool = pool.with(host, workers.iter().copied());
+            handles.push((host, member.host));
+        }
+
+        with_draft(round, |draft| {
+            for (host, handle) in handles {
+                draft.hosts.note(host, handle);
+            }
+            draft.change(|round| round.place_on_pool(StageId(stage), &pool, task_count));
+        })
+    })
+}
+
+/// Lets the selections of stage `to` leave some of what stage `from` wrote unread. Without it, such
+/// a round is refused.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_round_allow_unread(
+    round: plancast_round,
+    from: u32,
+    to: u32,
+) -> plancast_status {
+    call(|| {
+        change(round, |round| {
+            round.allow_unread(StageId(from), StageId(to))
         })
     })
 }

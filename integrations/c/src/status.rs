@@ -66,6 +66,8 @@ pub const PLANCAST_UNSUPPORTED: i32 = 22;
 pub const PLANCAST_IO: i32 = 23;
 /// A task's worker died, or closed its inbox, before it had ended the task.
 pub const PLANCAST_WORKER_DIED: i32 = 24;
+/// Outputs that results were built on have been replaced by others, so those results are void.
+pub const PLANCAST_SUPERSEDED: i32 = 25;
 
 /// Checks the literals, which the header needs, against Rust's kinds, and gives them their names.
 macro_rules! statuses {
@@ -108,6 +110,7 @@ statuses! {
     PLANCAST_UNSUPPORTED = Unsupported,
     PLANCAST_IO = Io,
     PLANCAST_WORKER_DIED = WorkerDied,
+    PLANCAST_SUPERSEDED = Superseded,
 }
 
 /// The name of a status, such as "PLANCAST_TIMED_OUT". It is never NULL, and always valid.
@@ -134,12 +137,15 @@ pub struct plancast_error {
     os_error: i32,
     /// The address or link name of the host that reported the trouble or was lost, or NULL.
     host: Text,
-    /// The stage of the task that failed, or that the query was still waiting for, or PLANCAST_NONE.
+    /// The stage of the task that failed, that the query was still waiting for, or whose output
+    /// could not be read. Or PLANCAST_NONE.
     stage: i64,
     /// That task's position among those of its stage, or PLANCAST_NONE.
     index: i64,
     /// The id of that task's worker, or PLANCAST_NONE.
     worker: i64,
+    /// 1 if the host refused the query because its writer is draining. Else 0.
+    is_draining: u64,
 }
 
 // SAFETY: it starts with its size and ends with a whole word, and its pointer may be null.
@@ -240,6 +246,7 @@ pub unsafe extern "C" fn plancast_last_error(error: *mut plancast_error) -> bool
             stage: number_or_none(last.error.stage().map(|stage| stage.0)),
             index: number_or_none(last.error.task()),
             worker: number_or_none(last.error.worker()),
+            is_draining: last.error.is_draining().into(),
         })
     });
 

@@ -314,11 +314,46 @@ static void a_local_task_reads_its_stage_and_merges_remote_partitions(void) {
     OK(end_of(query));
 }
 
+static void a_round_on_a_pool_outlives_a_host_and_gives_its_outcomes_as_they_come(void) {
+    start_cluster();
+    const plancast_pool_host pool[] = {{a.host, workers, COUNT(workers)},
+                                       {b.host, workers, COUNT(workers)}};
+    plancast_round round = new_round(SIZED(plancast_round_options, .attempts = 4));
+    OK(plancast_round_place_on_pool(round, SCAN, pool, COUNT(pool), PRODUCERS));
+    OK(plancast_round_place_on_pool(round, SUM, pool, COUNT(pool), PARTITIONS));
+    plancast_query query = dispatch(round);
+
+    /* The host is killed once it has an output to lose. */
+    plancast_event event = {.struct_size = sizeof event};
+    bool found;
+    do
+        OK(plancast_query_next_event(query, LONG_MS, &event, &found));
+    while (event.state != PLANCAST_TASK_DONE || event.host != b.host);
+    kill(b.writer, SIGKILL);
+
+    plancast_outcome outcome = {.struct_size = sizeof outcome};
+    plancast_handle holder;
+    plancast_status status;
+    total all = {0};
+    while ((status = plancast_query_next_outcome(query, LONG_MS, &outcome, &holder)) == PLANCAST_OK) {
+        total part = {0};
+        REQUIRE(holder != 0);
+        if (outcome.stage == SUM)
+            memcpy(&part, outcome.data.data, sizeof part);
+        all.rows += part.rows;
+        all.sum += part.sum;
+        plancast_release(holder);
+    }
+    REQUIRE(status == PLANCAST_FINISHED && end_of(query) == PLANCAST_OK);
+    REQUIRE(all.rows == ALL_ROWS && all.sum == ALL_ROWS * (ALL_ROWS - 1) / 2);
+}
+
 int main(void) {
     RUN_CLUSTER(every_row_crosses_a_shuffle_and_the_coordinator_learns_the_sizes);
     RUN_CLUSTER(a_killed_worker_and_a_retryable_failure_cost_one_attempt_each);
     RUN_CLUSTER(without_attempts_a_killed_worker_fails_the_query_by_name);
     RUN_CLUSTER(a_later_round_merges_and_splits_kept_partitions);
     RUN_CLUSTER(only_what_a_lost_host_had_is_run_again);
+    RUN_CLUSTER(a_round_on_a_pool_outlives_a_host_and_gives_its_outcomes_as_they_come);
     RUN_CLUSTER(a_local_task_reads_its_stage_and_merges_remote_partitions);
 }

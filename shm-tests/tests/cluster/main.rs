@@ -17,6 +17,7 @@ mod deaths;
 mod endings;
 mod fetch_requests;
 mod futures;
+mod lineage;
 mod mailboxes;
 mod names;
 mod peers;

@@ -8,14 +8,13 @@ mod engine;
 #[path = "../../../examples/recover/operators.rs"]
 mod operators;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use plancast::{Credentials, Fetcher, TaskState};
+use plancast::{Credentials, Fetcher, TaskState, WorkerPool};
 use shm_tests::{Child, Process};
 
 use crate::prelude::*;
-use engine::Execution;
 use operators::Stage;
 
 const HOSTS: usize = 3;
@@ -29,7 +28,8 @@ struct Tally {
     writers_killed: u32,
     hosts_killed: u32,
     later_attempts: u32,
-    failed_rounds: BTreeMap<String, u32>,
+    /// Queries in which a task that had succeeded ran again.
+    queries_redone: u32,
 }
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -104,7 +104,8 @@ fn joins_give_the_right_answer_and_leave_no_file_whatever_is_killed() {
         cluster.sites[site].workers = workers.collect();
     }
     let coordinator = cluster.coordinator.clone();
-    let hosts = Vec::from_iter(cluster.sites.iter().map(|site| site.host));
+    let with_site = |pool: WorkerPool, site: &Site| pool.with(site.host, 0..WORKERS as u32);
+    let pool = cluster.sites.iter().fold(WorkerPool::new(), with_site);
 
     let mut tally = Tally::default();
     let mut usual_time = Duration::MAX;
@@ -112,20 +113,25 @@ fn joins_give_the_right_answer_and_leave_no_file_whatever_is_killed() {
         let orders = random.u32(2_000..20_000);
         let scan = Stage::Scan {
             orders,
-            stuck: None,
+            hangs: false,
         };
-        let mut execution = Execution::new(&coordinator, &hosts, number, scan).unwrap();
 
         // A process dies with the thread that started it, so this one does the killing.
         let mut later_attempts = 0;
+        let mut is_redone = false;
         let (answer, took) = std::thread::scope(|scope| {
             let query = scope.spawn(|| {
                 let start = Instant::now();
-                let answer = execution.run(|event| {
-                    later_attempts +=
-                        u32::from(event.state == TaskState::Queued && event.attempt > 0);
-                });
-                (answer, start.elapsed())
+                let query = engine::start(&coordinator, coordinator.key(1, number, 0), &pool, scan)
+                    .unwrap();
+
+                let mut done = BTreeSet::new();
+                while let Some(event) = query.next_event(Deadline::NEVER).unwrap() {
+                    let is_done = event.state == TaskState::Done;
+                    later_attempts += u32::from(is_done && event.attempt > 0);
+                    is_redone |= is_done && !done.insert((event.stage, event.index));
+                }
+                (engine::answer(query), start.elapsed())
             });
 
             // The first is left alone, to learn how long a query takes.
@@ -139,27 +145,16 @@ fn joins_give_the_right_answer_and_leave_no_file_whatever_is_killed() {
             query.join().unwrap()
         });
 
-        let context = format!("seed {seed}, query {number}, after {:#?}", execution.losses);
+        let context = format!("seed {seed}, query {number}");
         let answer = answer.unwrap_or_else(|error| panic!("{context}: {error:?}"));
         assert_eq!(answer, operators::in_one_process(orders), "{context}");
 
-        // No worker stays away, so a timeout can only be a task that was forgotten.
-        let mut losses = execution.losses.iter();
-        assert!(
-            losses.all(|it| it.kind() != ErrorKind::TimedOut),
-            "{context}"
-        );
-
-        if execution.losses.is_empty() && later_attempts == 0 {
+        if later_attempts == 0 {
             usual_time = took.min(usual_time.saturating_mul(2));
         }
         tally.later_attempts += later_attempts;
-        for loss in &execution.losses {
-            let kind = format!("{:?}", loss.kind());
-            *tally.failed_rounds.entry(kind).or_default() += 1;
-        }
+        tally.queries_redone += u32::from(is_redone);
 
-        drop(execution);
         for site in &cluster.sites {
             eventually(&format!("no file is left ({context})"), || {
                 site.query_dirs().is_empty()
@@ -169,7 +164,7 @@ fn joins_give_the_right_answer_and_leave_no_file_whatever_is_killed() {
 
     eprintln!("{queries} queries with seed {seed}: {tally:?}");
     assert!(
-        queries < 50 || tally.later_attempts > 0 || !tally.failed_rounds.is_empty(),
+        queries < 50 || tally.queries_redone > 0,
         "the kills missed the queries"
     );
 }

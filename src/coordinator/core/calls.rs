@@ -1,16 +1,13 @@
 //! What the engine's handles ask of the core.
 
-use std::collections::BTreeSet;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use super::QueryId;
-use super::contacts::brief;
 use super::conversation::Greeting;
 use super::dispatcher::Dispatcher;
-use super::exchanges::Exchange;
-use super::launch::{launch, round_key};
-use super::query::{LocalWork, Phase};
+use super::exchange::Exchange;
+use super::query::{LocalWork, brief, launch, round_key};
 use super::table::Interest;
 use crate::coordinator::outcomes::{Outcome, Outcomes};
 use crate::coordinator::progress::{StageProgress, TaskEvent};
@@ -23,18 +20,17 @@ use crate::{Key, Result, Session};
 
 /// What the coordinator's own handle asks for.
 impl Dispatcher {
-    /// `ticket` is a random number. It is used only if the round has mailboxes.
     pub(crate) fn dispatch(
         &mut self,
         plan: HashedPlan,
         round: Round,
         deadline: Option<Instant>,
-        ticket: u64,
     ) -> Result<QueryId> {
         self.plans_hashed += u64::from(plan.was_hashed_now);
         self.check_not_closed()?;
 
-        let (id, state) = launch(&mut self.shared, plan, round, deadline, ticket)?;
+        let cancelled = self.cancelled.verdict(round.key);
+        let (id, state) = launch(&mut self.cluster, plan, round, deadline, cancelled)?;
         self.queries.insert(id, state);
         Ok(id)
     }
@@ -42,6 +38,7 @@ impl Dispatcher {
     /// Cancels `key` on the hosts of its query or, if it has none just now, on every host.
     pub(crate) fn cancel_key(&mut self, key: Key, reason: &str) -> Result<()> {
         let wire_key = round_key(key)?;
+        self.cancelled.insert(key, reason);
         let running = self.queries.open_where(|query| query.key == key);
 
         if running.is_empty() {
@@ -77,13 +74,13 @@ impl Dispatcher {
         self.has_lasting_output = true;
 
         // A host that reads nothing is left to its times to live.
-        let peers = self.shared.peers.iter();
+        let peers = self.cluster.peers.iter();
         let hosts: Vec<_> = peers
             .filter(|(_, it)| !it.conversation.is_hopeless())
             .map(|(host, _)| host)
             .collect();
         for host in hosts {
-            self.shared.peers.send(host, body.clone());
+            self.cluster.peers.send(host, body.clone());
         }
     }
 
@@ -97,23 +94,25 @@ impl Dispatcher {
         for id in self.queries.open_where(|_| true) {
             self.cancel(id, "the coordinator closed");
         }
-        self.shared.plans.clear();
+        self.cluster.plans.clear();
 
-        let peers = self.shared.peers.iter();
+        let peers = self.cluster.peers.iter();
         let greeted: Vec<_> = peers
             .filter(|(_, remote)| !matches!(remote.conversation.greeting, Greeting::NotSent))
             .map(|(host, _)| host)
             .collect();
         for host in greeted {
-            self.shared.forget_kept_on(host);
-            self.shared.peers.get(host).conversation.awaits_goodbye = true;
-            self.shared.peers.send(host, Body::Goodbye(()));
+            self.cluster.jobs.on_host_lost(host);
+            self.cluster.peers.say_goodbye(host);
         }
+        self.cluster
+            .exchanges
+            .drop_lost_outputs(&self.cluster.peers);
     }
 
     /// The address of a host that has not answered [`Self::close`] yet.
     pub(crate) fn unanswered_goodbye(&self) -> Option<&str> {
-        let mut peers = self.shared.peers.iter();
+        let mut peers = self.cluster.peers.iter();
         let (_, remote) = peers.find(|(_, remote)| remote.conversation.awaits_goodbye)?;
         Some(&remote.address)
     }
@@ -123,34 +122,37 @@ impl Dispatcher {
 impl Dispatcher {
     pub(crate) fn begin_job(&mut self) -> HandleId {
         let job = self.new_handle();
-        self.shared.jobs.insert(job.number, BTreeSet::new());
+        self.cluster.jobs.add_user(job.number);
         job
     }
 
     pub(crate) fn end_job(&mut self, job: HandleId) {
-        self.shared.end_job(job.number);
+        self.cluster
+            .jobs
+            .remove_user(job.number, &mut self.cluster.peers);
     }
 
     pub(crate) fn keep_outputs(&mut self, producers: u32, partitions: u32) -> HandleId {
         let outputs = self.new_handle();
-        self.shared
+        self.cluster
             .exchanges
             .create(outputs.number, producers, partitions);
         outputs
     }
 
-    pub(crate) fn kept_outputs(&mut self, outputs: HandleId) -> &Exchange {
-        self.shared.exchanges.get(outputs.number)
+    pub(crate) fn kept_outputs(&mut self, outputs: HandleId) -> &mut Exchange {
+        self.cluster.exchanges.get_mut(outputs.number)
     }
 
     pub(crate) fn drop_outputs(&mut self, outputs: HandleId) {
-        self.shared.release_exchange(outputs.number);
+        self.cluster.exchanges.remove_user(outputs.number);
+        self.cluster.discards.send(&mut self.cluster.peers);
     }
 
     fn new_handle(&mut self) -> HandleId {
         HandleId {
-            coordinator: self.shared.origin,
-            number: self.shared.next_id(),
+            coordinator: self.cluster.settings.origin,
+            number: self.cluster.next_id(),
         }
     }
 }
@@ -174,46 +176,52 @@ impl Dispatcher {
     pub(crate) fn finish(&mut self, id: QueryId) {
         self.has_lasting_output = true;
         self.queries
-            .update(id, |query| query.finish(&mut self.shared));
+            .update(id, |query| query.finish(&mut self.cluster));
     }
 
     pub(crate) fn set_deadline(&mut self, id: QueryId, deadline: Option<Instant>) {
         self.queries
-            .update(id, |query| query.set_deadline(&mut self.shared, deadline));
+            .update(id, |query| query.set_deadline(&mut self.cluster, deadline));
     }
 
     /// Whether a task of this query should go on.
     pub(crate) fn status(&self, id: QueryId) -> Result<()> {
-        let query = self.queries.get(id)?;
-        match &query.phase {
-            Phase::Finishing => Err(error!(Finished, "{} needs no more rows", query.key)),
-            _ => query.check_not_failed(),
-        }
+        self.queries.get(id)?.status()
     }
 
     pub(crate) fn progress(&self, id: QueryId) -> Result<Vec<StageProgress>> {
-        Ok(self.queries.get(id)?.schedule.progress())
+        Ok(self.queries.get(id)?.progress())
     }
 
     pub(crate) fn successes(&self, id: QueryId) -> Result<Vec<Outcome>> {
-        Ok(self.queries.get(id)?.schedule.successes())
+        Ok(self.queries.get(id)?.successes())
     }
 
     /// `None` once the query has ended and all its events have been given.
     pub(crate) fn poll_event(&mut self, id: QueryId) -> Poll<Option<TaskEvent>> {
+        let polled = self.queries.update(id, |query| match query.next_event() {
+            None if !query.has_ended() => Poll::Pending,
+            event => Poll::Ready(event),
+        });
+        polled.unwrap_or(Poll::Ready(None))
+    }
+
+    /// `None` once the query has succeeded and all its outcomes have been taken.
+    pub(crate) fn poll_outcome(&mut self, id: QueryId) -> Poll<Result<Option<Outcome>>> {
+        self.queries.get(id)?.check_not_failed()?;
         let polled = self
             .queries
-            .update(id, |query| match query.schedule.next_event() {
+            .update(id, |query| match query.next_outcome(&mut self.cluster) {
                 None if !query.has_ended() => Poll::Pending,
-                event => Poll::Ready(event),
+                outcome => Poll::Ready(Ok(outcome)),
             });
-        polled.unwrap_or(Poll::Ready(None))
+        polled.expect("it has just been found")
     }
 
     pub(crate) fn poll_published(&self, id: QueryId) -> Poll<Result<()>> {
         let query = self.queries.get(id)?;
         query.check_not_failed()?;
-        if query.unpublished.is_empty() {
+        if query.milestones().is_published {
             Poll::Ready(Ok(()))
         } else {
             Poll::Pending
@@ -235,8 +243,8 @@ impl Dispatcher {
         let query = self.queries.remove(id).expect("it has just been found");
 
         // Without its `Stop`, a lost connection would cancel the readers of a query that succeeded.
-        self.has_lasting_output |= !query.keyed.is_empty();
-        Poll::Ready(query.into_result(&mut self.shared))
+        self.has_lasting_output |= query.has_keyed_readers();
+        Poll::Ready(query.into_result(&mut self.cluster))
     }
 
     /// Fails a query whose owner is about to block on it, with local tasks still to be taken.
@@ -244,7 +252,7 @@ impl Dispatcher {
         if self
             .queries
             .get(id)
-            .is_ok_and(|query| query.locals_left != 0)
+            .is_ok_and(|query| query.milestones().locals_left != 0)
         {
             let error = error!(
                 InvalidInput,
@@ -264,13 +272,13 @@ impl Dispatcher {
     pub(crate) fn poll_local(&mut self, id: QueryId) -> Poll<Result<Option<LocalWork>>> {
         let query = self.queries.get(id)?;
         query.check_not_failed()?;
-        if query.locals_left == 0 {
+        if query.milestones().locals_left == 0 {
             return Poll::Ready(Ok(None));
         }
 
         let taken = self
             .queries
-            .update(id, |query| query.take_local(&mut self.shared));
+            .update(id, |query| query.take_local(&self.cluster));
         match taken.expect("it has just been found") {
             Ok(None) => Poll::Pending,
             Ok(work) => Poll::Ready(Ok(work)),
@@ -283,8 +291,7 @@ impl Dispatcher {
 
     pub(crate) fn end_local(&mut self, id: QueryId, task: usize, ending: Ending) {
         self.queries.update(id, |query| {
-            query.on_ending(&mut self.shared, task, ending);
-            query.advance(&mut self.shared);
+            query.on_local_ending(&mut self.cluster, task, ending)
         });
     }
 }

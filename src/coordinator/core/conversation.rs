@@ -98,6 +98,11 @@ impl Conversation {
         }
     }
 
+    /// How many of this coordinator's queries the writer has.
+    pub(super) fn open_queries(&self) -> usize {
+        self.needed.values().map(|plan| plan.queries).sum()
+    }
+
     pub(super) fn greet(&mut self, hello: Hello) {
         self.greeting = Greeting::Sent;
         self.has_receipts = hello.has_receipts;

@@ -3,19 +3,23 @@
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::task::{Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::QueryId;
+use super::cancelled::CancelledKeys;
+use super::cluster::{Cluster, Settings};
 use super::conversation::{Greeting, Route};
-use super::demands::check_twin;
+use super::peers::{ConnectionId, Progress};
 use super::query::QueryState;
-use super::shared::{Settings, Shared};
 use super::table::QueryTable;
 use crate::coordinator::host::{Host, HostInfo, WorkerInfo};
 use crate::error::error;
 use crate::wire::frame::Kind;
-use crate::wire::message::{Body, Delay, Ended, Message, Started, Trouble, Workers};
+use crate::wire::message::{Body, Message, Workers};
 use crate::{Error, Result};
+
+/// While chunks wait for receipts, silent hosts are looked for this often.
+const PACING_CHECK: Duration = Duration::from_millis(20);
 
 /// What a [`Coordinator`](crate::Coordinator) has done, and what it holds now.
 #[derive(Clone, Debug, Default)]
@@ -46,8 +50,9 @@ struct Question {
 }
 
 pub(crate) struct Dispatcher {
-    pub(super) shared: Shared,
+    pub(super) cluster: Cluster,
     pub(super) queries: QueryTable,
+    pub(super) cancelled: CancelledKeys,
     questions: BTreeMap<u64, Question>,
     bytes_received: u64,
     pub(super) plans_hashed: u64,
@@ -60,8 +65,9 @@ impl Dispatcher {
     /// `on_plan_drop` is woken when a plan is dropped; [`Self::tick`] then ends its leases.
     pub(crate) fn new(settings: Settings, on_plan_drop: Waker, now: Instant) -> Self {
         Self {
-            shared: Shared::new(settings, on_plan_drop, now),
+            cluster: Cluster::new(settings, on_plan_drop, now),
             queries: QueryTable::default(),
+            cancelled: CancelledKeys::default(),
             questions: BTreeMap::new(),
             bytes_received: 0,
             plans_hashed: 0,
@@ -72,18 +78,28 @@ impl Dispatcher {
 
     /// Sets the time, and does what has become due. Call it before and after anything else.
     pub(crate) fn tick(&mut self, now: Instant) {
-        self.shared.now = now;
+        self.cluster.now = now;
 
         while let Some(id) = self.queries.first_due(now) {
             self.queries
-                .update(id, |query| query.on_timer(&mut self.shared));
+                .update(id, |query| query.on_timer(&mut self.cluster));
         }
-        self.shared.tend_plans();
+
+        let Cluster {
+            peers,
+            plans,
+            discards,
+            ..
+        } = &mut self.cluster;
+        plans.end_dropped_leases(peers);
+        discards.send(peers);
+        peers.release_chunks(now);
     }
 
     pub(crate) fn next_timer(&self) -> Option<Instant> {
-        let first = self.queries.next_timer();
-        first.into_iter().chain(self.shared.next_timer()).min()
+        let is_pacing = self.cluster.peers.is_holding_chunks_back();
+        let pacing = is_pacing.then_some(self.cluster.now + PACING_CHECK);
+        pacing.into_iter().chain(self.queries.next_timer()).min()
     }
 
     pub(crate) fn take_wakers(&mut self) -> Vec<Waker> {
@@ -91,7 +107,7 @@ impl Dispatcher {
     }
 
     pub(crate) fn stats(&self) -> CoordinatorStats {
-        let traffic = &self.shared.peers.traffic;
+        let traffic = &self.cluster.peers.traffic;
         CoordinatorStats {
             plan_transfers: traffic.plan_transfers,
             bytes_sent: traffic.bytes_sent,
@@ -99,13 +115,13 @@ impl Dispatcher {
             plans_hashed: self.plans_hashed,
             chunks_compressed: traffic.chunks_compressed,
             queries: self.queries.len(),
-            plans: self.shared.plans.len(),
+            plans: self.cluster.plans.len(),
         }
     }
 
     pub(super) fn abort(&mut self, id: QueryId, error: Error) {
         self.queries
-            .update(id, |query| query.abort(&mut self.shared, error));
+            .update(id, |query| query.abort(&mut self.cluster, error));
     }
 
     pub(super) fn check_not_closed(&self) -> Result<()> {
@@ -119,75 +135,88 @@ impl Dispatcher {
 /// Hosts, and the bytes to and from them.
 impl Dispatcher {
     pub(crate) fn add_host(&mut self, address: &str) -> Host {
-        self.shared.peers.add(address)
+        self.cluster.peers.add(address)
     }
 
     /// Whether it is paced takes effect with the next connection.
     #[cfg_attr(not(any(test, feature = "net")), expect(dead_code))]
     pub(crate) fn set_route(&mut self, host: Host, route: Route) {
-        self.shared.peers.get(host).route = route;
+        self.cluster.peers.get(host).route = route;
     }
 
     /// Has new queries for `host` refused with `refusal`, or taken again. It ends with the connection.
     #[cfg(feature = "net")]
     pub(crate) fn set_refusal(&mut self, host: Host, refusal: Option<Error>) {
-        self.shared.peers.get(host).conversation.refusal = refusal;
+        self.cluster.peers.get(host).conversation.refusal = refusal;
     }
 
     /// Whether an open query depends on `host`, or it has yet to be sent something.
     #[cfg(feature = "net")]
     pub(crate) fn is_in_use(&self, host: Host) -> bool {
-        let depends = |query: &QueryState| query.depends_on(&self.shared, host);
+        let depends = |query: &QueryState| query.uses(&self.cluster, host);
         self.has_output(host) || !self.queries.open_where(depends).is_empty()
     }
 
     /// Has nothing sent to `host` unless its writer gives this name.
     pub(crate) fn expect_name(&mut self, host: Host, name: &str) -> Result<()> {
-        let remote = self.shared.peers.find(host)?;
+        let remote = self.cluster.peers.find(host)?;
         let is_waiting = matches!(remote.conversation.greeting, Greeting::Sent);
         if let Some(welcome) = remote.conversation.welcome() {
             let checked = welcome.check_name(name);
-            checked.map_err(|error| self.shared.peers.blame(host, error))?;
+            checked.map_err(|error| self.cluster.peers.blame(host, error))?;
         }
 
-        self.shared.peers.get(host).name = Some(name.into());
+        self.cluster.peers.get(host).name = Some(name.into());
         if is_waiting {
-            self.shared.peers.send(host, Body::ExpectName(name.into()));
+            self.cluster.peers.send(host, Body::ExpectName(name.into()));
         }
         Ok(())
     }
 
     pub(crate) fn host_info(&self, host: Host) -> Result<HostInfo> {
-        Ok(self.shared.peers.find(host)?.info())
+        Ok(self.cluster.peers.find(host)?.info())
     }
 
     /// Takes a host out of service, and fails the queries that depend on it.
     pub(crate) fn remove_host(&mut self, host: Host, reason: &str) {
-        if self.shared.peers.find(host).is_ok() {
+        if self.cluster.peers.find(host).is_ok() {
             self.reset(host, error!(Unreachable, "{reason}"));
-            self.shared.peers.remove(host);
-            self.shared.relays.forget_host(host);
+            self.cluster.peers.remove(host);
+            self.cluster.plans.forget_host(host);
         }
     }
 
-    /// Forgets a connection that has ended, and fails the queries that depend on it. The next thing
-    /// sent to the host starts a new conversation.
+    /// Forgets a connection that has ended. The queries that depend on it recover or fail, and the
+    /// next thing sent to the host starts a new conversation.
     pub(crate) fn reset(&mut self, host: Host, cause: Error) {
-        if self.shared.peers.find(host).is_err() {
+        if self.cluster.peers.find(host).is_err() {
             return;
         }
-        let cause = self.shared.peers.blame(host, cause);
+        let cause = self.cluster.peers.blame(host, cause);
         tracing::debug!(%cause, "connection ended");
 
-        let doomed = self
-            .queries
-            .open_where(|query| query.depends_on(&self.shared, host));
-        self.shared.on_host_lost(host, &cause);
-        self.queries.on_host_lost(host);
+        let progress = self.cluster.peers.reset(host, &cause);
+        self.cluster.plans.on_host_lost(host);
+        self.cluster.jobs.on_host_lost(host);
 
-        for id in doomed {
-            self.abort(id, cause.clone());
+        // Queries must see what was there before it goes, and start nothing until it has gone.
+        let open = self.queries.open_where(|_| true);
+        for &id in &open {
+            let cluster = &mut self.cluster;
+            self.queries.update(id, |query| {
+                query.on_host_lost(cluster, host, &cause, progress)
+            });
         }
+        if progress == Progress::Welcomed {
+            self.cluster
+                .exchanges
+                .drop_lost_outputs(&self.cluster.peers);
+        }
+        for id in open {
+            self.queries
+                .update(id, |query| query.advance(&mut self.cluster));
+        }
+
         for question in self.questions.values_mut() {
             if question.host == host && question.answer.is_none() {
                 question.answer = Some(Err(cause.clone()));
@@ -197,7 +226,7 @@ impl Dispatcher {
 
     /// The hosts that have had something new to send since the last call.
     pub(crate) fn take_hosts_with_output(&mut self) -> impl Iterator<Item = Host> + use<> {
-        self.shared.peers.take_with_output()
+        self.cluster.peers.take_with_output()
     }
 
     /// Whether the output must be written before the call that made it returns.
@@ -206,21 +235,21 @@ impl Dispatcher {
     }
 
     pub(crate) fn has_output(&self, host: Host) -> bool {
-        let remote = self.shared.peers.find(host);
+        let remote = self.cluster.peers.find(host);
         remote.is_ok_and(|remote| remote.conversation.has_output())
     }
 
     /// Makes one write to `host`. Zero means that there is nothing to send, or that `sink` is full.
     pub(crate) fn transmit(&mut self, host: Host, sink: &mut impl Write) -> Result<usize> {
-        self.shared.peers.transmit(host, sink, self.shared.now)
+        self.cluster.peers.transmit(host, sink, self.cluster.now)
     }
 
     /// Reads from `host` until `source` would block. After an error, the caller closes the
     /// connection and calls [`Self::reset`].
     pub(crate) fn receive(&mut self, host: Host, source: &mut impl Read) -> Result<()> {
-        self.shared.peers.find(host)?;
+        self.cluster.peers.find(host)?;
         loop {
-            let reader = &mut self.shared.peers.get(host).conversation.reader;
+            let reader = &mut self.cluster.peers.get(host).conversation.reader;
             let Some(header) = reader.header(source)? else {
                 return Ok(());
             };
@@ -240,74 +269,87 @@ impl Dispatcher {
     }
 
     fn on_message(&mut self, host: Host, message: Message) -> Result<()> {
-        let shared = &mut self.shared;
-        match message.body {
-            Some(
-                body @ (Body::Refused(Trouble { query, .. })
-                | Body::Failed(Trouble { query, .. })
-                | Body::Published(query)
-                | Body::Started(Started { query, .. })
-                | Body::Ended(Ended { query, .. })
-                | Body::LacksRoom(Delay { query, .. })
-                | Body::LacksWorker(Delay { query, .. })),
-            ) => {
-                _ = self
-                    .queries
-                    .update(query, |query| query.on_report(shared, host, body))
-            }
-            Some(Body::Alone(_) | Body::Draining(())) => {}
-            Some(Body::Want(want)) => shared.peers.send_plan(host, want.plan, want.first_chunk),
-            Some(Body::Received(total)) => shared.peers.on_receipt(host, total, shared.now),
-            Some(Body::SourceFailed(plan)) => shared.on_source_failed(host, plan),
-            Some(Body::Workers(workers)) => self.on_workers(host, workers),
-            Some(Body::Goodbye(())) => shared.peers.get(host).conversation.awaits_goodbye = false,
-            Some(Body::Refuse(problem)) => return Err(problem.into()),
+        let unexpected = || error!(Protocol, "the peer sent a coordinator's message");
+        let body = message.body.ok_or_else(unexpected)?;
+        let cluster = &mut self.cluster;
+        if let Some(query) = body.reported_query() {
+            self.queries
+                .update(query, |query| query.on_report(cluster, host, body));
+            return Ok(());
+        }
 
-            Some(Body::Welcome(welcome)) => {
-                shared.peers.on_welcome(host, welcome)?;
+        let Cluster {
+            peers, plans, now, ..
+        } = cluster;
+        match body {
+            Body::Welcome(welcome) => {
+                peers.on_welcome(host, welcome)?;
                 self.abort_twins(host);
             }
-            _ => return Err(error!(Protocol, "the peer sent a coordinator's message")),
+            Body::Refuse(problem) => return Err(problem.into()),
+            Body::Alone(is_alone) => peers.on_news(host, |it| it.is_alone = is_alone),
+            Body::Draining(()) => {
+                peers.on_news(host, |it| it.is_draining = true);
+                for id in self.queries.open_where(|_| true) {
+                    self.queries
+                        .update(id, |query| query.on_fitness(&self.cluster, host));
+                }
+            }
+            Body::Goodbye(()) => peers.get(host).conversation.awaits_goodbye = false,
+            Body::Want(want) => peers.send_plan(host, want.plan, want.first_chunk),
+            Body::Received(total) => peers.on_receipt(host, total, *now),
+            Body::SourceFailed(plan) => plans.on_source_failed(peers, host, plan, *now),
+            Body::Workers(workers) => self.on_workers(host, workers),
+            _ => return Err(unexpected()),
         }
         Ok(())
     }
 
     /// Fails the queries that have turned out to name one writer twice.
     fn abort_twins(&mut self, host: Host) {
-        let remote = self.shared.peers.get(host);
-        let (Some(twin), Some(info)) = (remote.twin, remote.conversation.welcome()) else {
+        let Some((twin, error)) = self.cluster.peers.twin_of(host) else {
             return;
         };
-        let instance = info.instance;
-        let Err(error) = check_twin(&self.shared, twin, instance) else {
-            return;
-        };
-        let error = self.shared.peers.blame(host, error);
         tracing::warn!(%error, "two hosts are one");
 
-        let names_both = |query: &QueryState| {
-            let contacts = query.contacts.as_ref();
-            contacts.is_some_and(|it| it.has_contacted(host) && it.has_contacted(twin))
-        };
+        let names_both = |query: &QueryState| query.names(host) && query.names(twin);
         for id in self.queries.open_where(names_both) {
             self.abort(id, error.clone());
+        }
+    }
+
+    /// Connects to those of `hosts` that are in service, and returns their connections.
+    pub(crate) fn greet(&mut self, hosts: &[Host]) -> Vec<ConnectionId> {
+        let peers = &mut self.cluster.peers;
+        let mut greeted = Vec::new();
+        for &host in hosts {
+            if !self.is_closed && peers.find(host).is_ok() {
+                peers.greet(host);
+                greeted.push(peers.connection(host));
+            }
+        }
+        greeted
+    }
+
+    /// Ready once each of these connections has been welcomed, or has ended.
+    pub(crate) fn poll_welcomed(&self, connections: &[ConnectionId]) -> Poll<()> {
+        let peers = &self.cluster.peers;
+        let is_waiting =
+            |it: &ConnectionId| peers.is_current(*it) && peers.welcome(it.host).is_none();
+        match connections.iter().any(is_waiting) {
+            true => Poll::Pending,
+            false => Poll::Ready(()),
         }
     }
 
     /// Returns the number by which to poll for the answer.
     pub(crate) fn ask_workers(&mut self, host: Host) -> Result<u64> {
         self.check_not_closed()?;
-        let backlog = self
-            .shared
-            .peers
-            .find(host)?
-            .conversation
-            .check_backlog(self.shared.now);
-        backlog.map_err(|error| self.shared.peers.blame(host, error))?;
+        self.cluster.peers.check_can_take(host, self.cluster.now)?;
 
-        let id = self.shared.next_id();
+        let id = self.cluster.next_id();
         self.questions.insert(id, Question { host, answer: None });
-        self.shared.peers.send(host, Body::AskWorkers(id));
+        self.cluster.peers.send(host, Body::AskWorkers(id));
         Ok(id)
     }
 
@@ -317,14 +359,14 @@ impl Dispatcher {
             return;
         };
 
-        let free = answer
-            .free
-            .iter()
-            .map(|&id| WorkerInfo { id, is_free: true });
-        let busy = answer
-            .busy
-            .iter()
-            .map(|&id| WorkerInfo { id, is_free: false });
+        let is_draining = self.cluster.peers.is_draining(host);
+        let info = |id, is_free| WorkerInfo {
+            id,
+            is_free,
+            is_draining,
+        };
+        let free = answer.free.iter().map(|id| info(*id, true));
+        let busy = answer.busy.iter().map(|id| info(*id, false));
         let mut workers: Vec<_> = free.chain(busy).collect();
         workers.sort_unstable_by_key(|worker| worker.id);
         question.answer = Some(Ok(workers));

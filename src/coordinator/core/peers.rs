@@ -16,6 +16,22 @@ use crate::wire::message::{Body, Hello, Welcome};
 use crate::wire::{DueChunk, PacedSender};
 use crate::{Error, Result};
 
+/// One of the connections that a host has had, or is yet to have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ConnectionId {
+    pub(super) host: Host,
+    serial: u64,
+}
+
+/// How far a connection had come when it ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Progress {
+    /// Not a byte had left, so its writer can have run nothing.
+    Unsent,
+    Sent,
+    Welcomed,
+}
+
 /// What outlasts a connection.
 #[derive(Debug, Default)]
 pub(super) struct RemoteHost {
@@ -25,8 +41,11 @@ pub(super) struct RemoteHost {
     pub(super) name: Option<String>,
     pub(super) advertised: Option<String>,
     /// Another host of this coordinator that has turned out to be the same writer.
-    pub(super) twin: Option<Host>,
+    twin: Option<Host>,
     last_error: Option<Error>,
+    /// How many of its connections have ended, and whether anything has left on this one.
+    resets: u64,
+    has_sent: bool,
     pub(super) conversation: Conversation,
 }
 
@@ -46,6 +65,7 @@ impl RemoteHost {
             },
             name: self.name.clone(),
             advertised: self.advertised.clone(),
+            is_draining: self.conversation.welcome().is_some_and(|it| it.is_draining),
             error: self.last_error.clone(),
         }
     }
@@ -60,7 +80,7 @@ pub(super) struct Traffic {
 }
 
 #[derive(Debug)]
-pub(super) struct Peers {
+pub(crate) struct Peers {
     origin: u64,
     compression: Compression,
     /// An index is not used again, so a stale [`Host`] names nobody.
@@ -71,8 +91,6 @@ pub(super) struct Peers {
     sender: PacedSender<usize>,
     /// Hosts that have had something to send since [`Self::take_with_output`].
     with_output: BTreeSet<usize>,
-    /// Plans of which a whole copy has gone out since [`Self::take_sent_plans`].
-    sent_plans: Vec<u64>,
     pub(super) traffic: Traffic,
 }
 
@@ -86,7 +104,6 @@ impl Peers {
             instances: HashMap::new(),
             sender: PacedSender::new(),
             with_output: BTreeSet::new(),
-            sent_plans: Vec::new(),
             traffic: Traffic::default(),
         }
     }
@@ -186,6 +203,14 @@ impl Peers {
         self.with_output.insert(host.index);
     }
 
+    /// Has a writer let go of everything, as it would at the end of the connection.
+    pub(super) fn say_goodbye(&mut self, host: Host) {
+        let remote = self.get(host);
+        remote.resets += 1;
+        remote.conversation.awaits_goodbye = true;
+        self.send(host, Body::Goodbye(()));
+    }
+
     pub(super) fn renew(&mut self, host: Host, query: QueryId, deadline: Option<Instant>) {
         self.get(host).conversation.renewals.insert(query, deadline);
         self.with_output.insert(host.index);
@@ -216,10 +241,12 @@ impl Peers {
     }
 
     /// Forgets a connection that has ended. The next thing sent begins a new one.
-    pub(super) fn reset(&mut self, host: Host, cause: &Error) {
+    pub(super) fn reset(&mut self, host: Host, cause: &Error) -> Progress {
         let remote = self.get(host);
         remote.last_error = Some(cause.clone());
         remote.twin = None;
+        remote.resets += 1;
+        let has_sent = std::mem::take(&mut remote.has_sent);
 
         let ended = std::mem::take(&mut remote.conversation);
         self.with_output.remove(&host.index);
@@ -229,6 +256,12 @@ impl Peers {
             && self.instances.get(&info.instance) == Some(&host)
         {
             self.instances.remove(&info.instance);
+        }
+
+        match ended.greeting {
+            Greeting::Welcomed(_) => Progress::Welcomed,
+            _ if has_sent => Progress::Sent,
+            _ => Progress::Unsent,
         }
     }
 
@@ -324,7 +357,6 @@ impl Peers {
         }
         if due.is_last {
             self.traffic.plan_transfers += 1;
-            self.sent_plans.push(due.plan);
         }
     }
 
@@ -344,6 +376,7 @@ impl Peers {
 
         let written = self.get(host).conversation.write_to(sink, now)?;
         self.traffic.bytes_sent += written as u64;
+        self.get(host).has_sent |= written != 0;
         Ok(written)
     }
 
@@ -354,8 +387,77 @@ impl Peers {
             .into_iter()
             .map(move |index| Host { coordinator, index })
     }
+}
 
-    pub(super) fn take_sent_plans(&mut self) -> Vec<u64> {
-        std::mem::take(&mut self.sent_plans)
+/// What is known of each host's writer.
+impl Peers {
+    pub(super) fn connection(&self, host: Host) -> ConnectionId {
+        let serial = self.hosts[&host.index].resets;
+        ConnectionId { host, serial }
+    }
+
+    pub(super) fn is_current(&self, connection: ConnectionId) -> bool {
+        let remote = self.hosts.get(&connection.host.index);
+        remote.is_some_and(|remote| remote.resets == connection.serial)
+    }
+
+    /// Where workers reach a host, and the instance of its writer. Nothing is left of a host that
+    /// has been lost since, and no writer answers to that.
+    pub(super) fn whereabouts(&self, host: Host) -> (String, u64) {
+        let remote = self.hosts.get(&host.index);
+        let address = remote.map_or("", |remote| remote.public_address());
+        (
+            address.into(),
+            self.welcome(host).map_or(0, |it| it.instance),
+        )
+    }
+
+    /// Whether this is the only coordinator of the host's writer.
+    pub(super) fn is_alone_on(&self, host: Host) -> bool {
+        self.welcome(host).is_some_and(|it| it.is_alone)
+    }
+
+    pub(super) fn is_draining(&self, host: Host) -> bool {
+        self.welcome(host).is_some_and(|it| it.is_draining)
+    }
+
+    /// Changes what a writer said in its Welcome.
+    pub(super) fn on_news(&mut self, host: Host, change: impl FnOnce(&mut Welcome)) {
+        if let Greeting::Welcomed(welcome) = &mut self.get(host).conversation.greeting {
+            change(welcome);
+        }
+    }
+
+    /// Fails if a host is to be asked for nothing new.
+    pub(super) fn check_can_take(&self, host: Host, now: Instant) -> Result<()> {
+        let checked = self.find(host)?.conversation.check_backlog(now);
+        checked.map_err(|error| self.blame(host, error))
+    }
+
+    /// Why a host would probably not take a new query.
+    pub(super) fn doubt(&self, host: Host) -> Option<Error> {
+        if self.is_draining(host) {
+            return Some(self.blame(host, error!(Busy, "the writer is draining").of_drain()));
+        }
+        self.hosts.get(&host.index)?.last_error.clone()
+    }
+
+    /// Another host that is connected to the same writer, and the error of a round that names both.
+    pub(super) fn twin_of(&self, host: Host) -> Option<(Host, Error)> {
+        let twin = self.hosts.get(&host.index)?.twin?;
+        if self.welcome(twin)?.instance != self.welcome(host)?.instance {
+            return None;
+        }
+
+        let error = error!(
+            AlreadyExists,
+            "it is the same writer as host {}; name each writer once in a round",
+            self.hosts[&twin.index].address
+        );
+        Some((twin, self.blame(host, error)))
+    }
+
+    pub(super) fn welcome(&self, host: Host) -> Option<&Welcome> {
+        self.hosts.get(&host.index)?.conversation.welcome()
     }
 }

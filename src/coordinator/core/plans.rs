@@ -1,38 +1,45 @@
-//! The plans that are alive in this process, and the hosts that hold a lease on each for us.
+//! The plans that are alive in this process, the hosts that hold a lease on each for us, and which
+//! of those get it from each other.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::task::Waker;
+use std::time::Instant;
 
 use rustc_hash::FxHashSet;
 
-use crate::coordinator::host::Host;
+use super::peers::Peers;
+use super::relay::Relays;
+use crate::coordinator::host::{Host, Relay};
 use crate::plan::{Digest, DropListener};
 use crate::wire::chunk::HashedPlan;
+use crate::wire::message::{Body, PlanSource};
 
-/// The end of a smaller plan's leases can wait, and share a write with the next query's `Start`.
+/// The end of a smaller plan's leases can wait, and share a write with the next query's messages.
+/// On 16 hosts that saves the coordinator a fifth to a third of its CPU for one-off plans.
 const URGENT_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
-pub(super) struct KnownPlan {
-    pub(super) id: u64,
-    pub(super) hosts: FxHashSet<Host>,
+struct KnownPlan {
+    id: u64,
+    hosts: FxHashSet<Host>,
     /// How many separately built plans with this digest are alive.
     copies: usize,
 }
 
 #[derive(Debug)]
-pub(super) struct KnownPlans {
+pub(super) struct Plans {
     by_digest: HashMap<Digest, KnownPlan>,
     listener: Arc<DropListener>,
     dropped: Receiver<Digest>,
+    relays: Relays,
 }
 
-impl KnownPlans {
-    /// `on_drop` is woken when a plan is dropped, for its owner to call [`Self::take_dropped`].
+impl Plans {
+    /// `on_drop` is woken when a plan is dropped, for its owner to call [`Self::end_dropped_leases`].
     /// An owner that soon `looks_unasked` is woken only for a large one.
-    pub(super) fn new(on_drop: Waker, looks_unasked: bool) -> Self {
+    pub(super) fn new(on_drop: Waker, looks_unasked: bool, relay: Relay) -> Self {
         let (sender, dropped) = channel();
         Self {
             by_digest: HashMap::new(),
@@ -42,6 +49,7 @@ impl KnownPlans {
                 wakes_from_bytes: if looks_unasked { URGENT_BYTES } else { 0 },
             }),
             dropped,
+            relays: Relays::new(relay),
         }
     }
 
@@ -49,8 +57,8 @@ impl KnownPlans {
         self.by_digest.len()
     }
 
-    /// Equal plans share one record. A new one gets `new_id`.
-    pub(super) fn register(&mut self, plan: &HashedPlan, new_id: u64) -> &mut KnownPlan {
+    /// Returns the plan's id. Equal plans share one, and a new one gets `new_id`.
+    pub(super) fn register(&mut self, plan: &HashedPlan, new_id: u64) -> u64 {
         let known = self
             .by_digest
             .entry(plan.digest)
@@ -63,11 +71,59 @@ impl KnownPlans {
         if plan.plan.0.sending.notify_on_drop(&self.listener) {
             known.copies += 1;
         }
-        known
+        known.id
     }
 
-    /// A plan whose last copy has been dropped. Its leases are to be ended.
-    pub(super) fn take_dropped(&mut self) -> Option<KnownPlan> {
+    /// Notes that `hosts` are about to lease a registered plan. Returns those that do not already.
+    pub(super) fn lease(&mut self, plan: &HashedPlan, hosts: &[Host]) -> Vec<Host> {
+        let known = self.by_digest.get_mut(&plan.digest);
+        let leased = &mut known.expect("the query keeps its plan alive").hosts;
+        hosts
+            .iter()
+            .copied()
+            .filter(|host| leased.insert(*host))
+            .collect()
+    }
+
+    /// A source for those of `lacking` that should get a plan of this length from another writer.
+    pub(super) fn choose_sources(
+        &mut self,
+        peers: &Peers,
+        plan_len: u64,
+        lacking: &[Host],
+        now: Instant,
+    ) -> BTreeMap<Host, (Host, PlanSource)> {
+        self.relays.choose_sources(peers, plan_len, lacking, now)
+    }
+
+    pub(super) fn on_source_failed(
+        &mut self,
+        peers: &mut Peers,
+        puller: Host,
+        plan_id: u64,
+        now: Instant,
+    ) {
+        let needed = peers.get(puller).conversation.needed.get(&plan_id);
+        if let Some(source) = needed.and_then(|needed| needed.source) {
+            self.relays
+                .on_source_failed(puller, peers.host(source), now);
+        }
+    }
+
+    pub(super) fn forget_host(&mut self, host: Host) {
+        self.relays.forget_host(host);
+    }
+
+    pub(super) fn end_dropped_leases(&mut self, peers: &mut Peers) {
+        while let Some(plan) = self.take_dropped() {
+            for host in plan.hosts {
+                peers.send(host, Body::Forget(plan.id));
+            }
+        }
+    }
+
+    /// A plan whose last copy has been dropped.
+    fn take_dropped(&mut self) -> Option<KnownPlan> {
         while let Ok(digest) = self.dropped.try_recv() {
             // After a `clear`, word can come of plans that are not here.
             let Some(known) = self.by_digest.get_mut(&digest) else {
@@ -112,7 +168,7 @@ mod tests {
     fn every_dropped_plan_is_found_but_a_small_one_wakes_only_an_owner_that_would_not_look() {
         for (looks_unasked, len, wakes) in [(true, 8, 0), (true, URGENT_BYTES, 1), (false, 8, 1)] {
             let (sender, woken) = channel();
-            let mut plans = KnownPlans::new(Arc::new(Wakes(sender)).into(), looks_unasked);
+            let mut plans = Plans::new(Arc::new(Wakes(sender)).into(), looks_unasked, Relay::Never);
             plans.register(&HashedPlan::new(&Plan::new(&vec![0_u8; len]).unwrap()), 7);
 
             assert_eq!(woken.try_iter().count(), wakes);

@@ -4,7 +4,7 @@
 //! they land, so the last host has the plan little later than the first. Only the bytes go that way:
 //! a writer whose source fails it asks the coordinator, and its query notices nothing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -24,12 +24,8 @@ const MIN_TOTAL_BYTES: u64 = 512 << 10;
 const SILENCE: Duration = Duration::from_millis(200);
 const SILENCE_PER_LEVEL: Duration = Duration::from_millis(150);
 
-/// A source may also trickle. Once the coordinator's own first copy has gone out, the others get
-/// this many times as long again, and are then offered theirs directly.
-const SLOWNESS_FACTOR: u32 = 3;
-const MIN_SLOWNESS: Duration = Duration::from_secs(2);
-
-/// How long a host that has failed is left out.
+/// How long a host that has failed is left out. Without that, one writer that the others cannot
+/// reach makes every new plan three times as slow.
 const AVOIDANCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
@@ -42,20 +38,10 @@ struct Reputation {
     poor_puller_until: Option<Instant>,
 }
 
-/// A plan on its way through a tree.
-#[derive(Debug)]
-struct Spreading {
-    began: Instant,
-    pullers: BTreeSet<Host>,
-}
-
 #[derive(Debug, Default)]
 pub(super) struct Relays {
     policy: Relay,
     reputations: BTreeMap<Host, Reputation>,
-    /// By plan id.
-    spreading: BTreeMap<u64, Spreading>,
-    offers: BTreeMap<(Instant, u64), BTreeSet<Host>>,
 }
 
 impl Relays {
@@ -70,7 +56,6 @@ impl Relays {
     pub(super) fn choose_sources(
         &mut self,
         peers: &Peers,
-        plan_id: u64,
         plan_len: u64,
         lacking: &[Host],
         now: Instant,
@@ -103,13 +88,6 @@ impl Relays {
             };
             sources.insert(*host, (*parent, source));
         }
-
-        // An earlier query may have begun to spread the same plan to other hosts.
-        let spreading = self.spreading.entry(plan_id).or_insert(Spreading {
-            began: now,
-            pullers: BTreeSet::new(),
-        });
-        spreading.pullers.extend(sources.keys());
         sources
     }
 
@@ -170,32 +148,6 @@ impl Relays {
             reputation.poor_puller_until = until;
             reputation.failed_source = None;
         }
-    }
-
-    /// Notes that the coordinator has sent a whole copy of a plan.
-    pub(super) fn on_plan_sent(&mut self, plan_id: u64, now: Instant) {
-        if let Some(spreading) = self.spreading.remove(&plan_id) {
-            let wait = MIN_SLOWNESS.max((now - spreading.began) * SLOWNESS_FACTOR);
-            self.offers.insert((now + wait, plan_id), spreading.pullers);
-        }
-    }
-
-    pub(super) fn next_offer_at(&self) -> Option<Instant> {
-        self.offers.keys().next().map(|(due, _)| *due)
-    }
-
-    /// A plan that has had time enough, and the hosts that were to pull it.
-    pub(super) fn take_due_offer(&mut self, now: Instant) -> Option<(u64, BTreeSet<Host>)> {
-        let first = self.offers.first_entry()?;
-        let (due, plan_id) = *first.key();
-        if now < due {
-            return None;
-        }
-        Some((plan_id, first.remove()))
-    }
-
-    pub(super) fn forget_plan(&mut self, plan_id: u64) {
-        self.spreading.remove(&plan_id);
     }
 
     pub(super) fn forget_host(&mut self, host: Host) {

@@ -5,9 +5,8 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::QueryId;
-use super::query::QueryState;
+use super::query::{Milestones, QueryState};
 use crate::Result;
-use crate::coordinator::host::Host;
 use crate::error::error;
 
 /// What a waiter wants to be woken for.
@@ -17,16 +16,8 @@ pub(crate) enum Interest {
     Milestones,
     /// Those, and every event of its tasks.
     Events,
-}
-
-/// What waiters can see of a query. They are woken when it changes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Milestones {
-    has_ended: bool,
-    is_published: bool,
-    ready_locals: usize,
-    locals_left: usize,
-    timer: Option<Instant>,
+    /// Those, and every outcome that can be taken.
+    Outcomes,
 }
 
 struct Tracked {
@@ -49,7 +40,7 @@ impl QueryTable {
     }
 
     pub(super) fn insert(&mut self, id: QueryId, state: QueryState) {
-        let seen = milestones(&state);
+        let seen = state.milestones();
         self.timers.extend(seen.timer.map(|due| (due, id)));
 
         let waiters = Vec::new();
@@ -88,7 +79,7 @@ impl QueryTable {
         let query = self.queries.get_mut(&id)?;
         let result = act(&mut query.state);
 
-        let after = milestones(&query.state);
+        let after = query.state.milestones();
         let before = std::mem::replace(&mut query.seen, after);
         if before.timer != after.timer {
             if let Some(due) = before.timer {
@@ -97,10 +88,14 @@ impl QueryTable {
             self.timers.extend(after.timer.map(|due| (due, id)));
         }
 
-        let has_events = query.state.schedule.has_events();
-        let woken = query.waiters.extract_if(.., |(interest, _)| {
-            before != after || (has_events && *interest == Interest::Events)
-        });
+        let has_news = |interest: &Interest| match interest {
+            Interest::Milestones => false,
+            Interest::Events => query.state.has_events(),
+            Interest::Outcomes => query.state.has_outcomes(),
+        };
+        let is_woken =
+            |(interest, _): &mut (Interest, Waker)| before != after || has_news(interest);
+        let woken = query.waiters.extract_if(.., is_woken);
         self.wakers.extend(woken.map(|(_, waker)| waker));
         Some(result)
     }
@@ -112,14 +107,6 @@ impl QueryTable {
             .filter(|(_, query)| query.state.is_open() && wanted(&query.state))
             .map(|(id, _)| *id)
             .collect()
-    }
-
-    pub(super) fn on_host_lost(&mut self, host: Host) {
-        for query in self.queries.values_mut() {
-            if let Some(contacts) = &mut query.state.contacts {
-                contacts.on_host_lost(host);
-            }
-        }
     }
 
     pub(super) fn next_timer(&self) -> Option<Instant> {
@@ -152,15 +139,5 @@ impl QueryTable {
 
     pub(super) fn take_wakers(&mut self) -> Vec<Waker> {
         std::mem::take(&mut self.wakers)
-    }
-}
-
-fn milestones(query: &QueryState) -> Milestones {
-    Milestones {
-        has_ended: query.has_ended(),
-        is_published: query.unpublished.is_empty(),
-        ready_locals: query.ready_locals.len(),
-        locals_left: query.locals_left,
-        timer: query.timer(),
     }
 }

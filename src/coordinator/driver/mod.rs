@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::task::{Poll, Waker};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::core::{Compression, Dispatcher, Interest, QueryId, Settings};
 use super::host::{Host, Relay};
@@ -86,6 +86,9 @@ impl Driver {
         let origin = crate::sys::random()?.max(1);
         let settings = Settings {
             origin,
+            secret: [crate::sys::random()?, crate::sys::random()?],
+            // A clock that is set before the epoch costs its gangs nothing but their fair turn.
+            born: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
             compression: options.compression,
             relay: options.relay,
             #[cfg(feature = "net")]
@@ -141,6 +144,14 @@ impl Driver {
             state.dispatcher.remove_host(host, "it was forgotten");
             Ok(())
         })?
+    }
+
+    /// Those of `hosts` that are reached over sockets, and not links.
+    pub(super) fn dialled_among(&self, hosts: &[Host]) -> Result<Vec<Host>> {
+        self.with_state(|state| {
+            let hosts = hosts.iter().copied();
+            hosts.filter(|host| state.sockets.contains(*host)).collect()
+        })
     }
 
     pub(super) fn set_link_waker(&self, waker: Waker) {

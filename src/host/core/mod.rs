@@ -551,9 +551,6 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
             Body::Stop(stop) => self.on_stop(peer, &stop),
 
             Body::Forget(plan) => self.plans.end_lease(&self.store, peer, plan),
-            Body::Offer(plan) => self
-                .plans
-                .fall_back(&mut self.connections, peer, plan, self.now),
             Body::Discard(files) => {
                 if let Some(directories) = &mut self.directories {
                     directories.discard(peer, &files);

@@ -28,7 +28,7 @@ pub(crate) struct Message {
     #[prost(
         oneof = "Body",
         tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 17, 18, 19, 20, 21, 22, \
-                23, 24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43"
+                23, 24, 25, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43"
     )]
     pub(crate) body: Option<Body>,
 }
@@ -79,9 +79,6 @@ pub(crate) enum Body {
     /// Asks for `Workers`, which will carry this number.
     #[prost(uint64, tag = "25")]
     AskWorkers(u64),
-    /// The plan with this id should have arrived from its source by now. If not, ask for it.
-    #[prost(uint64, tag = "26")]
-    Offer(u64),
 
     // From either side.
     /// The writer answers it once it has let go of everything.
@@ -154,6 +151,27 @@ pub(crate) enum Body {
 impl From<Body> for Message {
     fn from(body: Body) -> Self {
         Self { body: Some(body) }
+    }
+}
+
+impl Body {
+    /// The query that a writer's report is about. `None` for every other message.
+    pub(crate) fn reported_query(&self) -> Option<u64> {
+        match self {
+            Self::Opened(query)
+            | Self::Published(query)
+            | Self::Refused(Trouble { query, .. })
+            | Self::Failed(Trouble { query, .. })
+            | Self::Started(Started { query, .. })
+            | Self::Ended(Ended { query, .. })
+            | Self::EndingPart(EndingPart { query, .. })
+            | Self::Withdrawn(Withdraw { query, .. })
+            | Self::LacksRoom(Delay { query, .. })
+            | Self::LacksWorker(Delay { query, .. })
+            | Self::SetAside(GangName { query, .. })
+            | Self::Recall(GangName { query, .. }) => Some(*query),
+            _ => None,
+        }
     }
 }
 

@@ -203,13 +203,7 @@ impl<R: Room> Plans<R> {
     }
 
     /// Gives up on the writer that the content with this id is being pulled from, if it is.
-    pub(super) fn fall_back(
-        &mut self,
-        connections: &mut Connections,
-        peer: Peer,
-        id: u64,
-        now: Instant,
-    ) {
+    fn fall_back(&mut self, connections: &mut Connections, peer: Peer, id: u64, now: Instant) {
         let Some(&digest) = self.ids.get(&(peer, id)) else {
             return;
         };

@@ -399,7 +399,7 @@ impl Scheduler {
     fn open_set(&mut self, id: QueryId) -> SetId {
         let query = self.queries.get_mut(&id).expect("the query is open");
         let terms = &query.terms;
-        let session = (id.0, 0);
+        let session = (id.0, terms.key.session().map_or(0, |it| it.number()));
         let set = TaskSet::new(id, session, Arc::clone(&terms.contents), terms.shared_len());
 
         let set = self.sets.insert(set);

@@ -1,9 +1,9 @@
 //! Checks a round against its plan, and finds which stages start together and in what order.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
 
 use crate::coordinator::host::Host;
-use crate::coordinator::round::{Place, Round};
+use crate::coordinator::round::{Place, Placement, Round};
 use crate::error::error;
 use crate::plan::find_groups;
 use crate::{Edge, Plan, Result, StageId};
@@ -11,14 +11,21 @@ use crate::{Edge, Plan, Result, StageId};
 /// An error names no more stages than this, however many are at fault.
 const MAX_NAMED_STAGES: usize = 12;
 
-/// Stages that stream to each other, or one stage that streams to none.
-pub(super) type Gang = Vec<StageId>;
+/// Stages that stream to each other, or one stage that streams to none that is placed.
+#[derive(Debug)]
+pub(super) struct Component {
+    pub(super) stages: Vec<StageId>,
+    /// Whether others see its rows as they are made, be it only a stage that the engine runs itself.
+    pub(super) streams: bool,
+    /// Whether its tasks may wait for each other, and all can run at once.
+    pub(super) is_gang: bool,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Shape {
-    /// In the order of their lowest stages. A staged round has one gang in each group, and any other
-    /// has all its gangs in one.
-    pub(super) groups: Vec<Vec<Gang>>,
+    /// In the order of their lowest stages. A staged round has one component in each group, and any
+    /// other has all in one.
+    pub(super) groups: Vec<Vec<Component>>,
     /// Producer and consumer group of each barrier.
     pub(super) barriers: BTreeSet<(usize, usize)>,
     /// Producer and consumer stage of each edge that has mailboxes. Of a kept one, only one end need
@@ -27,58 +34,88 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub(super) fn of(plan: &Plan, round: &Round) -> Result<Self> {
+    /// Also gives hosts to those tasks of pools that stream. It prefers the hosts that `is_fit` picks.
+    pub(super) fn of(
+        plan: &Plan,
+        round: &mut Round,
+        is_fit: impl Fn(Host) -> bool,
+    ) -> Result<Self> {
         check_placement(plan, round)?;
         let placed: Vec<StageId> = round.placement.keys().copied().collect();
         if placed.is_empty() {
             return Ok(Self::default());
         }
 
-        // If all start at once or fail, it does not matter which of them stream.
-        let needs_edges = round.staged || round.queue || !round.only.is_empty();
-        let edges = if needs_edges {
+        // A lone stage that starts at once or fails has no use for the plan's edges.
+        let edges = if placed.len() > 1 || round.staged || round.queue {
             plan.view().edges()?
         } else {
             Vec::new()
         };
-        let (materialized, streaming): (Vec<_>, Vec<_>) = edges
+        let (materialized, mut streaming): (Vec<_>, Vec<_>) = edges
             .iter()
             .partition(|(_, _, kind)| *kind == Edge::Materialized);
+        let is_placed = |stage| round.placement.contains_key(stage);
+        round.staged |= materialized
+            .iter()
+            .any(|(from, to, _)| is_placed(from) && is_placed(to));
 
-        let gangs = find_gangs(&placed, &streaming);
-        for gang in gangs.iter().filter(|gang| gang.len() > 1) {
-            check_gang(round, gang)?;
+        // If all start at once or fail, it does not matter which of them stream.
+        if !round.staged && !round.queue && round.only.is_empty() {
+            streaming.clear();
         }
-
+        let gangs = find_gangs(&placed, &streaming);
         let mut shape = Self::default();
         if round.staged {
             shape.edges = mailbox_edges(round, &materialized)?;
+            check_kept(round, &shape.edges)?;
             shape.barriers = barriers(&gangs, &shape.edges)?;
             refuse_cycles(&placed, &edges, &shape.edges, &gangs)?;
-            shape.groups = gangs.into_iter().map(|gang| vec![gang]).collect();
-        } else {
-            shape.groups = vec![gangs];
         }
 
+        let ends = streaming.iter().flat_map(|(from, to, _)| [*from, *to]);
+        let streamers: BTreeSet<StageId> = ends.collect();
+        let mut components = Vec::with_capacity(gangs.len());
+        for stages in gangs {
+            let streams = streamers.contains(&stages[0]);
+            let is_gang = if stages.len() > 1 {
+                settle_pools(round, &stages, &is_fit);
+                check_gang(round, &stages)?;
+                true
+            } else {
+                // The engine's own stage may merge these tasks' rows, but only if they all can run.
+                let placement = &round.placement[&stages[0]];
+                streams
+                    && placement.tasks > 1
+                    && placement
+                        .runs
+                        .iter()
+                        .all(|(place, _)| !matches!(place, Place::Pool(_)))
+                    && check_gang(round, &stages).is_ok()
+            };
+            components.push(Component {
+                stages,
+                streams,
+                is_gang,
+            });
+        }
+
+        shape.groups = match round.staged {
+            true => components.into_iter().map(|it| vec![it]).collect(),
+            false => vec![components],
+        };
         check_selections(round, &shape.edges)?;
         Ok(shape)
     }
 }
 
-fn find_gangs(placed: &[StageId], streaming: &[(StageId, StageId, Edge)]) -> Vec<Gang> {
+fn find_gangs(placed: &[StageId], streaming: &[(StageId, StageId, Edge)]) -> Vec<Vec<StageId>> {
     // Most rounds need no search, which would be much of the work of a small one.
     if streaming.is_empty() {
         return placed.iter().map(|stage| vec![*stage]).collect();
     }
     let groups = find_groups(placed, streaming);
     groups.into_iter().map(|group| group.stages).collect()
-}
-
-/// The tasks of a stage that this round runs, with their indexes.
-pub(super) fn tasks_of(round: &Round, stage: StageId) -> impl Iterator<Item = (u32, Place)> {
-    let only = round.only.get(&stage);
-    let tasks = (0..).zip(round.placement[&stage].iter().copied());
-    tasks.filter(move |(index, _)| only.is_none_or(|only| only.contains(index)))
 }
 
 fn check_placement(plan: &Plan, round: &Round) -> Result<()> {
@@ -109,10 +146,13 @@ fn check_placement(plan: &Plan, round: &Round) -> Result<()> {
         ));
     }
 
-    for (stage, places) in &round.placement {
-        let has_no_taker =
-            |place: &Place| matches!(place, Place::Pool(_, pool) if round.pools[*pool].is_empty());
-        if places.is_empty() || places.iter().any(has_no_taker) {
+    for (stage, placement) in &round.placement {
+        let has_no_taker = |(place, _): &(Place, u32)| match *place {
+            Place::AnyOf(_, set) => round.worker_sets[set].is_empty(),
+            Place::Pool(pool) => round.pools[pool].is_empty(),
+            Place::Worker(..) | Place::Coordinator => false,
+        };
+        if placement.tasks == 0 || placement.runs.iter().any(has_no_taker) {
             return Err(error!(
                 InvalidInput,
                 "the round places stage {stage} on no worker of any host; give it one, or leave it out"
@@ -148,8 +188,51 @@ fn check_placement(plan: &Plan, round: &Round) -> Result<()> {
 }
 
 fn has_task(round: &Round, stage: StageId, index: u32) -> bool {
-    let places = round.placement.get(&stage);
-    places.is_some_and(|places| (index as usize) < places.len())
+    let placement = round.placement.get(&stage);
+    placement.is_some_and(|placement| index < placement.tasks)
+}
+
+/// Tasks that stream must all run at once, so they cannot wait to be dealt. Each that is placed on a
+/// pool goes to the host with the most workers left.
+fn settle_pools(round: &mut Round, gang: &[StageId], is_fit: &impl Fn(Host) -> bool) {
+    let runs = || gang.iter().flat_map(|stage| &round.placement[stage].runs);
+    let mut taken: HashMap<Host, i64> = HashMap::new();
+    let mut pools = BTreeMap::new();
+    for &(place, tasks) in runs() {
+        match place {
+            Place::Pool(pool) => _ = pools.insert(pool, BinaryHeap::new()),
+            Place::Worker(host, _) | Place::AnyOf(host, _) => {
+                *taken.entry(host).or_default() += i64::from(tasks)
+            }
+            Place::Coordinator => {}
+        }
+    }
+    if pools.is_empty() {
+        return;
+    }
+
+    // A host that has a worker left comes before any that has none, whatever its fitness.
+    let rank = |left: i64, host, set| (left > 0, is_fit(host), left, host, set);
+    for (&pool, members) in &mut pools {
+        members.extend(round.pools[pool].iter().map(|&(host, set)| {
+            let left = round.worker_sets[set].len() as i64 - taken.get(&host).unwrap_or(&0);
+            rank(left, host, set)
+        }));
+    }
+
+    for stage in gang {
+        let mut settled = Placement::default();
+        for mut place in round.placement[stage].places() {
+            if let Place::Pool(pool) = place {
+                let members = pools.get_mut(&pool).expect("it has been found");
+                let (.., left, host, set) = members.pop().expect("a pool has a host");
+                members.push(rank(left - 1, host, set));
+                place = Place::AnyOf(host, set);
+            }
+            settled.push(place, 1);
+        }
+        round.placement.insert(*stage, settled);
+    }
 }
 
 /// Tasks that stream to each other must run at the same time, so each needs a worker of its own.
@@ -168,12 +251,15 @@ fn check_gang(round: &Round, gang: &[StageId]) -> Result<()> {
     let mut pinned: HashMap<(Host, u32), StageId> = HashMap::new();
     let mut pooled: BTreeMap<(Host, usize), usize> = BTreeMap::new();
     for stage in gang {
-        for place in &round.placement[stage] {
-            match *place {
-                Place::Coordinator => {}
-                Place::Pool(host, pool) => *pooled.entry((host, pool)).or_default() += 1,
+        for &(place, tasks) in &round.placement[stage].runs {
+            match place {
+                Place::Coordinator | Place::Pool(_) => {}
+                Place::AnyOf(host, set) => {
+                    *pooled.entry((host, set)).or_default() += tasks as usize
+                }
                 Place::Worker(host, worker) => {
-                    if let Some(other) = pinned.insert((host, worker), *stage) {
+                    let earlier = pinned.insert((host, worker), *stage);
+                    if let Some(other) = earlier.or((tasks > 1).then_some(*stage)) {
                         return Err(error!(
                             InvalidInput,
                             "worker {worker} has a task of stage {other} and one of stage {stage}, \
@@ -186,11 +272,11 @@ fn check_gang(round: &Round, gang: &[StageId]) -> Result<()> {
         }
     }
 
-    // A host fills pools greedily, which finds a worker for every task only if they do not overlap.
+    // A host fills sets greedily, which finds a worker for every task only if they do not overlap.
     let mut claimed = BTreeSet::new();
-    for (&(host, pool), &tasks) in &pooled {
+    for (&(host, set), &tasks) in &pooled {
         let mut free = 0;
-        for &worker in &round.pools[pool] {
+        for &worker in &round.worker_sets[set] {
             if !claimed.insert((host, worker)) {
                 return Err(error!(
                     InvalidInput,
@@ -256,8 +342,12 @@ fn mailbox_edges(
     }
 
     for (from, _) in &edges {
-        let places = round.placement.get(from);
-        if places.is_some_and(|places| places.contains(&Place::Coordinator)) {
+        let mut runs = round
+            .placement
+            .get(from)
+            .into_iter()
+            .flat_map(|it| &it.runs);
+        if runs.any(|(place, _)| *place == Place::Coordinator) {
             return Err(error!(
                 InvalidInput,
                 "stage {from} runs in the coordinator, which serves no mailboxes; place it on a \
@@ -268,8 +358,46 @@ fn mailbox_edges(
     Ok(edges)
 }
 
+/// Refuses the uses of kept outputs in which rows of two runs could meet.
+fn check_kept(round: &Round, edges: &BTreeSet<(StageId, StageId)>) -> Result<()> {
+    let mut users = HashMap::new();
+    for (&edge, handle) in &round.kept {
+        let writes = |(from, _): (StageId, StageId)| round.placement.contains_key(&from);
+        if let Some(other) = users.insert(handle.number, edge)
+            && (writes(edge) || writes(other))
+        {
+            return Err(error!(
+                InvalidInput,
+                "the edges from stage {} to {} and from {} to {} are kept in the same outputs, and the \
+                 round writes them; give each edge outputs of its own",
+                other.0,
+                other.1,
+                edge.0,
+                edge.1
+            ));
+        }
+    }
+
+    // What the other tasks of a last stage read is gone, so nothing could show that it was the same.
+    for &(from, to) in edges.iter().filter(|edge| !round.kept.contains_key(edge)) {
+        let is_last = edges
+            .range((to, StageId(0))..=(to, StageId(u32::MAX)))
+            .next()
+            .is_none();
+        let chosen = round.only.get(&to).map_or(0, BTreeSet::len);
+        if is_last && chosen != 0 && chosen < round.placement[&to].tasks as usize {
+            return Err(error!(
+                InvalidInput,
+                "only some tasks of stage {to} are to run, but stage {from} runs anew and may write \
+                 other rows than the rest have read; keep the outputs of that edge, or run every task"
+            ));
+        }
+    }
+    Ok(())
+}
+
 fn barriers(
-    gangs: &[Gang],
+    gangs: &[Vec<StageId>],
     edges: &BTreeSet<(StageId, StageId)>,
 ) -> Result<BTreeSet<(usize, usize)>> {
     let mut gang_of = HashMap::new();
@@ -300,7 +428,7 @@ fn refuse_cycles(
     placed: &[StageId],
     edges: &[(StageId, StageId, Edge)],
     materialized: &BTreeSet<(StageId, StageId)>,
-    gangs: &[Gang],
+    gangs: &[Vec<StageId>],
 ) -> Result<()> {
     if materialized.is_empty() {
         return Ok(());
