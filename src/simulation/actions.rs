@@ -240,6 +240,8 @@ impl World {
             key,
             dispatched_at: self.now,
             runs: BTreeMap::new(),
+            results: Default::default(),
+            has_repeated_a_result: false,
             excuses,
             was_finished_early: false,
             ended: None,

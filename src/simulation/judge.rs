@@ -134,6 +134,9 @@ pub(super) struct Record {
     pub(super) dispatched_at: Instant,
     /// By task and attempt.
     pub(super) runs: BTreeMap<(TaskId, u32), Run>,
+    /// The tasks of its last stage that have returned rows, and whether one has done so twice.
+    pub(super) results: BTreeSet<TaskId>,
+    pub(super) has_repeated_a_result: bool,
     /// The errors that something in the script has given it a right to.
     pub(super) excuses: Vec<ErrorKind>,
     pub(super) was_finished_early: bool,
@@ -297,14 +300,7 @@ impl Judge {
                 if record.spec.must_survive() && record.excuses.contains(&ErrorKind::Unreachable) {
                     self.coverage.note("pool recovered");
                 }
-                if record.spec.varies
-                    && outcomes
-                        .tasks
-                        .iter()
-                        .all(|task| task.stage.0 == 0 || task.attempt != 0)
-                    && outcomes.tasks.iter().any(|task| task.stage.0 == 2)
-                    && record.spec.job.is_none()
-                {
+                if record.has_repeated_a_result {
                     self.coverage.note("lineage redone");
                 }
             }

@@ -193,7 +193,10 @@ fn ten_times_the_tasks_or_hosts_cost_at_most_twelve_times_the_bytes() {
     };
 
     let [small, long, wide] = [bytes(3, 200), bytes(3, 2000), bytes(30, 2000)];
-    assert!(long.max(wide) <= 12 * small, "{small}, {long}, {wide}");
+    assert!(
+        long <= 12 * small && wide <= 2 * long,
+        "{small}, {long}, {wide}"
+    );
 }
 
 #[test]

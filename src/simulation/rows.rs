@@ -70,11 +70,13 @@ impl World {
         }
 
         let commits = self.write_rows(work, &locations, &rows);
-        let returned = if commits.outputs.is_empty() {
-            &rows[..]
-        } else {
-            &[]
-        };
+        let mut returned = &[][..];
+        if commits.outputs.is_empty() {
+            let record = &mut self.judge.records[work.query];
+            let task = (work.task.stage.0, work.task.index);
+            record.has_repeated_a_result |= !record.results.insert(task);
+            returned = &rows;
+        }
         Ending::Succeeded(Success {
             committed: commits.encode_to_vec(),
             ..Success::new(&data(returned))

@@ -146,6 +146,7 @@ fn only_a_retryable_failure_of_a_task_that_streams_to_nobody_is_tried_again() {
         let mut fixture = Fixture::small();
         let wire = fixture.connect();
         let mut inbox = fixture.store.inbox(0).unwrap();
+        let _peer = fixture.store.inbox(1).unwrap();
         let mut round = wire.round(1).attempts(3);
         for stage in 0..stages {
             round = round.place(StageId(stage), wire.link.host(), [stage]);

@@ -271,5 +271,5 @@ fn a_round_that_fails_leaves_only_the_files_that_are_kept() {
     query.cancel("enough");
     fixture.settle(&wire);
     while fixture.service.step().unwrap().is_zero() {}
-    assert_eq!(dir.read_dir().unwrap().count(), 0);
+    assert!(!dir.exists(), "it has written nothing that is kept");
 }

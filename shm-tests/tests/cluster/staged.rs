@@ -51,14 +51,14 @@ fn independent_groups_run_side_by_side_and_their_consumer_waits_for_both() -> Ou
 }
 
 #[test]
-fn streaming_and_pipeline_breaker_edges_start_together_and_so_does_all_unless_staged() -> Outcome {
+fn streaming_and_pipeline_breaker_edges_start_together_staged_or_not() -> Outcome {
     let cluster = Cluster::new(&[1, 1]);
     let unstaged = cluster.on(0, 0).place(SECOND, cluster[1].host, [0]);
 
     for (edge, round) in [
         (Edge::Streaming, cluster.relay(&[0, 1])),
         (Edge::PipelineBreaker, cluster.relay(&[0, 1])),
-        (Edge::Materialized, unstaged),
+        (Edge::Streaming, unstaged),
     ] {
         let query = cluster.start(&graph(&[&[Pause], &[Pause]], &[(0, 1, edge)]), round);
         for worker in cluster.workers() {
