@@ -15,9 +15,9 @@ use crate::store::{
 use crate::wire::message::Discard;
 use crate::{Error, ErrorKind, Key, Result, Session};
 
-pub(super) type FakeWriter = HostCore<FakeMachine, FakeMachine>;
+pub(crate) type FakeWriter = HostCore<FakeMachine, FakeMachine>;
 
-pub(super) fn new_writer(
+pub(crate) fn new_writer(
     store: &Rc<RefCell<FakeStore>>,
     options: Options,
     now: Instant,
@@ -30,11 +30,11 @@ pub(super) fn new_writer(
     )
 }
 
-pub(super) struct FakeMachine {
+pub(crate) struct FakeMachine {
     store: Rc<RefCell<FakeStore>>,
 }
 
-pub(super) struct FakeRoom {
+pub(crate) struct FakeRoom {
     store: Rc<RefCell<FakeStore>>,
     index: usize,
     remaining: usize,
@@ -85,7 +85,7 @@ impl Drop for FakeRoom {
 }
 
 impl FakeMachine {
-    pub(super) fn new(store: &Rc<RefCell<FakeStore>>) -> Self {
+    pub(crate) fn new(store: &Rc<RefCell<FakeStore>>) -> Self {
         Self {
             store: Rc::clone(store),
         }
@@ -129,7 +129,7 @@ impl HostStore for FakeMachine {
             store.entries.len() + entries <= store.max_entries
                 && store.used_bytes + bytes <= store.max_bytes
         };
-        let headroom = request.headroom.iter().flatten();
+        let headroom = request.headroom.iter();
         if !fits(1, request.len) {
             return Err(error!(Full, "{} bytes do not fit", request.len));
         }
@@ -261,7 +261,7 @@ impl HostStore for FakeMachine {
         (inbox.worker == Some(worker)).then_some(InboxState {
             is_busy: !matches!(inbox.phase, InboxPhase::Idle),
             is_stalled: inbox.is_stalled,
-            is_old: false,
+            is_old: inbox.is_old,
         })
     }
 

@@ -9,13 +9,13 @@
 mod actions;
 mod job;
 mod judge;
-mod machine;
+pub(crate) mod machine;
 mod network;
 mod pools;
 mod rows;
 mod scenarios;
 mod script;
-mod store;
+pub(crate) mod store;
 mod turns;
 mod workers;
 mod world;

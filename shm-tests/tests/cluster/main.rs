@@ -28,6 +28,7 @@ mod relays;
 mod renewals;
 mod scale;
 mod shapes;
+mod sharing;
 mod shuffles;
 mod soak;
 mod staged;

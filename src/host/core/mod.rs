@@ -24,6 +24,8 @@ mod needs;
 mod plans;
 mod queries;
 mod scheduler;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::io::Read;
 use std::time::{Duration, Instant};

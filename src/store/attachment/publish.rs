@@ -28,8 +28,8 @@ pub(crate) struct Request<'a> {
     pub(crate) may_overflow: bool,
     /// Memory that the caller's other reservations in the overflow have yet to take.
     pub(crate) unbacked: u64,
-    /// The lengths of up to two more entries that must still fit afterwards.
-    pub(crate) headroom: [Option<u64>; 2],
+    /// The lengths of more entries that must still fit afterwards.
+    pub(crate) headroom: &'a [u64],
     /// For a cached entry, the most that the cache may take with it.
     pub(crate) cache_bytes: Option<u64>,
 }
@@ -45,7 +45,7 @@ impl<'a> Request<'a> {
             plan: None,
             may_overflow: true,
             unbacked: 0,
-            headroom: [None; 2],
+            headroom: &[],
             cache_bytes: None,
         }
     }
@@ -90,7 +90,7 @@ impl<'a> Publisher<'a> {
 
         let allocator = self.guard.allocator();
         allocator.collect_freed();
-        if request.headroom != [None; 2] {
+        if !request.headroom.is_empty() {
             allocator.check_headroom(request.len, request.may_overflow, request.headroom)?;
         }
         let allocation = allocator

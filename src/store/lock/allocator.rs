@@ -195,10 +195,10 @@ impl Allocator {
         &self,
         len: u64,
         may_overflow: bool,
-        headroom: [Option<u64>; 2],
+        headroom: &[u64],
     ) -> Result<()> {
         let mut wanted = vec![(len, may_overflow)];
-        wanted.extend(headroom.into_iter().flatten().map(|len| (len, true)));
+        wanted.extend(headroom.iter().map(|len| (*len, true)));
         let free_entries = self.state.queue_len.load(Relaxed) as usize;
         let mut overflow = self.state.overflow_bytes.load(Relaxed);
 

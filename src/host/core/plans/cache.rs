@@ -45,7 +45,7 @@ struct Content<R> {
     users: BTreeMap<Peer, User>,
     /// The task sets that need it for a round which they have yet to publish.
     waiters: BTreeSet<SetId>,
-    /// How many rounds in the store hold it, so that evicting it would free nothing.
+    /// How many task sets hold it, so that it is not to be evicted.
     pins: usize,
     last_used: u64,
 }
@@ -136,7 +136,7 @@ pub(crate) struct Cache<R> {
     arriving: BTreeSet<Digest>,
     /// Present contents that no query uses, by region and last use.
     idle: BTreeMap<(Region, u64), Digest>,
-    /// Present contents that queries use but no round holds, by region and how soon they are needed.
+    /// Present contents that queries use but none holds, by region and how soon they are needed.
     unpinned: BTreeSet<(Region, SetId, Digest)>,
 }
 
@@ -186,7 +186,7 @@ impl<R: Room> Cache<R> {
     }
 
     /// Undoes [`Self::add_user`]. Returns whether that was the coordinator's last query for it.
-    pub(super) fn remove_user(&mut self, digest: Digest, peer: Peer) -> bool {
+    pub(crate) fn remove_user(&mut self, digest: Digest, peer: Peer) -> bool {
         self.change(digest, |content| {
             let user = content.users.get_mut(&peer).expect("its query was added");
             user.queries -= 1;
@@ -235,7 +235,7 @@ impl<R: Room> Cache<R> {
         }
     }
 
-    /// Keeps `contents` in the store for a round.
+    /// Keeps `contents` from being evicted.
     pub(crate) fn pin(&mut self, contents: &[Digest]) {
         for &digest in contents {
             self.change(digest, |content| content.pins += 1);
@@ -342,7 +342,7 @@ impl<R: Room> Cache<R> {
     }
 
     /// The room of an arriving content, for a chunk that may be compressed.
-    pub(super) fn room(&mut self, digest: Digest, is_compressed: bool) -> &mut R {
+    pub(crate) fn room(&mut self, digest: Digest, is_compressed: bool) -> &mut R {
         let content = self.contents.get_mut(&digest).expect("it is in use");
         content.was_compressed |= is_compressed;
         match &mut content.presence {
@@ -397,14 +397,19 @@ impl<R: Room> Cache<R> {
 
         loop {
             // An eviction can add to what earlier sets need, so the headroom is worked out each time.
+            let mut headroom = Vec::new();
             if let Some(place) = demand.place {
-                request.headroom = [self.headroom(place, demand.contents), demand.earlier_round];
+                headroom = self.headroom(place, demand.contents);
+                headroom.extend(demand.earlier_round);
             }
             if request.may_overflow {
                 request.unbacked = self.unbacked_bytes();
             }
 
-            let lack = match store.reserve(&request) {
+            let lack = match store.reserve(&Request {
+                headroom: &headroom,
+                ..request
+            }) {
                 Ok(room) => return Ok(room),
                 Err(error) => error,
             };
@@ -440,10 +445,12 @@ impl<R: Room> Cache<R> {
     }
 
     /// At least what any one set before `place` lacks in contents, apart from those that the asker
-    /// brings in for both. It is the sum of as many of the largest as a set can need.
-    fn headroom(&self, place: SetId, own: &[Digest]) -> Option<u64> {
+    /// brings in for both. These are as many of the largest as a set can need.
+    fn headroom(&self, place: SetId, own: &[Digest]) -> Vec<u64> {
         let mut earlier = self.missing.before(place).peekable();
-        earlier.peek()?;
+        if earlier.peek().is_none() {
+            return Vec::new();
+        }
 
         let mut shared: Vec<_> = own
             .iter()
@@ -457,12 +464,10 @@ impl<R: Room> Cache<R> {
             found.map(|position| shared.swap_remove(position)).is_none()
         };
 
-        let (widest, _) = self
-            .waiters_by_width
-            .iter()
-            .rfind(|(_, sets)| **sets != 0)?;
-        let largest = earlier.filter(is_not_shared).take(*widest);
-        largest.map(|(_, len)| len).reduce(u64::saturating_add)
+        let mut widths = self.waiters_by_width.iter().filter(|(_, sets)| **sets != 0);
+        let widest = widths.next_back().map_or(0, |(width, _)| *width);
+        let largest = earlier.filter(is_not_shared).take(widest);
+        largest.map(|(_, len)| len).collect()
     }
 
     /// The memory that arriving contents have been promised in the overflow, and have not taken yet.

@@ -13,6 +13,8 @@ mod gangs;
 mod roster;
 mod task_set;
 mod terms;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -28,7 +30,7 @@ use crate::plan::Digest;
 use crate::store::{Cause, Collected, EntryRef, HostStore, Refusal};
 use crate::wire::message::{Gang, TaskEnding, Welcome, Workers};
 use crate::worker::Ending;
-use crate::{Error, ErrorKind, Keep, Result};
+use crate::{Error, ErrorKind, Keep, Result, Session};
 use admission::{Admission, Applicant};
 use board::{Board, Choice, Precedence, TaskRef};
 pub(crate) use board::{HostPool, Takers};
@@ -399,7 +401,7 @@ impl Scheduler {
     fn open_set(&mut self, id: QueryId) -> SetId {
         let query = self.queries.get_mut(&id).expect("the query is open");
         let terms = &query.terms;
-        let session = (id.0, terms.key.session().map_or(0, |it| it.number()));
+        let session = (id.0, terms.key.session().map_or(0, Session::number));
         let set = TaskSet::new(id, session, Arc::clone(&terms.contents), terms.shared_len());
 
         let set = self.sets.insert(set);

@@ -42,7 +42,8 @@ pub(super) enum SetState {
     Queued,
     /// It is in the line for room.
     InLine,
-    /// There is room for all its contents, and this one has yet to arrive.
+    /// There is room for all its contents, and this one has yet to arrive. It holds those that have,
+    /// or others could evict each while the next is on its way.
     AwaitingContent(Digest),
     /// Its round is in the store, and holds its contents there.
     Published(EntryRef),
@@ -333,7 +334,10 @@ impl TaskSets {
         let before = std::mem::replace(&mut set.state, state);
 
         match before {
-            SetState::AwaitingContent(digest) => _ = self.awaiting.remove(&(digest, id)),
+            SetState::AwaitingContent(digest) => {
+                self.awaiting.remove(&(digest, id));
+                cache.unpin(&set.contents);
+            }
             SetState::Published(_) => {
                 cache.unpin(&set.contents);
                 if state.expects_room() {
@@ -343,7 +347,10 @@ impl TaskSets {
             _ => {}
         }
         match state {
-            SetState::AwaitingContent(digest) => _ = self.awaiting.insert((digest, id)),
+            SetState::AwaitingContent(digest) => {
+                self.awaiting.insert((digest, id));
+                cache.pin(&set.contents);
+            }
             SetState::Published(_) => {
                 cache.pin(&set.contents);
                 let queued = set
