@@ -45,7 +45,7 @@ pub enum HostState {
 pub struct WorkerInfo {
     /// The id under which it opened it.
     pub id: u32,
-    /// Whether it has no task, running or queued, of any coordinator.
+    /// Whether it has no task, running or queued, of any coordinator, and has not been found stopped.
     pub is_free: bool,
     /// Whether its host is [draining](HostInfo::is_draining), so that no new query can have it.
     pub is_draining: bool,

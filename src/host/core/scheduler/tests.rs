@@ -379,15 +379,14 @@ impl Cluster {
             assert!(entries.any(|it| it.key == key && it.state == EntryState::Live));
         }
 
-        // A task that is taken back from a worker finds the others further on.
-        let lane = (host, worker, query.coordinator, query.session);
-        let last = self.last_started.insert(lane, number);
-        let may_have_come_back =
-            matches!(takers, Takers::Pool(_)) && (self.has_stopped_worker || query.is_gang);
-        assert!(
-            last <= Some(number) || may_have_come_back,
-            "a session's tasks ran out of order"
-        );
+        // A pool's task that has lost its worker finds the others further on or, if the rest of its
+        // gang is running, goes before their tasks.
+        let may_have_lost_worker = self.has_stopped_worker || query.rank.is_some();
+        if !(matches!(takers, Takers::Pool(_)) && may_have_lost_worker) {
+            let lane = (host, worker, query.coordinator, query.session);
+            let last = self.last_started.insert(lane, number);
+            assert!(last <= Some(number), "a session's tasks ran out of order");
+        }
     }
 
     fn is_done(&self) -> bool {
