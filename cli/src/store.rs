@@ -291,6 +291,7 @@ pub struct Remove {
 
 impl Remove {
     pub fn run(&self) -> Result<()> {
-        Ok(Store::remove(&self.store)?)
+        let swept = crate::writer::DefaultMailboxDir::sweep();
+        Ok(Store::remove(&self.store).and(swept)?)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::net::SocketAddr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
@@ -12,7 +11,6 @@ use anyhow::{Result, bail, ensure};
 use libsystemd::daemon::NotifyState;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use plancast::{Credentials, Server, ServerHandle, Service, ServiceBuilder, Store};
-use sha2::{Digest, Sha256};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::level_filters::LevelFilter;
@@ -86,7 +84,7 @@ impl Args {
         let reload_signals = Signals::new([SIGHUP])?;
 
         let store = self.open_store()?;
-        let default_dir = DefaultMailboxDir::of(&store);
+        let default_dir = DefaultMailboxDir::new();
         let mailbox_dir = self.mailbox_dir.as_ref().unwrap_or(&default_dir.0);
         let service = self.start_service(&store, mailbox_dir)?;
 
@@ -241,23 +239,28 @@ fn notify(state: NotifyState) {
     }
 }
 
-/// Named after the store, so that a restarted writer finds and sweeps what a crash left.
-struct DefaultMailboxDir(PathBuf);
+/// One for all of a user's writers, so that the next of them sweeps what any crash has left.
+pub struct DefaultMailboxDir(PathBuf);
 
 impl DefaultMailboxDir {
-    fn of(store: &Store) -> Self {
-        let digest = Sha256::digest(store.path().as_os_str().as_bytes());
-        let name = format!(
-            "plancast-mailboxes-{}-{digest:.16x}",
-            nix::unistd::geteuid()
-        );
+    fn new() -> Self {
+        let name = format!("plancast-mailboxes-{}", nix::unistd::geteuid());
         Self(std::env::temp_dir().join(name))
+    }
+
+    /// Removes what killed writers have left.
+    pub fn sweep() -> plancast::Result<()> {
+        match Service::sweep_mailbox_dir(&Self::new().0) {
+            // No writer of this user's can have used it.
+            Err(error) if error.kind() == plancast::ErrorKind::Denied => Ok(()),
+            swept => swept,
+        }
     }
 }
 
 impl Drop for DefaultMailboxDir {
     fn drop(&mut self) {
-        // This fails, as it should, while another writer of the store uses the directory.
+        // This fails, as it should, while another writer uses the directory.
         _ = fs::remove_dir(&self.0);
     }
 }

@@ -161,6 +161,15 @@ pub struct Service {
 }
 
 impl Service {
+    /// Removes the mailboxes that killed services have left in their [mailbox
+    /// directory](ServiceBuilder::mailbox_dir), as the next one to start there would.
+    ///
+    /// # Errors
+    /// `Denied` or `Io` for the directory, if it exists.
+    pub fn sweep_mailbox_dir(dir: impl AsRef<std::path::Path>) -> Result<()> {
+        Spool::sweep(dir.as_ref())
+    }
+
     /// Starts to configure a service.
     pub fn builder() -> ServiceBuilder {
         ServiceBuilder::default()

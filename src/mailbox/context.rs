@@ -2,9 +2,9 @@
 //! what has gone wrong.
 //!
 //! Every error that the engine is given for a read or a write is noted here. However the engine then
-//! treats it, the task cannot succeed.
+//! treats it, the task cannot succeed, unless it starts the output that failed afresh.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -43,9 +43,17 @@ pub(crate) struct TaskContext {
 
 #[derive(Default)]
 struct Ledger {
-    /// For each stage to which an output has been started, whether one is open or committed now.
-    outputs: HashMap<u32, bool>,
+    /// By stage, those that the task has tried to start.
+    outputs: BTreeMap<u32, OutputState>,
     tally: Tally,
+}
+
+#[derive(Default)]
+struct OutputState {
+    /// Whether it is open or committed.
+    is_claimed: bool,
+    /// The first error since it was last started.
+    error: Option<Error>,
 }
 
 /// What came of a task's use of mailboxes.
@@ -98,23 +106,35 @@ impl TaskContext {
         self.has_ended.load(Relaxed)
     }
 
-    /// Notes an error that the engine is about to get, and returns what to give it.
-    pub(crate) fn note(&self, error: Error) -> Error {
+    /// Notes an error of an input that the engine is about to get, and returns what to give it.
+    pub(super) fn note(&self, error: Error) -> Error {
         self.note_with(error, None)
     }
 
     pub(super) fn note_with(&self, error: Error, unreadable: Option<Unreadable>) -> Error {
-        // A stop also breaks streams and removes files, and is then the better explanation.
-        let (error, unreadable) = match self.check() {
-            Ok(()) => (error, unreadable),
-            Err(stop) => (stop, None),
-        };
+        let stop = self.check().err();
+        let unreadable = unreadable.filter(|_| stop.is_none());
+        self.record(stop.unwrap_or(error), |ledger| {
+            ledger.tally.unreadable = ledger.tally.unreadable.or(unreadable);
+            &mut ledger.tally.error
+        })
+    }
 
+    /// As [`note`](Self::note), for the output to the stage `to`.
+    pub(crate) fn note_output(&self, to: u32, error: Error) -> Error {
+        let error = self.check().err().unwrap_or(error);
+        self.record(error, |ledger| {
+            &mut ledger.outputs.entry(to).or_default().error
+        })
+    }
+
+    /// Callers put a stop in place of the error that they have met: it also breaks streams and
+    /// removes files, and is then the better explanation.
+    fn record(&self, error: Error, place: impl FnOnce(&mut Ledger) -> &mut Option<Error>) -> Error {
         // After `Finished`, the rows are not wanted.
         if !matches!(error.kind(), ErrorKind::Finished | ErrorKind::Forked) {
-            let tally = &mut unpoisoned(self.ledger.lock()).tally;
-            tally.error.get_or_insert_with(|| error.clone());
-            tally.unreadable = tally.unreadable.or(unreadable);
+            let mut ledger = unpoisoned(self.ledger.lock());
+            place(&mut ledger).get_or_insert_with(|| error.clone());
         }
         error
     }
@@ -126,7 +146,11 @@ impl TaskContext {
         }
         let mut ledger = unpoisoned(self.ledger.lock());
         self.has_ended.store(true, Relaxed);
-        std::mem::take(&mut ledger.tally)
+
+        let Ledger { outputs, mut tally } = std::mem::take(&mut *ledger);
+        let output_error = outputs.into_values().find_map(|output| output.error);
+        tally.error = tally.error.or(output_error);
+        tally
     }
 
     /// Where a file of this host is. Its round need not be the task's own.
@@ -145,7 +169,7 @@ impl TaskContext {
         }
     }
 
-    /// Whether an output to the stage `to` has ever been started.
+    /// Whether the task has ever tried to start an output to the stage `to`.
     pub(crate) fn has_started_output(&self, to: StageId) -> bool {
         unpoisoned(self.ledger.lock()).outputs.contains_key(&to.0)
     }
@@ -153,12 +177,17 @@ impl TaskContext {
     /// Claims the task's output to the stage `to`.
     pub(super) fn start_output(self: &Arc<Self>, to: u32) -> Result<Claim> {
         let mut ledger = unpoisoned(self.ledger.lock());
-        if ledger.outputs.insert(to, true) == Some(true) {
+        let output = ledger.outputs.entry(to).or_default();
+        if output.is_claimed {
             return Err(error!(
                 InvalidInput,
                 "this task has started its output to stage {to} already"
             ));
         }
+        *output = OutputState {
+            is_claimed: true,
+            error: None,
+        };
         Ok(Claim {
             context: Arc::clone(self),
             to,
@@ -213,7 +242,7 @@ impl Drop for Claim {
         if !self.is_committed && !context.fork.inherited() {
             context.written.fetch_sub(self.charged, Relaxed);
             let mut ledger = unpoisoned(context.ledger.lock());
-            ledger.outputs.insert(self.to, false);
+            ledger.outputs.entry(self.to).or_default().is_claimed = false;
         }
     }
 }

@@ -30,7 +30,7 @@ const CHECK_EVERY_BYTES: u64 = 1 << 20;
 ///
 /// Nobody sees a partition before [`commit`](Self::commit). Dropping this instead removes them and
 /// gives their bytes back to the quota, and the task can then start the output again. After any
-/// error but `Finished`, the task can only fail.
+/// error but `Finished`, that is the only way for the task to succeed.
 ///
 /// It keeps one file open, and buffers up to 8 MiB.
 ///
@@ -97,7 +97,7 @@ impl Output {
                 claim,
             })
         };
-        create().map_err(|error| context.note(error))
+        create().map_err(|error| context.note_output(to.0, error))
     }
 
     /// How many partitions there are. The consumer with [index](crate::Task::index) `n` gets the `n`th.
@@ -112,16 +112,14 @@ impl Output {
     /// or the task has ended; `TooLarge`; `Full` for a full disk, a spent quota or the file size
     /// limit.
     pub fn write(&mut self, partition: u32, batch: &[u8]) -> Result<()> {
-        self.guarded(|this| {
-            if partition >= this.partition_count {
-                return Err(error!(
-                    InvalidInput,
-                    "there is no partition {partition}: each task of the consumer has one, {} in all",
-                    this.partition_count
-                ));
-            }
-            this.append(partition, batch)
-        })
+        if partition >= self.partition_count {
+            return Err(self.note(error!(
+                InvalidInput,
+                "there is no partition {partition}: each task of the consumer has one, {} in all",
+                self.partition_count
+            )));
+        }
+        self.append(partition, batch)
     }
 
     /// Appends a batch of at most 64 MiB that every consumer reads. It is stored, and counts against
@@ -133,22 +131,27 @@ impl Output {
     /// # Errors
     /// As for [`write`](Self::write).
     pub fn broadcast(&mut self, batch: &[u8]) -> Result<()> {
-        self.guarded(|this| this.append(BROADCAST, batch))
+        self.append(BROADCAST, batch)
     }
 
-    /// Runs `write` if the task should go on, and remembers its failure.
-    fn guarded(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let checked = self.context.check();
-        checked.map_err(|error| self.context.note(error))?;
+    fn append(&mut self, partition: u32, batch: &[u8]) -> Result<()> {
+        self.context.check().map_err(|stop| self.note(stop))?;
         self.check_intact()?;
-        write(self).map_err(|error| self.failure.insert(self.context.note(error)).clone())
+
+        let appended = self.try_append(partition, batch);
+        self.failure = appended.err().map(|error| self.note(error));
+        self.check_intact()
+    }
+
+    fn note(&self, error: Error) -> Error {
+        self.context.note_output(self.id.to, error)
     }
 
     fn check_intact(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    fn append(&mut self, partition: u32, batch: &[u8]) -> Result<()> {
+    fn try_append(&mut self, partition: u32, batch: &[u8]) -> Result<()> {
         if batch.len() > MAX_BATCH_BYTES {
             return Err(error!(
                 TooLarge,
@@ -169,8 +172,9 @@ impl Output {
     /// # Errors
     /// As for [`write`](Self::write), except `Finished`.
     pub fn commit(self) -> Result<()> {
-        let context = Arc::clone(&self.context);
-        self.try_commit().map_err(|error| context.note(error))
+        let (context, to) = (Arc::clone(&self.context), self.id.to);
+        self.try_commit()
+            .map_err(|error| context.note_output(to, error))
     }
 
     fn try_commit(self) -> Result<()> {

@@ -584,6 +584,7 @@ fn an_output_that_is_dropped_can_be_started_again_with_its_quota() {
     let start = || Output::create(&task, TO, 4).unwrap();
 
     start().broadcast(&[0; 8]).unwrap();
+    start().broadcast(&[0; 11]).unwrap_err();
     assert_eq!(fs::read_dir(shuffle.hosts[0].dir()).unwrap().count(), 0);
     let mut output = start();
     output.write(3, &[0; 10]).unwrap();
@@ -605,7 +606,6 @@ fn a_failed_write_fails_all_that_follow_and_the_task() {
     for (partition, batch, kind) in [
         (0, &[0; 3][..], ErrorKind::Full),
         (0, &too_long, ErrorKind::TooLarge),
-        (4, b"", ErrorKind::InvalidInput),
     ] {
         let task = shuffle.task(0, TICKET, FROM, 0);
         let mut output = Output::create(&task, TO, 4).unwrap();

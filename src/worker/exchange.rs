@@ -89,7 +89,7 @@ impl TaskExchange {
     /// `view` is the task's, unless it has been released.
     pub(super) fn output(&self, view: Result<&View>, to: StageId) -> Result<Output> {
         let mailboxes = self.mailboxes()?;
-        let view = view.map_err(|error| mailboxes.context.note(error))?;
+        let view = view.map_err(|error| mailboxes.context.note_output(to.0, error))?;
 
         let from = mailboxes.stage;
         let edges = mailboxes.edges(view.plan()?)?;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use super::outcome::{Ending, MAX_DATA_BYTES};
 use super::task::{Task, TaskSettings, report_ending};
 use crate::error::error;
-use crate::store::{Attachment, WAIT_SLICE};
+use crate::store::WAIT_SLICE;
+use crate::store::inbox::OpenInbox;
 use crate::{Deadline, Doorbell, ErrorKind, Result, Store};
 
 /// Where a worker gets its tasks, one at a time and each at most once. It needs no connection to
@@ -38,21 +39,22 @@ use crate::{Deadline, Doorbell, ErrorKind, Result, Store};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Inbox {
-    attachment: Arc<Attachment>,
+    attachment: Arc<OpenInbox>,
     settings: TaskSettings,
     /// An empty file to lengthen when the first task is taken, which tells a `LocalHost` of it.
     pub(crate) first_task_mark: Option<File>,
 }
 
 impl Store {
-    /// Opens the inbox of the worker with this id, which the engine chooses. It takes a slot until
-    /// it and its task are dropped.
+    /// Opens the inbox of the worker with this id, which the engine chooses. It closes when it and
+    /// its task are dropped, and takes a slot and the id until its tasks' [kept
+    /// views](Task::keep_view) are too.
     ///
     /// # Errors
     /// `AlreadyExists` if a live worker has the id; otherwise as for [`Store::writer`].
     pub fn inbox(&self, worker: u32) -> Result<Inbox> {
         Ok(Inbox {
-            attachment: Attachment::open_inbox(&self.0, worker)?,
+            attachment: OpenInbox::new(&self.0, worker)?,
             settings: TaskSettings::default(),
             first_task_mark: None,
         })

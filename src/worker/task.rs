@@ -10,9 +10,11 @@ use crate::error::error;
 #[cfg(feature = "dispatch")]
 use crate::mailbox::{Locations, Output, Partition, StageInput};
 use crate::plan::{Private, Tag, TaskView};
-use crate::store::inbox::Halt;
+use crate::store::inbox::{Halt, OpenInbox};
 use crate::store::{Attachment, INLINE_OUTCOME_BYTES, WAIT_SLICE};
-use crate::{Content, Deadline, Doorbell, Failure, Key, Payload, Result, Schema, StageId, View};
+use crate::{
+    Content, Deadline, Doorbell, Failure, Key, Payload, Result, Schema, SharedBytes, StageId, View,
+};
 
 /// What an inbox keeps for its tasks.
 pub(super) struct TaskSettings {
@@ -62,7 +64,7 @@ impl Default for TaskSettings {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Task {
-    attachment: Arc<Attachment>,
+    attachment: Arc<OpenInbox>,
     view: Option<View>,
     key: Key,
     position: u32,
@@ -78,7 +80,7 @@ pub struct Task {
 impl Task {
     #[inline(always)]
     pub(super) fn new(
-        attachment: &Arc<Attachment>,
+        attachment: &Arc<OpenInbox>,
         view: View,
         position: u32,
         settings: &mut TaskSettings,
@@ -191,6 +193,26 @@ impl Task {
         self.view
             .as_ref()
             .ok_or_else(|| error!(InvalidInput, "the task's view has been released"))
+    }
+
+    /// A view of the plan and round that is the engine's to keep, also beyond this task. They stay in
+    /// the store until it is dropped. [`SharedBytes`] makes an owner of any part of it.
+    ///
+    /// # Errors
+    /// As for [`view`](Self::view).
+    pub fn keep_view(&self) -> Result<View> {
+        self.view()?.duplicate()
+    }
+
+    /// The bytes of the stage to run, in place, and [kept](Self::keep_view) for as long as they or a
+    /// clone live. They start at a multiple of [`View::ALIGNMENT`], and suit `Bytes::from_owner`.
+    ///
+    /// # Errors
+    /// As for [`payload`](Self::payload).
+    pub fn keep_payload(&self) -> Result<SharedBytes> {
+        SharedBytes::new(self.keep_view()?, |view| {
+            Ok(view.plan()?.stage(self.stage)?.bytes())
+        })
     }
 
     /// Lets go of the plan, so that a long task does not keep it in memory.

@@ -73,3 +73,26 @@ fn values_that_cannot_work_are_refused_before_anything_is_made() {
     }
     assert!(sandbox.files().is_empty());
 }
+
+#[test]
+fn a_killed_writers_mailboxes_go_with_its_store_or_the_next_writer_of_any_store() {
+    let sandbox = Sandbox::new();
+    let root = sandbox.path(&format!("plancast-mailboxes-{}", nix::unistd::geteuid()));
+    let kill_a_writer = || {
+        let mut writer = start(&sandbox, "--name db1");
+        let spool = root.read_dir().unwrap().next().unwrap().unwrap().path();
+        std::fs::write(spool.join("rows"), "rows").unwrap();
+        writer.signal(nix::sys::signal::Signal::SIGKILL);
+        writer.finish();
+        spool
+    };
+
+    kill_a_writer();
+    sandbox.ok("remove ./s");
+    assert!(!root.exists());
+
+    let spool = kill_a_writer();
+    let mut other = sandbox.spawn("writer ./other --size 4MiB --listen ./other-socket");
+    other.line();
+    assert!(!spool.exists());
+}

@@ -170,6 +170,11 @@ typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
 #define PLANCAST_WORKER_DIED 24
 
 /**
+ * Outputs that results were built on have been replaced by others, so those results are void.
+ */
+#define PLANCAST_SUPERSEDED 25
+
+/**
  * In place of a number that does not apply, or is not known.
  */
 #define PLANCAST_NONE -1
@@ -293,9 +298,8 @@ typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
 #define PLANCAST_COORDINATOR_LOOKUP_THREADS 16
 
 /**
- * Start a stage only when those that feed it through materialized edges have succeeded.
- * Every host needs a `mailbox_dir`. Tasks pass rows on with plancast_output_open(), or by means of
- * their own.
+ * Start a stage only when those that feed it through materialized edges have succeeded. A round
+ * that places both ends of such an edge does that anyway. Every host then needs a `mailbox_dir`.
  */
 #define PLANCAST_ROUND_STAGED 1
 
@@ -325,12 +329,12 @@ typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
 #define PLANCAST_HOST_CONNECTED 2
 
 /**
- * The stages that feed the task have not finished.
+ * The stages that feed the task have not finished, or no host of its pool has room for it yet.
  */
 #define PLANCAST_TASK_WAITING 0
 
 /**
- * The task has been sent to its host. If that happens again, it is for another attempt.
+ * The task has been sent to its host. That can happen again, for another attempt or another host.
  */
 #define PLANCAST_TASK_QUEUED 1
 
@@ -398,7 +402,8 @@ typedef struct plancast_error {
    */
   const char* host;
   /**
-   * The stage of the task that failed, or that the query was still waiting for, or PLANCAST_NONE.
+   * The stage of the task that failed, that the query was still waiting for, or whose output
+   * could not be read. Or PLANCAST_NONE.
    */
   int64_t stage;
   /**
@@ -409,6 +414,10 @@ typedef struct plancast_error {
    * The id of that task's worker, or PLANCAST_NONE.
    */
   int64_t worker;
+  /**
+   * 1 if the host refused the query because its writer is draining. Else 0.
+   */
+  uint64_t is_draining;
 } plancast_error;
 
 /**
@@ -675,7 +684,7 @@ typedef struct plancast_outcome {
    */
   bool ran;
   /**
-   * What it returned, valid until the query is released.
+   * What it returned, valid until the query is released, or else the holder that came with it.
    */
   struct plancast_bytes data;
   /**
@@ -710,9 +719,10 @@ typedef struct plancast_round_options {
    */
   uint64_t mailbox_quota;
   /**
-   * How many times in all a task may run, if its worker dies or it reports a failure with
-   * PLANCAST_FAILURE_RETRYABLE. The default is 1, and more implies PLANCAST_ROUND_QUEUE. A task is
-   * tried again where it was placed, and never if it streams or runs in the coordinator.
+   * How many times in all a task may run: again if its worker dies, if it reports a failure with
+   * PLANCAST_FAILURE_RETRYABLE, if its host in a pool is lost, or if an output that it wrote or
+   * read is. The default is 1, and more implies PLANCAST_ROUND_QUEUE. A task never runs again if
+   * it streams or runs in the coordinator.
    */
   uint32_t attempts;
   /**
@@ -726,6 +736,15 @@ typedef struct plancast_round_options {
  * One execution of some of a plan's stages: where they run, and with what.
  */
 typedef plancast_handle plancast_round;
+
+/**
+ * One host's workers in a pool.
+ */
+typedef struct plancast_pool_host {
+  plancast_host host;
+  const uint32_t *workers;
+  size_t worker_count;
+} plancast_pool_host;
 
 /**
  * How to make a service or a server.
@@ -819,6 +838,10 @@ typedef struct plancast_host_info {
    * The address that its writer has advertised, or NULL.
    */
   const char* advertised;
+  /**
+   * 1 if its writer takes no new queries, and will exit when the open ones have ended. Else 0.
+   */
+  uint64_t is_draining;
 } plancast_host_info;
 
 /**
@@ -833,6 +856,10 @@ typedef struct plancast_worker_info {
    * Whether it has no task, running or queued, of any coordinator.
    */
   bool is_free;
+  /**
+   * Whether its host is draining, so that no new query can have it.
+   */
+  bool is_draining;
 } plancast_worker_info;
 
 /**
@@ -872,7 +899,8 @@ typedef struct plancast_selection {
  */
 typedef struct plancast_progress {
   /**
-   * The handle with which the round first placed a stage on the host, or 0 for the coordinator.
+   * The handle with which the round first placed a stage on the host. It is 0 for the
+   * coordinator, and for tasks of a pool that wait for a host.
    */
   plancast_host host;
   uint32_t stage;
@@ -929,7 +957,7 @@ typedef struct plancast_fetcher_options {
   size_t struct_size;
   /**
    * Credentials that the writers accept, as a coordinator has, if any writer is on TCP. Their
-   * `peer_timeout_ms` does not apply.
+   * `peer_timeout_ms` does not apply: that of each query's coordinator governs its fetches.
    */
   const struct plancast_tcp_options *tcp;
   /**
@@ -975,13 +1003,13 @@ typedef struct plancast_partition {
    */
   bool is_local;
   /**
-   * The bytes of its batches, plus 12 for each, plus 64.
+   * The sum of its batches' lengths.
    */
   uint64_t size;
   /**
-   * How many batches it has, or PLANCAST_NONE if a process of the first release had a part in it.
+   * How many batches it has.
    */
-  int64_t batch_count;
+  uint64_t batch_count;
 } plancast_partition;
 
 /**
@@ -998,10 +1026,16 @@ typedef struct plancast_batch {
    */
   uint32_t partition;
   /**
-   * What the producer wrote. It is valid until the next call on the handle, or its release.
+   * What the producer wrote, at a multiple of PLANCAST_ALIGNMENT. It is valid until the next call on
+   * the handle or its release; plancast_batches_keep() gives bytes that last.
    */
   struct plancast_bytes bytes;
 } plancast_batch;
+
+/**
+ * A batch that is the engine's to keep.
+ */
+typedef plancast_handle plancast_kept_batch;
 
 /**
  * A task's mailboxes for one consumer stage: a partition for each of that stage's tasks, or as many
@@ -1346,19 +1380,27 @@ plancast_status plancast_task_attempt(plancast_task task, uint32_t *attempt);
 plancast_status plancast_task_width(plancast_task task, uint32_t *width);
 
 /**
+ * Gives a view of the task's plan and round that is the engine's to keep, also beyond the task.
+ * plancast_read() gives its parts in place, at multiples of PLANCAST_ALIGNMENT. They stay in the
+ * store, and the inbox's worker id stays taken, until the view is released.
+ */
+plancast_status plancast_task_keep_view(plancast_task task, plancast_view *view);
+
+/**
  * Lets go of the plan, so that a long task does not keep it in memory. What plancast_read() gave is
- * no longer valid. Open the task's outputs first: those that it has not are committed empty now.
+ * no longer valid, and no more outputs can be opened or skipped.
  */
 plancast_status plancast_task_release_view(plancast_task task);
 
 /**
- * Reports success, with `data` for the coordinator, and releases the task. After any status but
- * PLANCAST_INVALID_INPUT, such as PLANCAST_TOO_LARGE, it has been reported as failed and released.
+ * Reports success, with `data` for the coordinator, and releases the task. If `data` is valid and the
+ * call fails, as with PLANCAST_TOO_LARGE, the task has been reported as failed and released.
  *
- * Outputs that the task never opened are committed empty. One that it opened and did not commit
- * fails the query.
+ * A task that went on after a failed read or write of a mailbox fails with that status. One that has
+ * neither committed nor skipped each of its outputs fails the query.
  */
-plancast_status plancast_task_succeed(plancast_task task, struct plancast_bytes data);
+plancast_status plancast_task_succeed(plancast_task task,
+                                      struct plancast_bytes data);
 
 /**
  * Reports a failure, and releases the task. That fails the query, unless the task is tried again.
@@ -1479,6 +1521,18 @@ plancast_status plancast_query_partial_outcome(plancast_query query,
                                                struct plancast_outcome *outcome);
 
 /**
+ * Takes the next success as soon as its task has ended. Its data stays valid until `holder` is
+ * released, and the query keeps nothing of it. If only `timeout_ms` passes, it gives PLANCAST_OK
+ * with `holder` 0. PLANCAST_FINISHED once the query has succeeded and there are no more. Until then
+ * it can still fail, which voids what has been taken. In a round with `attempts`, the outcomes of
+ * tasks that write mailboxes come last.
+ */
+plancast_status plancast_query_next_outcome(plancast_query query,
+                                            int64_t timeout_ms,
+                                            struct plancast_outcome *outcome,
+                                            plancast_handle *holder);
+
+/**
  * Ends the query gracefully, as for a LIMIT. Running tasks are asked to stop, and the rest never
  * start. plancast_query_wait() still collects the outcomes.
  */
@@ -1518,6 +1572,23 @@ plancast_status plancast_round_place_on_any(plancast_round round,
                                             const uint32_t *workers,
                                             size_t worker_count,
                                             uint32_t task_count);
+
+/**
+ * Adds `task_count` tasks of `stage`, each for any free worker of any of `hosts`, so that a slow
+ * host takes fewer. They pass over a host that is down or draining. It implies
+ * PLANCAST_ROUND_QUEUE, and with `attempts` the round survives the loss of a host.
+ */
+plancast_status plancast_round_place_on_pool(plancast_round round,
+                                             uint32_t stage,
+                                             const struct plancast_pool_host *hosts,
+                                             size_t host_count,
+                                             uint32_t task_count);
+
+/**
+ * Lets the selections of stage `to` leave some of what stage `from` wrote unread. Without it, such
+ * a round is refused.
+ */
+plancast_status plancast_round_allow_unread(plancast_round round, uint32_t from, uint32_t to);
 
 /**
  * Runs only the tasks of `stage` with these indexes, such as those from plancast_kept_missing().
@@ -1653,7 +1724,6 @@ plancast_status plancast_coordinator_expect_name(plancast_coordinator coordinato
 /**
  * Asks a host which workers have an inbox open, and waits for the answer. One that has been killed
  * can stay on the list for a second. After PLANCAST_TIMED_OUT, the next call asks anew.
- * PLANCAST_UNSUPPORTED if the host's writer is of the first release.
  */
 plancast_status plancast_coordinator_workers(plancast_coordinator coordinator,
                                              plancast_host host,
@@ -1787,9 +1857,8 @@ plancast_status plancast_fetcher_open(const struct plancast_fetcher_options *opt
 plancast_status plancast_input_open(plancast_task task, uint32_t from, plancast_input *input);
 
 /**
- * Starts to read all of an input, from up to 16 hosts at once. A partition's batches keep their
- * order, but those of different partitions are interleaved as they arrive. About 12 MiB at most are
- * asked for ahead, however large the input is.
+ * Starts to read all of an input, in order of producer and then of partition. Up to 8 MiB are asked
+ * for ahead, from all the hosts that have them.
  */
 plancast_status plancast_input_read(plancast_input input,
                                     plancast_fetcher fetcher,
@@ -1810,7 +1879,8 @@ plancast_status plancast_input_partition(plancast_input input,
 
 /**
  * Starts to read the partition at `position`, in the order that it was written. Any number can be
- * read at once, as for a merge. It can wait and fail as plancast_batches_next() does.
+ * read at once, as for a merge. It waits for no other host, and can fail as plancast_batches_next()
+ * does.
  */
 plancast_status plancast_input_read_partition(plancast_input input,
                                               size_t position,
@@ -1825,10 +1895,31 @@ plancast_status plancast_input_read_partition(plancast_input input,
  * PLANCAST_UNREACHABLE or PLANCAST_DENIED for a host, and PLANCAST_NOT_FOUND or PLANCAST_DAMAGED for
  * a file; after those, every call fails. PLANCAST_INVALID_INPUT once the task has ended, or if a host
  * is on TCP and the fetcher has no credentials. PLANCAST_BUSY while another thread is in this call.
+ *
+ * `found` is false after any failure. A task may stop reading at any point, but cannot succeed after a
+ * failure other than PLANCAST_FINISHED.
  */
 plancast_status plancast_batches_next(plancast_batches batches,
                                       struct plancast_batch *batch,
                                       bool *found);
+
+/**
+ * Like plancast_batches_next(), but waits for another host only so long. PLANCAST_TIMED_OUT loses
+ * nothing: call again. The task cannot succeed until a later call has got further.
+ */
+plancast_status plancast_batches_wait(plancast_batches batches,
+                                      int64_t timeout_ms,
+                                      struct plancast_batch *batch,
+                                      bool *found);
+
+/**
+ * Takes over the batch that the last call on `batches` gave. From now on use `bytes`, which start at
+ * a multiple of PLANCAST_ALIGNMENT and stay valid until `kept` is released, also beyond the reading
+ * and the task. PLANCAST_INVALID_INPUT if that call gave none, or it has been taken.
+ */
+plancast_status plancast_batches_keep(plancast_batches batches,
+                                      plancast_kept_batch *kept,
+                                      struct plancast_bytes *bytes);
 
 /**
  * The stages for which the task has an output, in ascending order. There are none unless the round
@@ -1849,6 +1940,12 @@ plancast_status plancast_output_open(plancast_task task,
                                      plancast_output *output);
 
 /**
+ * Says that the engine moves the task's rows by means of its own: each output that it has not tried
+ * to open is committed empty. It fails as plancast_output_open() does.
+ */
+plancast_status plancast_task_skip_outputs(plancast_task task);
+
+/**
  * How many partitions the output has. Unless its round selects others, the consumer's task with
  * index n reads partition n.
  */
@@ -1856,8 +1953,9 @@ plancast_status plancast_output_count_partitions(plancast_output output, uint32_
 
 /**
  * Appends a batch of at most 64 MiB to one partition. It also fails as plancast_check() on the task
- * would. After PLANCAST_TOO_LARGE, or PLANCAST_FULL for a full disk or a spent `mailbox_quota`, the
- * output can only be released.
+ * would, with PLANCAST_TOO_LARGE, and with PLANCAST_FULL for a full disk or a spent `mailbox_quota`.
+ * After any failure but PLANCAST_FINISHED, the task can succeed only if it releases the output and
+ * writes it anew.
  */
 plancast_status plancast_output_write(plancast_output output,
                                       uint32_t partition,
@@ -1865,8 +1963,8 @@ plancast_status plancast_output_write(plancast_output output,
 
 /**
  * Like plancast_output_write(), for a batch that is in every partition. It is stored, and counts
- * against the quota, once. A consumer gets it before anything that is written later, and may get it
- * before what was written earlier.
+ * against the quota, once. A consumer gets all that a producer has broadcast before all that it has
+ * written.
  */
 plancast_status plancast_output_broadcast(plancast_output output, struct plancast_bytes batch);
 

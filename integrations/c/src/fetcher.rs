@@ -22,7 +22,7 @@ pub type plancast_fetcher = plancast_handle;
 pub struct plancast_fetcher_options {
     struct_size: usize,
     /// Credentials that the writers accept, as a coordinator has, if any writer is on TCP. Their
-    /// `peer_timeout_ms` does not apply.
+    /// `peer_timeout_ms` does not apply: that of each query's coordinator governs its fetches.
     tcp: *const plancast_tcp_options,
     /// The most threads that read one batch ahead. They start when needed, and take no signals. By
     /// default the only thread is a short-lived one that looks up a host's name.

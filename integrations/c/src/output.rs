@@ -8,15 +8,19 @@ use plancast::{Error, Output, Result, StageId};
 use crate::args::{give, give_list, invalid, plancast_bytes};
 use crate::status::{call, plancast_status};
 use crate::table::{self, Kind, lock, plancast_handle};
-use crate::worker::{TaskObject, Work, plancast_task};
+use crate::worker::{Rows, Slips, TaskObject, Work, plancast_task};
 
 /// A task's mailboxes for one consumer stage: a partition for each of that stage's tasks, or as many
 /// as its kept outputs have. It keeps one file open, and buffers up to 8 MiB. Nobody sees it before
 /// the commit. Releasing it instead removes what it holds, and the task can then open it again.
 pub type plancast_output = plancast_handle;
 
-/// `None` once some thread has committed it.
-struct OutputObject(Mutex<Option<Output>>);
+struct OutputObject {
+    /// `None` once some thread has committed it.
+    output: Mutex<Option<Output>>,
+    to: u32,
+    slips: Slips,
+}
 
 impl Kind for OutputObject {
     const NAME: &'static str = "an output";
@@ -26,12 +30,17 @@ fn committed() -> Error {
     invalid("the output has been committed")
 }
 
-fn with_output<R>(
+/// Hands `batch` to `write`, if it is valid.
+fn append(
     output: plancast_output,
-    act: impl FnOnce(&mut Output) -> Result<R>,
-) -> Result<R> {
+    batch: plancast_bytes,
+    write: impl FnOnce(&mut Output, &[u8]) -> Result<()>,
+) -> Result<()> {
     let object = table::get::<OutputObject>(output)?;
-    act(lock(&object.0).as_mut().ok_or_else(committed)?)
+    let lost = |error| object.slips.note(Rows::Output(object.to), error);
+    let batch = batch.get("batch").map_err(lost)?;
+    let mut output = lock(&object.output);
+    write(output.as_mut().ok_or_else(|| lost(committed()))?, batch)
 }
 
 /// The stages for which the task has an output, in ascending order. There are none unless the round
@@ -45,7 +54,7 @@ pub unsafe extern "C" fn plancast_task_consumers(
 ) -> plancast_status {
     let find = || {
         let consumers = table::get::<TaskObject>(task)?.with(|work| match work {
-            Work::Worker(worker) => worker.task.consumers(),
+            Work::Worker(task) => task.consumers(),
             Work::Local(..) => Ok(Vec::new()),
         })?;
         Ok(consumers.into_iter().map(|stage| stage.0).collect())
@@ -66,8 +75,24 @@ pub extern "C" fn plancast_output_open(
     call(|| {
         give(output, || {
             let task = table::get::<TaskObject>(task)?;
-            let output = task.with_worker(|worker| worker.open_output(StageId(to)))?;
-            table::insert(OutputObject(Mutex::new(Some(output))))
+            let output = task.with_worker(|task| task.output(StageId(to)))?;
+            table::insert(OutputObject {
+                output: Mutex::new(Some(task.slips.settle(Rows::Output(to), Ok(output))?)),
+                to,
+                slips: task.slips.clone(),
+            })
+        })
+    })
+}
+
+/// Says that the engine moves the task's rows by means of its own: each output that it has not tried
+/// to open is committed empty. It fails as plancast_output_open() does.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_task_skip_outputs(task: plancast_task) -> plancast_status {
+    call(|| {
+        table::get::<TaskObject>(task)?.with(|work| match work {
+            Work::Worker(task) => task.skip_outputs(),
+            Work::Local(..) => Ok(()),
         })
     })
 }
@@ -81,14 +106,17 @@ pub extern "C" fn plancast_output_count_partitions(
 ) -> plancast_status {
     call(|| {
         give(count, || {
-            with_output(output, |output| Ok(output.partition_count()))
+            let object = table::get::<OutputObject>(output)?;
+            let count = lock(&object.output).as_ref().map(Output::partition_count);
+            count.ok_or_else(committed)
         })
     })
 }
 
 /// Appends a batch of at most 64 MiB to one partition. It also fails as plancast_check() on the task
-/// would. After PLANCAST_TOO_LARGE, or PLANCAST_FULL for a full disk or a spent `mailbox_quota`, the
-/// output can only be released.
+/// would, with PLANCAST_TOO_LARGE, and with PLANCAST_FULL for a full disk or a spent `mailbox_quota`.
+/// After any failure but PLANCAST_FINISHED, the task can succeed only if it releases the output and
+/// writes it anew.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_output_write(
     output: plancast_output,
@@ -96,21 +124,21 @@ pub extern "C" fn plancast_output_write(
     batch: plancast_bytes,
 ) -> plancast_status {
     call(|| {
-        with_output(output, |output| {
-            output.write(partition, batch.get("batch")?)
+        append(output, batch, |output, batch| {
+            output.write(partition, batch)
         })
     })
 }
 
 /// Like plancast_output_write(), for a batch that is in every partition. It is stored, and counts
-/// against the quota, once. A consumer gets it before anything that is written later, and may get it
-/// before what was written earlier.
+/// against the quota, once. A consumer gets all that a producer has broadcast before all that it has
+/// written.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_output_broadcast(
     output: plancast_output,
     batch: plancast_bytes,
 ) -> plancast_status {
-    call(|| with_output(output, |output| output.broadcast(batch.get("batch")?)))
+    call(|| append(output, batch, Output::broadcast))
 }
 
 /// Ends every partition, and releases the output whether that succeeds or not. Consumers learn of it
@@ -121,7 +149,7 @@ pub extern "C" fn plancast_output_commit(output: plancast_output) -> plancast_st
     call(|| {
         let object = table::get::<OutputObject>(output)?;
         table::remove(output);
-        let taken = lock(&object.0).take();
+        let taken = lock(&object.output).take();
         taken.ok_or_else(committed)?.commit()
     })
 }

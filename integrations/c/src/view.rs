@@ -108,7 +108,7 @@ fn with_view<R>(handle: u64, read: impl FnOnce(&View) -> Result<R>) -> Result<R>
     if let Some(view) = object.downcast_ref::<View>() {
         read(view)
     } else if let Some(task) = object.downcast_ref::<TaskObject>() {
-        task.with_worker(|worker| read(worker.task.view()?))
+        task.with_worker(|task| read(task.view()?))
     } else {
         Err(table::wrong_kind(VIEW_OR_TASK))
     }
@@ -156,7 +156,7 @@ fn lend_part(handle: u64, part: i64) -> Result<plancast_bytes> {
         part_of_view(view, part).map(lend)
     } else if let Some(task) = object.downcast_ref::<TaskObject>() {
         task.with(|work| match work {
-            Work::Worker(worker) => part_of_task(&worker.task, part).map(lend),
+            Work::Worker(task) => part_of_task(task, part).map(lend),
             Work::Local(task, _) => part_of_local_task(task, part).map(lend),
         })
     } else {

@@ -1,13 +1,10 @@
 //! A worker's inbox, its tasks and their outcomes.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use plancast::{
-    Doorbell, Error, ErrorKind, Failure, Inbox, Key, LocalTask, Output, Result, StageId, Store,
-    Task,
-};
+use plancast::{Doorbell, Error, ErrorKind, Failure, Inbox, Key, LocalTask, Result, Store, Task};
 
 use crate::args::{Growable, deadline, give, invalid, plancast_bytes, plancast_key};
 use crate::failure::{plancast_failure, with_flags};
@@ -44,64 +41,72 @@ pub struct plancast_assignment {
 unsafe impl Growable for plancast_assignment {}
 
 pub(crate) enum Work {
-    Worker(WorkerTask),
+    Worker(Task),
     Local(LocalTask, Key),
 }
 
-pub(crate) struct WorkerTask {
-    pub(crate) task: Task,
-    /// The stages for which an output has ever been opened.
-    opened: BTreeSet<StageId>,
+/// The calls for a task's rows that were refused for their arguments. They never reach the library,
+/// which would otherwise keep the task from succeeding.
+#[derive(Clone, Default)]
+pub(crate) struct Slips(Arc<Mutex<BTreeMap<Rows, Error>>>);
+
+/// What such a call was for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rows {
+    /// The output to this stage.
+    Output(u32),
+    /// This input or reading.
+    Input(plancast_handle),
 }
 
-impl WorkerTask {
-    pub(crate) fn open_output(&mut self, to: StageId) -> Result<Output> {
-        let output = self.task.output(to);
-        // Even a try counts: the engine had rows to pass on. A later one may still succeed.
-        self.opened.insert(to);
-        output
+impl Slips {
+    pub(crate) fn note(&self, rows: Rows, error: Error) -> Error {
+        lock(&self.0).entry(rows).or_insert_with(|| error.clone());
+        error
     }
 
-    /// In a staged round, a consumer starts only with an output from each producer. An engine that
-    /// moves its rows itself opens none, so its outputs are empty. One that was opened and then
-    /// abandoned stays missing, which fails the query rather than lose its rows.
-    fn commit_unopened_outputs(&self) -> Result<()> {
-        // Without a view, this was done before its release.
-        if self.task.view().is_err() {
-            return Ok(());
-        }
-
-        for to in self.task.consumers()? {
-            if !self.opened.contains(&to) {
-                self.task.output(to)?.commit()?;
+    /// Passes on the result of a call that makes up for the earlier ones if it succeeds.
+    pub(crate) fn settle<T>(&self, rows: Rows, result: Result<T>) -> Result<T> {
+        match result {
+            Ok(_) => _ = lock(&self.0).remove(&rows),
+            Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                return Err(self.note(rows, error));
             }
+            Err(_) => {}
         }
-        Ok(())
+        result
     }
 }
 
-/// `None` once some thread has ended it.
-pub(crate) struct TaskObject(Mutex<Option<Work>>);
+pub(crate) struct TaskObject {
+    /// `None` once some thread has ended it.
+    work: Mutex<Option<Work>>,
+    pub(crate) slips: Slips,
+}
 
 impl Kind for TaskObject {
     const NAME: &'static str = "a task";
 }
 
 impl TaskObject {
+    fn new(work: Work) -> Self {
+        Self {
+            work: Mutex::new(Some(work)),
+            slips: Slips::default(),
+        }
+    }
+
     pub(crate) fn local(task: LocalTask, key: Key) -> Self {
-        Self(Mutex::new(Some(Work::Local(task, key))))
+        Self::new(Work::Local(task, key))
     }
 
     pub(crate) fn with<R>(&self, act: impl FnOnce(&mut Work) -> Result<R>) -> Result<R> {
-        act(lock(&self.0).as_mut().ok_or_else(ended)?)
+        act(lock(&self.work).as_mut().ok_or_else(ended)?)
     }
 
-    pub(crate) fn with_worker<R>(
-        &self,
-        act: impl FnOnce(&mut WorkerTask) -> Result<R>,
-    ) -> Result<R> {
+    pub(crate) fn with_worker<R>(&self, act: impl FnOnce(&mut Task) -> Result<R>) -> Result<R> {
         self.with(|work| match work {
-            Work::Worker(worker) => act(worker),
+            Work::Worker(task) => act(task),
             Work::Local(..) => Err(invalid(
                 "a task in the coordinator has no view of the plan, and no outputs",
             )),
@@ -110,7 +115,7 @@ impl TaskObject {
 
     pub(crate) fn check(&self) -> Result<()> {
         self.with(|work| match work {
-            Work::Worker(worker) => worker.task.check(),
+            Work::Worker(task) => task.check(),
             Work::Local(task, _) => task.check(),
         })
     }
@@ -124,13 +129,13 @@ fn ended() -> Error {
 fn take(handle: plancast_task) -> Result<Work> {
     let task = table::get::<TaskObject>(handle)?;
     table::remove(handle);
-    let work = lock(&task.0).take();
+    let work = lock(&task.work).take();
     work.ok_or_else(ended)
 }
 
 fn fail(task: plancast_task, failure: Failure) -> Result<()> {
     match take(task)? {
-        Work::Worker(worker) => worker.task.fail(failure),
+        Work::Worker(task) => task.fail(failure),
         Work::Local(task, _) => task.fail(failure),
     }
 }
@@ -178,11 +183,7 @@ pub extern "C" fn plancast_inbox_next(
                 ..=0 => inbox.try_next()?.ok_or_else(missed)?,
                 _ => inbox.next(deadline(timeout_ms))?,
             };
-            let work = Work::Worker(WorkerTask {
-                task,
-                opened: BTreeSet::new(),
-            });
-            table::insert(TaskObject(Mutex::new(Some(work))))
+            table::insert(TaskObject::new(Work::Worker(task)))
         })
     })
 }
@@ -195,9 +196,7 @@ pub unsafe extern "C" fn plancast_task_assignment(
 ) -> plancast_status {
     call(|| {
         let (key, stage, index) = table::get::<TaskObject>(task)?.with(|work| match work {
-            Work::Worker(WorkerTask { task, .. }) => {
-                Ok((task.key(), task.stage_id(), task.index()))
-            }
+            Work::Worker(task) => Ok((task.key(), task.stage_id(), task.index())),
             Work::Local(task, key) => Ok((*key, task.stage_id(), task.index())),
         })?;
 
@@ -219,7 +218,7 @@ pub extern "C" fn plancast_task_attempt(
     attempt: Option<&mut MaybeUninit<u32>>,
 ) -> plancast_status {
     let read = |work: &mut Work| match work {
-        Work::Worker(worker) => Ok(worker.task.attempt()),
+        Work::Worker(task) => Ok(task.attempt()),
         Work::Local(..) => Ok(0),
     };
     call(|| give(attempt, || table::get::<TaskObject>(task)?.with(read)))
@@ -233,30 +232,41 @@ pub extern "C" fn plancast_task_width(
     width: Option<&mut MaybeUninit<u32>>,
 ) -> plancast_status {
     let read = |work: &mut Work| match work {
-        Work::Worker(worker) => worker.task.task_count(),
+        Work::Worker(task) => task.task_count(),
         Work::Local(task, _) => task.task_count(),
     };
     call(|| give(width, || table::get::<TaskObject>(task)?.with(read)))
 }
 
+/// Gives a view of the task's plan and round that is the engine's to keep, also beyond the task.
+/// plancast_read() gives its parts in place, at multiples of PLANCAST_ALIGNMENT. They stay in the
+/// store, and the inbox's worker id stays taken, until the view is released.
+#[unsafe(no_mangle)]
+pub extern "C" fn plancast_task_keep_view(
+    task: plancast_task,
+    view: Option<&mut MaybeUninit<crate::view::plancast_view>>,
+) -> plancast_status {
+    let keep = || table::get::<TaskObject>(task)?.with_worker(|task| task.keep_view());
+    call(|| give(view, || table::insert(keep()?)))
+}
+
 /// Lets go of the plan, so that a long task does not keep it in memory. What plancast_read() gave is
-/// no longer valid. Open the task's outputs first: those that it has not are committed empty now.
+/// no longer valid, and no more outputs can be opened or skipped.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_task_release_view(task: plancast_task) -> plancast_status {
     call(|| {
-        table::get::<TaskObject>(task)?.with_worker(|worker| {
-            worker.commit_unopened_outputs()?;
-            worker.task.release_view();
+        table::get::<TaskObject>(task)?.with_worker(|task| {
+            task.release_view();
             Ok(())
         })
     })
 }
 
-/// Reports success, with `data` for the coordinator, and releases the task. After any status but
-/// PLANCAST_INVALID_INPUT, such as PLANCAST_TOO_LARGE, it has been reported as failed and released.
+/// Reports success, with `data` for the coordinator, and releases the task. If `data` is valid and the
+/// call fails, as with PLANCAST_TOO_LARGE, the task has been reported as failed and released.
 ///
-/// Outputs that the task never opened are committed empty. One that it opened and did not commit
-/// fails the query.
+/// A task that went on after a failed read or write of a mailbox fails with that status. One that has
+/// neither committed nor skipped each of its outputs fails the query.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_task_succeed(
     task: plancast_task,
@@ -266,14 +276,15 @@ pub extern "C" fn plancast_task_succeed(
         // C may pass bytes of the task's own view, which is released before they are stored.
         let data = data.get("data")?.to_vec();
 
+        let slip = lock(&table::get::<TaskObject>(task)?.slips.0).pop_first();
+        if let Some((_, cause)) = slip {
+            let error = invalid(format!(
+                "the task cannot succeed, as it has lost rows: {cause}"
+            ));
+            return fail(task, error.clone().into()).and(Err(error));
+        }
         match take(task)? {
-            Work::Worker(worker) => {
-                if let Err(error) = worker.commit_unopened_outputs() {
-                    worker.task.fail(error.clone())?;
-                    return Err(error);
-                }
-                worker.task.succeed(&data)
-            }
+            Work::Worker(task) => task.succeed(&data),
             Work::Local(task, _) => task.succeed(&data),
         }
     })

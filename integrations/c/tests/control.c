@@ -108,17 +108,115 @@ static void an_output_starts_again_after_its_quota_and_a_broadcast_reaches_all(v
     OK(end_of(query));
 }
 
-static void an_abandoned_output_is_not_taken_for_an_empty_one(void) {
+static void an_output_that_was_never_opened_or_was_abandoned_is_not_taken_for_an_empty_one(void) {
     plancast_output output;
     start((plancast_service_options){0});
 
     plancast_query query = scan_and_two_sums(0);
+    OK(plancast_task_succeed(next_task(inbox), text("")));
+    FAILS(end_of(query), PLANCAST_FAILED, "without committing");
+
+    query = scan_and_two_sums(0);
     plancast_task task = next_task(inbox);
     OK(plancast_output_open(task, SUM, &output));
     OK(plancast_output_write(output, 0, text("rows")));
     plancast_release(output);
+    OK(plancast_task_skip_outputs(task));
     OK(plancast_task_succeed(task, text("")));
     FAILS(end_of(query), PLANCAST_FAILED, "without committing");
+}
+
+static void a_producer_that_goes_on_after_a_refusal_cannot_succeed(void) {
+    plancast_output output;
+    start((plancast_service_options){0});
+
+    for (int slip = 0; slip < 3; slip++) {
+        plancast_query query = scan_and_two_sums(0);
+        plancast_task task = next_task(inbox);
+        if (slip == 0) {
+            OK(plancast_task_release_view(task));
+            REQUIRE(plancast_output_open(task, SUM, &output) == PLANCAST_INVALID_INPUT);
+        } else {
+            OK(plancast_output_open(task, SUM, &output));
+            plancast_bytes batch = slip == 1 ? text("rows") : (plancast_bytes){NULL, 4};
+            REQUIRE(plancast_output_write(output, slip == 1 ? 2 : 0, batch) == PLANCAST_INVALID_INPUT);
+            OK(plancast_output_commit(output));
+        }
+        FAILS(plancast_task_succeed(task, text("")), PLANCAST_INVALID_INPUT, "lost rows");
+        FAILS(end_of(query), PLANCAST_INVALID_INPUT, "lost rows");
+    }
+}
+
+/* Its consumer is in the coordinator, so it fetches from the writer far more than a socket holds. */
+static plancast_query large_scan(plancast_view *view, plancast_task *local, plancast_batches *batches) {
+    static char rows[1 << 18] = "rows";
+    plancast_output output;
+    plancast_input input;
+    plancast_fetcher fetcher;
+    plancast_round round = scans(1, SIZED(plancast_round_options, .flags = PLANCAST_ROUND_STAGED));
+    OK(plancast_round_place_local(round, SUM));
+    plancast_query query = dispatch(round);
+
+    plancast_task task = next_task(inbox);
+    OK(plancast_task_keep_view(task, view));
+    OK(plancast_output_open(task, SUM, &output));
+    for (int i = 0; i < 32; i++)
+        OK(plancast_output_write(output, 0, (plancast_bytes){rows, sizeof rows}));
+    OK(plancast_output_commit(output));
+    OK(plancast_task_succeed(task, text("")));
+
+    OK(plancast_query_next_local(query, LONG_MS, local));
+    OK(plancast_fetcher_open(SIZED(plancast_fetcher_options, .tcp = &with_token), &fetcher));
+    OK(plancast_input_open(*local, SCAN, &input));
+    OK(plancast_input_read(input, fetcher, batches));
+    return query;
+}
+
+static void a_batch_and_a_view_outlive_their_tasks_and_stopping_early_harms_nobody(void) {
+    plancast_batch batch = {.struct_size = sizeof batch};
+    plancast_view view;
+    plancast_task local;
+    plancast_batches batches;
+    plancast_kept_batch kept;
+    plancast_bytes bytes;
+    bool found;
+    start((plancast_service_options){0});
+
+    plancast_query query = large_scan(&view, &local, &batches);
+    OK(plancast_batches_next(batches, &batch, &found));
+    OK(plancast_batches_keep(batches, &kept, &bytes));
+    FAILS(plancast_batches_keep(batches, &kept, &bytes), PLANCAST_INVALID_INPUT, "no batch");
+    OK(plancast_batches_next(batches, &batch, &found));
+    OK(plancast_task_succeed(local, text("")));
+    plancast_release(batches);
+    OK(end_of(query));
+
+    REQUIRE(bytes.size == 1 << 18 && !strcmp(bytes.data, "rows"));
+    REQUIRE((uintptr_t)bytes.data % PLANCAST_ALIGNMENT == 0 && part_is(view, SCAN, "scan"));
+    /* The writer was sending when the consumer hung up. */
+    OK(ping(one.host));
+}
+
+static void a_wait_for_a_batch_can_be_resumed_but_not_passed_over(void) {
+    plancast_batch batch = {.struct_size = sizeof batch};
+    plancast_view view;
+    plancast_task local;
+    plancast_batches batches;
+    start((plancast_service_options){0});
+
+    for (int resumes = 1; resumes >= 0; resumes--) {
+        bool found = true;
+        plancast_query query = large_scan(&view, &local, &batches);
+        kill(one.writer, SIGSTOP);
+        waitpid(one.writer, NULL, WUNTRACED);
+        REQUIRE(plancast_batches_wait(batches, 20, &batch, &found) == PLANCAST_TIMED_OUT && !found);
+        kill(one.writer, SIGCONT);
+
+        if (resumes)
+            REQUIRE(plancast_batches_wait(batches, LONG_MS, &batch, &found) == PLANCAST_OK && found);
+        plancast_status expected = resumes ? PLANCAST_OK : PLANCAST_TIMED_OUT;
+        REQUIRE(plancast_task_succeed(local, text("")) == expected && end_of(query) == expected);
+    }
 }
 
 static void progress_events_and_outcomes_outlast_a_failure(void) {
@@ -322,7 +420,7 @@ static void mistaken_arguments_are_refused(void) {
 
     REFUSED(plancast_coordinator_expect_name(coordinator, one.host, NULL), "NULL");
     REFUSED(plancast_coordinator_host_info(coordinator, one.host, NULL), "NULL");
-    REFUSED(plancast_reload_credentials(round), "coordinator, server or fetcher");
+    REFUSED(plancast_reload_credentials(round), "or fetcher");
     REFUSED(plancast_coordinator_open(SIZED(plancast_coordinator_options, .flags = both), &made),
             "not both");
     OK(plancast_coordinator_open(NULL, &made));
@@ -332,7 +430,10 @@ static void mistaken_arguments_are_refused(void) {
 
 int main(void) {
     RUN_CLUSTER(an_output_starts_again_after_its_quota_and_a_broadcast_reaches_all);
-    RUN_CLUSTER(an_abandoned_output_is_not_taken_for_an_empty_one);
+    RUN_CLUSTER(an_output_that_was_never_opened_or_was_abandoned_is_not_taken_for_an_empty_one);
+    RUN_CLUSTER(a_producer_that_goes_on_after_a_refusal_cannot_succeed);
+    RUN_CLUSTER(a_batch_and_a_view_outlive_their_tasks_and_stopping_early_harms_nobody);
+    RUN_CLUSTER(a_wait_for_a_batch_can_be_resumed_but_not_passed_over);
     RUN_CLUSTER(progress_events_and_outcomes_outlast_a_failure);
     RUN_CLUSTER(a_task_gives_up_on_an_absent_worker);
     RUN_CLUSTER(a_host_tells_its_name_and_workers_until_it_is_forgotten);

@@ -238,6 +238,7 @@ static void a_staged_local_stage_waits_for_its_producer(void) {
     plancast_query query = dispatch(round);
     plancast_task task = next_task();
     REQUIRE(plancast_query_next_local(query, 1, &local) == PLANCAST_OK && local == 0);
+    OK(plancast_task_skip_outputs(task));
     OK(plancast_task_succeed(task, text("")));
 
     while (local == 0) {

@@ -124,33 +124,41 @@ fn a_cut_that_is_shorter_than_the_timeout_fails_nothing() {
     }
 }
 
-/// A fetcher's ten seconds cannot be shortened, so this needs `PLANCAST_LONG_TESTS=1`.
+/// Only the address that consumers dial is cut off. Here the passing of time is the input.
 #[test]
-fn a_consumer_gives_up_on_a_source_that_is_cut_off() {
-    if !is_long_run() {
-        return shm_tests::skipped("needs PLANCAST_LONG_TESTS=1");
-    }
+fn a_fetch_has_the_coordinators_peer_timeout_and_inherits_no_dead_dial() {
     if privileged() {
         alone(&[Namespace::Net], |_| {
-            let peer_timeout = 4 * PATIENCE;
             let setup = Setup {
                 network: Network::Cable,
-                peer_timeout,
+                peer_timeout: PEER_TIMEOUT,
+                advertised: Some("192.0.2.3:7000".into()),
                 ..Setup::default()
             };
             let cluster = Cluster::with(setup, &[1]);
-
-            let round = cluster.on(0, 0).place_in_coordinator(SECOND).staged();
-            let query = cluster.start(&chain(&[&[Produce(1, 1)], &[]]), round);
-            let task = query.next_local(PATIENCE)?.unwrap();
-
-            cut_off(cluster[0].writer.pid());
             let fetcher = plancast::Fetcher::new(cluster.setup.coordinator.load());
-            let opened = fetcher.open(&task.inputs(FIRST)?[0]);
-            assert_fails(opened, ErrorKind::Unreachable, "cannot connect within 10s");
+            let fetch = |timeout: Duration| {
+                let round = cluster.on(0, 0).place_in_coordinator(SECOND).staged();
+                let query = cluster.start(&chain(&[&[Produce(1, 1)], &[]]), round);
+                let task = query.next_local(PATIENCE)?.unwrap();
+                let mut batches = fetcher.read(&task.input(FIRST)?)?;
+                batches.next_batch_until(timeout).map(drop)
+            };
 
-            cluster[0].writer.kill();
-            Ok(())
+            assert_fails(
+                fetch(PATIENCE),
+                ErrorKind::Unreachable,
+                "cannot connect within 2s",
+            );
+            assert_fails(fetch(BRIEFLY), ErrorKind::TimedOut, "a batch");
+            std::thread::sleep(PEER_TIMEOUT);
+
+            ip(
+                cluster[0].writer.pid(),
+                "address add 192.0.2.3/24 dev cable",
+            );
+            ip(std::process::id(), "neighbour flush dev cable");
+            Ok(fetch(PATIENCE)?)
         });
     }
 }

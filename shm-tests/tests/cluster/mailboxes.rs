@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use nix::mount::{MsFlags, mount};
+use plancast::{Error, Failure, Fetcher};
 use shm_tests::Namespace;
 
 use crate::deaths::doomed_coordinator;
@@ -234,4 +235,149 @@ fn a_cancel_stops_a_producer_at_its_next_write() {
     cluster[0].workers[0].started();
     query.cancel("enough");
     cluster[0].workers[0].stopped_by(ErrorKind::Cancelled, "");
+}
+
+#[test]
+fn an_input_comes_in_order_of_producer_however_slow_the_first_host_is() {
+    for cluster in with_and_without_lookahead(Setup::unix()) {
+        let mut round = cluster.round().staged().place(SECOND, cluster[1].host, [0]);
+        for site in [0, 1, 0, 1] {
+            round = round.place_on_any(FIRST, cluster[site].host, [0], 1);
+        }
+        let plan = chain(&[&[Produce(1, 2)], &[Pause, ConsumeHeedlessly(0, 100)]]);
+        let query = cluster.start(&plan, round);
+        cluster[1].workers[0].paused();
+
+        cluster[0].writer.stop();
+        cluster[1].workers[0].proceed();
+        assert!(!query.wait_done(BRIEFLY).unwrap());
+        cluster[0].writer.resume();
+        assert_eq!(returned(query.wait().unwrap())[4], "00112233");
+    }
+}
+
+#[test]
+fn a_consumer_may_stop_early_but_cannot_succeed_past_an_error() -> Outcome {
+    let truncate = |site: &Site| {
+        let file = File::options().write(true).open(&site.files()[0])?;
+        file.set_len(9 * BATCH_BYTES as u64 / 2)
+    };
+    for cluster in with_and_without_lookahead(Setup::unix()) {
+        for (site, most) in [(0, 4), (0, 100), (1, 100)] {
+            let query = paused_consumer(&cluster, site, &[Pause, ConsumeHeedlessly(0, most)]);
+            truncate(&cluster[0])?;
+            cluster[site].workers[0].proceed();
+            match most {
+                4 => assert_eq!(returned(query.wait()?), ["", "0000"]),
+                _ => assert_fails(query.wait(), ErrorKind::Damaged, "truncated"),
+            }
+            cluster[0].empties();
+        }
+
+        let round = cluster.on(0, 0).place_in_coordinator(SECOND).staged();
+        let query = cluster.start(&chain(&[&[Produce(1, 10)], &[]]), round);
+        let task = query.next_local(PATIENCE)?.unwrap();
+        truncate(&cluster[0])?;
+        let mut batches = Fetcher::new(cluster.setup.workers.load()).read(&task.input(FIRST)?)?;
+        while let Ok(Some(_)) = batches.next_batch() {}
+        assert_fails(task.succeed(b""), ErrorKind::Damaged, "has lost rows");
+        assert_fails(query.wait(), ErrorKind::Damaged, "truncated");
+    }
+    Ok(())
+}
+
+/// So it goes when the producer's writer has restarted, or its address is another machine's loopback.
+#[test]
+fn a_fetch_that_reaches_another_writer_is_a_loss_that_names_the_address() {
+    let mut cluster = Cluster::new(&[1, 1]);
+    let address = cluster[1].address.clone();
+    let setup = Setup {
+        advertised: Some(address.clone()),
+        ..Setup::default()
+    };
+    cluster.replace_writer(0, &setup);
+
+    let plan = chain(&[&[Produce(1, 1)], &[Consume(0)]]);
+    let ended = cluster
+        .start(&plan, cluster.relay(&[0, 1]))
+        .wait()
+        .map(drop);
+    assert_fails(ended.clone(), ErrorKind::Unreachable, "another writer");
+    let cause = format!("the address {address} leads to the consumer's own machine");
+    assert_fails(ended, ErrorKind::Unreachable, &cause);
+}
+
+#[test]
+fn a_tasks_requests_end_with_it_while_their_writer_is_stopped() {
+    for cluster in with_and_without_lookahead(Setup::unix()) {
+        let (writer, consumer) = (&cluster[0].writer, &cluster[1].workers[0]);
+        let unconnected = [writer, consumer].map(sockets);
+        let plan = chain(&[&[Produce(1, 1)], &[Consume(0)]]);
+        cluster.run(&plan, cluster.relay(&[0, 1]));
+        assert_eq!(sockets(consumer), unconnected[1] + 1);
+
+        // The first time the connection is open, and the second it is being dialled.
+        for _ in 0..2 {
+            let query = paused_consumer(&cluster, 1, &[Pause, Consume(0)]);
+            writer.stop();
+            consumer.proceed();
+            assert!(!query.wait_done(BRIEFLY).unwrap());
+            eventually("it has asked", || {
+                sockets(consumer) > unconnected[1] && consumer.state() == Some('S')
+            });
+
+            query.cancel("enough");
+            consumer.stopped_by(ErrorKind::Cancelled, "enough");
+            eventually("it has hung up", || sockets(consumer) == unconnected[1]);
+            writer.resume();
+        }
+        eventually("the writer has only its coordinator", || {
+            sockets(writer) == unconnected[0] + 1
+        });
+    }
+}
+
+#[test]
+fn a_kept_plan_outlives_its_task_and_keeps_no_inbox_open() -> Outcome {
+    let cluster = Cluster::new(&[0]);
+    let site = &cluster[0];
+    let mut inbox = site.store.inbox(0)?;
+    let query = cluster.start(&plan(&[Rank]), cluster.on(0, 0));
+    let task = inbox.next(PATIENCE)?;
+    let kept = task.keep_payload()?;
+    task.succeed(b"")?;
+    query.wait()?;
+
+    drop(inbox);
+    let refused = cluster.start(&plan(&[]), cluster.on(0, 0)).wait();
+    assert_fails(refused, ErrorKind::Busy, "worker 0 has no inbox open");
+    assert_eq!(
+        (&*kept, kept.as_ptr().addr() % 64),
+        (&br#"["Rank"]"#[..], 0)
+    );
+
+    drop(kept);
+    site.empties();
+    site.store.inbox(0)?;
+    Ok(())
+}
+
+#[test]
+fn another_keys_finish_is_no_success_and_debug_shows_no_data() -> Outcome {
+    let cluster = Cluster::new(&[0]);
+    let mut inbox = cluster[0].store.inbox(0)?;
+    let query = cluster.start(&chain(&[&[], &[]]), cluster.relay(&[0, 0]).params("secret"));
+    let task = inbox.next(PATIENCE)?;
+    let mut output = task.output(SECOND)?;
+    output.write(0, b"secret")?;
+    let failure = Failure::from(Error::new(ErrorKind::Finished, "secret")).with_data(b"secret");
+
+    let shown = format!("{task:?} {output:?} {failure:?}");
+    assert!(
+        !shown.contains("secret") && !shown.contains("115, 101"),
+        "{shown}"
+    );
+    task.fail(failure)?;
+    assert_fails(query.wait(), ErrorKind::Failed, "secret");
+    Ok(())
 }

@@ -306,6 +306,13 @@ fn start_writer(scene: &Scene, setup: &Setup, store: &Store) -> (Process, String
                 ip(pid, &format!("address add {address} dev cable"));
                 ip(pid, "link set cable up");
             }
+
+            // It can then be given the advertised address too.
+            if setup.advertised.is_some() {
+                writer.send(&(setup, store.path(), "0.0.0.0:7000"));
+                writer.recv::<String>();
+                return (writer, "192.0.2.2:7000".into());
+            }
             "192.0.2.2:0".into()
         }
     };

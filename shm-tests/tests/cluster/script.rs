@@ -53,6 +53,9 @@ pub enum Step {
     Consume(u32),
     /// Like `Consume`, with a `Pause` after the first batch.
     ConsumeHaltingly(u32),
+    /// Reads up to this many batches from a stage, and takes an error for the end. Returns the
+    /// producer of each.
+    ConsumeHeedlessly(u32, usize),
 }
 
 /// A plan of one stage.
@@ -242,6 +245,11 @@ fn perform(
                 output.write(0, b"row")?;
                 std::thread::sleep(Duration::from_millis(1));
             }
+        }
+        Step::ConsumeHeedlessly(from, most) => {
+            let mut batches = fetcher.read(&task.input(StageId(from))?)?;
+            let producers = std::iter::from_fn(|| Some(batches.next_batch().ok()??.producer));
+            return Ok(producers.take(most).map(|it| b'0' + it as u8).collect());
         }
         Step::Consume(from) | Step::ConsumeHaltingly(from) => {
             let inputs = task.inputs(StageId(from))?;

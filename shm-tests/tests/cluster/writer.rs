@@ -65,6 +65,7 @@ pub struct Setup {
     pub max_overflow: u64,
     /// Where mailboxes go, instead of the scene's directory.
     pub disk: Option<PathBuf>,
+    pub advertised: Option<String>,
 }
 
 impl Default for Setup {
@@ -83,6 +84,7 @@ impl Default for Setup {
             max_plan: 64 << 20,
             max_overflow: 64 << 20,
             disk: None,
+            advertised: None,
         }
     }
 }
@@ -125,7 +127,10 @@ pub enum Order {
 
 pub fn serve(me: &Child) -> Outcome {
     let (setup, store, address): (Setup, PathBuf, String) = me.recv();
-    let service = Service::builder().mailbox_dir(setup.mailbox_root(&store));
+    let mut service = Service::builder().mailbox_dir(setup.mailbox_root(&store));
+    if let Some(address) = &setup.advertised {
+        service = service.advertise(address);
+    }
     let mut server = Server::builder()
         .credentials(setup.writers.load())
         .peer_timeout(setup.peer_timeout)

@@ -74,6 +74,14 @@ impl Spool {
         })
     }
 
+    /// Removes what dead services have left in `root`, if that exists.
+    pub(crate) fn sweep(root: &Path) -> Result<()> {
+        if root.exists() {
+            Root::open(root)?;
+        }
+        Ok(())
+    }
+
     /// Makes the directory of the round with this random ticket, and returns its absolute path.
     pub(crate) fn create(&mut self, ticket: u64) -> Result<PathBuf> {
         let dir = self.path.join(dir_name(ticket));

@@ -161,8 +161,8 @@ fn refusal(store: &MappedStore, obstacle: Obstacle, has_timed_out: bool) -> Erro
     match obstacle {
         Obstacle::IdLocked(id) if has_timed_out => error!(
             AlreadyExists,
-            "another process is opening or closing the inbox of worker {id}, and may be stopped; \
-             give each worker its own id"
+            "another process is opening or closing the inbox of worker {id}, and may be stopped, or \
+             views of its last inbox's tasks are still kept; give each worker its own id"
         ),
         Obstacle::IdLocked(id) => error!(
             AlreadyExists,

@@ -57,6 +57,12 @@ impl Pin {
         }
     }
 
+    /// Another hold on the same entry, which this one keeps from being freed meanwhile.
+    pub(crate) fn duplicate(&self) -> Self {
+        let now_ms = self.attachment.clock.now_ms();
+        Self::unconfirmed(&self.attachment, self.index, self.word, now_ms)
+    }
+
     #[inline]
     pub(crate) fn attachment(&self) -> &Arc<Attachment> {
         &self.attachment

@@ -61,6 +61,12 @@ impl View {
         self.published.pin()
     }
 
+    /// Another view of the same entry, which spends no claim.
+    pub(crate) fn duplicate(&self) -> Result<Self> {
+        self.pin().attachment().check_process()?;
+        Self::open(self.key, self.pin().duplicate())
+    }
+
     /// The key that it was published under.
     #[inline]
     pub fn key(&self) -> Key {

@@ -9,4 +9,4 @@ mod worker;
 pub(super) use assigning::Assigner;
 #[cfg(feature = "dispatch")]
 pub(crate) use assigning::{Assignment, Collected, InboxState, Refusal};
-pub(crate) use worker::Halt;
+pub(crate) use worker::{Halt, OpenInbox};

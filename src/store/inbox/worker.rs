@@ -21,6 +21,34 @@ pub(crate) enum Halt {
     WriterGone,
 }
 
+/// Shared by an inbox and its task. The inbox closes with the last of them, although views that were
+/// kept may hold on to the attachment.
+#[derive(Debug)]
+pub(crate) struct OpenInbox(Arc<Attachment>);
+
+impl std::ops::Deref for OpenInbox {
+    type Target = Arc<Attachment>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Arc<Attachment> {
+        &self.0
+    }
+}
+
+impl Drop for OpenInbox {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            self.store.shut_inbox(self.slot());
+        }
+    }
+}
+
+impl OpenInbox {
+    pub(crate) fn new(store: &Arc<MappedStore>, id: u32) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self(Attachment::open_inbox(store, id)?)))
+    }
+}
+
 impl Attachment {
     pub(crate) fn open_inbox(store: &Arc<MappedStore>, id: u32) -> Result<Arc<Self>> {
         let attachment = Self::new(store, Purpose::Worker(id))?;
