@@ -140,7 +140,9 @@ fn a_newcomer_past_the_backlog_limit_is_refused_with_the_remedy() {
     };
     assert_eq!(refusal.kind(), ErrorKind::Busy);
     assert!(
-        refusal.to_string().contains("raise its backlog limit"),
+        refusal
+            .to_string()
+            .contains("raise the writer's backlog limit"),
         "{refusal}"
     );
     assert!(fixture.service.stats().backlog_bytes <= 1 << 20);

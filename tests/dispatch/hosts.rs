@@ -66,7 +66,7 @@ fn an_expected_name_is_checked_before_the_first_query() {
             .wait()
             .unwrap_err()
             .to_string()
-            .contains("gives no name")
+            .contains("but \"east\" was expected")
     );
     assert_eq!(fixture.store.stat().unwrap().counters.published, 0);
 }

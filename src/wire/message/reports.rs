@@ -12,7 +12,7 @@ pub(crate) struct Welcome {
     /// Random, and new with each service.
     #[prost(fixed64, tag = "1")]
     pub(crate) instance: u64,
-    /// What its operator calls it, if anything.
+    /// What it is called, which outlasts a restart.
     #[prost(string, tag = "2")]
     pub(crate) name: String,
     /// Where workers and other writers reach it, if not where the coordinator does.
@@ -40,14 +40,11 @@ impl Welcome {
         if self.name == expected {
             return Ok(());
         }
-        let found = match prefix(&self.name, 256) {
-            "" => "gives no name".into(),
-            name => format!("is called {name:?}"),
-        };
         Err(error!(
             Unreachable,
-            "the writer at this address {found}, but {:?} was expected; correct the address or, if \
-             the host has been replaced, forget it",
+            "the writer at this address is called {:?}, but {:?} was expected; correct the address \
+             or, if the host has been replaced, forget it",
+            prefix(&self.name, 256),
             prefix(expected, 256)
         ))
     }

@@ -342,8 +342,10 @@ impl Board {
         self.changed.pop_first()
     }
 
-    pub(super) fn drop_empty_lanes(&mut self) {
+    /// Drops the lanes that are empty, and returns the workers of the others.
+    pub(super) fn wanted_workers(&mut self) -> impl Iterator<Item = u32> {
         self.lanes.retain(|_, lane| !lane.runs.is_empty());
+        self.lanes.keys().copied()
     }
 
     fn next_in(&self, run: RunId) -> TaskRef {

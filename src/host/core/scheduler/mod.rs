@@ -137,6 +137,9 @@ pub(crate) struct Scheduler {
     contested: BTreeSet<u32>,
     gathered: Vec<SetId>,
 
+    /// Whether the last tick found a task for a worker that is absent or stalled. If not, no query's
+    /// backlog need be searched for one.
+    is_anyone_missing: bool,
     /// The last set that no other may be moved in front of.
     last_gang: SetId,
     /// What the set that was last blocked lacks, for those behind it to quote.
@@ -1045,7 +1048,7 @@ impl Scheduler {
     pub(crate) fn tick<S: HostStore>(&mut self, rs: &mut Resources<'_, S>) {
         self.roster.begin_pass();
         self.unpublish_idle(rs);
-        self.board.drop_empty_lanes();
+        self.events.shrink_to_fit();
         self.inspect_inboxes(rs);
 
         for task in std::mem::take(&mut self.narrowed) {
@@ -1053,6 +1056,9 @@ impl Scheduler {
                 self.widen_if_stranded(rs.store, task);
             }
         }
+
+        let is_missing = |worker| self.roster.attendance(rs.store, [worker]) != Attendance::Present;
+        self.is_anyone_missing = self.board.wanted_workers().any(is_missing);
     }
 
     /// Reports the tasks that have been taken, and moves those that a stalled worker has not. Tasks
@@ -1094,6 +1100,7 @@ impl Scheduler {
     }
 
     /// Says when a query begins or ceases to lack a worker, and fails it when it has for too long.
+    /// It follows a [tick](Self::tick).
     pub(crate) fn inspect_absence<S: HostStore>(&mut self, rs: &mut Resources<'_, S>, id: QueryId) {
         let query = &self.queries[&id];
         let (before, timeout) = (query.stranded, query.terms.absent_timeout);
@@ -1123,7 +1130,10 @@ impl Scheduler {
             return;
         }
 
-        let found = self.find_stranded(rs, id);
+        let found = self
+            .is_anyone_missing
+            .then(|| self.find_stranded(rs, id))
+            .flatten();
         let what = |it: Stranded| (it.task, it.attendance);
         if found.map(what) != before.map(what) {
             self.query_mut(id).stranded = found;
