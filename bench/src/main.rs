@@ -6,13 +6,10 @@ mod harness;
 
 mod report;
 
-mod grid;
-
 mod dispatch;
-
-mod shuffle;
-
-mod store;
+mod grid;
+mod lookahead;
+mod memory;
 
 mod options;
 
@@ -20,26 +17,23 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+use harness::network::Network;
 use harness::processes::{self, KnownRole};
 use harness::supervisor;
 use options::{Options, Part};
-use report::Report;
+use report::{Report, name_of};
 
 fn main() -> ExitCode {
     // A child process is this program again, with one of these to run.
     processes::run_if_child(&[
         KnownRole::of::<grid::GridReader>(),
-        KnownRole::of::<store::poll::Poller>(),
-        KnownRole::of::<store::memory::Holder>(),
-        KnownRole::of::<store::attach::Attacher>(),
-        KnownRole::of::<dispatch::site::Writer>(),
-        KnownRole::of::<dispatch::worker::Worker>(),
+        KnownRole::of::<memory::Holder>(),
+        KnownRole::of::<dispatch::host::HostOwner>(),
+        KnownRole::of::<dispatch::worker::HostWorker>(),
         KnownRole::of::<dispatch::baseline::SocketWorker>(),
-        KnownRole::of::<dispatch::barrier::Echo>(),
+        KnownRole::of::<dispatch::forwarder::Forwarder>(),
         KnownRole::of::<dispatch::pool::Replier>(),
-        KnownRole::of::<dispatch::fan_out::Answerer>(),
-        KnownRole::of::<dispatch::fan_out::HandOffWorker>(),
-        KnownRole::of::<dispatch::writers::MeasuredCoordinator>(),
+        KnownRole::of::<dispatch::many_hosts::Answerer>(),
     ]);
 
     let result =
@@ -55,28 +49,26 @@ fn main() -> ExitCode {
 
 fn run(options: &Options) -> Result<()> {
     let effort = options.effort();
-    let report = &mut Report::start(options.format())?;
+    let report = &Report::start(options.format())?;
 
     for part in &options.parts {
         match part {
+            Part::ManyWorkers | Part::LargePlan | Part::Shuffle if !Network::is_possible() => {
+                let part = name_of(part);
+                eprintln!("bench: skipping {part}, which needs root, util-linux and iproute2");
+            }
             Part::Grid => grid::run(&options.grid, effort, report)?,
-            Part::Poll => store::poll::run(effort, report)?,
-            Part::Memory => store::memory::run(report)?,
-            Part::Idle => store::idle::run(report)?,
-            Part::Lookup => store::lookup::run(effort, report)?,
-            Part::Attach => store::attach::run(effort, report)?,
+            Part::Memory => memory::run(report)?,
             Part::EndToEnd => dispatch::end_to_end::run(&options.files, effort, report)?,
             Part::Prepared => dispatch::prepared::run(effort, report)?,
-            Part::Scaling => dispatch::scaling::run(effort, report)?,
-            Part::Sessions => dispatch::sessions::run(effort, report)?,
+            Part::ManyWorkers => dispatch::many_workers::run(effort, report)?,
+            Part::LargePlan => dispatch::large_plan::run(effort, report)?,
+            Part::ManyHosts => dispatch::many_hosts::run(effort, report)?,
             Part::Pool => dispatch::pool::run(effort, report)?,
-            Part::Barrier => dispatch::barrier::run(effort, report)?,
-            Part::Mailbox => dispatch::mailbox::run(report)?,
-            Part::Shuffle => shuffle::run(effort, report)?,
-            Part::Writers => dispatch::writers::run(report)?,
-            Part::Cluster => dispatch::fan_out::run(&options.only, effort, report)?,
-            Part::Overload => dispatch::overload::run(effort, report)?,
+            Part::Shuffle => dispatch::shuffle::run(effort, report)?,
+            Part::Scaling => dispatch::scaling::run(effort, report)?,
+            Part::Lookahead => lookahead::run(effort, report)?,
         }
     }
-    report.finish()
+    Ok(())
 }

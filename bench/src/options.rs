@@ -5,50 +5,37 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 
-use crate::dispatch::fan_out::Measurement;
 use crate::grid;
 use crate::harness::trial::Effort;
 use crate::report::Format;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Part {
-    /// Every contender, by readers and bytes
+    /// The store alone: every contender, by readers and bytes
     Grid,
-    /// One polling reader, against iceoryx2
-    Poll,
     /// The memory of one plan with 64 readers
     Memory,
-    /// The cost of 256 idle waiters
-    Idle,
-    /// A look-up among 4 and among 4,096 entries
-    Lookup,
-    /// A new process's first view, in a small and a large store
-    Attach,
-    /// From the coordinator to 64 workers, against TCP and prost
+    /// From the coordinator to 64 workers, against TCP
     EndToEnd,
     /// A small and a large prepared plan, run again
     Prepared,
-    /// Ten times the readers, bytes, hosts and stages
-    Scaling,
-    /// Plans per second with 1, 8 and 64 sessions
-    Sessions,
-    /// 100,000 empty tasks, and uneven ones, on any free worker
+    /// 16 hosts of 64 workers, against a forwarder on each
+    ManyWorkers,
+    /// A 1 MiB plan to 64 hosts on slow links, and a small query beside it
+    LargePlan,
+    /// The coordinator's CPU with 1,000 hosts
+    ManyHosts,
+    /// 100,000 empty tasks, and a stage with one slow host
     Pool,
-    /// From a group's last outcome to its consumer waking
-    Barrier,
-    /// Memory while a 2 GiB partition is written and read
-    Mailbox,
-    /// Shuffles across network namespaces, against an earlier release and a plain copy
+    /// Shuffles between two hosts, against a plain copy
     Shuffle,
-    /// The coordinator's work and memory with 256 writers
-    Writers,
-    /// Hosts behind links of 100 Mbit/s, 1,000 writers, and sessions against an earlier release
-    Cluster,
-    /// A writer under too much load, with long queues, and beside 1 GiB plans and mailboxes
-    Overload,
+    /// Ten times the tasks, retries and hosts
+    Scaling,
+    /// Fetching a batch ahead, against a plain loop
+    Lookahead,
 }
 
-/// Measures plancast beside its peers, and prints each target as met or missed.
+/// Measures plancast beside its peers.
 #[derive(Parser)]
 #[command(name = "scripts/bench", bin_name = "scripts/bench", after_help = list_parts())]
 pub struct Options {
@@ -61,12 +48,9 @@ pub struct Options {
     /// Print the tables as Markdown
     #[arg(long)]
     markdown: bool,
-    /// Multiply the time spent sampling, from 0.01 to 100
+    /// Multiply the time spent sampling, from 0.01 to 100; below 0.1, clusters are tiny too
     #[arg(long, default_value_t = 1.0, value_name = "FACTOR")]
     effort: f64,
-    /// Take only these measurements of the cluster part
-    #[arg(long, value_delimiter = ',', value_name = "NAME,...")]
-    pub only: Vec<Measurement>,
     #[command(flatten)]
     pub grid: grid::Args,
 
@@ -93,16 +77,11 @@ impl Options {
             }
         }
 
-        // Cells, measurements and files choose their part. A chart only adds its own to whatever else runs.
+        // Cells and files choose their part. A chart only adds its own to whatever else runs.
         if options.grid.names_cells() {
             options.include(Part::Grid);
         }
-        if !options.only.is_empty() {
-            options.include(Part::Cluster);
-        }
-        // The cluster's figure for one host is that of the end-to-end part.
-        let has_whole_cluster = options.parts.contains(&Part::Cluster) && options.only.is_empty();
-        if has_whole_cluster || !options.files.is_empty() {
+        if !options.files.is_empty() {
             options.include(Part::EndToEnd);
         }
         if options.parts.is_empty() {
@@ -140,7 +119,7 @@ fn list_parts() -> String {
         .filter_map(Part::to_possible_value)
     {
         let help = value.get_help().cloned().unwrap_or_default();
-        text += &format!("  {:<12}{help}\n", value.get_name());
+        text += &format!("  {:<14}{help}\n", value.get_name());
     }
-    text + "\n`scripts/bench lookahead`, alone, runs the lookahead's benchmark."
+    text
 }

@@ -2,6 +2,8 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
@@ -12,7 +14,6 @@ use serde::{Deserialize, Serialize};
 use super::tree::{ArchivedCommon, ArchivedNode, Common, Node, Tree};
 use super::workload::{WORKERS, WORKERS_PER_STAGE, Work};
 use crate::harness::board::Board;
-use crate::harness::network::Machine;
 use crate::harness::processes::Role;
 use crate::harness::scratch::Paths;
 use crate::harness::trial::{Sender, Testbed, Trial};
@@ -40,63 +41,28 @@ pub fn start(name: &str, sending: Sending) -> Result<Trial<Work>> {
     let paths = testbed.scratch.clone();
     let (listener, address) = sockets::listen()?;
 
-    let role = |worker| SocketWorker::new(&paths, address, sending, worker);
+    let role = |worker| SocketWorker::new(&paths, Peer::Coordinator(address), sending, worker);
     let streams = testbed.connect_readers(role, || sockets::accept(&listener))?;
-    let sender = SocketDispatcher::new(streams, sending, false)?;
-    Ok(Trial::new(name, testbed, sender))
-}
-
-/// The workers of several hosts across a slow network, whose frames are compressed.
-pub fn start_on(
-    name: &str,
-    sending: Sending,
-    coordinator: &Machine,
-    hosts: &[Machine],
-) -> Result<Trial<Work>> {
-    let mut testbed = Testbed::new(hosts.len() as u32 * WORKERS)?;
-    let (listener, address) = coordinator.run(|| sockets::listen_on(&coordinator.ip))?;
-
-    let ready = testbed.board.expect(testbed.readers);
-    let mut streams = Vec::new();
-    for host in hosts {
-        for worker in 0..WORKERS {
-            let role = SocketWorker {
-                is_compressed: true,
-                ..SocketWorker::new(&testbed.scratch, address, sending, worker)
-            };
-            host.run(|| testbed.processes.spawn(role))?;
-            streams.push(sockets::accept(&listener)?);
-        }
+    for stream in &streams {
+        stream.set_nonblocking(true)?;
     }
-    testbed.board.wait(ready);
 
-    let sender = SocketDispatcher::new(streams, sending, true)?;
+    let sender = SocketDispatcher {
+        streams,
+        sending,
+        expected: 0,
+    };
     Ok(Trial::new(name, testbed, sender))
 }
 
 struct SocketDispatcher {
     streams: Vec<TcpStream>,
     sending: Sending,
-    compresses: bool,
     expected: u64,
 }
 
-impl SocketDispatcher {
-    fn new(streams: Vec<TcpStream>, sending: Sending, compresses: bool) -> Result<Self> {
-        for stream in &streams {
-            stream.set_nonblocking(true)?;
-        }
-        Ok(Self {
-            streams,
-            sending,
-            compresses,
-            expected: 0,
-        })
-    }
-}
-
 /// Fills in the length with which every frame begins.
-fn seal(mut frame: Vec<u8>) -> Vec<u8> {
+pub fn seal(mut frame: Vec<u8>) -> Vec<u8> {
     let len = frame.len() as u32 - 4;
     frame[..4].copy_from_slice(&len.to_le_bytes());
     frame
@@ -113,7 +79,7 @@ fn frame(common: &Common, stages: &[Node]) -> Vec<u8> {
 
 /// A frame for each stage: the header, the common section's archive, and the stage's. The common
 /// section is serialized once.
-fn archives(Tree { common, stages }: &Tree) -> Result<Vec<Vec<u8>>> {
+pub fn archives(Tree { common, stages }: &Tree) -> Result<Vec<Vec<u8>>> {
     let header = vec![0; ARCHIVE_HEADER_BYTES];
     let mut start = rkyv::api::high::to_bytes_in::<_, BoxedError>(common, header)?;
     let common_end = start.len() as u32;
@@ -127,23 +93,14 @@ fn archives(Tree { common, stages }: &Tree) -> Result<Vec<Vec<u8>>> {
     Ok(frames)
 }
 
-/// A frame that holds another's length, and that frame as plancast would compress it.
-fn compress(frame: &[u8]) -> Vec<u8> {
-    let plain_len = (frame.len() as u32).to_le_bytes();
-    seal([&[0; 4], &plain_len, &lz4_flex::block::compress(frame)[..]].concat())
-}
-
-fn decompress<'a>(frame: &[u8], buffer: &'a mut AlignedVec<16>) -> Result<&'a [u8]> {
-    let plain_len = u32::from_le_bytes(frame[4..8].try_into()?) as usize;
-    buffer.resize(plain_len, 0);
-    lz4_flex::block::decompress_into(&frame[8..], buffer)?;
-    Ok(buffer)
+/// Where the common section ends, in a frame of [`archives`].
+pub fn common_end(frame: &[u8]) -> usize {
+    u32::from_le_bytes([frame[4], frame[5], frame[6], frame[7]]) as usize
 }
 
 #[allow(unsafe_code)]
 fn walk_archives(frame: &[u8], checks: bool) -> Result<u64> {
-    let common_end = u32::from_le_bytes(frame[4..8].try_into()?) as usize;
-    let common = &frame[..common_end];
+    let common = &frame[..common_end(frame)];
 
     let (common, stage): (&ArchivedCommon, &ArchivedNode) = if checks {
         (
@@ -171,14 +128,11 @@ impl Sender<Work> for SocketDispatcher {
 
     fn send(&mut self, Work { tree, .. }: &Work, _: u32) -> Result<()> {
         let Tree { common, stages } = tree;
-        let mut frames = match self.sending {
+        let frames = match self.sending {
             Sending::WholePlan => vec![frame(common, stages)],
             Sending::OwnStage => stages.chunks(1).map(|stage| frame(common, stage)).collect(),
             Sending::OwnArchive | Sending::OwnUncheckedArchive => archives(tree)?,
         };
-        if self.compresses {
-            frames = frames.iter().map(|frame| compress(frame)).collect();
-        }
 
         let stage_of = |worker| worker / WORKERS_PER_STAGE as usize;
         sockets::scatter(&self.streams, |worker| {
@@ -188,10 +142,7 @@ impl Sender<Work> for SocketDispatcher {
 
     /// Collects the outcomes. Doing it only now spares the baseline a wake-up for each.
     fn finish(&mut self) -> Result<()> {
-        let mut sum = 0_u64;
-        for stream in &self.streams {
-            sum = sum.wrapping_add(sockets::read_word(stream)?);
-        }
+        let sum = sockets::sum_of_words(&self.streams)?;
         ensure!(
             sum == self.expected,
             "the outcomes differ from what was sent"
@@ -200,33 +151,44 @@ impl Sender<Work> for SocketDispatcher {
     }
 }
 
+/// Whom a worker connects to.
+#[derive(Serialize, Deserialize)]
+pub enum Peer {
+    Coordinator(SocketAddr),
+    Forwarder(PathBuf),
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct SocketWorker {
     paths: Paths,
-    address: SocketAddr,
+    peer: Peer,
     sending: Sending,
     /// The position of its own among the stages that it is sent.
     stage: usize,
-    is_compressed: bool,
 }
 
 impl SocketWorker {
-    fn new(paths: &Paths, address: SocketAddr, sending: Sending, worker: u32) -> Self {
+    pub fn new(paths: &Paths, peer: Peer, sending: Sending, worker: u32) -> Self {
         Self {
             paths: paths.clone(),
-            address,
+            peer,
             sending,
             stage: match sending {
                 Sending::WholePlan => (worker / WORKERS_PER_STAGE) as usize,
                 _ => 0,
             },
-            is_compressed: false,
         }
     }
 }
 
+pub fn new_buffer() -> AlignedVec<16> {
+    let mut buffer = AlignedVec::new();
+    buffer.resize(128 << 10, 0);
+    buffer
+}
+
 /// Reads straight into `buffer`, with one call if the frame has all arrived. No second one follows it.
-fn receive<'a>(mut stream: &TcpStream, buffer: &'a mut AlignedVec<16>) -> Result<&'a [u8]> {
+pub fn receive(mut stream: impl Read, buffer: &mut AlignedVec<16>) -> Result<&[u8]> {
     let mut filled = 0;
     let mut whole = 4;
     while filled < whole {
@@ -244,18 +206,21 @@ fn receive<'a>(mut stream: &TcpStream, buffer: &'a mut AlignedVec<16>) -> Result
 
 impl Role for SocketWorker {
     fn run(self) -> Result<()> {
+        match &self.peer {
+            Peer::Coordinator(address) => self.serve(sockets::connect(*address)?),
+            Peer::Forwarder(path) => self.serve(UnixStream::connect(path)?),
+        }
+    }
+}
+
+impl SocketWorker {
+    fn serve(&self, mut stream: impl Read + Write) -> Result<()> {
         sys::keep_heap();
         let board = Board::open(&self.paths)?;
-        let stream = sockets::connect(self.address)?;
-        let mut buffer = AlignedVec::<16>::new();
-        buffer.resize(128 << 10, 0);
-        let mut plain = AlignedVec::<16>::new();
+        let mut buffer = new_buffer();
 
         board.serve(|_| {
-            let mut frame = receive(&stream, &mut buffer)?;
-            if self.is_compressed {
-                frame = decompress(frame, &mut plain)?;
-            }
+            let frame = receive(&mut stream, &mut buffer)?;
 
             // It acknowledges before it frees what it has decoded.
             let acknowledge = |sum| {
@@ -271,7 +236,7 @@ impl Role for SocketWorker {
                     acknowledge(stage.walk().wrapping_add(tree.common.walk()))
                 }
             };
-            Ok((&stream).write_all(&sum.to_le_bytes())?)
+            Ok(stream.write_all(&sum.to_le_bytes())?)
         })
     }
 }

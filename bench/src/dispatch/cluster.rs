@@ -1,16 +1,88 @@
-//! Hosts: each a store, a writer process on TCP with a token, and worker processes.
+//! Hosts, each a process of its own that listens on TCP with a token, and their coordinator.
 
 use anyhow::{Result, ensure};
-use plancast::{Coordinator, CoordinatorBuilder, Host, Outcomes, Plan, Round, Store, StoreOptions};
+use plancast::{Coordinator, CoordinatorBuilder, Host, Outcomes, Plan, Round, StageId};
 
-use super::site::{self, Site, Writer};
-use super::worker::{Job, Worker};
+use super::host::{HostOwner, Started};
+use super::worker::{self, HostWorker, Job};
 use crate::harness::network::Machine;
-use crate::harness::scratch::Paths;
 use crate::harness::trial::Testbed;
 use crate::harness::{TIMEOUT, checksum};
 
-/// A coordinator with default options, and its hosts.
+/// With more hosts than this, default stores would take too much of one machine.
+const MOST_DEFAULT_STORES: usize = 4;
+/// What the stores of more hosts share, at 1 to 8 MiB each.
+const ALL_STORES_BYTES: u64 = 512 << 20;
+
+/// Running hosts.
+pub struct Hosts {
+    pub testbed: Testbed,
+    addresses: Vec<String>,
+    workers: u32,
+}
+
+impl Hosts {
+    pub fn on_loopback(hosts: u32, workers: u32, job: Job) -> Result<Self> {
+        Self::start(&vec![(None, job); hosts as usize], workers)
+    }
+
+    pub fn on(machines: &[Machine], workers: u32, job: Job) -> Result<Self> {
+        let hosts: Vec<_> = machines.iter().map(|it| (Some(it), job)).collect();
+        Self::start(&hosts, workers)
+    }
+
+    /// Each host has a machine, or else is on loopback, and a job for its workers.
+    pub fn start(hosts: &[(Option<&Machine>, Job)], workers: u32) -> Result<Self> {
+        let mut testbed = Testbed::new(hosts.len() as u32 * workers)?;
+        testbed.gated = false;
+        let paths = testbed.scratch.clone();
+        worker::create_token(&paths)?;
+
+        let share = (ALL_STORES_BYTES / hosts.len() as u64).clamp(1 << 20, 8 << 20);
+        let mut addresses = Vec::new();
+        for &(machine, job) in hosts {
+            let owner = HostOwner {
+                ip: machine.map_or("127.0.0.1", |it| &it.ip).into(),
+                store_bytes: (hosts.len() > MOST_DEFAULT_STORES).then_some(share),
+                workers,
+                worker: HostWorker {
+                    paths: paths.clone(),
+                    job,
+                },
+            };
+            let started: Started = match machine {
+                Some(machine) => machine.run(|| testbed.processes.ask(owner))?,
+                None => testbed.processes.ask(owner)?,
+            };
+            testbed.processes.adopt(&started.worker_pids, started.store);
+            addresses.push(started.address);
+        }
+
+        Ok(Self {
+            testbed,
+            addresses,
+            workers,
+        })
+    }
+
+    /// Gives them a coordinator with default options. It lives on the caller's machine.
+    pub fn join(&self) -> Result<Cluster> {
+        self.join_with(Coordinator::builder())
+    }
+
+    pub fn join_with(&self, builder: CoordinatorBuilder) -> Result<Cluster> {
+        let credentials = worker::credentials(&self.testbed.scratch)?;
+        let coordinator = builder.credentials(credentials).build()?;
+        let hosts = self.addresses.iter().map(|it| coordinator.host(it));
+        Ok(Cluster {
+            hosts: hosts.collect::<Result<_, _>>()?,
+            coordinator,
+            workers: self.workers,
+        })
+    }
+}
+
+/// A coordinator, and its view of some [`Hosts`].
 pub struct Cluster {
     pub coordinator: Coordinator,
     pub hosts: Vec<Host>,
@@ -19,99 +91,30 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Starts `hosts` hosts with `workers` workers each, and a coordinator.
+    /// Starts hosts on loopback, and their coordinator.
     pub fn start(hosts: u32, workers: u32, job: Job) -> Result<(Testbed, Self)> {
-        let (testbed, addresses) = start_hosts(hosts, &vec![job; workers as usize])?;
-        let cluster = Self::join(&testbed.scratch, &addresses, workers)?;
-        Ok((testbed, cluster))
-    }
-
-    /// Makes a coordinator for hosts that are running.
-    pub fn join(paths: &Paths, addresses: &[String], workers: u32) -> Result<Self> {
-        Self::join_with(Coordinator::builder(), paths, addresses, workers)
-    }
-
-    pub fn join_with(
-        builder: CoordinatorBuilder,
-        paths: &Paths,
-        addresses: &[String],
-        workers: u32,
-    ) -> Result<Self> {
-        let coordinator = builder.credentials(site::credentials(paths)?).build()?;
-        let hosts = addresses
-            .iter()
-            .map(|address| coordinator.host(address))
-            .collect::<Result<_, _>>()?;
-
-        Ok(Self {
-            coordinator,
-            hosts,
-            workers,
-        })
+        let hosts = Hosts::on_loopback(hosts, workers, job)?;
+        let cluster = hosts.join()?;
+        Ok((hosts.testbed, cluster))
     }
 
     pub fn round(&self, session: u32, query: u32) -> Round {
         Round::new(self.coordinator.key(session.into(), query.into(), 0))
     }
 
+    /// Gives each host an equal share of a stage's tasks, for any of its workers.
+    pub fn deal(&self, mut round: Round, stage: StageId, tasks: u32) -> Round {
+        let share = tasks / self.hosts.len() as u32;
+        for &host in &self.hosts {
+            round = round.place_on_any(stage, host, 0..self.workers, share);
+        }
+        round
+    }
+
     /// Dispatches a round, and waits for it.
     pub fn run(&self, plan: &Plan, round: Round) -> Result<Outcomes> {
         Ok(self.coordinator.dispatch(plan, round, TIMEOUT)?.wait()?)
     }
-}
-
-/// Gives each host a worker for each of `jobs`, and returns the writers' addresses. Among the
-/// processes, the writers come first, then each host's workers.
-pub fn start_hosts(hosts: u32, jobs: &[Job]) -> Result<(Testbed, Vec<String>)> {
-    // Dozens of default stores would take gigabytes of one machine.
-    let options = if hosts > 2 {
-        Store::options().size(1 << 20)
-    } else {
-        Store::options()
-    };
-    start(&vec![None; hosts as usize], options, jobs)
-}
-
-/// As [`start_hosts`], with a host on each of `machines` and not on loopback.
-pub fn start_hosts_on(machines: &[Machine], jobs: &[Job]) -> Result<(Testbed, Vec<String>)> {
-    let machines: Vec<_> = machines.iter().map(Some).collect();
-    start(&machines, Store::options().size(8 << 20).slots(128), jobs)
-}
-
-fn start(
-    machines: &[Option<&Machine>],
-    options: StoreOptions,
-    jobs: &[Job],
-) -> Result<(Testbed, Vec<String>)> {
-    let workers = jobs.len() as u32;
-    let mut testbed = Testbed::new(machines.len() as u32 * workers)?;
-    testbed.gated = false;
-    let paths = testbed.scratch.clone();
-    site::create_token(&paths)?;
-
-    let mut addresses = Vec::new();
-    for (host, machine) in (0..).zip(machines) {
-        let site = Site::new(&paths, host);
-        options.create(site.store())?;
-
-        let start_writer = |ip: &str| {
-            testbed.processes.ask(Writer {
-                site,
-                ip: ip.into(),
-            })
-        };
-        addresses.push(match machine {
-            Some(machine) => machine.run(|| start_writer(&machine.ip))?,
-            None => start_writer("127.0.0.1")?,
-        });
-    }
-
-    testbed.start_readers(|number| Worker {
-        site: Site::new(&paths, number / workers),
-        id: number % workers,
-        job: jobs[(number % workers) as usize],
-    })?;
-    Ok((testbed, addresses))
 }
 
 /// Checks that this many tasks ran, and that the numbers which they returned come to this sum.

@@ -14,7 +14,7 @@ use super::worker::Job;
 use super::workload::{WORKERS, WORKERS_PER_STAGE, Work};
 use crate::harness::samples::Samples;
 use crate::harness::trial::{Effort, Sender, Trial, interleave};
-use crate::report::{Bound, Cell, Report, Table, progress};
+use crate::report::{Cell, Report, Table, progress};
 
 // The contenders' positions among the trials.
 const TYPED: usize = 0;
@@ -24,7 +24,7 @@ const TCP_OWN_STAGE: usize = 3;
 const TCP_OWN_ARCHIVE: usize = 4;
 const TCP_UNCHECKED: usize = 5;
 
-pub fn run(files: &[PathBuf], effort: Effort, report: &mut Report) -> Result<()> {
+pub fn run(files: &[PathBuf], effort: Effort, report: &Report) -> Result<()> {
     // A file that cannot be read should not have to wait for hundreds of processes.
     let mut plans = Vec::new();
     for path in files {
@@ -52,7 +52,7 @@ fn real(
     trials: &mut [Trial<Work>],
     plans: Vec<(&Path, Tree)>,
     effort: Effort,
-    report: &mut Report,
+    report: &Report,
 ) -> Result<()> {
     let mut table = Table::new(
         "Real plans to 64 workers, as multiples of plancast with typed stages",
@@ -74,7 +74,6 @@ fn real(
             "TCP unchecked, CPU",
         ],
     );
-    let mut least_gain = f64::INFINITY;
 
     for (path, tree) in plans {
         progress(format_args!("end-to-end: {}", path.display()));
@@ -98,13 +97,8 @@ fn real(
             cells.extend(ratios(other, typed).map(Cell::ratio));
         }
         table.row(cells);
-
-        let [time, _] = ratios(&results[TCP_OWN_ARCHIVE], typed);
-        least_gain = least_gain.min(time);
     }
 
-    let measure = "The least gain in time over TCP with each worker's own checked stage";
-    report.ratio_target(measure, least_gain, Bound::Above(1.0));
     report.print(&table)
 }
 
@@ -116,7 +110,7 @@ pub fn ratios(samples: &Samples, base: &Samples) -> [f64; 2] {
     ]
 }
 
-fn synthetic(trials: &mut [Trial<Work>], effort: Effort, report: &mut Report) -> Result<()> {
+fn synthetic(trials: &mut [Trial<Work>], effort: Effort, report: &Report) -> Result<()> {
     let work = &mut Work::new(Tree::synthetic(), 1);
     let mut cold = Vec::new();
     for trial in trials.iter_mut() {
@@ -154,19 +148,6 @@ fn synthetic(trials: &mut [Trial<Work>], effort: Effort, report: &mut Report) ->
         ]);
     }
     report.print(&table)?;
-
-    let [time, cpu] = ratios(&warm[TCP_WHOLE_PLAN], &warm[TYPED]);
-    for (what, ratio) in [("time", time), ("CPU", cpu)] {
-        let measure = format!("64 workers ready, {what}: TCP and prost ÷ plancast");
-        report.ratio_target(measure, ratio, Bound::AtLeast(20.0));
-    }
-
-    let [time, cpu] = ratios(&warm[TCP_OWN_ARCHIVE], &warm[TYPED]);
-    for (what, ratio) in [("time", time), ("CPU", cpu)] {
-        let measure =
-            format!("64 workers ready, {what}: TCP with its own checked stage ÷ plancast");
-        report.ratio_target(measure, ratio, Bound::AtLeast(2.0));
-    }
     report.print(&gains(trials, &warm))
 }
 

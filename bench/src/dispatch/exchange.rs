@@ -1,101 +1,103 @@
-//! A plan of a producer and a consumer of its mailbox, and what its workers do.
+//! What a shuffle moves, and its producers and consumers.
+//!
+//! Each batch begins with the indexes of both, which the consumer checks.
 
-use anyhow::{Context, Result, ensure};
-use plancast::lookahead::Pool;
-use plancast::{Edge, Fetcher, Outcomes, Plan, StageId, Task};
+use anyhow::{Result, ensure};
+use plancast::{Edge, Fetcher, Plan, StageId, Task};
+use serde::{Deserialize, Serialize};
 
-use super::site::credentials;
-use crate::harness::board::Board;
-use crate::harness::scratch::Paths;
-use crate::harness::sys::now;
-use crate::harness::trial::PAUSE;
-use crate::harness::{MIB, checksum, noise};
+pub const PRODUCERS: StageId = StageId(0);
+pub const CONSUMERS: StageId = StageId(1);
 
-pub const PRODUCER: StageId = StageId(0);
-pub const CONSUMER: StageId = StageId(1);
-pub const BATCH_BYTES: usize = MIB;
-
-pub fn plan() -> Result<Plan> {
-    let mut plan = Plan::builder();
-    plan.stage("produce")?;
-    plan.stage("consume")?;
-    plan.edge(PRODUCER, CONSUMER, Edge::Materialized);
-    Ok(plan.build()?)
+/// It travels as the round's parameters.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Shuffle {
+    /// How many producers there are, and how many consumers.
+    pub width: u32,
+    /// How many partitions each producer fills.
+    pub filled: u32,
+    /// How many batches each of those has.
+    pub batches: u32,
+    pub batch_bytes: usize,
+    /// How many attempts of each consumer fail before it reads anything.
+    pub failures: u32,
 }
 
-/// The number that the only worker of `stage` returned.
-pub fn result_of(outcomes: &Outcomes, stage: StageId) -> Result<u64> {
-    let outcome = outcomes
-        .tasks
-        .iter()
-        .find(|task| task.stage == stage && task.ran)
-        .with_context(|| format!("stage {stage} did not run"))?;
-    Ok(checksum(&outcome.data))
-}
-
-/// Moves no rows, and gives the time: a producer's last moment, or a consumer's first.
-pub fn time_barrier(task: &Task, board: &Board) -> Result<u64> {
-    let woken = now();
-    if task.stage_id() == CONSUMER {
-        board.acknowledge(task.inputs(PRODUCER)?.len() as u64);
-        return Ok(woken.as_nanos() as u64);
+impl Shuffle {
+    /// Every producer fills every partition.
+    pub fn dense(width: u32, batches: u32, batch_bytes: usize) -> Self {
+        Self {
+            width,
+            filled: width,
+            batches,
+            batch_bytes,
+            failures: 0,
+        }
     }
 
-    task.output(CONSUMER)?.commit()?;
-    // Everyone else falls asleep, as before the bare figures.
-    std::thread::sleep(PAUSE);
-    Ok(now().as_nanos() as u64)
-}
-
-/// Writes or reads this many batches, and gives a hash of them in their order.
-pub fn move_batches(task: &Task, paths: &Paths, batches: u64) -> Result<u64> {
-    let mut seen = Seen::default();
-
-    if task.stage_id() == PRODUCER {
-        let mut output = task.output(CONSUMER)?;
-        let mut batch = noise(BATCH_BYTES);
-        for number in 0..batches {
-            batch[..8].copy_from_slice(&number.to_le_bytes());
-            output.write(0, &batch)?;
-            seen.add(&batch);
+    /// Every producer puts a small batch in ten partitions.
+    pub fn sparse(width: u32) -> Self {
+        Self {
+            filled: width.min(10),
+            ..Self::dense(width, 1, 100)
         }
-        output.commit()?;
-    } else {
-        let fetcher = Fetcher::new(credentials(paths)?).spawner(Pool::new(1));
-        for partition in task.inputs(PRODUCER)? {
-            let mut stream = fetcher.open(&partition)?;
-            while let Some(batch) = stream.next_batch()? {
-                seen.add(batch);
+    }
+
+    pub fn plan() -> Result<Plan> {
+        let mut plan = Plan::builder();
+        plan.stage("produce")?;
+        plan.stage("consume")?;
+        plan.edge(PRODUCERS, CONSUMERS, Edge::Materialized);
+        Ok(plan.build()?)
+    }
+
+    pub fn of(task: &Task) -> Result<Self> {
+        Ok(serde_json::from_slice(task.params()?.bytes())?)
+    }
+
+    pub fn total_bytes(self) -> u64 {
+        let batches = u64::from(self.width) * u64::from(self.filled) * u64::from(self.batches);
+        batches * self.batch_bytes as u64
+    }
+
+    /// Gives the bytes that the task has read, or `None` if this attempt is to fail.
+    pub fn perform(self, task: &Task, fetcher: &Fetcher) -> Result<Option<u64>> {
+        if task.stage_id() == PRODUCERS {
+            self.produce(task)?;
+            return Ok(Some(0));
+        }
+        if task.attempt() < self.failures {
+            return Ok(None);
+        }
+
+        let mut bytes = 0;
+        let mut batches = fetcher.read(&task.input(PRODUCERS)?)?;
+        while let Some(batch) = batches.next_batch()? {
+            let is_ours = batch
+                .bytes
+                .starts_with(&label(batch.producer, task.index()));
+            ensure!(is_ours, "a batch reached the wrong consumer");
+            bytes += batch.bytes.len() as u64;
+        }
+        Ok(Some(bytes))
+    }
+
+    fn produce(self, task: &Task) -> Result<()> {
+        // The stride spreads a producer's partitions over all hosts.
+        let stride = self.width / self.filled;
+        let mut output = task.output(CONSUMERS)?;
+        let mut batch = vec![7; self.batch_bytes];
+
+        for _ in 0..self.batches {
+            for partition in (0..self.filled).map(|n| (task.index() + n * stride) % self.width) {
+                batch[..8].copy_from_slice(&label(task.index(), partition));
+                output.write(partition, &batch)?;
             }
         }
+        Ok(output.commit()?)
     }
-
-    let count = seen.count;
-    ensure!(
-        count == batches,
-        "there were {count} batches, not {batches}"
-    );
-    Ok(seen.hash)
 }
 
-/// Checks the outcomes of [`move_batches`].
-pub fn verify_batches(outcomes: &Outcomes) -> Result<()> {
-    ensure!(
-        result_of(outcomes, PRODUCER)? == result_of(outcomes, CONSUMER)?,
-        "the consumer read other batches than were written"
-    );
-    Ok(())
-}
-
-#[derive(Default)]
-struct Seen {
-    hash: u64,
-    count: u64,
-}
-
-impl Seen {
-    fn add(&mut self, batch: &[u8]) {
-        self.hash = self.hash.wrapping_mul(31).wrapping_add(checksum(batch));
-        self.count += 1;
-    }
+fn label(producer: u32, consumer: u32) -> [u8; 8] {
+    (u64::from(producer) << 32 | u64::from(consumer)).to_le_bytes()
 }

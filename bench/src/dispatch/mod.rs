@@ -1,21 +1,29 @@
-//! The parts that go through a coordinator, writer processes and workers on inboxes.
+//! The parts that go through a coordinator, writers and workers on inboxes.
 
-pub mod barrier;
-pub mod baseline;
-pub mod cluster;
-pub mod end_to_end;
-mod exchange;
-pub mod fan_out;
-pub mod mailbox;
-pub mod overload;
+// What the parts are made of. Each module uses only those listed before it.
+mod tree;
+
 mod plan_file;
+mod workload;
+
+pub mod baseline;
+mod exchange;
+
+pub mod forwarder;
+pub mod worker;
+
+pub mod host;
+
+mod cluster;
+
+mod probe;
+
+// The parts.
+pub mod end_to_end;
+pub mod large_plan;
+pub mod many_hosts;
+pub mod many_workers;
 pub mod pool;
 pub mod prepared;
-mod probe;
 pub mod scaling;
-pub mod sessions;
-pub mod site;
-mod tree;
-pub mod worker;
-mod workload;
-pub mod writers;
+pub mod shuffle;

@@ -1,4 +1,4 @@
-//! Far more tasks than workers, each for whichever worker of one host is free.
+//! Far more tasks than workers, each for whichever worker is free.
 
 use std::time::{Duration, Instant};
 
@@ -7,27 +7,27 @@ use nix::unistd::getpid;
 use plancast::{Outcomes, Plan};
 use serde::{Deserialize, Serialize};
 
-use super::cluster::Cluster;
-use super::worker::{Job, SLOW_TASK_EVERY};
+use super::cluster::{Cluster, Hosts};
+use super::worker::Job;
 use crate::harness::board::Board;
 use crate::harness::checksum;
 use crate::harness::processes::{self, Role};
 use crate::harness::samples::Series;
 use crate::harness::scratch::Paths;
 use crate::harness::trial::{Effort, Testbed};
-use crate::report::{Bound, Cell, Report, Table, progress};
+use crate::report::{Cell, Report, Table, progress};
 
 const EMPTY_TASKS: u32 = 100_000;
 const POOL_SIZES: [u32; 3] = [1, 4, 16];
 const REPEATS: u32 = 5;
 
-const UNEVEN_WORKERS: u32 = 8;
-const UNEVEN_TASKS: u32 = 1024;
-const USUAL_TASK_TIME: Duration = Duration::from_millis(5);
+/// How long a task takes on each of four hosts.
+const TASK_MILLISECONDS: [u64; 4] = [50, 5, 5, 5];
+const WORKERS_PER_HOST: u32 = 4;
 
-pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
+pub fn run(effort: Effort, report: &Report) -> Result<()> {
     empty_tasks(effort, report)?;
-    uneven_tasks(effort, report)
+    slow_host(effort, report)
 }
 
 /// What each of a number of tasks or hand-offs has taken.
@@ -55,7 +55,7 @@ impl Cost {
     }
 }
 
-fn empty_tasks(effort: Effort, report: &mut Report) -> Result<()> {
+fn empty_tasks(effort: Effort, report: &Report) -> Result<()> {
     let tasks = effort.times(EMPTY_TASKS).min(EMPTY_TASKS);
 
     let mut pair = Testbed::new(1)?;
@@ -87,65 +87,56 @@ fn empty_tasks(effort: Effort, report: &mut Report) -> Result<()> {
         &["Contender", "µs each", "Ratio", "CPU µs each", "CPU ratio"],
     );
     let mut row = |name: &str, cost: &Cost| {
-        let ratio = cost.elapsed.median() / bare.elapsed.median();
         table.row([
             name.into(),
             cost.elapsed.median().into(),
-            Cell::ratio(ratio),
+            Cell::ratio(cost.elapsed.median() / bare.elapsed.median()),
             cost.cpu.median().into(),
             Cell::ratio(cost.cpu.median() / bare.cpu.median()),
         ]);
-        ratio
     };
 
     row("A futex hand-off and reply", &bare);
     for (_, cluster, cost) in &pools {
-        let ratio = row(&format!("A pool of {}", cluster.workers), cost);
-        let measure = format!(
-            "An empty task in a pool of {} ÷ a futex hand-off and reply",
-            cluster.workers
-        );
-        report.ratio_target(measure, ratio, Bound::AtMost(2.0));
+        row(&format!("A pool of {}", cluster.workers), cost);
     }
     report.print(&table)
 }
 
-fn uneven_tasks(effort: Effort, report: &mut Report) -> Result<()> {
-    let tasks = effort
-        .times(UNEVEN_TASKS)
-        .min(UNEVEN_TASKS)
-        .next_multiple_of(SLOW_TASK_EVERY);
-    let (_testbed, cluster) = Cluster::start(1, UNEVEN_WORKERS, Job::Uneven(USUAL_TASK_TIME))?;
+fn slow_host(effort: Effort, report: &Report) -> Result<()> {
+    let tasks = effort.size(2400, 120);
+    let jobs = TASK_MILLISECONDS.map(|time| (None, Job::Sleep(Duration::from_millis(time))));
+    let hosts = Hosts::start(&jobs, WORKERS_PER_HOST)?;
+    let cluster = hosts.join()?;
 
     let mut taken = Series::default();
     let mut best = Series::default();
     for query in 0..effort.times(REPEATS) {
-        progress("pool: uneven tasks");
+        progress("pool: a slow host");
         let start = Instant::now();
         let outcomes = run_stage(&cluster, query, tasks)?;
         taken.push(start.elapsed());
-        best.push(best_schedule(&outcomes));
+        best.push(best_schedule(&cluster, &outcomes));
     }
 
     let mut table = Table::new(
-        format!("{tasks} tasks on {UNEVEN_WORKERS} workers, one in 64 ten times as slow"),
-        &["Schedule", "Median ms"],
+        format!("{tasks} tasks on four hosts, of which one is ten times as slow"),
+        &["Schedule", "Median ms", "Ratio"],
     );
-    table.row(["Any free worker".into(), (taken.median() / 1e3).into()]);
-    table.row(["The best possible".into(), (best.median() / 1e3).into()]);
-
-    let measure = "A stage of uneven tasks ÷ its best schedule";
-    report.ratio_target(measure, taken.median() / best.median(), Bound::AtMost(1.15));
+    for (name, time) in [("The best possible", &best), ("Any free worker", &taken)] {
+        table.row([
+            name.into(),
+            (time.median() / 1e3).into(),
+            Cell::ratio(time.median() / best.median()),
+        ]);
+    }
     report.print(&table)
 }
 
 fn run_stage(cluster: &Cluster, query: u32, tasks: u32) -> Result<Outcomes> {
     let mut plan = Plan::builder();
     let stage = plan.stage("")?;
-    let round =
-        cluster
-            .round(1, query)
-            .place_on_any(stage, cluster.hosts[0], 0..cluster.workers, tasks);
+    let round = cluster.deal(cluster.round(1, query), stage, tasks);
     let outcomes = cluster.run(&plan.build()?, round)?;
 
     let ran = outcomes.tasks.iter().filter(|task| task.ran).count();
@@ -153,14 +144,17 @@ fn run_stage(cluster: &Cluster, query: u32, tasks: u32) -> Result<Outcomes> {
     Ok(outcomes)
 }
 
-/// Each task returns the nanoseconds that it took.
-fn best_schedule(outcomes: &Outcomes) -> Duration {
-    let times = outcomes
-        .tasks
-        .iter()
-        .map(|task| Duration::from_nanos(checksum(&task.data)));
-    let even_share = times.clone().sum::<Duration>() / UNEVEN_WORKERS;
-    times.fold(even_share, Duration::max)
+/// The time with every worker busy to the end, at the pace at which its host really ran tasks. Each
+/// task returns the nanoseconds that it took.
+fn best_schedule(cluster: &Cluster, outcomes: &Outcomes) -> Duration {
+    let mut tasks_per_second = 0.0;
+    for &host in &cluster.hosts {
+        let tasks = outcomes.tasks.iter().filter(|task| task.host == Some(host));
+        let nanoseconds: u64 = tasks.clone().map(|task| checksum(&task.data)).sum();
+        let pace = tasks.count() as f64 * 1e9 / nanoseconds.max(1) as f64;
+        tasks_per_second += pace * f64::from(cluster.workers);
+    }
+    Duration::from_secs_f64(outcomes.tasks.len() as f64 / tasks_per_second)
 }
 
 /// Wakes the [`Replier`] and waits for its reply, `count` times.

@@ -7,7 +7,7 @@ use super::probe::{self, Probe};
 use super::worker::Job;
 use crate::harness::trial::{Effort, Trial, interleave};
 use crate::harness::{KIB, MIB, noise};
-use crate::report::{Bound, Cell, Report, Table, progress, size};
+use crate::report::{Cell, Report, Table, progress, size};
 
 const STAGES: u32 = 8;
 const COUNTED_RUNS: u32 = 20;
@@ -20,7 +20,7 @@ struct FirstRuns {
     again_bytes: f64,
 }
 
-pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
+pub fn run(effort: Effort, report: &Report) -> Result<()> {
     progress("prepared");
     let (small_trial, small) = start(8 * KIB)?;
     let (large_trial, large) = start(16 * MIB)?;
@@ -48,15 +48,6 @@ pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
             samples.done.p99().into(),
         ]);
     }
-
-    // Lengths are varints, so a few bytes may differ.
-    let measure = "A prepared plan again, bytes sent: 16 MiB ÷ 8 KiB";
-    let bytes = large.again_bytes / small.again_bytes;
-    report.ratio_target(measure, bytes, Bound::AtMost(1.05));
-
-    let measure = "A prepared plan again, time: 16 MiB ÷ 8 KiB";
-    let time = results[1].done.median() / results[0].done.median();
-    report.ratio_target(measure, time, Bound::INDEPENDENT);
     report.print(&table)
 }
 

@@ -1,4 +1,4 @@
-//! A plan of opaque stages whose workers do next to nothing, so that what is left is dispatch.
+//! Queries whose workers do next to nothing, so that what is left is dispatch.
 
 use std::ops::Range;
 
@@ -6,6 +6,7 @@ use anyhow::Result;
 use plancast::{Plan, StageId};
 
 use super::cluster::{Cluster, verify};
+use super::exchange::{CONSUMERS, PRODUCERS, Shuffle};
 use crate::harness::trial::Sender;
 
 /// Stages that are copies of `stage`, with their number as the first word. Plans differ by `id`.
@@ -49,6 +50,21 @@ fn sum(tasks: u32, stages: u32, query: u32) -> u64 {
     (0..tasks)
         .map(|task| u64::from(task % stages) + u64::from(query))
         .sum()
+}
+
+/// Runs a shuffle, with an equal share of its tasks on each host, and checks the bytes that it read.
+pub fn shuffle(cluster: &Cluster, shuffle: Shuffle, query: u32) -> Result<()> {
+    let mut round = cluster
+        .round(1, query)
+        .params(&serde_json::to_vec(&shuffle)?)
+        .attempts(shuffle.failures + 1)
+        .staged();
+    for stage in [PRODUCERS, CONSUMERS] {
+        round = cluster.deal(round, stage, shuffle.width);
+    }
+
+    let outcomes = cluster.run(&Shuffle::plan()?, round)?;
+    verify(&outcomes, 2 * shuffle.width, shuffle.total_bytes())
 }
 
 /// Runs on every worker of its cluster.

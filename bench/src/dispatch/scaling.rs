@@ -1,97 +1,101 @@
-//! Ten times the readers, bytes, hosts or stages, with everything else the same.
+//! What ten times the tasks, retries or hosts cost the coordinator, in a sparse shuffle.
 
-use std::time::Duration;
+use std::time::Instant;
 
 use anyhow::Result;
+use nix::unistd::getpid;
 
-use super::cluster::Cluster;
-use super::probe::Probe;
+use super::cluster::{Cluster, Hosts};
+use super::exchange::Shuffle;
+use super::probe;
 use super::worker::Job;
-use crate::grid::{self, Contender, Reading, Work};
-use crate::harness::samples::Samples;
-use crate::harness::trial::{Effort, Trial, interleave};
-use crate::harness::{KIB, MIB, noise};
-use crate::report::{Bound, Cell, Report, Table, progress};
+use crate::harness::processes::cpu;
+use crate::harness::samples::Series;
+use crate::harness::trial::Effort;
+use crate::report::{Cell, Report, Table, progress};
 
-/// Ten times, and a tenth more for noise.
-const LINEAR: Bound = Bound::AtMost(11.0);
-const ALTERNATIONS: u32 = 10;
+const WORKERS_PER_HOST: u32 = 2;
 
-pub fn run(effort: Effort, report: &mut Report) -> Result<()> {
-    let budget = effort.budget(800);
-    let mut table = Table::new(
-        "Ten times the load",
-        &["Step", "Before, µs", "After, µs", "Time", "CPU"],
-    );
-    let mut record = |what: &str, step: &str, [small, large]: [Samples; 2]| {
-        let before = small.done.median();
-        let after = large.done.median();
-        let time = after / before;
-        let cpu = large.cpu() / small.cpu();
-        table.row([
-            step.into(),
-            before.into(),
-            after.into(),
-            Cell::ratio(time),
-            Cell::ratio(cpu),
-        ]);
-
-        let measure = format!("Ten times the {what}: the greater of time and CPU");
-        report.ratio_target(measure, time.max(cpu), LINEAR);
-    };
-
-    progress("scaling");
-    let samples = alternate(budget, 25, |readers| publisher(readers, 64 * KIB))?;
-    record("readers", "Publish 64 KiB to 25, then 250 readers", samples);
-
-    let samples = alternate(budget, 1, |size| publisher(16, size as usize * MIB))?;
-    let step = "Publish 1, then 10 MiB to 16 readers";
-    record("bytes published", step, samples);
-
-    let samples = alternate(budget, 1, |size| dispatcher(1, 1, size as usize * MIB))?;
-    let step = "Dispatch 1, then 10 MiB to one worker";
-    record("bytes dispatched", step, samples);
-
-    let samples = alternate(budget, 4, |hosts| dispatcher(hosts, 1, 8 * KIB))?;
-    record("hosts", "Dispatch 8 KiB to 4, then 40 hosts", samples);
-
-    let samples = alternate(budget, 8, |stages| dispatcher(1, stages, KIB))?;
-    let step = "Dispatch 8, then 80 stages of 1 KiB, a worker each";
-    record("stages", step, samples);
-
-    report.print(&table)
+/// What one load has taken.
+#[derive(Default)]
+struct Cost {
+    time: Series,
+    cpu: Series,
+    /// Sent and received, in the latest run.
+    bytes: u64,
 }
 
-/// The two sizes have different work, so they cannot be interleaved as contenders are.
-fn alternate<W>(
-    budget: Duration,
-    small: u32,
-    start: impl Fn(u32) -> Result<(Trial<W>, W)>,
-) -> Result<[Samples; 2]> {
-    let mut pair = [start(small)?, start(small * 10)?];
-    let mut results = <[Samples; 2]>::default();
+impl Cost {
+    fn measure(&mut self, cluster: &Cluster, shuffle: Shuffle, query: u32) -> Result<()> {
+        let bytes = || {
+            let stats = cluster.coordinator.stats();
+            stats.bytes_sent + stats.bytes_received
+        };
+        let bytes_before = bytes();
+        let cpu_before = cpu(getpid())?;
+        let began = Instant::now();
 
-    for _ in 0..ALTERNATIONS {
-        for ((trial, work), all) in pair.iter_mut().zip(&mut results) {
-            let alone = std::slice::from_mut(trial);
-            all.absorb(interleave(alone, work, budget / ALTERNATIONS)?.remove(0));
-        }
+        probe::shuffle(cluster, shuffle, query)?;
+
+        self.time.push(began.elapsed());
+        self.cpu.push(cpu(getpid())? - cpu_before);
+        self.bytes = bytes() - bytes_before;
+        Ok(())
     }
-    Ok(results)
 }
 
-fn publisher(readers: u32, bytes: usize) -> Result<(Trial<Work>, Work)> {
-    let trial = grid::start(Contender::Plancast, readers, bytes)?;
-    Ok((trial, Work::new(readers, bytes, Reading::Share)))
-}
+pub fn run(effort: Effort, report: &Report) -> Result<()> {
+    let few = effort.size(4, 1);
+    let few_hosts = Hosts::on_loopback(few, WORKERS_PER_HOST, Job::Shuffle)?;
+    let many_hosts = Hosts::on_loopback(10 * few, WORKERS_PER_HOST, Job::Shuffle)?;
+    let [few, many] = [&few_hosts.join()?, &many_hosts.join()?];
 
-fn dispatcher(hosts: u32, stages: u32, stage_bytes: usize) -> Result<(Trial<()>, ())> {
-    let (testbed, cluster) = Cluster::start(hosts, stages, Job::Touch)?;
-    let probe = Probe {
-        cluster,
-        stages,
-        stage: noise(stage_bytes),
-        prepared: None,
-    };
-    Ok((Trial::new("plancast", testbed, probe), ()))
+    let width = effort.size(1000, 20);
+    let narrow = Shuffle::sparse(width);
+    let wide = Shuffle::sparse(10 * width);
+    let failing = |failures| Shuffle { failures, ..narrow };
+    let steps = [
+        ("Tasks", [(few, narrow), (few, wide)]),
+        ("Retries", [(few, failing(2)), (few, failing(20))]),
+        ("Hosts, and tasks with them", [(few, narrow), (many, wide)]),
+    ];
+
+    // The first query also pays for connecting.
+    let mut query = 0;
+    probe::shuffle(few, narrow, query)?;
+    probe::shuffle(many, narrow, query)?;
+
+    let mut table = Table::new(
+        format!(
+            "Ten times the load, from a shuffle of {width} × {width} on {} hosts",
+            few.hosts.len()
+        ),
+        &[
+            "Ten times the",
+            "Before, ms",
+            "After, ms",
+            "Coordinator's CPU",
+            "Coordinator's bytes",
+        ],
+    );
+    for (name, loads) in steps {
+        let mut costs = <[Cost; 2]>::default();
+        for _ in 0..effort.times(5) {
+            progress(format_args!("scaling: {name}"));
+            for (cost, (cluster, shuffle)) in costs.iter_mut().zip(loads) {
+                query += 1;
+                cost.measure(cluster, shuffle, query)?;
+            }
+        }
+
+        let [before, after] = costs;
+        table.row([
+            name.into(),
+            (before.time.median() / 1e3).into(),
+            (after.time.median() / 1e3).into(),
+            Cell::ratio(after.cpu.median() / before.cpu.median()),
+            Cell::ratio(after.bytes as f64 / before.bytes as f64),
+        ]);
+    }
+    report.print(&table)
 }

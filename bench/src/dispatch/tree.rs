@@ -1,6 +1,5 @@
 //! An engine's plan, as trees of operators. The same structs go through prost and through rkyv.
 
-
 pub const STAGES: usize = 8;
 
 #[derive(Clone, prost::Message, rkyv::Archive, rkyv::Serialize, plancast::Schema)]

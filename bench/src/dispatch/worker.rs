@@ -1,21 +1,18 @@
-//! A pooled worker: it waits on its inbox, and does the same job for every task.
+//! A host's worker: it waits on its inbox, and does the same job for every task.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use plancast::{Deadline, Store, Task};
+use plancast::{Credentials, Deadline, Failure, Fetcher, Task, Worker};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::exchange;
-use super::site::Site;
+use super::exchange::Shuffle;
 use super::tree::{Common, Node};
 use crate::harness::board::Board;
 use crate::harness::processes::Role;
+use crate::harness::scratch::Paths;
 use crate::harness::{checksum, sys};
-
-/// In [`Job::Uneven`], the last of this many tasks is slow.
-pub const SLOW_TASK_EVERY: u32 = 64;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Job {
@@ -27,52 +24,63 @@ pub enum Job {
     Typed,
     /// Decodes and walks its stage, and acknowledges.
     Opaque,
-    /// Sleeps for this long, and then answers.
-    Sleep(Duration),
     /// Does nothing.
     Empty,
-    /// Sleeps for this long, or ten times as long in a slow task, and gives the time that it took.
-    Uneven(Duration),
-    /// Gives the time at which it ends a producer's task, or begins a consumer's.
-    Barrier,
-    /// Writes this many batches to a mailbox, or reads them.
-    Mailbox { batches: u64 },
+    /// Sleeps for this long, and gives the nanoseconds that it took.
+    Sleep(Duration),
+    /// Plays its part in the [`Shuffle`] that the round's parameters describe.
+    Shuffle,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Worker {
-    pub site: Site,
-    pub id: u32,
+pub struct HostWorker {
+    pub paths: Paths,
     pub job: Job,
 }
 
-impl Role for Worker {
+/// The token goes in a directory that only this user can read.
+pub fn create_token(paths: &Paths) -> Result<()> {
+    let token: String = std::iter::repeat_with(fastrand::alphanumeric)
+        .take(32)
+        .collect();
+    Ok(std::fs::write(paths.path("token"), token)?)
+}
+
+pub fn credentials(paths: &Paths) -> Result<Credentials> {
+    let credentials = Credentials::new().token(&std::fs::read(paths.path("token"))?)?;
+    Ok(credentials.allow_plaintext())
+}
+
+impl Role for HostWorker {
     fn run(self) -> Result<()> {
         if matches!(self.job, Job::Opaque) {
             sys::keep_heap();
         }
 
-        let board = Board::open(&self.site.paths)?;
-        let mut inbox = Store::open(self.site.store())?.inbox(self.id)?;
-        board.acknowledge(0);
+        let board = Board::open(&self.paths)?;
+        let fetcher = Fetcher::new(credentials(&self.paths)?);
+        let mut worker = Worker::attach()?.context("no host started this worker")?;
 
         loop {
-            let task = inbox.next(Deadline::NEVER)?;
-            let result = self.work(&task, &board)?;
-            task.succeed(&result.to_le_bytes())?;
+            let task = worker.inbox.next(Deadline::NEVER)?;
+            match self.work(&task, &board, &fetcher)? {
+                Some(result) => task.succeed(&result.to_le_bytes())?,
+                None => task.fail(Failure::new(1, "as it was asked to").retryable())?,
+            }
         }
     }
 }
 
-impl Worker {
-    fn work(&self, task: &Task, board: &Board) -> Result<u64> {
+impl HostWorker {
+    /// Gives `None` if the task is to be tried again.
+    fn work(&self, task: &Task, board: &Board, fetcher: &Fetcher) -> Result<Option<u64>> {
         let acknowledge = |sum| {
             board.acknowledge(sum);
-            Ok(sum)
+            sum
         };
-        match self.job {
+        Ok(Some(match self.job {
             Job::Touch => acknowledge(touch(task)?),
-            Job::Answer => touch(task),
+            Job::Answer => touch(task)?,
             Job::Typed => {
                 let common = task.view()?.get::<Common>()?;
                 let stage = task.stage::<Node>()?;
@@ -83,24 +91,15 @@ impl Worker {
                 let stage = Node::decode(task.payload()?.bytes())?;
                 acknowledge(stage.walk().wrapping_add(common.walk()))
             }
+            Job::Empty => 0,
             Job::Sleep(time) => {
-                // A cancel does not cut it short, and so is no error of the worker's.
+                let start = sys::now();
                 std::thread::sleep(time);
-                touch(task)
+                (sys::now() - start).as_nanos() as u64
             }
-            Job::Empty => Ok(0),
-            Job::Uneven(usual) => Ok(sleep_unevenly(task, usual).as_nanos() as u64),
-            Job::Barrier => exchange::time_barrier(task, board),
-            Job::Mailbox { batches } => exchange::move_batches(task, &self.site.paths, batches),
-        }
+            Job::Shuffle => return Shuffle::of(task)?.perform(task, fetcher),
+        }))
     }
-}
-
-fn sleep_unevenly(task: &Task, usual: Duration) -> Duration {
-    let is_slow = (task.index() + 1).is_multiple_of(SLOW_TASK_EVERY);
-    let start = sys::now();
-    std::thread::sleep(if is_slow { usual * 10 } else { usual });
-    sys::now() - start
 }
 
 fn touch(task: &Task) -> Result<u64> {

@@ -65,7 +65,7 @@ impl Args {
     pub fn contenders(&self) -> Vec<Contender> {
         let all = Contender::value_variants();
         let mut main = all.to_vec();
-        main.retain(|&contender| !contender.prunes() && contender != Contender::ArenaTimed);
+        main.retain(|&contender| !contender.prunes());
         self.choose(&self.contenders, &main, all)
     }
 

@@ -2,7 +2,7 @@
 
 mod args;
 mod contenders;
-pub mod iceoryx;
+mod iceoryx;
 mod reader;
 mod results;
 mod sender;
@@ -10,11 +10,11 @@ mod work;
 
 use anyhow::Result;
 pub use args::Args;
-pub use contenders::Contender;
+use contenders::Contender;
 pub use reader::GridReader;
 use results::{Measured, Shape};
-pub use sender::start;
-pub use work::{Reading, Work};
+use sender::start;
+use work::{Reading, Work};
 
 use crate::harness::MIB;
 use crate::harness::processes::proc_number;
@@ -22,7 +22,7 @@ use crate::harness::samples::Samples;
 use crate::harness::trial::{Effort, interleave};
 use crate::report::{Report, name_of, progress, size};
 
-pub fn run(args: &Args, effort: Effort, report: &mut Report) -> Result<()> {
+pub fn run(args: &Args, effort: Effort, report: &Report) -> Result<()> {
     let readings = args.readings();
 
     let mut cells = Vec::new();

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
-use plancast::{Doorbell, Store};
+use plancast::Store;
 use serde::{Deserialize, Serialize};
 
 use super::contenders::{Contender, POLL_INTERVAL, key, segment};
@@ -81,15 +81,6 @@ impl Role for GridReader {
                 let arena = Arena::open(&paths.path("arena"), self.bytes)?;
                 serve(&mut |round| {
                     board.published.wait_for(round);
-                    Ok(read(arena.bytes()))
-                })
-            }
-            Contender::ArenaTimed => {
-                let arena = Arena::open(&paths.path("arena"), self.bytes)?;
-                serve(&mut |round| {
-                    board
-                        .published
-                        .wait_in_slices(round, Some(Doorbell::POLL_TIMEOUT));
                     Ok(read(arena.bytes()))
                 })
             }

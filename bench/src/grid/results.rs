@@ -1,4 +1,4 @@
-//! The grid's tables, JSON lines, targets and chart.
+//! The grid's tables, JSON lines and chart.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -10,9 +10,8 @@ use super::args::Args;
 use super::contenders::Contender;
 use super::work::Reading;
 use crate::harness::samples::Samples;
-use crate::harness::{KIB, MIB};
 use crate::report::chart::{self, Panel};
-use crate::report::{Bound, Cell, Format, Report, Table, name_of, size};
+use crate::report::{Cell, Format, Report, Table, name_of, size};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Shape {
@@ -35,61 +34,7 @@ pub struct Measured {
     pub warm: Samples,
 }
 
-/// A bound on how many times as long one contender takes as another.
-struct Target {
-    contender: Contender,
-    base: Contender,
-    bound: Bound,
-    /// Which cells it is about, by readers and bytes. None with fewer than 16 readers is judged.
-    applies: fn(u32, usize) -> bool,
-}
-
-const TARGETS: [Target; 8] = {
-    use Bound::{Above, AtLeast, AtMost};
-    use Contender::{Arena, Iceoryx2, Plancast, Tcp, Unix};
-
-    /// In the smallest cell, a socket is allowed to be as quick.
-    fn may_tie(readers: u32, bytes: usize) -> bool {
-        readers == 16 && bytes == 8 * KIB
-    }
-
-    [
-        Target::new(Plancast, Arena, AtMost(1.25), |_, _| true),
-        Target::new(Iceoryx2, Plancast, Above(1.0), |_, _| true),
-        Target::new(Iceoryx2, Plancast, AtLeast(1.8), |readers, bytes| {
-            readers == 64 && bytes <= MIB
-        }),
-        Target::new(Tcp, Plancast, AtLeast(40.0), |readers, bytes| {
-            readers == 64 && bytes == MIB
-        }),
-        Target::new(Unix, Plancast, Above(1.0), |readers, bytes| {
-            !may_tie(readers, bytes)
-        }),
-        Target::new(Plancast, Unix, AtMost(1.1), may_tie),
-        Target::new(Tcp, Plancast, Above(1.0), |readers, bytes| {
-            !may_tie(readers, bytes)
-        }),
-        Target::new(Plancast, Tcp, AtMost(1.1), may_tie),
-    ]
-};
-
-impl Target {
-    const fn new(
-        contender: Contender,
-        base: Contender,
-        bound: Bound,
-        applies: fn(u32, usize) -> bool,
-    ) -> Self {
-        Self {
-            contender,
-            base,
-            bound,
-            applies,
-        }
-    }
-}
-
-pub fn publish(cells: &[Measured], args: &Args, report: &mut Report) -> Result<()> {
+pub fn publish(cells: &[Measured], args: &Args, report: &Report) -> Result<()> {
     let grid = Grid(cells);
     if report.format == Format::Json {
         for cell in cells {
@@ -99,15 +44,6 @@ pub fn publish(cells: &[Measured], args: &Args, report: &mut Report) -> Result<(
         for reading in [Reading::Share, Reading::All] {
             for table in grid.tables(reading) {
                 report.print(&table)?;
-            }
-        }
-    }
-
-    // Readers of that output expect nothing but cells.
-    if !(args.quick && report.format == Format::Json) {
-        for reading in [Reading::Share, Reading::All] {
-            for target in &TARGETS {
-                grid.judge(target, reading, report);
             }
         }
     }
@@ -214,40 +150,6 @@ impl Grid<'_> {
                 Some(Cell::Count(cell.warm.done.len() as u64))
             }),
         ]
-    }
-
-    /// Reports the worst of the cells that the target applies to, if any was measured.
-    fn judge(&self, target: &Target, reading: Reading, report: &mut Report) {
-        let (shapes, _) = self.axes(reading);
-        let mut ratios: Vec<_> = shapes
-            .into_iter()
-            .filter(|shape| shape.readers >= 16 && (target.applies)(shape.readers, shape.bytes))
-            .filter_map(|shape| Some((self.ratio(shape, target.contender, target.base)?, shape)))
-            .collect();
-
-        ratios.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let worst = match target.bound {
-            Bound::AtMost(_) | Bound::Below(_) => ratios.last(),
-            Bound::AtLeast(_) | Bound::Above(_) => ratios.first(),
-        };
-        let Some(&(ratio, shape)) = worst else {
-            return;
-        };
-
-        let met = ratios
-            .iter()
-            .filter(|(ratio, _)| target.bound.admits(*ratio))
-            .count();
-        let cells = match ratios.len() {
-            1 => format!("at {}", shape.name()),
-            all => format!("worst at {}; {met} of {all} cells meet it", shape.name()),
-        };
-        let what = match reading {
-            Reading::Share => "Own share",
-            Reading::All => "Everything",
-        };
-        let pair = format!("{} ÷ {}", name_of(&target.contender), name_of(&target.base));
-        report.ratio_target(format!("{what}: {pair}, {cells}"), ratio, target.bound);
     }
 
     /// Draws the reader count that is nearest to 64.

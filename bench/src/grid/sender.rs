@@ -37,7 +37,7 @@ pub fn start(contender: Contender, readers: u32, bytes: usize) -> Result<Trial<W
 
     let set_up = match contender {
         Contender::Plancast => through_plancast,
-        Contender::Futex | Contender::Arena | Contender::ArenaTimed => through_arena,
+        Contender::Futex | Contender::Arena => through_arena,
         Contender::Iceoryx2 => through_iceoryx,
         Contender::Segment | Contender::SegmentPolled => through_segments,
         Contender::Unix | Contender::UnixShare => through_unix_sockets,

@@ -2,7 +2,6 @@
 
 pub mod board;
 pub mod network;
-pub mod peers;
 pub mod processes;
 pub mod samples;
 pub mod scratch;

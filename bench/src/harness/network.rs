@@ -1,100 +1,49 @@
-//! Machines that are network namespaces on one bridge, and the programs that run on them.
+//! Machines that are network namespaces on one bridge.
 
-use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
-use std::path::Path;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::io::Read;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns};
-use nix::unistd::Pid;
 
-/// A program that takes orders and answers them, a line for each. It ends with its input, so it
-/// cannot outlive the benchmark.
-pub struct Program {
-    child: Child,
-    answers: BufReader<ChildStdout>,
-}
+use super::watchdog::heartbeat;
 
-impl Program {
-    /// Waits until it says that it is ready.
-    pub fn start(command: &mut Command) -> Result<Self> {
-        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-        let mut child = spawned.with_context(|| format!("run {command:?}"))?;
-        let answers = BufReader::new(child.stdout.take().context("open a pipe")?);
+const CAPPED_BITS_PER_SECOND: u64 = 100_000_000;
 
-        let mut program = Self { child, answers };
-        ensure!(program.answer()? == "ready", "{command:?} did not start");
-        Ok(program)
-    }
-
-    pub fn pid(&self) -> Pid {
-        Pid::from_raw(self.child.id() as i32)
-    }
-
-    pub fn order(&mut self, order: &str) -> Result<()> {
-        let input = self.child.stdin.as_mut().context("open a pipe")?;
-        Ok(input.write_all(format!("{order}\n").as_bytes())?)
-    }
-
-    /// Empty if the program has ended.
-    pub fn answer(&mut self) -> Result<String> {
-        let mut line = String::new();
-        self.answers.read_line(&mut line)?;
-        Ok(line.trim_end().into())
-    }
-}
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
-
-/// A network namespace, which lasts as long as the program that holds it.
+/// A network namespace.
 pub struct Machine {
-    holder: Program,
+    /// Keeps the namespace. It ends with its input, so it cannot outlive the benchmark.
+    holder: Child,
     pub ip: String,
 }
 
 impl Machine {
     fn new(ip: String) -> Result<Self> {
-        let mut command = Command::new("unshare");
-        command.args(["--net", "sh", "-c", "echo ready; exec cat"]);
-        let holder = Program::start(&mut command)?;
+        let mut holder = Command::new("unshare")
+            .args(["--net", "sh", "-c", "echo; exec cat"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("run unshare")?;
+        let mut output = holder.stdout.take().context("open a pipe")?;
+        output
+            .read_exact(&mut [0])
+            .context("make a network namespace")?;
         Ok(Self { holder, ip })
     }
 
-    fn command(&self, program: &str) -> Command {
-        let mut command = Command::new("nsenter");
-        command.args(["--net", "--target", &self.holder.pid().to_string(), program]);
-        command
-    }
-
-    pub fn shell(&self, script: &str) -> Result<()> {
-        let status = self.command("sh").args(["-ec", script]).status()?;
+    fn shell(&self, script: &str) -> Result<()> {
+        let status = self.run(|| Ok(Command::new("sh").args(["-ec", script]).status()?))?;
         ensure!(status.success(), "`{script}` failed");
         Ok(())
-    }
-
-    /// `limits` are options of `prlimit`.
-    pub fn start(
-        &self,
-        limits: &[&str],
-        program: &Path,
-        arguments: &[&dyn AsRef<OsStr>],
-    ) -> Result<Program> {
-        let mut command = self.command("prlimit");
-        command.args(limits).arg("--").arg(program).args(arguments);
-        Program::start(&mut command)
     }
 
     /// Runs `work` on this machine. The sockets, threads and processes that it makes stay there.
     pub fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let home = File::open("/proc/thread-self/ns/net")?;
-        let here = File::open(format!("/proc/{}/ns/net", self.holder.pid()))?;
+        let here = File::open(format!("/proc/{}/ns/net", self.holder.id()))?;
 
         setns(here, CloneFlags::CLONE_NEWNET)?;
         let result = work();
@@ -104,7 +53,7 @@ impl Machine {
 
     /// What its link has carried in both directions, headers included.
     pub fn link_bytes(&self) -> Result<u64> {
-        let table = std::fs::read_to_string(format!("/proc/{}/net/dev", self.holder.pid()))?;
+        let table = std::fs::read_to_string(format!("/proc/{}/net/dev", self.holder.id()))?;
         let row = table
             .lines()
             .find_map(|row| row.trim().strip_prefix("link0:"));
@@ -113,8 +62,16 @@ impl Machine {
     }
 }
 
+impl Drop for Machine {
+    fn drop(&mut self) {
+        // This closes its input first.
+        let _ = self.holder.wait();
+    }
+}
+
+/// A coordinator's machine and its hosts', each with a link to one switch.
 pub struct Network {
-    pub machines: Vec<Machine>,
+    machines: Vec<Machine>,
     switch: Machine,
 }
 
@@ -126,16 +83,16 @@ impl Network {
         status.is_ok_and(|status| status.success())
     }
 
-    pub fn new(machine_count: usize) -> Result<Self> {
+    pub fn new(hosts: usize) -> Result<Self> {
         let switch = Machine::new(String::new())?;
         switch.shell("ip link add switch up type bridge")?;
 
         let mut machines = Vec::new();
-        for number in 1..=machine_count {
+        for number in 1..=hosts + 1 {
             let machine = Machine::new(format!("192.0.2.{number}"))?;
             switch.shell(&format!(
                 "ip link add port{number} up master switch type veth peer name link0 netns {}",
-                machine.holder.pid()
+                machine.holder.id()
             ))?;
             machine.shell(&format!(
                 "ip address add {}/24 dev link0; ip link set link0 up; ip link set lo up",
@@ -146,21 +103,34 @@ impl Network {
         Ok(Self { machines, switch })
     }
 
-    /// Limits each link in each direction. Queues are deep enough to drop nothing.
-    pub fn cap_links(&self, bits_per_second: u64) -> Result<()> {
+    pub fn coordinator(&self) -> &Machine {
+        &self.machines[0]
+    }
+
+    pub fn hosts(&self) -> &[Machine] {
+        &self.machines[1..]
+    }
+
+    /// Limits each link to 100 Mbit/s in each direction. Queues are deep enough to drop nothing.
+    pub fn cap_links(&self) -> Result<()> {
         // The limiter would cut up a packet that is larger than its burst, at a cost to the cores.
         let cap = |device: &str| {
             format!(
                 "ip link set {device} gso_max_size 16384; \
-                 tc qdisc add dev {device} root tbf rate {bits_per_second}bit burst 20kb limit 128mb"
+                 tc qdisc add dev {device} root tbf rate {CAPPED_BITS_PER_SECOND}bit burst 20kb limit 128mb"
             )
         };
 
         for (number, machine) in (1..).zip(&self.machines) {
             machine.shell(&cap("link0"))?;
             self.switch.shell(&cap(&format!("port{number}")))?;
-            super::watchdog::heartbeat();
+            heartbeat();
         }
         Ok(())
     }
+}
+
+/// How long a capped link takes for so many bytes, with no headers and no delay.
+pub fn time_on_wire(bytes: usize) -> Duration {
+    Duration::from_secs_f64(bytes as f64 * 8.0 / CAPPED_BITS_PER_SECOND as f64)
 }

@@ -2,6 +2,7 @@
 
 use std::any::type_name;
 use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -50,11 +51,17 @@ struct Assignment {
 
 /// Processes that are killed when this is dropped. Each is a fresh `exec`, and inherits no mapping.
 #[derive(Default)]
-pub struct Processes(Vec<Child>);
+pub struct Processes {
+    children: Vec<Child>,
+    /// The workers of those that own a host.
+    workers: Vec<Pid>,
+    /// Those hosts' stores.
+    stores: Vec<PathBuf>,
+}
 
 impl Processes {
     pub fn spawn(&mut self, role: impl Role) -> Result<()> {
-        self.0.push(start(role, Stdio::null())?);
+        self.children.push(start(role, Stdio::null())?);
         Ok(())
     }
 
@@ -62,16 +69,26 @@ impl Processes {
     pub fn ask<T: DeserializeOwned>(&mut self, role: impl Role) -> Result<T> {
         let mut child = start(role, Stdio::piped())?;
         let pipe = child.stdout.take().expect("it was piped");
-        self.0.push(child);
+        self.children.push(child);
 
         let line = BufReader::new(pipe).lines().next();
         let line = line.context("a child process gave no answer")??;
         Ok(serde_json::from_str(&line)?)
     }
 
-    /// In the order that they were started.
+    /// Counts a host's workers among these processes, and has the drop wait until its store is gone.
+    pub fn adopt(&mut self, workers: &[u32], store: PathBuf) {
+        self.workers
+            .extend(workers.iter().map(|pid| Pid::from_raw(*pid as i32)));
+        self.stores.push(store);
+    }
+
     pub fn pids(&self) -> impl Iterator<Item = Pid> + '_ {
-        self.0.iter().map(|child| Pid::from_raw(child.id() as i32))
+        let children = self
+            .children
+            .iter()
+            .map(|child| Pid::from_raw(child.id() as i32));
+        children.chain(self.workers.iter().copied())
     }
 
     /// User and system time so far, of every thread.
@@ -82,30 +99,40 @@ impl Processes {
 
 impl Drop for Processes {
     fn drop(&mut self) {
-        // Workers before their writers, whose death they would report.
-        for child in self.0.iter_mut().rev() {
+        // Workers before their forwarders, whose death they would report.
+        for child in self.children.iter_mut().rev() {
             let _ = child.kill();
         }
-        for child in &mut self.0 {
+        for child in &mut self.children {
             let _ = child.wait();
+        }
+
+        // The clearing away of killed hosts would disturb the next measurement.
+        for store in &self.stores {
+            while store.exists() {
+                std::thread::sleep(Duration::from_millis(5));
+            }
         }
     }
 }
 
-fn start<R: Role>(role: R, output: Stdio) -> Result<Child> {
-    heartbeat();
+/// What starts a child of this process in a role.
+pub fn command<R: Role>(role: &R) -> Result<Command> {
     let assignment = Assignment {
         parent: getpid().as_raw(),
         role: type_name::<R>().into(),
         fields: serde_json::to_value(role)?,
     };
 
-    Command::new(THIS_PROGRAM)
-        .env(ASSIGNMENT_VARIABLE, serde_json::to_string(&assignment)?)
-        .stdin(Stdio::null())
-        .stdout(output)
-        .spawn()
-        .context("start a process; is `ulimit -u` at least 4096?")
+    let mut command = Command::new(THIS_PROGRAM);
+    command.env(ASSIGNMENT_VARIABLE, serde_json::to_string(&assignment)?);
+    Ok(command)
+}
+
+fn start(role: impl Role, output: Stdio) -> Result<Child> {
+    heartbeat();
+    let spawned = command(&role)?.stdin(Stdio::null()).stdout(output).spawn();
+    spawned.context("start a process; is `ulimit -u` at least 8192?")
 }
 
 /// In a child process, runs its role and exits.
@@ -154,11 +181,6 @@ pub fn die_with(parent: i32) -> Result<()> {
 
 pub fn cpu(pid: Pid) -> Result<Duration> {
     Ok(ClockId::pid_cpu_clock_id(pid)?.now()?.into())
-}
-
-/// A number from a process's `status` file, such as `VmRSS` in bytes.
-pub fn status(pid: Pid, field: &str) -> Result<u64> {
-    proc_number(&format!("{pid}/status"), field)
 }
 
 /// The number after `field:` in a file under `/proc`. Kilobytes are turned into bytes.

@@ -78,7 +78,10 @@ where
 }
 
 /// Waits for eight bytes, on a blocking or a non-blocking socket.
-pub fn read_word(mut stream: &TcpStream) -> Result<u64> {
+pub fn read_word<S: AsFd>(mut stream: &S) -> Result<u64>
+where
+    for<'s> &'s S: Read,
+{
     let mut word = [0; 8];
     let mut filled = 0;
     while filled < word.len() {
@@ -95,4 +98,16 @@ pub fn read_word(mut stream: &TcpStream) -> Result<u64> {
         }
     }
     Ok(u64::from_le_bytes(word))
+}
+
+/// Waits for a word from each.
+pub fn sum_of_words<S: AsFd>(streams: &[S]) -> Result<u64>
+where
+    for<'s> &'s S: Read,
+{
+    let mut sum = 0_u64;
+    for stream in streams {
+        sum = sum.wrapping_add(read_word::<S>(stream)?);
+    }
+    Ok(sum)
 }

@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use memmap2::{MmapOptions, MmapRaw};
-use nix::sys::time::TimeSpec;
 use nix::time::ClockId;
 use shared_memory::Shmem;
 
@@ -48,30 +47,23 @@ impl Level {
 
     pub fn set_and_wake(&self, level: u32) {
         self.set(level);
-        self.futex(libc::FUTEX_WAKE, i32::MAX as u32, None);
+        self.futex(libc::FUTEX_WAKE, i32::MAX as u32);
     }
 
     pub fn wait_for(&self, level: u32) {
-        self.wait_in_slices(level, None);
-    }
-
-    #[inline(always)]
-    pub fn wait_in_slices(&self, level: u32, slice: Option<Duration>) {
         loop {
             let seen = self.get();
             if seen >= level {
                 return;
             }
-            self.futex(libc::FUTEX_WAIT, seen, slice.map(TimeSpec::from));
+            self.futex(libc::FUTEX_WAIT, seen);
         }
     }
 
     #[inline(always)]
-    fn futex(&self, operation: i32, value: u32, timeout: Option<TimeSpec>) {
-        let timeout = timeout
-            .as_ref()
-            .map_or(std::ptr::null::<libc::timespec>(), |time| time.as_ref());
-        // SAFETY: the word and the timeout, if any, are valid for the call, and only read.
+    fn futex(&self, operation: i32, value: u32) {
+        let timeout = std::ptr::null::<libc::timespec>();
+        // SAFETY: the word is valid for the call, and only read.
         unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), operation, value, timeout) };
     }
 }

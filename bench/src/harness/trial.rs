@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::{Pid, getpid};
+use nix::unistd::getpid;
 
 use super::board::Board;
 use super::processes::{self, Processes, Role};
@@ -28,6 +28,11 @@ impl Effort {
         Duration::from_millis(milliseconds).mul_f64(self.0)
     }
 
+    /// The size to use. With very little effort, a run only shows that the parts work.
+    pub fn size<T>(self, full: T, tiny: T) -> T {
+        if self.0 >= 0.1 { full } else { tiny }
+    }
+
     /// A number of repetitions, which is at least one.
     pub fn times(self, count: u32) -> u32 {
         (f64::from(count) * self.0).ceil() as u32
@@ -44,11 +49,6 @@ pub trait Sender<W> {
     /// Whatever is left to do once every reader has acknowledged.
     fn finish(&mut self) -> Result<()> {
         Ok(())
-    }
-
-    /// Replaces [`Samples::ready`], where the span of interest is another.
-    fn lap(&self) -> Option<Duration> {
-        None
     }
 
     fn pause(&self) -> Duration {
@@ -103,11 +103,6 @@ impl Testbed {
 
         self.board.wait(ready);
         Ok(connections)
-    }
-
-    /// The process that was started first, which in a cluster is the first host's writer.
-    pub fn first_pid(&self) -> Pid {
-        self.processes.pids().next().expect("one has been started")
     }
 
     /// Of the readers and of this process.
@@ -196,8 +191,7 @@ impl<W> Trial<W> {
             "the readers' checksums come to {sum:#x}, not {expected:#x}"
         );
 
-        let ready = self.sender.lap().unwrap_or(acknowledged - start);
-        samples.ready.push(ready);
+        samples.ready.push(acknowledged - start);
         samples.done.push(self.last_round_took);
         Ok(())
     }

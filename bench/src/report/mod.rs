@@ -13,32 +13,8 @@ pub use table::{Cell, Format, Table};
 use crate::harness::processes::proc_number;
 use crate::harness::watchdog::heartbeat;
 
-/// What a figure has to be.
-#[derive(Clone, Copy)]
-pub enum Bound {
-    AtMost(f64),
-    AtLeast(f64),
-    Below(f64),
-    Above(f64),
-}
-
-impl Bound {
-    /// How "independent of" is judged: a ratio of 1, give or take noise.
-    pub const INDEPENDENT: Self = Self::AtMost(1.25);
-
-    pub fn admits(self, figure: f64) -> bool {
-        match self {
-            Self::AtMost(bound) => figure <= bound,
-            Self::AtLeast(bound) => figure >= bound,
-            Self::Below(bound) => figure < bound,
-            Self::Above(bound) => figure > bound,
-        }
-    }
-}
-
 pub struct Report {
     pub format: Format,
-    targets: Table,
 }
 
 impl Report {
@@ -46,10 +22,7 @@ impl Report {
         if format != Format::Json {
             writeln!(stdout(), "{}\n", machine()?)?;
         }
-        Ok(Self {
-            format,
-            targets: Table::new("Targets", &["Measure", "Figure", "Target", "Result"]),
-        })
+        Ok(Self { format })
     }
 
     pub fn print(&self, table: &Table) -> Result<()> {
@@ -62,42 +35,6 @@ impl Report {
             eprint!("\r\x1b[K");
         }
         Ok(stdout().write_all(text.as_bytes())?)
-    }
-
-    /// Adds a row to the table that ends the report.
-    pub fn target(
-        &mut self,
-        measure: impl Into<String>,
-        figure: f64,
-        unit: &'static str,
-        bound: Bound,
-    ) {
-        let (relation, limit) = match bound {
-            Bound::AtMost(limit) => ("at most", limit),
-            Bound::AtLeast(limit) => ("at least", limit),
-            Bound::Below(limit) => ("under", limit),
-            Bound::Above(limit) => ("over", limit),
-        };
-        let result = if bound.admits(figure) {
-            "met"
-        } else {
-            "MISSED"
-        };
-
-        self.targets.row([
-            Cell::Text(measure.into()),
-            Cell::Number(figure, unit),
-            format!("{relation} {}{unit}", (limit * 100.0).round() / 100.0).into(),
-            result.into(),
-        ]);
-    }
-
-    pub fn ratio_target(&mut self, measure: impl Into<String>, ratio: f64, bound: Bound) {
-        self.target(measure, ratio, "×", bound);
-    }
-
-    pub fn finish(&self) -> Result<()> {
-        self.print(&self.targets)
     }
 }
 

@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use plancast::{Coordinator, Relay};
 
-use super::capped::{CappedNetwork, time_on_wire};
-use crate::dispatch::cluster::{Cluster, start_hosts_on};
-use crate::dispatch::probe;
-use crate::dispatch::worker::Job;
+use super::cluster::{Cluster, Hosts};
+use super::probe;
+use super::worker::Job;
+use crate::harness::network::{Network, time_on_wire};
 use crate::harness::samples::Series;
 use crate::harness::trial::Effort;
 use crate::harness::watchdog::heartbeat;
 use crate::harness::{KIB, MIB, noise};
-use crate::report::{Bound, Cell, Report, Table};
+use crate::report::{Cell, Report, Table, progress};
 
 /// Lets the hosts free the last plan.
 const REST: Duration = Duration::from_millis(50);
@@ -28,16 +28,17 @@ struct Contender {
     most_bytes_sent: u64,
 }
 
-pub fn run(is_full_size: bool, effort: Effort, report: &mut Report) -> Result<()> {
-    let hosts = if is_full_size { 64 } else { 8 };
-    let network = CappedNetwork::new(hosts)?;
-    let (testbed, addresses) = start_hosts_on(network.hosts(), &[Job::Answer; 2])?;
+pub fn run(effort: Effort, report: &Report) -> Result<()> {
+    progress("large-plan");
+    let network = Network::new(effort.size(64, 8))?;
+    network.cap_links()?;
+    let hosts = Hosts::on(network.hosts(), 2, Job::Answer)?;
     let stage = &noise(MIB);
 
     let measure = |name, relay, rounds| {
         network.coordinator().run(|| {
             let builder = Coordinator::builder().relay(relay);
-            let cluster = Cluster::join_with(builder, &testbed.scratch, &addresses, 2)?;
+            let cluster = hosts.join_with(builder)?;
             let mut contender = Contender::connect(name, cluster)?;
             for round in 0..rounds {
                 // The small query sets out at several points of the first copy's way.
@@ -52,7 +53,10 @@ pub fn run(is_full_size: bool, effort: Effort, report: &mut Report) -> Result<()
 
     let one_copy_us = time_on_wire(MIB).as_secs_f64() * 1e6;
     let mut table = Table::new(
-        format!("A new 1 MiB plan to {hosts} hosts at 100 Mbit/s, until every outcome is in"),
+        format!(
+            "A new 1 MiB plan to {} hosts at 100 Mbit/s, until every outcome is in",
+            network.hosts().len()
+        ),
         &[
             "Contender",
             "Rounds",
@@ -75,19 +79,6 @@ pub fn run(is_full_size: bool, effort: Effort, report: &mut Report) -> Result<()
             (contender.small.median() / 1e3).into(),
             (contender.small.max() / 1e3).into(),
         ]);
-    }
-
-    if is_full_size {
-        let measure = "A 1 MiB plan to 64 hosts, against one copy on the wire";
-        let ratio = relayed.large.median() / one_copy_us;
-        report.ratio_target(measure, ratio, Bound::AtMost(4.0));
-
-        let measure = "The most copies of it that the coordinator sends";
-        report.target(measure, relayed.most_copies(), "", Bound::AtMost(4.0));
-
-        let measure = "The slowest small query meanwhile, against one copy on the wire";
-        let ratio = relayed.small.max() / one_copy_us;
-        report.ratio_target(measure, ratio, Bound::AtMost(1.0));
     }
     report.print(&table)
 }

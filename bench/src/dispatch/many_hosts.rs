@@ -10,15 +10,15 @@ use nix::unistd::getpid;
 use plancast::{Coordinator, Relay};
 use serde::{Deserialize, Serialize};
 
-use crate::dispatch::cluster::{Cluster, start_hosts};
-use crate::dispatch::probe;
-use crate::dispatch::worker::Job;
+use super::cluster::Hosts;
+use super::probe;
+use super::worker::Job;
 use crate::harness::processes::{Processes, Role, cpu};
 use crate::harness::samples::Series;
 use crate::harness::trial::Effort;
 use crate::harness::watchdog::heartbeat;
 use crate::harness::{KIB, noise, sockets};
-use crate::report::{Bound, Cell, Report, Table};
+use crate::report::{Cell, Report, Table, progress};
 
 /// About the length of a `Start` for one task.
 const MESSAGE_BYTES: usize = 128;
@@ -44,14 +44,15 @@ impl Costs {
     }
 }
 
-pub fn run(is_full_size: bool, effort: Effort, report: &mut Report) -> Result<()> {
-    let hosts = if is_full_size { 1000 } else { 16 };
-    let (testbed, addresses) = start_hosts(hosts, &[Job::Answer])?;
+pub fn run(effort: Effort, report: &Report) -> Result<()> {
+    progress("many-hosts");
+    let hosts = effort.size(1000, 16);
+    let running = Hosts::on_loopback(hosts, 1, Job::Answer)?;
     let bare_loop = BareLoop::start(hosts)?;
 
     // On loopback, writers would otherwise not pass plans on as they do across a network.
     let builder = Coordinator::builder().relay(Relay::Always);
-    let cluster = Cluster::join_with(builder, &testbed.scratch, &addresses, 1)?;
+    let cluster = running.join_with(builder)?;
     let stage = noise(60 * KIB);
     let prepared_plan = probe::plan(1, &stage, 0)?;
     probe::execute(&cluster, &prepared_plan, 0..1, 0)?;
@@ -86,12 +87,6 @@ pub fn run(is_full_size: bool, effort: Effort, report: &mut Report) -> Result<()
             Cell::ratio(costs.cpu.median() / bare.cpu.median()),
             (costs.time.median() / 1e3).into(),
         ]);
-    }
-
-    if is_full_size {
-        let measure = "The coordinator's CPU for a prepared query on 1,000 hosts ÷ a bare loop";
-        let ratio = prepared.cpu.median() / bare.cpu.median();
-        report.ratio_target(measure, ratio, Bound::AtMost(1.3));
     }
     report.print(&table)
 }

@@ -1,4 +1,4 @@
-//! Times a lookahead against a plain loop over the same source. `bench/README.md` has the method.
+//! Times a lookahead against a plain loop over the same source.
 
 use std::hint::black_box;
 use std::thread;
@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use plancast::Result;
 use plancast::lookahead::{Lookahead, Pool};
 
-const ROUNDS: usize = 21;
+use crate::harness::trial::Effort;
+use crate::report::{Cell, Report, Table, progress};
 
 struct Case {
     name: &'static str,
@@ -15,8 +16,6 @@ struct Case {
     batches: u64,
     fetch: fn(),
     consume: fn(),
-    /// The most time that the lookahead may take, as a share of the plain loop's.
-    target: f64,
 }
 
 const SLOW: Case = Case {
@@ -25,7 +24,6 @@ const SLOW: Case = Case {
     batches: 100,
     fetch: || thread::sleep(Duration::from_millis(1)),
     consume: || compute(Duration::from_millis(1)),
-    target: 0.55,
 };
 
 const CASES: [Case; 3] = [
@@ -41,7 +39,6 @@ const CASES: [Case; 3] = [
         batches: 20_000,
         fetch: || compute(Duration::from_nanos(2500)),
         consume: || compute(Duration::from_nanos(2500)),
-        target: 1.05,
     },
 ];
 
@@ -85,12 +82,18 @@ fn position_of_least(heads: &[Option<u64>]) -> Option<usize> {
     keys.min().map(|(_, position)| position)
 }
 
-fn quartiles(mut samples: Vec<f64>) -> [f64; 3] {
+fn median(samples: impl Iterator<Item = f64>) -> f64 {
+    let mut samples: Vec<_> = samples.collect();
     samples.sort_by(f64::total_cmp);
-    [1, 2, 3].map(|quarter| samples[(samples.len() - 1) * quarter / 4])
+    samples[samples.len() / 2]
 }
 
-fn main() {
+pub fn run(effort: Effort, report: &Report) -> anyhow::Result<()> {
+    progress("lookahead");
+    let mut table = Table::new(
+        "Fetching a batch ahead",
+        &["Case", "A plain loop, ms", "Lookahead's time"],
+    );
     let pool = Pool::new(2);
     for case in &CASES {
         let plain = || merge(case, || source(case));
@@ -103,7 +106,7 @@ fn main() {
         };
 
         // They take turns at going first.
-        let round = |round: usize| {
+        let round = |round: u32| {
             if round.is_multiple_of(2) {
                 (plain(), ahead())
             } else {
@@ -111,23 +114,13 @@ fn main() {
                 (plain(), ahead)
             }
         };
-        let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+        let rounds: Vec<_> = (0..effort.times(21)).map(round).collect();
 
-        let [_, plain_ms, _] = quartiles(rounds.iter().map(|(plain, _)| plain * 1e3).collect());
-        let ratios = quartiles(rounds.iter().map(|(plain, ahead)| ahead / plain).collect());
-        let percent = |ratio: f64| (ratio - 1.0) * 100.0;
-        let [low, median, high] = ratios.map(percent);
-
-        println!(
-            "{:<28} plain {plain_ms:5.1} ms, lookahead {median:+5.1}% \
-             (quartiles {low:+.1} to {high:+.1}), target {:+.0}%: {}",
-            case.name,
-            percent(case.target),
-            if ratios[1] <= case.target {
-                "met"
-            } else {
-                "MISSED"
-            },
-        );
+        table.row([
+            case.name.into(),
+            median(rounds.iter().map(|(plain, _)| plain * 1e3)).into(),
+            Cell::ratio(median(rounds.iter().map(|(plain, ahead)| ahead / plain))),
+        ]);
     }
+    report.print(&table)
 }
