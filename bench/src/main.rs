@@ -32,6 +32,8 @@ fn main() -> ExitCode {
         KnownRole::of::<dispatch::worker::HostWorker>(),
         KnownRole::of::<dispatch::baseline::SocketWorker>(),
         KnownRole::of::<dispatch::forwarder::Forwarder>(),
+        KnownRole::of::<dispatch::large_value::ArenaReader>(),
+        KnownRole::of::<dispatch::large_value::ArenaReceiver>(),
         KnownRole::of::<dispatch::pool::Replier>(),
         KnownRole::of::<dispatch::many_hosts::Answerer>(),
     ]);
@@ -61,6 +63,7 @@ fn run(options: &Options) -> Result<()> {
             Part::Memory => memory::run(report)?,
             Part::EndToEnd => dispatch::end_to_end::run(&options.files, effort, report)?,
             Part::Prepared => dispatch::prepared::run(effort, report)?,
+            Part::LargeValue => dispatch::large_value::run(effort, report)?,
             Part::ManyWorkers => dispatch::many_workers::run(effort, report)?,
             Part::LargePlan => dispatch::large_plan::run(effort, report)?,
             Part::ManyHosts => dispatch::many_hosts::run(effort, report)?,

@@ -19,6 +19,8 @@ pub enum Part {
     EndToEnd,
     /// A small and a large prepared plan, run again
     Prepared,
+    /// 50 MB to 16 workers, against one copy into shared memory
+    LargeValue,
     /// 16 hosts of 64 workers, against a forwarder on each
     ManyWorkers,
     /// A 1 MiB plan to 64 hosts on slow links, and a small query beside it

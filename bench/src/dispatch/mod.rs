@@ -21,6 +21,7 @@ mod probe;
 // The parts.
 pub mod end_to_end;
 pub mod large_plan;
+pub mod large_value;
 pub mod many_hosts;
 pub mod many_workers;
 pub mod pool;

@@ -24,6 +24,8 @@ pub enum Job {
     Typed,
     /// Decodes and walks its stage, and acknowledges.
     Opaque,
+    /// Reads the [`ends`] of the plan's common section, and acknowledges.
+    Ends,
     /// Does nothing.
     Empty,
     /// Sleeps for this long, and gives the nanoseconds that it took.
@@ -91,6 +93,7 @@ impl HostWorker {
                 let stage = Node::decode(task.payload()?.bytes())?;
                 acknowledge(stage.walk().wrapping_add(common.walk()))
             }
+            Job::Ends => acknowledge(ends(task.view()?.bytes()?)),
             Job::Empty => 0,
             Job::Sleep(time) => {
                 let start = sys::now();
@@ -100,6 +103,11 @@ impl HostWorker {
             Job::Shuffle => return Shuffle::of(task)?.perform(task, fetcher),
         }))
     }
+}
+
+/// The sum of the first word and the last.
+pub fn ends(value: &[u8]) -> u64 {
+    checksum(&value[..8]).wrapping_add(checksum(&value[value.len() - 8..]))
 }
 
 fn touch(task: &Task) -> Result<u64> {

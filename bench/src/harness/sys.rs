@@ -167,10 +167,14 @@ pub trait Shared {
         unsafe { std::slice::from_raw_parts(start, len) }
     }
 
-    fn fill(&mut self, bytes: &[u8]) {
+    fn bytes_mut(&mut self) -> &mut [u8] {
         let (start, len) = self.region();
         // SAFETY: it is mapped writable while `self` lives, and nobody reads before the signal.
-        unsafe { std::slice::from_raw_parts_mut(start, len) }.copy_from_slice(bytes);
+        unsafe { std::slice::from_raw_parts_mut(start, len) }
+    }
+
+    fn fill(&mut self, bytes: &[u8]) {
+        self.bytes_mut().copy_from_slice(bytes);
     }
 }
 
