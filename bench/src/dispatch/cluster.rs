@@ -1,7 +1,7 @@
 //! Hosts, each a process of its own that listens on TCP with a token, and their coordinator.
 
 use anyhow::{Result, ensure};
-use plancast::{Coordinator, CoordinatorBuilder, Host, Outcomes, Plan, Round, StageId};
+use plancast::{Coordinator, CoordinatorBuilder, Host, Outcomes, Plan, Round, WorkerPool};
 
 use super::host::{HostOwner, Started};
 use super::worker::{self, HostWorker, Job};
@@ -102,13 +102,10 @@ impl Cluster {
         Round::new(self.coordinator.key(session.into(), query.into(), 0))
     }
 
-    /// Gives each host an equal share of a stage's tasks, for any of its workers.
-    pub fn deal(&self, mut round: Round, stage: StageId, tasks: u32) -> Round {
-        let share = tasks / self.hosts.len() as u32;
-        for &host in &self.hosts {
-            round = round.place_on_any(stage, host, 0..self.workers, share);
-        }
-        round
+    /// Every worker of every host.
+    pub fn pool(&self) -> WorkerPool {
+        let add = |pool: WorkerPool, &host| pool.with(host, 0..self.workers);
+        self.hosts.iter().fold(WorkerPool::new(), add)
     }
 
     /// Dispatches a round, and waits for it.

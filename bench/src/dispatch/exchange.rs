@@ -83,7 +83,7 @@ impl Shuffle {
     }
 
     fn produce(self, task: &Task) -> Result<()> {
-        // The stride spreads a producer's partitions over all hosts.
+        // The stride spreads a producer's partitions over all consumers.
         let stride = self.width / self.filled;
         let mut output = task.output(CONSUMERS)?;
         let mut batch = vec![7; self.batch_bytes];

@@ -136,7 +136,9 @@ fn slow_host(effort: Effort, report: &Report) -> Result<()> {
 fn run_stage(cluster: &Cluster, query: u32, tasks: u32) -> Result<Outcomes> {
     let mut plan = Plan::builder();
     let stage = plan.stage("")?;
-    let round = cluster.deal(cluster.round(1, query), stage, tasks);
+    let round = cluster
+        .round(1, query)
+        .place_on_pool(stage, &cluster.pool(), tasks);
     let outcomes = cluster.run(&plan.build()?, round)?;
 
     let ran = outcomes.tasks.iter().filter(|task| task.ran).count();

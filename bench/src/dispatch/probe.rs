@@ -52,7 +52,7 @@ fn sum(tasks: u32, stages: u32, query: u32) -> u64 {
         .sum()
 }
 
-/// Runs a shuffle, with an equal share of its tasks on each host, and checks the bytes that it read.
+/// Runs a shuffle, on any free workers, and checks the bytes that it read.
 pub fn shuffle(cluster: &Cluster, shuffle: Shuffle, query: u32) -> Result<()> {
     let mut round = cluster
         .round(1, query)
@@ -60,7 +60,7 @@ pub fn shuffle(cluster: &Cluster, shuffle: Shuffle, query: u32) -> Result<()> {
         .attempts(shuffle.failures + 1)
         .staged();
     for stage in [PRODUCERS, CONSUMERS] {
-        round = cluster.deal(round, stage, shuffle.width);
+        round = round.place_on_pool(stage, &cluster.pool(), shuffle.width);
     }
 
     let outcomes = cluster.run(&Shuffle::plan()?, round)?;

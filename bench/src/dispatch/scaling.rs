@@ -45,9 +45,9 @@ impl Cost {
 }
 
 pub fn run(effort: Effort, report: &Report) -> Result<()> {
-    let few = effort.size(4, 1);
-    let few_hosts = Hosts::on_loopback(few, WORKERS_PER_HOST, Job::Shuffle)?;
-    let many_hosts = Hosts::on_loopback(10 * few, WORKERS_PER_HOST, Job::Shuffle)?;
+    let few_count = effort.size(4, 2);
+    let few_hosts = Hosts::on_loopback(few_count, WORKERS_PER_HOST, Job::Shuffle)?;
+    let many_hosts = Hosts::on_loopback(10 * few_count, WORKERS_PER_HOST, Job::Shuffle)?;
     let [few, many] = [&few_hosts.join()?, &many_hosts.join()?];
 
     let width = effort.size(1000, 20);
@@ -66,10 +66,7 @@ pub fn run(effort: Effort, report: &Report) -> Result<()> {
     probe::shuffle(many, narrow, query)?;
 
     let mut table = Table::new(
-        format!(
-            "Ten times the load, from a shuffle of {width} × {width} on {} hosts",
-            few.hosts.len()
-        ),
+        format!("Ten times the load, from a shuffle of {width} × {width} on {few_count} hosts"),
         &[
             "Ten times the",
             "Before, ms",
