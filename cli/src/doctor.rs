@@ -202,8 +202,8 @@ impl Args {
         };
         Finding::new("leaks", found).warn_if(
             !leaks.is_empty(),
-            "Older releases lose overflow memory on huge pages and under mlockall. Upgrade every \
-             process, then remove the store and create it again.",
+            "A copy that fills the file's holes leaves such memory. Remove the store, and create it \
+             again.",
         )
     }
 

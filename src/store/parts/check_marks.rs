@@ -3,7 +3,7 @@
 //! They form a cache, with a cell in the spare bytes of each slot. A mark is the time of the check
 //! and 128 bits made of that time and of what was checked. Anyone overwrites any cell at any time,
 //! and none is ever cleared. A cell that is torn, stale or half written by a killed process matches
-//! no hash, so the worst that can happen is another check. The first release never looks here.
+//! no hash, so the worst that can happen is another check.
 
 use std::ops::Range;
 

@@ -5,7 +5,7 @@
 //! shares with few others, and a sweep asks there first.
 //!
 //! A lock found there shows life. Its absence shows nothing, and the store's own file decides. So a
-//! probe file that is missing, refused or replaced, or a handle of an older release, only costs time.
+//! probe file that is missing, refused or replaced only costs time.
 
 use std::fs::File;
 use std::ops::Range;
