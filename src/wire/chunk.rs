@@ -39,23 +39,16 @@ pub(crate) fn decompress(body: &[u8], target: &mut [u8]) -> bool {
 pub(crate) struct HashedPlan {
     pub(crate) plan: Plan,
     pub(crate) digest: Digest,
-    /// Whether making this value did the hashing.
-    pub(crate) was_hashed_now: bool,
 }
 
 impl HashedPlan {
     /// Hashes the plan unless that has been done, so call it outside any lock.
     pub(crate) fn new(plan: &Plan) -> Self {
-        let mut was_hashed_now = false;
-        let digest = plan.0.sending.digest(|| {
-            was_hashed_now = true;
-            blake3::hash(&plan.0.bytes).into()
-        });
+        let digest = plan.0.sending.digest(|| blake3::hash(&plan.0.bytes).into());
 
         Self {
             plan: plan.clone(),
             digest,
-            was_hashed_now,
         }
     }
 
@@ -63,15 +56,14 @@ impl HashedPlan {
         self.plan.size() as u64
     }
 
-    /// One chunk, sharing the plan's memory. `compressions` counts the work that this call does.
-    pub(crate) fn chunk(&self, number: u32, may_compress: bool, compressions: &mut u64) -> Chunk {
+    /// One chunk, sharing the plan's memory.
+    pub(crate) fn chunk(&self, number: u32, may_compress: bool) -> Chunk {
         let start = number as usize * CHUNK_BYTES;
         let range = start..self.plan.size().min(start + CHUNK_BYTES);
 
         if may_compress && self.plan.size() >= COMPRESS_FROM_BYTES {
             let cache = &self.plan.0.sending;
             let compressed = cache.compressed(number, chunk_count(self.len()), || {
-                *compressions += 1;
                 compress(&self.as_ref()[range.clone()])
             });
             if let Some(body) = compressed {
@@ -92,4 +84,12 @@ impl AsRef<[u8]> for HashedPlan {
     fn as_ref(&self) -> &[u8] {
         &self.plan.0.bytes
     }
+}
+
+#[test]
+fn a_chunk_is_compressed_once_however_often_its_plan_is_sent() {
+    let plan = Plan::new(&vec![7_u8; 2 * CHUNK_BYTES]).unwrap();
+    let [first, second] = [(); 2].map(|()| HashedPlan::new(&plan).chunk(1, true));
+    assert!(first.body.len() < CHUNK_BYTES / 10);
+    assert_eq!(first.body.as_ptr(), second.body.as_ptr());
 }

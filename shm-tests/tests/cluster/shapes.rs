@@ -116,7 +116,7 @@ fn a_prepared_plan_crosses_once_however_often_it_runs() {
     }
 
     let stats = cluster.coordinator.stats();
-    assert_eq!((stats.plan_transfers, stats.plans_hashed), (2, 1));
+    assert_eq!(stats.plan_transfers, 2);
     assert!(
         stats.bytes_sent < 2 * plan.size() as u64 + 20_000,
         "{stats:?}"
@@ -147,7 +147,7 @@ fn concurrent_sends_of_one_plan_merge() -> Outcome {
 }
 
 #[test]
-fn a_large_plan_is_compressed_once_where_it_pays_and_stored_as_it_was() -> Outcome {
+fn a_large_plan_is_compressed_where_it_pays_and_stored_as_it_was() -> Outcome {
     let setup = Setup {
         compresses: true,
         ..Setup::default()
@@ -166,8 +166,6 @@ fn a_large_plan_is_compressed_once_where_it_pays_and_stored_as_it_was() -> Outco
         }
 
         let after = cluster.coordinator.stats();
-        let chunks = plan.size().div_ceil(64 << 10) as u64;
-        assert_eq!(after.chunks_compressed - before.chunks_compressed, chunks);
         assert_eq!(after.bytes_sent - before.bytes_sent < MIB as u64 / 10, pays);
     }
     Ok(())

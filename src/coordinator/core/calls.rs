@@ -26,7 +26,6 @@ impl Dispatcher {
         round: Round,
         deadline: Option<Instant>,
     ) -> Result<QueryId> {
-        self.plans_hashed += u64::from(plan.was_hashed_now);
         self.check_not_closed()?;
 
         let cancelled = self.cancelled.verdict(round.key);

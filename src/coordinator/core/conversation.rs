@@ -157,14 +157,9 @@ impl Conversation {
     }
 
     /// Puts a chunk of a needed plan in the outbox, and returns the length of its body.
-    pub(super) fn send_chunk(
-        &mut self,
-        due: DueChunk,
-        may_compress: bool,
-        compressions: &mut u64,
-    ) -> usize {
+    pub(super) fn send_chunk(&mut self, due: DueChunk, may_compress: bool) -> usize {
         let plan = &self.needed[&due.plan].plan;
-        let chunk = plan.chunk(due.number, may_compress, compressions);
+        let chunk = plan.chunk(due.number, may_compress);
         self.outbox
             .send_chunk(chunk.kind, due.plan, chunk.number, &chunk.body);
         chunk.body.len()

@@ -31,12 +31,6 @@ pub struct CoordinatorStats {
     pub bytes_sent: u64,
     /// Protocol bytes read, from all hosts.
     pub bytes_received: u64,
-    /// Plans hashed. It is once per plan, whatever the number of hosts.
-    #[doc(hidden)]
-    pub plans_hashed: u64,
-    /// Chunks of 64 KiB put through the compressor. It is at most once each.
-    #[doc(hidden)]
-    pub chunks_compressed: u64,
     /// Queries whose handles exist now.
     pub queries: usize,
     /// Plans that are leased on hosts now.
@@ -55,7 +49,6 @@ pub(crate) struct Dispatcher {
     pub(super) cancelled: CancelledKeys,
     questions: BTreeMap<u64, Question>,
     bytes_received: u64,
-    pub(super) plans_hashed: u64,
     pub(super) is_closed: bool,
     /// Whether something has been sent that must not be lost if the process exits right away.
     pub(super) has_lasting_output: bool,
@@ -70,7 +63,6 @@ impl Dispatcher {
             cancelled: CancelledKeys::default(),
             questions: BTreeMap::new(),
             bytes_received: 0,
-            plans_hashed: 0,
             is_closed: false,
             has_lasting_output: false,
         }
@@ -112,8 +104,6 @@ impl Dispatcher {
             plan_transfers: traffic.plan_transfers,
             bytes_sent: traffic.bytes_sent,
             bytes_received: self.bytes_received,
-            plans_hashed: self.plans_hashed,
-            chunks_compressed: traffic.chunks_compressed,
             queries: self.queries.len(),
             plans: self.cluster.plans.len(),
         }

@@ -76,7 +76,6 @@ impl RemoteHost {
 pub(super) struct Traffic {
     pub(super) bytes_sent: u64,
     pub(super) plan_transfers: u64,
-    pub(super) chunks_compressed: u64,
 }
 
 #[derive(Debug)]
@@ -348,9 +347,8 @@ impl Peers {
             Compression::OnSlowLinks => !remote.route.is_fast,
             Compression::Always => true,
         };
-        let compressions = &mut self.traffic.chunks_compressed;
         let conversation = &mut remote.conversation;
-        let bytes = conversation.send_chunk(due, may_compress, compressions);
+        let bytes = conversation.send_chunk(due, may_compress);
 
         if conversation.has_receipts {
             self.sender.on_sent(host.index, bytes, now);
