@@ -5,9 +5,12 @@
 //!    gets all its workers, and gangs cannot deadlock one another.
 //! 3. A session whose task cannot start keeps its turn, and the worker goes on to the next.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::gangs::GangOrder;
 use crate::host::core::connections::Peer;
@@ -87,15 +90,23 @@ struct Run {
 /// A task that a worker may take next.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Choice {
-    pub(super) task: TaskRef,
     run: RunId,
     /// The session whose turn it uses up.
     session: SessionId,
 }
 
+impl Choice {
+    pub(super) fn set(self) -> SetId {
+        self.run.set
+    }
+}
+
 /// The runs that one worker may take from, in each of the orders that matter.
 #[derive(Debug, Default)]
 struct Lane {
+    /// A run that has the lane to itself is in none of the orders. That is the case whenever workers
+    /// keep up, and the orders would add a third to what the writer spends on such a query.
+    lone: Option<(RunId, Precedence)>,
     runs: BTreeSet<RunId>,
     by_session: BTreeSet<(SessionId, RunId)>,
     gangs: BTreeSet<(GangOrder, RunId)>,
@@ -108,7 +119,14 @@ struct Lane {
 }
 
 impl Lane {
+    fn is_empty(&self) -> bool {
+        self.lone.is_none() && self.runs.is_empty()
+    }
+
     fn first_of(&self, session: SessionId) -> Option<RunId> {
+        if let Some((run, precedence)) = self.lone {
+            return (precedence.session == session).then_some(run);
+        }
         let (owner, run) = self
             .by_session
             .range((session, RunId::default())..)
@@ -116,7 +134,18 @@ impl Lane {
         (*owner == session).then_some(*run)
     }
 
-    fn insert(&mut self, run: RunId, Precedence { session, gang }: Precedence) {
+    fn insert(&mut self, run: RunId, precedence: Precedence) {
+        if self.is_empty() {
+            self.lone = Some((run, precedence));
+            return;
+        }
+        if let Some((run, precedence)) = self.lone.take() {
+            self.insert_in_orders(run, precedence);
+        }
+        self.insert_in_orders(run, precedence);
+    }
+
+    fn insert_in_orders(&mut self, run: RunId, Precedence { session, gang }: Precedence) {
         self.runs.insert(run);
         self.by_session.insert((session, run));
         self.gangs.extend(gang.map(|gang| (gang, run)));
@@ -126,6 +155,9 @@ impl Lane {
     }
 
     fn remove(&mut self, run: RunId, Precedence { session, gang }: Precedence) {
+        if self.lone.take().is_some() {
+            return;
+        }
         self.runs.remove(&run);
         self.by_session.remove(&(session, run));
         if let Some(gang) = gang {
@@ -153,9 +185,9 @@ impl Lane {
 pub(super) struct Board {
     runs: BTreeMap<RunId, Run>,
     /// An empty lane stays until the next tick, so that a stream of short queries allocates none.
-    lanes: BTreeMap<u32, Box<Lane>>,
+    lanes: FxHashMap<u32, Box<Lane>>,
     /// Workers for whom something has changed since they were last offered a task.
-    changed: BTreeSet<u32>,
+    changed: FxHashSet<u32>,
 }
 
 impl Board {
@@ -165,18 +197,19 @@ impl Board {
 
     /// The task for `worker` that arrived first.
     pub(super) fn earliest_for(&self, worker: u32) -> Option<TaskRef> {
-        Some(self.next_in(*self.lanes.get(&worker)?.runs.first()?))
+        let lane = self.lanes.get(&worker)?;
+        let lone = lane.lone.map(|(run, _)| run);
+        Some(self.next_in(lone.or(lane.runs.first().copied())?))
     }
 
     pub(super) fn has_task_for(&self, worker: u32) -> bool {
-        self.lanes
-            .get(&worker)
-            .is_some_and(|lane| !lane.runs.is_empty())
+        self.lanes.get(&worker).is_some_and(|lane| !lane.is_empty())
     }
 
     pub(super) fn first_gang_for(&self, worker: u32) -> Option<GangOrder> {
-        let (gang, _) = self.lanes.get(&worker)?.gangs.first()?;
-        Some(*gang)
+        let lane = self.lanes.get(&worker)?;
+        let lone = lane.lone.and_then(|(_, precedence)| precedence.gang);
+        lone.or(lane.gangs.first().map(|(gang, _)| *gang))
     }
 
     /// Queues tasks of one set that have not been on the board.
@@ -240,19 +273,26 @@ impl Board {
         }
     }
 
-    /// The tasks that `worker` may take, the fairest first.
-    ///
-    /// The last two are for when the others lack room. What those are waiting for is the first gang
-    /// or the earliest task, so it must get its chance however many sessions are before it.
-    pub(super) fn choices(&self, worker: u32) -> impl Iterator<Item = Choice> {
-        self.lanes.get(&worker).into_iter().flat_map(move |lane| {
-            let in_turn = lane.rotation.values().copied().take(SESSIONS_PER_OFFER);
-            let first_gang = lane.gangs.first().map(|(_, run)| run);
-            let awaited = first_gang.into_iter().chain(lane.runs.first());
+    /// The fairest of the tasks that `worker` may take, among those that are worth waiting for.
+    pub(super) fn choose(
+        &self,
+        worker: u32,
+        mut is_worth_it: impl FnMut(SetId) -> bool,
+    ) -> Option<Choice> {
+        let lane = self.lanes.get(&worker)?;
+        if let Some((run, Precedence { session, .. })) = lane.lone {
+            return is_worth_it(run.set).then_some(Choice { run, session });
+        }
 
-            let sessions = in_turn.chain(awaited.map(|run| self.runs[run].precedence.session));
-            sessions.filter_map(move |session| self.choice_of(lane, session))
-        })
+        // If the sessions lack room, what they wait for is the first gang or the earliest task. So
+        // those get their chance however many sessions are before them.
+        let in_turn = lane.rotation.values().copied().take(SESSIONS_PER_OFFER);
+        let first_gang = lane.gangs.first().map(|(_, run)| run);
+        let awaited = first_gang.into_iter().chain(lane.runs.first());
+
+        let sessions = in_turn.chain(awaited.map(|run| self.runs[run].precedence.session));
+        let mut choices = sessions.filter_map(|session| self.choice_of(lane, session));
+        choices.find(|choice| is_worth_it(choice.set()))
     }
 
     fn choice_of(&self, lane: &Lane, session: SessionId) -> Option<Choice> {
@@ -275,16 +315,16 @@ impl Board {
             }
         }
 
-        Some(Choice {
-            task: self.next_in(run),
-            run,
-            session,
-        })
+        Some(Choice { run, session })
     }
 
-    /// Takes one of its [choices](Self::choices) off the board for `worker`.
+    pub(super) fn task_of(&self, choice: Choice) -> TaskRef {
+        self.next_in(choice.run)
+    }
+
+    /// Takes the task that was [chosen](Self::choose) for `worker` off the board.
     pub(super) fn take(&mut self, worker: u32, choice: Choice) {
-        self.remove_from(choice.run, choice.task.index);
+        self.remove_from(choice.run, |indexes| indexes.pop_front());
         self.changed.remove(&worker);
         if let Some(lane) = self.lanes.get_mut(&worker) {
             lane.served = Some(choice.session);
@@ -295,13 +335,15 @@ impl Board {
     pub(super) fn remove(&mut self, task: TaskRef) {
         let found = self.runs.range(..=task).next_back();
         if let Some((&id, _)) = found.filter(|(id, _)| id.set == task.set) {
-            self.remove_from(id, task.index);
+            self.remove_from(id, |indexes| {
+                indexes.remove(indexes.binary_search(&task.index).ok()?)
+            });
         }
     }
 
     pub(super) fn remove_set(&mut self, set: SetId) {
         while let Some((&id, _)) = self.runs.range(runs_of(set)).next() {
-            self.remove_run(id);
+            self.remove_from(id, |indexes| indexes.drain(..).next());
         }
     }
 
@@ -337,14 +379,22 @@ impl Board {
         }
     }
 
-    /// A worker that should be offered its next task.
-    pub(super) fn take_changed(&mut self) -> Option<u32> {
-        self.changed.pop_first()
+    pub(super) fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    /// The workers that should be offered their next tasks, in ascending order.
+    pub(super) fn take_changed(&mut self) -> Vec<u32> {
+        let mut workers = Vec::from_iter(self.changed.drain());
+        workers.sort_unstable();
+        workers
     }
 
     /// Drops the lanes that are empty, and returns the workers of the others.
     pub(super) fn wanted_workers(&mut self) -> impl Iterator<Item = u32> {
-        self.lanes.retain(|_, lane| !lane.runs.is_empty());
+        self.lanes.retain(|_, lane| !lane.is_empty());
+        self.lanes.shrink_to_fit();
+        self.changed.shrink_to_fit();
         self.lanes.keys().copied()
     }
 
@@ -355,22 +405,26 @@ impl Board {
         }
     }
 
-    fn remove_from(&mut self, id: RunId, index: usize) {
-        let run = self.runs.get_mut(&id).expect("the caller has found it");
-        if let Ok(position) = run.indexes.binary_search(&index) {
-            run.indexes.remove(position);
-        }
-        if run.indexes.is_empty() {
-            self.remove_run(id);
+    fn remove_from(
+        &mut self,
+        id: RunId,
+        remove: impl FnOnce(&mut VecDeque<usize>) -> Option<usize>,
+    ) {
+        let Entry::Occupied(mut run) = self.runs.entry(id) else {
+            unreachable!("the caller has found it");
+        };
+        remove(&mut run.get_mut().indexes);
+        if run.get().indexes.is_empty() {
+            let run = run.remove();
+            self.leave_lanes(id, &run);
         }
     }
 
-    fn remove_run(&mut self, id: RunId) {
-        let run = self.runs.remove(&id).expect("the caller has found it");
+    fn leave_lanes(&mut self, id: RunId, run: &Run) {
         for worker in run.takers.ids() {
             let lane = self.lanes.get_mut(worker).expect("each taker has a lane");
             lane.remove(id, run.precedence);
-            if !lane.runs.is_empty() {
+            if !lane.is_empty() {
                 self.changed.insert(*worker);
             }
         }
@@ -399,9 +453,10 @@ mod tests {
     fn serve(board: &mut Board, count: usize) -> Vec<(SetId, usize)> {
         let next = || {
             board.on_free(7);
-            let choice = board.choices(7).next()?;
+            let choice = board.choose(7, |_| true)?;
+            let task = board.task_of(choice);
             board.take(7, choice);
-            Some((choice.task.set, choice.task.index))
+            Some((task.set, task.index))
         };
         std::iter::from_fn(next).take(count).collect()
     }

@@ -474,8 +474,10 @@ impl Scheduler {
         }
 
         loop {
-            if let Some(worker) = self.board.take_changed() {
-                self.offer(rs, worker);
+            if self.board.has_changed() {
+                for worker in self.board.take_changed() {
+                    self.offer(rs, worker);
+                }
             } else if let Some(set) = self.admission.next().filter(|_| may_publish) {
                 may_publish = self.admit(rs, set) && !rs.budget.is_spent();
             } else if let Some(worker) = self.contested.pop_first() {
@@ -513,37 +515,32 @@ impl Scheduler {
             return;
         };
 
-        let task = choice.task;
-        match self.sets[task.set].state() {
-            _ if inbox.is_old => {
-                let error = too_old(self.sets.task(task), worker);
-                self.fail(rs, self.sets[task.set].query, error);
-            }
-            SetState::Published(_)
-                if self
-                    .gang_order(task.set)
-                    .is_some_and(GangOrder::is_tentative) =>
-            {
-                self.board.take(worker, choice);
-                self.set_aside(task, worker);
-            }
-            SetState::Published(_) => {
-                if self.assign(rs, task, worker, slot).is_ok() {
-                    self.board.take(worker, choice);
-                }
-            }
+        // The worker waits for a set's first try, and is offered a task again after that.
+        match self.sets[choice.set()].state() {
+            SetState::Published(_) => {}
+            SetState::Queued => return self.set_state(rs, choice.set(), SetState::InLine),
+            _ => return,
+        }
 
-            // The worker waits for the set's first try, and is offered a task again after that.
-            SetState::Queued => self.set_state(rs, task.set, SetState::InLine),
-            _ => {}
+        let task = self.board.task_of(choice);
+        if inbox.is_old {
+            let error = too_old(self.sets.task(task), worker);
+            self.fail(rs, self.sets[task.set].query, error);
+        } else if self
+            .gang_order(task.set)
+            .is_some_and(GangOrder::is_tentative)
+        {
+            self.board.take(worker, choice);
+            self.set_aside(task, worker);
+        } else if self.assign(rs, task, worker, slot).is_ok() {
+            self.board.take(worker, choice);
         }
     }
 
     /// The first of a free worker's choices that is not known to be held up.
     fn choose(&mut self, store: &impl HostStore, worker: u32) -> Option<Choice> {
         let mut is_deferred = false;
-        let choice = self.board.choices(worker).find(|choice| {
-            let id = choice.task.set;
+        let choice = self.board.choose(worker, |id| {
             let set = &self.sets[id];
             let is_ready = match set.state() {
                 SetState::Queued | SetState::Published(_) => true,
