@@ -160,8 +160,8 @@ impl Stream {
         PollFd::new(self, events)
     }
 
-    /// For a blocking caller: waits until it can go on, or for so short a time that a cancel is
-    /// soon seen.
+    /// For a test that has no poller: waits until it can go on, or for a moment.
+    #[cfg(test)]
     pub(crate) fn wait_briefly(&self, has_output: bool) {
         let briefly = rustix::event::Timespec::try_from(Duration::from_millis(10)).ok();
         // After a signal or a failure, the caller simply tries again.

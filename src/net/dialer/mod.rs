@@ -43,7 +43,7 @@ const UNANSWERED_TRY_TIME: Duration = Duration::from_secs(2);
 /// In an event loop, call [`advance`](Self::advance) and then [`watch`](Self::watch): at first, on
 /// each event, and every [`CHECK_INTERVAL`] so that silence is noticed.
 /// Its errors do not name the host.
-pub(crate) struct Dialer {
+pub(super) struct Dialer {
     address: Address,
     credentials: Credentials,
     purpose: Purpose,
@@ -92,7 +92,7 @@ struct DialTry {
 impl Dialer {
     /// Fails if `credentials` could not get a client in at `address`. A candidate whose machine is
     /// silent for `peer_timeout` is given up.
-    pub(crate) fn new(
+    pub(super) fn new(
         address: Address,
         credentials: &Credentials,
         purpose: Purpose,
@@ -122,18 +122,18 @@ impl Dialer {
     /// Whether [`advance`](Self::advance) would start a thread to look the name up. A caller that
     /// may start none first passes [`Address::resolve`]'s answer to
     /// [`set_candidates`](Self::set_candidates).
-    pub(crate) fn needs_lookup(&self) -> bool {
+    pub(super) fn needs_lookup(&self) -> bool {
         matches!(self.state, DialStep::Unresolved)
     }
 
-    pub(crate) fn set_candidates(&mut self, candidates: Vec<SockAddr>) {
+    pub(super) fn set_candidates(&mut self, candidates: Vec<SockAddr>) {
         self.candidates = candidates.into_iter().map(Candidate::new).collect();
         self.state = DialStep::Resolved;
     }
 
     /// Goes as far as it can without waiting. The dialer is spent once it has given a stream or an
     /// error. The stream may hold bytes already, for which no event will come.
-    pub(crate) fn advance(&mut self) -> Result<Option<Stream>> {
+    pub(super) fn advance(&mut self) -> Result<Option<Stream>> {
         let mut caller_was_idle = self.last_advanced.elapsed() >= IDLE_CALLER_THRESHOLD;
         self.last_advanced = Instant::now();
 
@@ -184,7 +184,7 @@ impl Dialer {
     }
 
     /// Has `poller` report `key` when the dialer can go on. The stream keeps the same key.
-    pub(crate) fn watch(&mut self, poller: &Poller, key: EventKey) -> Result<()> {
+    pub(super) fn watch(&mut self, poller: &Poller, key: EventKey) -> Result<()> {
         match &mut self.state {
             DialStep::Resolving { lookup, is_watched } if !*is_watched => {
                 *is_watched = true;
@@ -200,25 +200,13 @@ impl Dialer {
 
     /// What [`watch`](Self::watch) would wait for, for a caller that has no poller. `None` during a
     /// pause between tries.
-    pub(crate) fn poll_fd(&self) -> Option<PollFd<'_>> {
+    pub(super) fn poll_fd(&self) -> Option<PollFd<'_>> {
         match &self.state {
             DialStep::Resolving { lookup, .. } => Some(PollFd::new(lookup, PollFlags::IN)),
             DialStep::Connecting(attempt) => {
                 Some(attempt.stream.poll_fd(attempt.handshake.has_output()))
             }
             DialStep::Unresolved | DialStep::Resolved => None,
-        }
-    }
-
-    /// Blocks until the connection is open. `check` is called every 10 ms, and its error ends the wait.
-    pub(crate) fn wait(mut self, mut check: impl FnMut() -> Result<()>) -> Result<Stream> {
-        let briefly = rustix::event::Timespec::try_from(Duration::from_millis(10)).ok();
-        loop {
-            if let Some(stream) = self.advance()? {
-                return Ok(stream);
-            }
-            check()?;
-            let _ = rustix::event::poll(&mut Vec::from_iter(self.poll_fd()), briefly.as_ref());
         }
     }
 

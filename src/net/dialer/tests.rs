@@ -46,6 +46,20 @@ fn dialer_of(listeners: &[Socket], peer_timeout: Duration) -> Dialer {
     dialer
 }
 
+impl Dialer {
+    /// Dials until `check` or the dialer fails.
+    fn wait(mut self, mut check: impl FnMut() -> Result<()>) -> Result<Stream> {
+        let briefly = Timespec::try_from(Duration::from_millis(10)).unwrap();
+        loop {
+            if let Some(stream) = self.advance()? {
+                return Ok(stream);
+            }
+            check()?;
+            poll(&mut Vec::from_iter(self.poll_fd()), Some(&briefly)).unwrap();
+        }
+    }
+}
+
 #[test]
 fn a_name_whose_first_address_is_silent_is_reached_at_its_second() {
     let listeners = [listen_on_loopback(), listen_on_loopback()];
