@@ -25,6 +25,7 @@ fn a_short_query_waits_for_one_task_of_another_sessions_four_hundred() -> Outcom
 
     worker.paused();
     long.cancel("that will do");
+    eventually("the writer has heard", || cluster[0].vitals().queries == 0);
     worker.proceed();
     Ok(())
 }
