@@ -362,7 +362,9 @@ impl Inboxes {
         let next = |word: InboxWord| {
             (word.phase() == Phase::Assigned).then(|| word.without_task().with_flags(flags))
         };
-        self.change_word(slot, next).is_some()
+        let before = self.change_word(slot, next);
+        crash_point!("inbox.withdrawn");
+        before.is_some()
     }
 
     /// Gives a running task `flag`.
