@@ -26,7 +26,7 @@ pub(crate) type Watch = Box<dyn Fn() -> Result<()> + Send + Sync>;
 pub(crate) struct TaskContext {
     pub(super) locations: Locations,
     stage: StageId,
-    index: u32,
+    pub(super) index: u32,
     attempt: u32,
     watch: Watch,
     /// Asked before any lock is taken: in a forked child, that may be held for ever.

@@ -151,6 +151,8 @@ pub(super) struct Reader {
     input: Arc<SharedInput>,
     /// The places of those that it has not finished. `current` is the first.
     pieces: Range<usize>,
+    /// Those that it reads after them.
+    later: Range<usize>,
     current: Option<PieceReader<PieceBytes>>,
     /// Without one, it reads only local pieces.
     #[cfg(feature = "net")]
@@ -162,6 +164,7 @@ impl Reader {
         Self {
             input: Arc::clone(input),
             pieces,
+            later: 0..0,
             current: None,
             #[cfg(feature = "net")]
             route: None,
@@ -173,6 +176,15 @@ impl Reader {
         Self {
             route: Some(route),
             ..Self::new(input, pieces)
+        }
+    }
+
+    /// Reads all of `input`, from the piece at `first` round to the one before it.
+    #[cfg(feature = "net")]
+    pub(super) fn whole(input: &Arc<SharedInput>, first: usize, route: Route) -> Self {
+        Self {
+            later: 0..first,
+            ..Self::routed(input, first..input.pieces.len(), route)
         }
     }
 
@@ -221,6 +233,9 @@ impl Reader {
             }
             self.current = None;
             self.pieces.start += 1;
+            if self.pieces.is_empty() {
+                self.pieces = std::mem::take(&mut self.later);
+            }
         }
         Ok(Step::End)
     }

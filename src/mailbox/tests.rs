@@ -142,6 +142,8 @@ struct Shuffle {
     sources: Vec<Source>,
     pieces: Vec<Listed>,
     producers: u32,
+    /// The index of consumers' tasks.
+    consumer: u32,
     quota: u64,
 }
 
@@ -163,6 +165,7 @@ impl Shuffle {
             hosts,
             pieces: Vec::new(),
             producers: 0,
+            consumer: 0,
             quota: u64::MAX,
         }
     }
@@ -178,7 +181,11 @@ impl Shuffle {
         };
         let task = TaskView {
             stage,
-            index: self.producers,
+            index: if stage == FROM {
+                self.producers
+            } else {
+                self.consumer
+            },
             attempt,
             bytes: Default::default(),
             inputs: &[],
@@ -414,6 +421,29 @@ fn a_whole_input_comes_in_order_of_producer_however_its_hosts_answer() {
             assert_eq!((found.producer(), found.as_ptr().addr() % 64), (n / 20, 0));
             assert!(*found == batch(n / 20, n % 20, 30_000));
         }
+    }
+}
+
+#[test]
+fn each_task_goes_round_the_producers_from_one_of_its_own() {
+    let mut shuffle = Shuffle::new(2);
+    for host in [0, 1, 1, 0] {
+        shuffle.produce(host, |_, output| {
+            output.write(0, b"own").unwrap();
+            output.broadcast(b"for all").unwrap();
+        });
+    }
+
+    for (consumer, first) in [(0, 0), (1, 2), (2, 0), (3, 3), (4, 1)] {
+        shuffle.consumer = consumer;
+        let mut batches = fetcher().read(&shuffle.input()).unwrap();
+        for producer in (0..4).cycle().skip(first).take(4) {
+            for bytes in [&b"for all"[..], b"own"] {
+                let found = batches.next_batch().unwrap().unwrap();
+                assert_eq!((found.producer, found.bytes), (producer, bytes));
+            }
+        }
+        assert!(batches.next_batch().unwrap().is_none());
     }
 }
 

@@ -28,6 +28,7 @@ pub(crate) fn spawn_masked(
 }
 
 /// While it lives, a write of this thread's to a closed socket fails without raising SIGPIPE.
+#[cfg(feature = "net")]
 pub(crate) struct SigpipeBlock {
     sigpipe: libc::sigset_t,
     before: libc::sigset_t,
@@ -35,6 +36,7 @@ pub(crate) struct SigpipeBlock {
     _not_send: std::marker::PhantomData<*const ()>,
 }
 
+#[cfg(feature = "net")]
 impl SigpipeBlock {
     pub(crate) fn new() -> Self {
         // SAFETY: a set is plain integers, so zeroes are a valid one. The calls only touch the two sets,
@@ -53,6 +55,7 @@ impl SigpipeBlock {
     }
 }
 
+#[cfg(feature = "net")]
 impl Drop for SigpipeBlock {
     fn drop(&mut self) {
         let at_once = libc::timespec {

@@ -1857,8 +1857,8 @@ plancast_status plancast_fetcher_open(const struct plancast_fetcher_options *opt
 plancast_status plancast_input_open(plancast_task task, uint32_t from, plancast_input *input);
 
 /**
- * Starts to read all of an input, in order of producer and then of partition. Up to 8 MiB are asked
- * for ahead, from all the hosts that have them.
+ * Starts to read all of an input, in order of producer and then of partition. Task 0 begins with the
+ * first producer, and any other with one that its index decides. Up to 8 MiB are asked for ahead.
  */
 plancast_status plancast_input_read(plancast_input input,
                                     plancast_fetcher fetcher,

@@ -174,8 +174,8 @@ pub extern "C" fn plancast_input_open(
     })
 }
 
-/// Starts to read all of an input, in order of producer and then of partition. Up to 8 MiB are asked
-/// for ahead, from all the hosts that have them.
+/// Starts to read all of an input, in order of producer and then of partition. Task 0 begins with the
+/// first producer, and any other with one that its index decides. Up to 8 MiB are asked for ahead.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_input_read(
     input: plancast_input,

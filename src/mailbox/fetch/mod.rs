@@ -14,7 +14,7 @@ pub(super) use window::{RemotePiece, Route, Window};
 
 use super::batches::{BatchSource, Batches, OwnedBatch};
 use super::context::TaskContext;
-use super::input::{Partition, StageInput};
+use super::input::{Partition, SharedInput, StageInput};
 use super::reader::{BatchBuffer, ReadError, Reader, Step};
 use crate::lookahead::{Lookahead, Spawner};
 use crate::net::Credentials;
@@ -110,8 +110,12 @@ impl Fetcher {
         })
     }
 
-    /// Reads all of a task's input from one stage, in order of producer and then of partition. So a
-    /// task that runs again sees the same batches in the same order, wherever it and they are.
+    /// Reads all of a task's input from one stage, in one fixed order: a task that runs again on the
+    /// same input sees the same batches in the same order, wherever it and they are.
+    ///
+    /// The order is that of the producers, and for each that of its partitions. Task 0 begins with
+    /// the first producer. Any other begins with one that its index decides, and goes round, so that
+    /// a stage's tasks do not all wait for one host's link.
     ///
     /// Up to 8 MiB are asked for ahead, from all the hosts that have them.
     ///
@@ -149,7 +153,7 @@ impl Fetcher {
     pub fn read(&self, StageInput(input): &StageInput) -> Result<StageBatches> {
         let batches = Batches::open(input, || {
             let route = Route::new(input, &self.credentials)?;
-            let reader = Reader::routed(input, 0..input.pieces.len(), route);
+            let reader = Reader::whole(input, first_piece(input), route);
             Ok(self.one_ahead(reader, &input.context))
         });
         batches.map(StageBatches)
@@ -210,6 +214,17 @@ impl Fetcher {
             Ok(step)
         })
     }
+}
+
+/// Where a reading of all of `input` begins. If all tasks began with the first producer, a shuffle
+/// that is bound by the links of eight hosts would take about twice as long.
+fn first_piece(input: &SharedInput) -> usize {
+    // Multiples of the golden ratio spread any run of consecutive tasks evenly: Fibonacci hashing.
+    let fraction = input.context.index.wrapping_mul(0x9e37_79b9);
+    let place = (u64::from(fraction) * input.pieces.len() as u64) >> 32;
+
+    let producer = input.pieces.get(place as usize).map_or(0, |it| it.producer);
+    input.pieces.partition_point(|it| it.producer < producer)
 }
 
 impl fmt::Debug for Fetcher {

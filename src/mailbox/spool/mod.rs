@@ -30,6 +30,7 @@ pub(crate) struct Spool {
     lock: File,
     fork: ForkGuard,
     /// The instance of its writer, which consumers name when they fetch.
+    #[cfg_attr(not(feature = "net"), expect(dead_code))]
     writer: u64,
     /// The directories of rounds, by ticket.
     dirs: HashMap<u64, PathBuf>,
