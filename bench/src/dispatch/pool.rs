@@ -18,7 +18,8 @@ use crate::harness::trial::{Effort, Testbed};
 use crate::report::{Cell, Report, Table, progress};
 
 const EMPTY_TASKS: u32 = 100_000;
-const POOL_SIZES: [u32; 3] = [1, 4, 16];
+/// Hosts, and the workers of each.
+const POOL_SIZES: [(u32, u32); 4] = [(1, 1), (1, 4), (1, 16), (4, 4)];
 const REPEATS: u32 = 5;
 
 /// How long a task takes on each of four hosts.
@@ -64,8 +65,8 @@ fn empty_tasks(effort: Effort, report: &Report) -> Result<()> {
     let mut bare = Cost::default();
 
     let mut pools = Vec::new();
-    for workers in POOL_SIZES {
-        let (testbed, cluster) = Cluster::start(1, workers, Job::Empty)?;
+    for (hosts, workers) in POOL_SIZES {
+        let (testbed, cluster) = Cluster::start(hosts, workers, Job::Empty)?;
         pools.push((testbed, cluster, Cost::default()));
     }
 
@@ -98,7 +99,10 @@ fn empty_tasks(effort: Effort, report: &Report) -> Result<()> {
 
     row("A futex hand-off and reply", &bare);
     for (_, cluster, cost) in &pools {
-        row(&format!("A pool of {}", cluster.workers), cost);
+        row(
+            &format!("{} × {} workers", cluster.hosts.len(), cluster.workers),
+            cost,
+        );
     }
     report.print(&table)
 }
@@ -136,9 +140,11 @@ fn slow_host(effort: Effort, report: &Report) -> Result<()> {
 fn run_stage(cluster: &Cluster, query: u32, tasks: u32) -> Result<Outcomes> {
     let mut plan = Plan::builder();
     let stage = plan.stage("")?;
-    let round = cluster
-        .round(1, query)
-        .place_on_pool(stage, &cluster.pool(), tasks);
+    let round = cluster.round(1, query);
+    let round = match cluster.hosts[..] {
+        [host] => round.place_on_any(stage, host, 0..cluster.workers, tasks),
+        _ => round.place_on_pool(stage, &cluster.pool(), tasks),
+    };
     let outcomes = cluster.run(&plan.build()?, round)?;
 
     let ran = outcomes.tasks.iter().filter(|task| task.ran).count();
