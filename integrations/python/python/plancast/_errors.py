@@ -1,0 +1,32 @@
+"""The package's exceptions."""
+
+from concurrent.futures.process import BrokenProcessPool
+
+
+class Error(Exception):
+    """A failure of plancast, as opposed to one of your function.
+
+    `kind` names the cause, such as "Full", "Denied", "Unreachable" or "Cancelled".
+    """
+
+    def __init__(self, message: str, kind: str = "Failed") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class WorkerDied(Error, BrokenProcessPool):
+    """A task's worker died. Unlike a `ProcessPoolExecutor`, the executor goes on."""
+
+
+class TimedOut(Error, TimeoutError):
+    """A wait ran out of time."""
+
+
+def from_library(message: str, kind: str) -> Error:
+    """Makes the exception for an error of the Rust library, which calls this."""
+    if kind == "Full":
+        message += (
+            "\nIf /dev/shm is too small, enlarge it (Docker: --shm-size), or give the executor or"
+            " host a store_dir on a larger file system."
+        )
+    return {"WorkerDied": WorkerDied, "TimedOut": TimedOut}.get(kind, Error)(message, kind)

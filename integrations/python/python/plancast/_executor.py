@@ -1,0 +1,251 @@
+"""The executor."""
+
+import concurrent.futures
+import functools
+import itertools
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from types import TracebackType
+from typing import Any, TypeVar
+
+from . import _hosts, _native, _stages
+from ._broadcast import Broadcast
+from ._dispatcher import Dispatcher
+from ._hosts import Credentials, Path
+from ._link import Link
+from ._pickling import InitializerPickler, RequestPickler
+from ._stages import Stage
+from ._work import Call, Map
+
+T = TypeVar("T")
+
+
+class Executor(concurrent.futures.Executor):
+    """A pool of worker processes, which can stand in for a `ProcessPoolExecutor`.
+
+    It starts `max_workers` on this machine, by default one for each CPU, and returns when they are
+    ready. Workers are always new interpreters, whatever `mp_context` says. Each runs the
+    `initializer` before its first task.
+
+    A task whose worker dies raises `WorkerDied`, once it has had so many `attempts`. `store_dir` is
+    where shared values live, in place of `/dev/shm`.
+
+    With `hosts` and `credentials`, it uses the workers that `python -m plancast host` has started
+    at those addresses instead.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        mp_context: object = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[object] = (),
+        *,
+        max_tasks_per_child: int | None = None,
+        attempts: int = 1,
+        store_dir: Path | None = None,
+        hosts: Sequence[str] | None = None,
+        credentials: Credentials | None = None,
+    ) -> None:
+        _check_counts(
+            max_workers=max_workers, max_tasks_per_child=max_tasks_per_child, attempts=attempts
+        )
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        if hosts is not None or credentials is not None:
+            _check_hosts(hosts, credentials, (max_workers, max_tasks_per_child, store_dir))
+
+        self._attempts = attempts
+        coordinator = _native.Coordinator(credentials)
+        if hosts is None:
+            workers = max_workers or _hosts.default_workers()
+            host = _hosts.start(workers, store_dir or "/dev/shm", max_tasks_per_child)
+            connect = functools.partial(_add_local, coordinator, host, workers)
+            pickler: RequestPickler = InitializerPickler(coordinator)
+        else:
+            host = None
+            connect = functools.partial(_add_remote, coordinator, list(hosts))
+            pickler = RequestPickler(coordinator)
+
+        self._dispatcher = Dispatcher(coordinator, host, connect)
+        try:
+            # Dask reads this attribute.
+            self._max_workers = self._dispatcher.workers.result()
+            self._link = Link(coordinator, pickler, (initializer, tuple(initargs)))
+        except BaseException:
+            self._dispatcher.abort()
+            raise
+        weakref.finalize(self, self._dispatcher.close).atexit = False
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Has a worker call `fn`. The arguments are pickled before this returns."""
+        return self._call((fn, args, kwargs), on_each=False)
+
+    def run_on_each(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[list[T]]:
+        """Has every worker call `fn` once. The future has their results, or the first failure."""
+        return self._call((fn, args, kwargs), on_each=True)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """Like the built-in `map`. `fn` is pickled once, and unpickled once by each worker.
+
+        Chunks size themselves, so `chunksize` has no effect. The iterables are read at once, unless
+        `buffersize` limits how many calls may be ahead of the results that have been taken.
+        """
+        _check_counts(chunksize=chunksize, buffersize=buffersize)
+        self._dispatcher.check_open()
+        until = None if timeout is None else time.monotonic() + timeout
+        items = zip(*iterables, strict=False)
+        try:
+            # Not in place: as in any process pool, the function may write to its own arrays.
+            function = self._link.broadcast(fn, in_place=False)
+        except Exception as error:
+            return _failing(error)
+
+        if buffersize is not None:
+            futures = (self._call((function, item, {}), on_each=False) for item in items)
+            return _in_order(deque(itertools.islice(futures, buffersize)), futures, until)
+
+        work = Map(self._link, function, deque(items), self._max_workers, self._attempts)
+        self._dispatcher.add(work, is_one_query=False)
+        return work.results(until)
+
+    def broadcast(self, value: T) -> Broadcast[T]:
+        """Shares `value` as it is now, and returns a handle that arrives in tasks as the value.
+
+        Each host stores it once, and each worker unpickles it once, so tasks must not change it.
+        NumPy arrays and Arrow tables in it arrive read-only, and without a copy.
+        """
+        self._dispatcher.check_open()
+        return self._link.broadcast(value, in_place=True)
+
+    def run_stages(self, last: Stage[T], *, attempts: int = 3) -> Future[list[T]]:
+        """Runs a stage, after those that it reads. The future has its tasks' results, in order.
+
+        A task runs up to so many times, if its worker, its host or its output is lost. An exception
+        ends the whole run.
+        """
+        _check_counts(attempts=attempts)
+        link, steps = self._link, _stages.flatten(last)
+        pickler = RequestPickler(link.coordinator)
+        try:
+            stages = [
+                (link.request("stage", pickler.dumps(step.call)), step.tasks, step.inputs)
+                for step in steps
+            ]
+        except Exception as error:
+            return self._failed(error)
+
+        needs = link.needs(pickler.needs)
+
+        def send(ticket: int) -> object:
+            link.coordinator.run_stages(ticket, stages, attempts)
+            return needs
+
+        return self._add(Call(send, is_list=True))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more work, and ends this machine's workers once the rest is done.
+
+        Ctrl-C during the wait kills them.
+        """
+        self._dispatcher.close(cancel_futures)
+        if wait:
+            self._dispatcher.join()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # Workers do not get the terminal's signals, so that a notebook's executor survives them.
+        if isinstance(error, KeyboardInterrupt):
+            self._dispatcher.abort()
+        self.shutdown()
+
+    def _call(self, call: tuple[object, object, object], on_each: bool) -> Future[Any]:
+        link = self._link
+        pickler = RequestPickler(link.coordinator)
+        try:
+            request = link.request("call", pickler.dumps(call))
+        except Exception as error:
+            return self._failed(error)
+
+        how = link.coordinator.call_each if on_each else link.coordinator.call
+        needs, attempts = pickler.needs, self._attempts
+        return self._add(Call(lambda it: link.send(how, it, request, needs, attempts), on_each))
+
+    def _add(self, call: Call) -> Future[Any]:
+        self._dispatcher.add(call, is_one_query=True)
+        return call.future
+
+    def _failed(self, error: Exception) -> Future[Any]:
+        self._dispatcher.check_open()
+        future: Future[Any] = Future()
+        future.set_exception(error)
+        return future
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and not hasattr(count, "__index__"):
+            raise TypeError(f"{name} must be an integer")
+        if count is not None and count < 1:
+            raise ValueError(f"{name} must be greater than 0")
+
+
+def _check_hosts(
+    hosts: Sequence[str] | None, credentials: Credentials | None, local: tuple[object, ...]
+) -> None:
+    if isinstance(hosts, str):
+        raise TypeError(f"hosts is a list of addresses; write [{hosts!r}]")
+    if not hosts or credentials is None:
+        raise ValueError("hosts and credentials go together; give both, and at least one host")
+    if len(set(hosts)) < len(hosts):
+        raise ValueError("hosts has an address twice")
+    if any(option is not None for option in local):
+        raise ValueError(
+            "max_workers, max_tasks_per_child and store_dir are for this machine's workers; leave"
+            " them out with hosts"
+        )
+
+
+def _add_local(coordinator: _native.Coordinator, host: _native.Host, workers: int) -> int:
+    coordinator.add_host(host.address(), workers)
+    coordinator.use_store(host.store_path())
+    return workers
+
+
+def _add_remote(coordinator: _native.Coordinator, addresses: list[str]) -> int:
+    counts = {address: _hosts.count_workers(coordinator, address) for address in addresses}
+    for address, workers in counts.items():
+        coordinator.add_host(address, workers)
+    return sum(counts.values())
+
+
+def _failing(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
+
+
+def _in_order(
+    ahead: deque[Future[T]], rest: Iterator[Future[T]], until: float | None
+) -> Iterator[T]:
+    try:
+        while ahead:
+            ahead[0].result(None if until is None else until - time.monotonic())
+            ahead.extend(itertools.islice(rest, 1))
+            yield ahead.popleft().result()
+    finally:
+        for future in ahead:
+            future.cancel()

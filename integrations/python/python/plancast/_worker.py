@@ -1,0 +1,146 @@
+"""A worker process.
+
+A request is the pickle of `(start, kind, body)`, where `start` is the id of what the executor
+shares for its whole life: its initializer. The kind is "call", "stage", a "chunk" of a map, or
+"shared" for a long request whose body is only its id.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from . import _native, _stages, _values
+from ._arrival import Arrival, Session
+from ._errors import Error
+from ._hosts import SETTINGS_VARIABLE, Credentials
+from ._pickling import ReplyPickler
+
+# How often a worker looks for broadcasts that it can let go of.
+_TIDY_SECONDS = 0.1
+# A chunk of a map stops after this long, or with this much to return, and the rest of it is dealt
+# out again. That is some hundred times a round trip's cost, and too short to leave others idle.
+_CHUNK_SECONDS = 0.05
+_CHUNK_REPLY_BYTES = 1 << 20
+
+
+class _InitializerFailed(Exception):
+    """Holds the reply that says so."""
+
+
+class _Worker:
+    def __init__(self, calls_left: float) -> None:
+        self._calls_left = calls_left
+        # By the origins of their coordinators.
+        self._sessions: dict[int, Session] = {}
+        self._pickler = ReplyPickler()
+
+    def serve(self, inbox: _native.Inbox) -> None:
+        pid = os.getpid()
+        tidied = time.monotonic()
+        while self._calls_left > 0:
+            try:
+                task = inbox.next(_TIDY_SECONDS)
+            except Error as error:
+                if error.kind == "Removed":
+                    return
+                raise
+
+            if task is not None:
+                self._run(task)
+            if os.getpid() != pid:
+                os._exit(0)  # A task has forked, and its child has returned.
+            if time.monotonic() - tidied >= _TIDY_SECONDS:
+                self._tidy()
+                tidied = time.monotonic()
+
+    def _run(self, task: _native.Task) -> None:
+        end, kind = task.succeed, None
+        try:
+            start, kind, body = pickle.loads(task.request())
+            if kind == "shared":
+                start, kind, body = pickle.loads(task.shared(body))
+            reply = self._answer(task, self._session(task, start), kind, body)
+        except BaseException as error:
+            is_initializers = isinstance(error, _InitializerFailed)
+            reply = error.args[0] if is_initializers else self._pickler.raised(error)
+            # An exception is a call's result, but it must keep a stage's readers from starting.
+            if kind == "stage":
+                end = task.fail
+
+        # What the task has printed comes before its result, and survives a kill.
+        for stream in sys.stdout, sys.stderr:
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        end(reply)
+
+    def _answer(self, task: _native.Task, session: Session, kind: str, body: Any) -> bytes:
+        with Arrival(task, session) as arrival:
+            if kind == "chunk":
+                function, arrival.pickled_definitions, items = body
+                return self._run_chunk(arrival, arrival.broadcast(function), items)
+
+            self._calls_left -= 1
+            function, args, kwargs = arrival.loads(body)
+            if kind == "stage":
+                return self._pickler.dumps(_stages.run(task, function, args, kwargs))
+            return self._pickler.dumps(function(*args, **kwargs))
+
+    def _run_chunk(
+        self, arrival: Arrival, function: Callable[..., Any], items: list[bytes]
+    ) -> bytes:
+        replies = []
+        size = 0
+        until = time.monotonic() + _CHUNK_SECONDS
+        for item in items:
+            try:
+                reply = self._pickler.dumps(function(*arrival.loads(item)))
+            except BaseException as error:
+                reply = self._pickler.raised(error)
+            replies.append(reply)
+
+            size += len(reply)
+            self._calls_left -= 1
+            if size > _CHUNK_REPLY_BYTES or self._calls_left <= 0 or time.monotonic() > until:
+                break
+        return pickle.dumps(replies)
+
+    def _session(self, task: _native.Task, start: int) -> Session:
+        """Returns what is kept for the task's executor, whose first task runs the initializer."""
+        origin = task.origin()
+        if origin in self._sessions:
+            return self._sessions[origin]
+
+        session = Session(task.shared(start))
+        try:
+            with Arrival(task, session) as arrival:
+                initializer, args = arrival.loads(_values.load(session.start))
+                if initializer is not None:
+                    initializer(*args)
+                arrival.adopt_globals()
+        except BaseException as error:
+            raise _InitializerFailed(self._pickler.raised(error, by_initializer=True)) from None
+        self._sessions[origin] = session
+        return session
+
+    def _tidy(self) -> None:
+        for origin, session in list(self._sessions.items()):
+            if not session.start.is_kept():
+                del self._sessions[origin]
+                session.own_globals.clear()
+            session.forget_dropped()
+
+
+def main() -> None:
+    settings = json.loads(os.environ.pop(SETTINGS_VARIABLE))
+    sys.argv = settings["argv"]
+    # A manager's proxies show this key to their server.
+    multiprocessing.current_process().authkey = bytes.fromhex(settings["authkey"])
+
+    credentials = settings["credentials"] and Credentials(**settings["credentials"])
+    _Worker(settings["max_calls"] or float("inf")).serve(_native.Inbox(credentials))

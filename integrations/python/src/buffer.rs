@@ -1,0 +1,115 @@
+//! Python's buffer protocol, in both directions. All the crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::io::{self, Write};
+use std::slice;
+
+use plancast::{ErrorKind, OwnedBatch, SharedBytes};
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::exceptions::PyBufferError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+enum Owner {
+    Entry(SharedBytes),
+    Batch(#[expect(dead_code, reason = "it keeps the bytes")] OwnedBatch),
+}
+
+/// Read-only bytes in place. Whatever Python makes of them refers to this, and so keeps them.
+#[pyclass(frozen, weakref, module = "plancast._native")]
+pub struct Buffer {
+    owner: Owner,
+    /// Taken once, since `SharedBytes` would not give it in a forked child.
+    address: usize,
+    len: usize,
+}
+
+impl Buffer {
+    pub fn of_entry(bytes: SharedBytes) -> Self {
+        Self {
+            address: bytes.as_ptr().expose_provenance(),
+            len: bytes.len(),
+            owner: Owner::Entry(bytes),
+        }
+    }
+
+    pub fn of_batch(batch: OwnedBatch) -> Self {
+        Self {
+            address: batch.as_ptr().expose_provenance(),
+            len: batch.len(),
+            owner: Owner::Batch(batch),
+        }
+    }
+}
+
+#[pymethods]
+impl Buffer {
+    /// Whether its publisher still keeps it for further readers.
+    fn is_kept(&self) -> bool {
+        matches!(&self.owner, Owner::Entry(bytes) if bytes.view().is_kept())
+    }
+
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let start = std::ptr::with_exposed_provenance_mut(this.get().address);
+        let len = this.get().len.cast_signed();
+        // SAFETY: Python passes a `view` to fill. It gets a reference to `this`, whose owner keeps
+        // the bytes where they are, outside itself. The call refuses a request to write.
+        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 1, flags) } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}
+
+/// Python's buffers that make one value, end to end. They can be read without the GIL.
+pub struct Pieces(Vec<PyUntypedBuffer>);
+
+impl<'py> FromPyObject<'_, 'py> for Pieces {
+    type Error = PyErr;
+
+    fn extract(pieces: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let buffers = pieces.try_iter()?.map(|piece| {
+            let buffer = PyUntypedBuffer::get(&piece?)?;
+            if !buffer.is_c_contiguous() {
+                return Err(PyBufferError::new_err("a piece is not contiguous"));
+            }
+            Ok(buffer)
+        });
+        buffers.collect::<PyResult<_>>().map(Self)
+    }
+}
+
+impl Pieces {
+    pub fn len(&self) -> usize {
+        self.0.iter().map(PyUntypedBuffer::len_bytes).sum()
+    }
+
+    pub fn write_to(&self, sink: &mut impl Write) -> plancast::Result<()> {
+        for buffer in self.0.iter().filter(|buffer| buffer.len_bytes() > 0) {
+            // SAFETY: the exporter keeps so many contiguous bytes there until `buffer` is dropped.
+            // As for a file's `write`, it is the caller's duty not to change them meanwhile.
+            let bytes =
+                unsafe { slice::from_raw_parts(buffer.buf_ptr().cast(), buffer.len_bytes()) };
+            sink.write_all(bytes).map_err(library_error)?;
+        }
+        Ok(())
+    }
+
+    pub fn to_vec(&self) -> plancast::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(self.len());
+        self.write_to(&mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+/// A reservation's `write` wraps the library's error.
+fn library_error(error: io::Error) -> plancast::Error {
+    error
+        .downcast()
+        .unwrap_or_else(|error| plancast::Error::new(ErrorKind::Io, error.to_string()))
+}
