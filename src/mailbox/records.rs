@@ -32,7 +32,7 @@ pub(crate) struct Piece {
 impl Piece {
     /// Four numbers for each piece. Protobuf packs them into a few bytes.
     pub(crate) fn pack<'a>(pieces: impl IntoIterator<Item = &'a Self>) -> Vec<u64> {
-        pieces.into_iter().flat_map(Self::to_row).collect()
+        pieces.into_iter().flat_map(|it| it.to_row()).collect()
     }
 
     /// The inverse of [`Self::pack`], or `None` if `numbers` are malformed.
@@ -43,7 +43,7 @@ impl Piece {
         rows.iter().copied().map(Self::from_row).collect()
     }
 
-    fn to_row(&self) -> [u64; 4] {
+    fn to_row(self) -> [u64; 4] {
         [
             self.partition.into(),
             self.locator,
