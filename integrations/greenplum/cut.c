@@ -64,7 +64,7 @@ estimate_walker(Node *node, SizeEstimate *estimate)
 												constant->constlen);
 	}
 
-	return estimate->remaining <= 0 || plan_tree_walker(node, estimate_walker, estimate);
+	return estimate->remaining <= 0 || walk_plan(node, estimate_walker, estimate);
 }
 
 /* It is an estimate, because serializing a small plan twice would show. */
@@ -73,8 +73,7 @@ plan_is_smaller_than(PlannedStmt *statement, int64 size)
 {
 	SizeEstimate estimate;
 
-	/* Partitioning rules are not in the tree, and they are seldom small. */
-	if (statement->queryPartsMetadata != NIL)
+	if (server_has_partition_rules(statement))
 		return false;
 
 	exec_init_plan_tree_base(&estimate.base, statement);
@@ -96,18 +95,18 @@ survey_walker(Node *node, PlanSurvey *survey)
 	{
 		Motion	   *motion = (Motion *) node;
 
-		if (motion->motionID < 1 || motion->motionID > survey->statement->nMotionNodes)
+		if (motion->motionID < 1 || motion->motionID > server_last_motion_id(survey->statement))
 			return true;
 
 		/* A QE would take the first that it met, in this same order. */
 		if (survey->senders[motion->motionID] == NULL)
 			survey->senders[motion->motionID] = motion;
 	}
-	else if (IsA(node, SubPlan) && ((SubPlan *) node)->is_initplan)
+	else if (SERVER_FINDS_INITPLANS_IN_TREE && IsA(node, SubPlan) && ((SubPlan *) node)->is_initplan)
 		survey->initplan_params = list_concat(survey->initplan_params,
 											  list_copy(((SubPlan *) node)->setParam));
 
-	return plan_tree_walker(node, survey_walker, survey);
+	return walk_plan(node, survey_walker, survey);
 }
 
 /* The entries that a QE locks or checks, whichever slice it runs. */
@@ -119,6 +118,8 @@ find_shared_entries(const PlannedStmt *statement)
 	int			index = 0;
 
 	foreach(cell, statement->resultRelations)
+		entries = bms_add_member(entries, lfirst_int(cell));
+	foreach(cell, server_opened_entries(statement))
 		entries = bms_add_member(entries, lfirst_int(cell));
 	foreach(cell, statement->rowMarks)
 		entries = bms_add_member(entries, ((PlanRowMark *) lfirst(cell))->rti);
@@ -151,7 +152,7 @@ survey_plan(PlannedStmt *statement, const List *slices)
 
 	exec_init_plan_tree_base(&survey->base, statement);
 	survey->statement = statement;
-	survey->senders = palloc0((statement->nMotionNodes + 1) * sizeof(Motion *));
+	survey->senders = palloc0((server_last_motion_id(statement) + 1) * sizeof(Motion *));
 	if (survey_walker((Node *) statement->planTree, survey))
 		return NULL;
 
@@ -159,7 +160,8 @@ survey_plan(PlannedStmt *statement, const List *slices)
 	{
 		int			index = ((Slice *) lfirst(cell))->sliceIndex;
 
-		if (index > statement->nMotionNodes || (index != 0 && survey->senders[index] == NULL))
+		if (index > server_last_motion_id(statement) ||
+			(index != 0 && survey->senders[index] == NULL))
 			return NULL;
 	}
 
@@ -177,9 +179,10 @@ slice_walker(Node *node, SliceContents *contents)
 	if (is_plan_node(node))
 	{
 		NodeNeeds	needs = server_node_needs((Plan *) node);
+		ListCell   *cell;
 
-		if (needs.range_table_index != 0)
-			contents->entries = bms_add_member(contents->entries, needs.range_table_index);
+		foreach(cell, needs.entries)
+			contents->entries = bms_add_member(contents->entries, lfirst_int(cell));
 		if (OidIsValid(needs.partition_root))
 			contents->partition_roots = lappend_oid(contents->partition_roots, needs.partition_root);
 		if (needs.writes_rows)
@@ -203,7 +206,7 @@ slice_walker(Node *node, SliceContents *contents)
 			contents->entries = bms_add_member(contents->entries, var->varno);
 	}
 
-	return plan_tree_walker(node, slice_walker, contents);
+	return walk_plan(node, slice_walker, contents);
 }
 
 static void
@@ -224,10 +227,10 @@ reattach_inputs(const SliceContents *contents)
 }
 
 /*
- * A QE learns which parameters the coordinator has computed by walking the
- * tree for InitPlans, which may hang in any slice. So this node names them
- * all. It goes where that walk passes and no node is started: above the
- * sending Motion, or below a receiving one.
+ * A QE of Greenplum 6 learns which parameters the coordinator has computed by
+ * walking the tree for InitPlans, which may hang in any slice. So this node
+ * names them all. It goes where that walk passes and no node is started: above
+ * the sending Motion, or below a receiving one.
  */
 static Plan *
 make_initplan_carrier(const PlanSurvey *survey, Plan *child)
@@ -278,7 +281,7 @@ gather_parts(const PlanSurvey *survey, SliceContents *contents)
 	first_receiver = contents->receivers ? llast(contents->receivers) : NULL;
 
 	/* A plan without Motions starts every subplan, and so does the recheck of a changed row. */
-	if (statement->nMotionNodes == 0 || contents->writes_rows)
+	if (!server_has_motions(statement) || contents->writes_rows)
 	{
 		ListCell   *cell;
 		int			plan_id = 0;

@@ -18,6 +18,7 @@
 #include "gp_plancast.h"
 
 #include "storage/ipc.h"
+#include "utils/guc.h"
 #include "utils/memutils.h"
 
 /* The innermost query whose executor is starting. */
@@ -26,8 +27,6 @@ typedef struct StartingQuery
 	QueryDesc  *query;
 	bool		is_prepared;
 } StartingQuery;
-
-DispatcherSteps stock_steps;
 
 static StartingQuery starting;
 
@@ -40,6 +39,7 @@ static CdbDispatcherState *unflushed_state;
 /* What is kept from the server while it builds its command. */
 static PlannedStmt *replaced_statement;
 static List *hidden_peers;
+static int	hidden_log_gang;
 
 /* For what a cut dispatch allocates. It is reset at the end of each. */
 static MemoryContext dispatch_context;
@@ -60,11 +60,11 @@ choose_route(PlannedStmt *statement, const List *slices, Outcome *outcome)
 		*outcome = STOCK_FORCED;
 	else if (is_too_small_to_cut(statement))
 		*outcome = STOCK_SMALL_PLAN;
-	else if (!server_prunes_plans())
+	else if (!execute_pruned_plan)
 		*outcome = STOCK_PRUNING_OFF;
 	else if (server_divides_memory_on_segments(statement))
 		*outcome = STOCK_MEMORY_ON_SEGMENTS;
-	else if (server_refuses_plan_size(statement))
+	else if (gp_max_plan_size > 0 && server_plan_size_kb(statement) > gp_max_plan_size)
 		*outcome = STOCK_PLAN_TOO_LARGE;
 	else if ((survey = survey_plan(statement, slices)) == NULL)
 		*outcome = STOCK_UNKNOWN_PLAN;
@@ -84,10 +84,7 @@ begin_dispatch(const List *slices)
 	MemoryContext caller_context;
 
 	if (dispatch_context == NULL)
-		dispatch_context = AllocSetContextCreate(TopMemoryContext, "gp_plancast dispatch",
-												 ALLOCSET_DEFAULT_MINSIZE,
-												 ALLOCSET_DEFAULT_INITSIZE,
-												 ALLOCSET_DEFAULT_MAXSIZE);
+		dispatch_context = create_context(TopMemoryContext, "gp_plancast dispatch");
 	caller_context = MemoryContextSwitchTo(dispatch_context);
 
 	is_dispatching = true;
@@ -108,7 +105,7 @@ begin_dispatch(const List *slices)
 
 			delivery->slice = lfirst(cell);
 			bytes = cut_slice(survey, delivery->slice->sliceIndex, &size);
-			delivery->encoded = cache_intern(bytes, size, starting.is_prepared);
+			delivery->encoded = slices_intern(bytes, size, starting.is_prepared);
 			current.deliveries = lappend(current.deliveries, delivery);
 		}
 		stub = make_stub(statement);
@@ -123,7 +120,10 @@ static void
 restore_statement(void)
 {
 	if (replaced_statement != NULL)
+	{
 		starting.query->plannedstmt = replaced_statement;
+		gp_log_gang = hidden_log_gang;
+	}
 	replaced_statement = NULL;
 
 	if (hidden_peers != NIL)
@@ -140,11 +140,11 @@ end_dispatch(void)
 	if (current.is_cut)
 	{
 		publish_release();
-		cache_end_dispatch();
+		slices_end_dispatch();
 		current.counters.store_bytes = publish_flush();
 	}
 	MemoryContextReset(dispatch_context);
-	stats_add(current.outcome, &current.counters);
+	stats_add_dispatch(current.outcome, &current.counters);
 }
 
 /* Whether every QE can fill a stub. If not, it sets the reason. */
@@ -160,7 +160,7 @@ executors_have_module(const List *slices, const Gang *last_gang, Outcome *outcom
 
 		for (int i = 0; i < gang->size; i++)
 		{
-			const char *version = PQparameterStatus(gang->db_descriptors[i]->conn, PROTOCOL_SETTING);
+			const char *version = server_reported_setting(gang->db_descriptors[i]->conn, PROTOCOL_SETTING);
 
 			if (version == NULL || strcmp(version, PROTOCOL_VERSION) != 0)
 			{
@@ -195,6 +195,10 @@ create_gang(List *segments, SegmentType type)
 	{
 		replaced_statement = starting.query->plannedstmt;
 		starting.query->plannedstmt = stub;
+
+		/* The server would log the stub's size. make_params() logs the plan's. */
+		hidden_log_gang = gp_log_gang;
+		gp_log_gang = GPVARS_VERBOSITY_OFF;
 	}
 	else if (stub != NULL)
 	{
@@ -237,6 +241,10 @@ make_params(int max_slices, int largest_gang, char *message, int size)
 		current.command_size = size;
 		current.counters.skipped_bytes = count_skipped_bytes(current.deliveries);
 	}
+
+	if (is_dispatching && current.deliveries != NIL && gp_log_gang >= GPVARS_VERBOSITY_TERSE)
+		elog(LOG, "Query plan size to dispatch: " INT64_FORMAT "KB",
+			 server_plan_size_kb(starting.query->plannedstmt));
 
 	if (is_dispatching && current.deliveries != NIL && route_setting != ROUTE_LIBPQ)
 	{
@@ -285,6 +293,7 @@ flush(CdbDispatcherState *state)
 		unflushed_state = NULL;
 	}
 	end_dispatch();
+	stats_report_dispatch(current.outcome);
 }
 
 static void
@@ -309,16 +318,16 @@ static bool
 spares_idle_scans(PlannedStmt *statement, int eflags)
 {
 	return route_setting != ROUTE_STOCK && (eflags & EXEC_FLAG_EXPLAIN_ONLY) == 0 &&
-		statement->nMotionNodes > 0 && !others_watch_nodes() && !is_too_small_to_cut(statement);
+		server_has_motions(statement) && !is_too_small_to_cut(statement);
 }
 
-/* Calls `start`, and steers the dispatches that it makes. */
+/* Calls `start`, and steers its dispatches. `is_watched` if something may report each started node. */
 void
-dispatch_during_start(QueryDesc *query, int eflags, ExecutorStart_hook_type start)
+dispatch_during_start(QueryDesc *query, int eflags, ExecutorStart_hook_type start, bool is_watched)
 {
 	StartingQuery outer = starting;
 
-	idle_begin(query, spares_idle_scans(query->plannedstmt, eflags));
+	idle_begin(query, !is_watched && spares_idle_scans(query->plannedstmt, eflags));
 
 	/* Ask now: by the time of a dispatch, the server has copied the statement. */
 	starting.query = query;
@@ -347,5 +356,5 @@ dispatch_install(void)
 {
 	DispatcherSteps steps = {create_gang, make_params, send_to_gang, flush, wait_for_results};
 
-	stock_steps = server_replace_steps(steps);
+	server_replace_steps(steps);
 }

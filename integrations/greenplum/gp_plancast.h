@@ -2,11 +2,17 @@
  * gp_plancast.h
  *		What the module's files share.
  *
- * On the coordinator, idle.c shortens a plan's start, dispatch.c picks a route,
- * cut.c cuts the plan into slices, publish.c puts the large ones in the hosts'
- * stores, and send.c tells each executor (QE) of its own. On a segment,
- * receive.c gets that slice, stub.c makes a statement of it, and writer.c
- * serves the host's store.
+ * Sharing plans, on the coordinator: share.c looks for a plan in the host's
+ * store, under the key that plankey.c makes of the query. If it must plan,
+ * planning.c watches what that depends on, and entry.c stores it. changes.c
+ * knows whether anything that it depends on has changed since.
+ *
+ * Cutting plans: on the coordinator, dispatch.c picks a route, cut.c cuts the
+ * plan into slices, publish.c puts the large ones in the hosts' stores, and
+ * send.c tells each executor (QE) of its own. On a segment, receive.c gets that
+ * slice, stub.c makes a statement of it, and writer.c serves the host's store.
+ *
+ * A file calls only those that are declared above it here, and server.h's.
  */
 #ifndef GP_PLANCAST_H
 #define GP_PLANCAST_H
@@ -19,12 +25,21 @@
 
 /*
  * A QE reports these two settings as it connects. Raise the protocol with any
- * change to the messages below, or to what cut.c puts in a slice.
+ * change to them, to the messages below, or to what cut.c puts in a slice.
+ *
+ * The second is the address of the host's writer and, if there is a token, a
+ * space and the token. Two addresses are special: that of the QE itself, and
+ * none, on a host whose kernel cannot have a store.
  */
 #define PROTOCOL_SETTING "plancast.protocol"
-#define TOKEN_SETTING "plancast.writer_token"
+#define WRITER_SETTING "plancast.writer"
+#define WRITER_ANYWHERE "*"
+#define WRITER_IMPOSSIBLE "-"
+#define MAX_ADDRESS_SIZE 256
+#define MAX_TOKEN_SIZE 1024
+#define WRITER_TEXT_SIZE (MAX_ADDRESS_SIZE + MAX_TOKEN_SIZE + 1)
 #ifndef PROTOCOL_VERSION
-#define PROTOCOL_VERSION "1"
+#define PROTOCOL_VERSION "2"
 #endif
 
 /*
@@ -65,7 +80,54 @@ typedef enum Route
 	ROUTE_STORE
 } Route;
 
-/* The route that a dispatch took, and why. Each is a row of the view. */
+typedef enum Sharing
+{
+	SHARING_OFF,
+	SHARING_ON,
+	SHARING_COMPARE
+} Sharing;
+
+/* Where a statement's plan came from, and why. Each is a row of plancast_plannings. */
+typedef enum Origin
+{
+	SHARED_FOUND,
+	SHARED_AWAITED,
+	SHARED_BUT_DIFFERENT,
+	PUBLISHED_NEW,
+	PUBLISHED_AFTER_CHANGE,
+	PRIVATE_STATEMENT,
+	PRIVATE_TABLE,
+	PRIVATE_TRANSACTION,
+	PRIVATE_SETTING,
+	PRIVATE_NOT_ORCA,
+	PRIVATE_FUNCTION,
+	PRIVATE_MESSAGE,
+	PRIVATE_PLAN,
+	PRIVATE_CHANGING,
+	PRIVATE_WAIT_ENDED,
+	PRIVATE_NO_ROOM,
+	PRIVATE_NO_STORE
+} Origin;
+
+#define ORIGIN_COUNT (PRIVATE_NO_STORE + 1)
+
+/* A reading of the clock that changes to the catalogs advance. */
+typedef uint64 Moment;
+
+/* The random bytes that tell one life of that clock from another. */
+#define EPOCH_SIZE 16
+
+/* What one planning gave, and what that rests on. */
+typedef struct Planning
+{
+	Origin		origin;			/* PUBLISHED_NEW, or why the plan cannot be shared */
+	PlannedStmt *plan;
+	Moment		began;
+	List	   *relations;		/* those that it depends on */
+	List	   *locks;			/* those that it locked, beyond the parser's */
+} Planning;
+
+/* The route that a dispatch took, and why. Each is a row of plancast_dispatches. */
 typedef enum Outcome
 {
 	STOCK_FORCED,
@@ -78,6 +140,7 @@ typedef enum Outcome
 	STOCK_MODULE_DIFFERS,
 	LIBPQ_FORCED,
 	LIBPQ_SMALL_SLICES,
+	LIBPQ_NO_STORE,
 	LIBPQ_WRITER_UNREACHABLE,
 	LIBPQ_WRITER_SILENT,
 	LIBPQ_WRITER_SKIPPED,
@@ -109,7 +172,7 @@ typedef struct EncodedSlice
 	int			compressed_size;
 	plancast_plan plan;			/* hosts keep their copy until this is released */
 
-	/* For cache.c. */
+	/* For slices.c. */
 	dlist_node	link;
 	bool		is_kept;
 	bool		is_in_use;
@@ -151,8 +214,11 @@ typedef struct Dispatch
 	List	   *pending;		/* for send.c */
 } Dispatch;
 
-/* module.c */
+/* settings.c */
 extern int	route_setting;
+extern int	report_level;		/* 0 for none */
+extern int	sharing_setting;
+extern int	plan_wait_ms;
 extern int	min_plan_size_kb;
 extern int	min_store_size_kb;
 extern int	cache_size_kb;
@@ -163,19 +229,65 @@ extern int	writer_port;
 extern char *store_name;
 extern char *listen_address;
 extern char *token_file;
-extern char *host_token;		/* empty if this host has none */
-extern bool others_watch_nodes(void);
+extern char *allowed_release;
+extern bool start_writer;
+extern void settings_define(void);
 
-/* idle.c */
-extern void idle_install(void);
-extern void idle_begin(QueryDesc *query, bool is_wanted);
-extern void idle_check_plan_is_whole(void);
-extern void idle_end(const QueryDesc *query);
+/* shmem.c */
+extern void shmem_reserve(const char *name, Size size, void (*attach) (void *memory));
 
-/* dispatch.c */
-extern DispatcherSteps stock_steps;
-extern void dispatch_install(void);
-extern void dispatch_during_start(QueryDesc *query, int eflags, ExecutorStart_hook_type start);
+/* stats.c */
+extern void stats_install(void);
+extern void stats_add_dispatch(Outcome outcome, const Counters *counters);
+extern void stats_report_dispatch(Outcome outcome);
+extern void stats_add_planning(Origin origin);
+extern Tuplestorestate *stats_begin_rows(FunctionCallInfo fcinfo, TupleDesc *description);
+extern void stats_require_module(void);
+
+/* hostfile.c */
+extern char *store_path(void);
+extern char *writer_endpoint(const char *address);
+extern bool host_load_token_file(void);
+extern void host_describe_writer(char text[WRITER_TEXT_SIZE]);
+extern const char *host_token(void);
+extern bool host_file_join(bool logs_failure);
+extern bool host_file_is_removed(void);
+extern bool host_file_try_to_lead(void);
+extern void host_file_set_address(const char *address);
+extern int	host_file_count_connections(void);
+extern bool host_file_has_coordinator(void);
+extern void host_file_leave(void);
+
+/* writer.c */
+extern void writer_register(void);
+
+/* changes.c */
+extern void changes_install(void);
+extern const char *changes_epoch(void);
+extern Moment changes_catch_up(void);
+extern bool changes_since(Moment moment, const List *relations);
+extern void changes_declare_everything(void);
+
+/* plankey.c */
+extern bool is_row_type(Oid type);
+extern Origin make_plan_key(const Query *query, int cursor_options, ParamListInfo params,
+							plancast_digest *key, List **relations);
+
+/* planning.c */
+extern void planning_install(void);
+extern bool planning_is_under_way(void);
+extern Planning plan_and_watch(Query *query, int cursor_options, ParamListInfo params,
+							   const List *named);
+
+/* entry.c */
+extern plancast_cache entry_cache(bool reopens);
+extern bool entry_publish(plancast_vacancy vacancy, const Planning *planning);
+extern bool entry_read(plancast_view view, Planning *planning);
+extern PlannedStmt *entry_read_plan(plancast_view view);
+extern bool entry_plans_are_equal(PlannedStmt *left, PlannedStmt *right);
+
+/* share.c */
+extern void share_install(void);
 
 /* cut.c */
 typedef struct PlanSurvey PlanSurvey;
@@ -189,12 +301,13 @@ extern PlannedStmt *make_stub(const PlannedStmt *statement);
 extern bool is_stub(const PlannedStmt *statement);
 extern void fill_stub(PlannedStmt *stub, const char *bytes, int size);
 
-/* cache.c */
-extern EncodedSlice *cache_intern(char *bytes, int size, bool keep);
-extern void cache_compress(EncodedSlice *slice);
-extern void cache_end_dispatch(void);
-extern void cache_end_query(void);
-extern bool cache_abort_query(void);
+/* slices.c */
+extern EncodedSlice *slices_intern(char *bytes, int size, bool is_prepared);
+extern void slices_compress(EncodedSlice *slice);
+extern void slices_end_dispatch(void);
+extern void slices_end_query(void);
+extern bool slices_abort_query(void);
+extern void slices_discard(void);
 
 /* publish.c */
 extern void publish_slices(Dispatch *dispatch);
@@ -205,22 +318,13 @@ extern int64 publish_flush(void);
 extern void send_slice(Dispatch *dispatch, CdbDispatcherState *state, int slice_index);
 extern void send_finish(Dispatch *dispatch, CdbDispatcherState *state);
 
+/* dispatch.c */
+extern void dispatch_install(void);
+extern void dispatch_during_start(QueryDesc *query, int eflags, ExecutorStart_hook_type start,
+								  bool is_watched);
+
 /* receive.c */
+extern void receive_define_reported_settings(void);
 extern void receive_slice(QueryDesc *query);
-
-/* hostfile.c */
-extern char *store_path(void);
-extern char *host_file_read_token(void);
-extern void host_file_join(void);
-extern bool host_file_is_removed(void);
-extern bool host_file_try_to_lead(void);
-extern int	host_file_count_connections(void);
-
-/* writer.c */
-extern void writer_register(void);
-
-/* stats.c */
-extern void stats_install(void);
-extern void stats_add(Outcome outcome, const Counters *counters);
 
 #endif

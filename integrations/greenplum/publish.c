@@ -93,12 +93,10 @@ count_traffic(Writer *writer)
 	writer->bytes_counted = traffic.bytes_sent;
 }
 
-/* Takes the writer's address and token from one of its host's QEs. It does not wait. */
+/* It does not wait. */
 static plancast_status
-connect_writer(Writer *writer, const SegmentDatabaseDescriptor *executor, const char *token)
+connect_writer(Writer *writer, const char *address, const char *token)
 {
-	const char *ip = executor->segment_database_info->config->hostip;
-	char	   *address = psprintf(strchr(ip, ':') ? "[%s]:%d" : "%s:%d", ip, writer_port);
 	plancast_tcp_options tcp = {
 		.struct_size = sizeof(tcp),
 		.token = {token, strlen(token)},
@@ -210,7 +208,8 @@ start_publication(Dispatch *dispatch, Publication *publication)
 {
 	const Gang *gang = publication->delivery->slice->primaryGang;
 	const SegmentDatabaseDescriptor *executor = gang->db_descriptors[linitial_int(publication->positions)];
-	const char *token = PQparameterStatus(executor->conn, TOKEN_SETTING);
+	char	   *address = pstrdup(server_reported_setting(executor->conn, WRITER_SETTING));
+	char	   *token = address + strcspn(address, " ");
 	Writer	   *writer = publication->writer;
 	plancast_status status = PLANCAST_OK;
 
@@ -219,16 +218,27 @@ start_publication(Dispatch *dispatch, Publication *publication)
 		dispatch->outcome = LIBPQ_WRITER_SKIPPED;
 		return;
 	}
-	if (token == NULL || token[0] == '\0')
+
+	/* The host has logged why it can have no store. */
+	if (strcmp(address, WRITER_IMPOSSIBLE) == 0)
+	{
+		dispatch->outcome = LIBPQ_NO_STORE;
+		return;
+	}
+	if (token[0] == '\0')
 	{
 		give_up(dispatch, publication, LIBPQ_WRITER_DENIED,
-				"the host has no token; its segments logged why as they started");
+				"the host has no token; its segments' logs say why");
 		return;
 	}
 
+	*token++ = '\0';
+	if (strcmp(address, WRITER_ANYWHERE) == 0)
+		address = executor->segment_database_info->config->hostip;
+
 	/* A step notices a writer that has restarted while this session was idle. */
 	if (writer->coordinator == 0)
-		status = connect_writer(writer, executor, token);
+		status = connect_writer(writer, writer_endpoint(address), token);
 	else if (!writer->is_in_dispatch)
 		status = plancast_coordinator_step(writer->coordinator, 0);
 	writer->is_in_dispatch = true;

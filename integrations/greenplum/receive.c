@@ -1,6 +1,7 @@
 /*
  * receive.c
- *		Getting a QE's slice, from its connection or from its host's store.
+ *		On a QE: telling the coordinator of this host, and getting a slice from the
+ *		connection or from the host's store.
  */
 #include "gp_plancast.h"
 
@@ -10,6 +11,7 @@
 #include "libpq/libpq.h"
 #include "libpq/pqformat.h"
 #include "miscadmin.h"
+#include "utils/guc.h"
 #include "utils/memutils.h"
 
 /* It bounds the delay of a cancel that comes just before the wait. */
@@ -17,6 +19,63 @@
 
 /* A pooled QE keeps this, and so a slot, from its first use of the store. */
 static plancast_reader reader;
+
+/* The value of WRITER_SETTING that the coordinator has. */
+static char reported_writer[WRITER_TEXT_SIZE];
+
+/* The coordinator's libpq keeps a parameter's status by itself. */
+static void
+report_parameter(const char *name, const char *value)
+{
+	StringInfoData message;
+
+	pq_beginmessage(&message, 'S');
+	pq_sendstring(&message, name);
+	pq_sendstring(&message, value);
+	pq_endmessage(&message);
+}
+
+/*
+ * Every client is told the reported settings, so only a QE may show the token.
+ * Whoever is connected to a QE can have it run any plan as any role already.
+ */
+static const char *
+show_writer(void)
+{
+	if (Gp_role == GP_ROLE_EXECUTE && reported_writer[0] == '\0')
+		host_describe_writer(reported_writer);
+	return reported_writer;
+}
+
+void
+receive_define_reported_settings(void)
+{
+	static char *protocol_setting;
+	static char *writer_setting;
+	int			flags = GUC_REPORT | GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE;
+
+	DefineCustomStringVariable(PROTOCOL_SETTING,
+							   "Shows the version of the module's messages.",
+							   NULL, &protocol_setting, PROTOCOL_VERSION,
+							   PGC_INTERNAL, flags, NULL, NULL, NULL);
+	DefineCustomStringVariable(WRITER_SETTING,
+							   "Tells the coordinator the address and the token of this host's writer.",
+							   NULL, &writer_setting, "",
+							   PGC_INTERNAL, flags | GUC_SUPERUSER_ONLY, NULL, NULL, show_writer);
+}
+
+/* A pooled QE outlives writers, so it looks again whenever a slice has not come by the store. */
+static void
+report_new_writer(void)
+{
+	char		writer[WRITER_TEXT_SIZE];
+
+	host_describe_writer(writer);
+	if (strcmp(writer, reported_writer) == 0)
+		return;
+	strlcpy(reported_writer, writer, sizeof(reported_writer));
+	report_parameter(WRITER_SETTING, writer);
+}
 
 static void
 report_lost_coordinator(void)
@@ -97,6 +156,7 @@ fill_from_message(PlannedStmt *stub, StringInfo message)
 
 	fill_stub(stub, bytes, size);
 	pfree(bytes);
+	report_new_writer();
 }
 
 static plancast_status
@@ -144,16 +204,10 @@ find_in_store(plancast_key key, plancast_bytes *bytes)
 	return 0;
 }
 
-/* It goes as a parameter's status, which the coordinator's libpq keeps by itself. */
 static void
 send_receipt(char receipt, plancast_key key)
 {
-	StringInfoData message;
-
-	pq_beginmessage(&message, 'S');
-	pq_sendstring(&message, RECEIPT_PARAMETER);
-	pq_sendstring(&message, psprintf("%c" UINT64_FORMAT, receipt, key.query));
-	pq_endmessage(&message);
+	report_parameter(RECEIPT_PARAMETER, psprintf("%c" UINT64_FORMAT, receipt, key.query));
 	pq_flush();
 }
 

@@ -98,7 +98,7 @@ get_message(const Dispatch *dispatch, Delivery *delivery, bool is_in_store)
 	{
 		EncodedSlice *slice = delivery->encoded;
 
-		cache_compress(slice);
+		slices_compress(slice);
 		delivery->with_slice = build_message(dispatch, delivery, SLICE_INLINE,
 											 slice->compressed, slice->compressed_size);
 	}
@@ -192,7 +192,7 @@ settle(Dispatch *dispatch, PendingExecutor *pending)
 	}
 
 	/* Until the new receipt comes, the connection has that of an earlier dispatch. */
-	receipt = PQparameterStatus(pending->result->segdbDesc->conn, RECEIPT_PARAMETER);
+	receipt = server_reported_setting(pending->result->segdbDesc->conn, RECEIPT_PARAMETER);
 	if (receipt == NULL || strtoull(receipt + 1, NULL, 10) != dispatch->key.query)
 		return false;
 
@@ -234,7 +234,7 @@ send_finish(Dispatch *dispatch, CdbDispatcherState *state)
 				continue;
 			sockets[list_length(waiting)] = (struct pollfd)
 			{
-				.fd = PQsocket(pending->result->segdbDesc->conn),.events = POLLIN
+				.fd = server_socket(pending->result->segdbDesc->conn),.events = POLLIN
 			};
 			waiting = lappend(waiting, pending);
 		}

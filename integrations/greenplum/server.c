@@ -1,20 +1,36 @@
 /*
  * server.c
- *		What is particular to Greenplum 6.24.3.
+ *		What Greenplum 6 and 7 have in common, and do not promise.
  */
 #include "server.h"
 
 #include "libpq-int.h"
 
 #include "cdb/cdbdisp_async.h"
-#include "nodes/nodeFuncs.h"
-#include "nodes/parsenodes.h"
-#include "rewrite/rewriteManip.h"
 #include "utils/guc.h"
+#include "utils/inval.h"
 #include "utils/memutils.h"
+#include "utils/syscache.h"
 
-/* The server exports this, but declares it in no header. */
+/* The server declares the first in no header. They are weak so that one without them still starts. */
 extern Gang *(*pCreateGangFunc) (List *segments, SegmentType type);
+#pragma weak pCreateGangFunc
+#pragma weak DispatcherAsyncFuncs
+
+#define HAS_TYPE(expression, type) __builtin_types_compatible_p(__typeof__(expression), type)
+#define ASSERT_LAYOUT(condition) \
+	_Static_assert(condition, "gp_plancast must be ported to this server, where this fails: " #condition)
+
+/* A step that the module does not know could send a stub, or miss a reply. */
+ASSERT_LAYOUT(sizeof(DispatcherInternalFuncs) == 7 * sizeof(void *));
+ASSERT_LAYOUT(HAS_TYPE(DispatcherAsyncFuncs.makeDispatchParams, void *(*) (int, int, char *, int)));
+ASSERT_LAYOUT(HAS_TYPE(DispatcherAsyncFuncs.dispatchToGang, void (*) (CdbDispatcherState *, Gang *, int)));
+ASSERT_LAYOUT(HAS_TYPE(DispatcherAsyncFuncs.waitDispatchFinish, void (*) (CdbDispatcherState *)));
+ASSERT_LAYOUT(HAS_TYPE(DispatcherAsyncFuncs.checkResults, void (*) (CdbDispatcherState *, DispatchWaitMode)));
+ASSERT_LAYOUT(HAS_TYPE(((PGconn *) NULL)->outBufferSaved, char *));
+ASSERT_LAYOUT(HAS_TYPE(((PGconn *) NULL)->outCount, int));
+ASSERT_LAYOUT(HAS_TYPE(((Gang *) NULL)->db_descriptors, SegmentDatabaseDescriptor **));
+ASSERT_LAYOUT(HAS_TYPE(((CdbDispatchResults *) NULL)->resultArray, CdbDispatchResult *));
 
 /* The layout of CdbDispatchCmdAsync, which is private to cdbdisp_async.c. */
 typedef struct AsyncDispatchParams
@@ -23,6 +39,7 @@ typedef struct AsyncDispatchParams
 	void	   *results;
 	/* cppcheck-suppress unusedStructMember */
 	int			result_count;
+	/* cppcheck-suppress unusedStructMember */
 	DispatchWaitMode wait_mode;
 	/* cppcheck-suppress unusedStructMember */
 	const char *ack_message;
@@ -30,20 +47,65 @@ typedef struct AsyncDispatchParams
 	int			message_size;
 } AsyncDispatchParams;
 
-/* The server may have been upgraded since the module was compiled. */
-bool
-server_is_supported(void)
-{
-	const char *version = GetConfigOption("gp_server_version", false, false);
+DispatcherSteps stock_steps;
 
-	return strncmp(version, SERVER_RELEASE, strlen(SERVER_RELEASE)) == 0;
+/* Has the server build its private struct, and looks for the message where the module would put one. */
+static bool
+dispatcher_is_as_known(void)
+{
+	static char message[] = "probe";
+	AsyncDispatchParams *params;
+
+	if (&pCreateGangFunc == NULL || &DispatcherAsyncFuncs == NULL)
+		return false;
+
+	params = DispatcherAsyncFuncs.makeDispatchParams(1, 1, message, sizeof(message));
+	return params->message == message && params->message_size == sizeof(message);
 }
 
-/* Puts `steps` in the dispatcher, and returns those that were there. */
-DispatcherSteps
+/* "6.25.3" of "6.25.3 build dev". A fork's own suffix stays. */
+static char *
+release_of(const char *version)
+{
+	return pnstrdup(version, strcspn(version, " "));
+}
+
+/* Whether the module may touch this server. If not, it warns. */
+bool
+server_is_usable(const char *allowed_release)
+{
+	static const char *const tested[] = TESTED_RELEASES;
+	const char *release = release_of(GetConfigOption("gp_server_version", false, false));
+	bool		is_allowed = strcmp(release, allowed_release) == 0;
+
+	for (size_t i = 0; i < lengthof(tested); i++)
+		is_allowed = is_allowed || strcmp(release, tested[i]) == 0;
+
+	/* Structs that the module reads change even between minor releases. */
+	if (strcmp(release, release_of(GP_VERSION)) != 0)
+		ereport(WARNING,
+				(errmsg("gp_plancast stays off, because it was built for Greenplum %s and this is %s",
+						release_of(GP_VERSION), release),
+				 errhint("Build it again for this server.")));
+	else if (!dispatcher_is_as_known())
+		ereport(WARNING,
+				(errmsg("gp_plancast stays off, because this server's dispatcher is not one that it knows"),
+				 errhint("Remove it from shared_preload_libraries, or port it to this server.")));
+	else if (!is_allowed)
+		ereport(WARNING,
+				(errmsg("gp_plancast stays off, because it has not been tested on Greenplum %s", release),
+				 errhint("Run scripts/test-greenplum against this installation. If it passes, set plancast.allow_release to '%s' and restart.",
+						 release)));
+	else
+		return true;
+	return false;
+}
+
+/* Puts `steps` in the dispatcher, and keeps those that were there in stock_steps. */
+void
 server_replace_steps(DispatcherSteps steps)
 {
-	DispatcherSteps replaced = {
+	stock_steps = (DispatcherSteps) {
 		.create_gang = pCreateGangFunc,
 		.make_params = DispatcherAsyncFuncs.makeDispatchParams,
 		.send_to_gang = DispatcherAsyncFuncs.dispatchToGang,
@@ -56,8 +118,6 @@ server_replace_steps(DispatcherSteps steps)
 	DispatcherAsyncFuncs.dispatchToGang = steps.send_to_gang;
 	DispatcherAsyncFuncs.waitDispatchFinish = steps.flush;
 	DispatcherAsyncFuncs.checkResults = steps.wait_for_results;
-
-	return replaced;
 }
 
 /*
@@ -79,7 +139,7 @@ server_slices_at_last_gang(QueryDesc *query, const List *segments)
 		return NIL;
 
 	root = RootSliceIndex(query->estate);
-	foreach(cell, query->estate->es_sliceTable->slices)
+	foreach(cell, server_slices(query->estate->es_sliceTable))
 	{
 		Slice	   *slice = lfirst(cell);
 
@@ -112,12 +172,13 @@ server_slices_at_last_gang(QueryDesc *query, const List *segments)
 List *
 server_hide_peers(SliceTable *table)
 {
+	List	   *slices = server_slices(table);
 	List	   *hidden = NIL;
 	ListCell   *cell;
 
-	foreach(cell, table->slices)
+	foreach(cell, slices)
 		hidden = lappend(hidden, ((Slice *) lfirst(cell))->primaryProcesses);
-	foreach(cell, table->slices)
+	foreach(cell, slices)
 		((Slice *) lfirst(cell))->primaryProcesses = NIL;
 
 	return hidden;
@@ -130,7 +191,7 @@ server_show_peers(SliceTable *table, const List *hidden)
 	ListCell   *slice;
 	ListCell   *processes;
 
-	forboth(slice, table->slices, processes, hidden)
+	forboth(slice, server_slices(table), processes, hidden)
 	{
 		if (lfirst(processes) != NULL)
 			((Slice *) lfirst(slice))->primaryProcesses = lfirst(processes);
@@ -145,7 +206,7 @@ server_serialize_peers(const SliceTable *table, const Slice *slice, int *size)
 	ListCell   *cell;
 	char	   *bytes;
 
-	foreach(cell, table->slices)
+	foreach(cell, server_slices(table))
 	{
 		const Slice *other = lfirst(cell);
 		bool		is_peer = other == slice || other->sliceIndex == slice->parentIndex ||
@@ -157,6 +218,28 @@ server_serialize_peers(const SliceTable *table, const Slice *slice, int *size)
 	bytes = nodeToBinaryStringFast(peers, size);
 	list_free(peers);
 	return bytes;
+}
+
+/*
+ * Greenplum 7 hides libpq's public functions from modules, and libpq.so is
+ * another build of them. So from here on they are done with its inner ones.
+ * This is PQparameterStatus().
+ */
+const char *
+server_reported_setting(const PGconn *connection, const char *name)
+{
+	for (const pgParameterStatus *setting = connection->pstatus; setting; setting = setting->next)
+	{
+		if (strcmp(setting->name, name) == 0)
+			return setting->value;
+	}
+	return NULL;
+}
+
+int
+server_socket(const PGconn *connection)
+{
+	return connection->sock;
 }
 
 /* Changes what send_to_gang sends. The bytes must last until they are flushed. */
@@ -199,36 +282,44 @@ server_finish_writes(CdbDispatcherState *state)
 
 		/* A failure leaves the connection broken or its socket readable, and is met there. */
 		if (result->stillRunning)
-			(void) PQflush(result->segdbDesc->conn);
+			(void) pqFlush(result->segdbDesc->conn);
 	}
 }
 
-/* Records the replies that libpq holds for a QE, without waiting for more. */
+/* An error of libpq's own has no SQLSTATE. */
+static int
+error_code_of(const PGresult *reply)
+{
+	for (const PGMessageField *field = reply->errFields; field; field = field->next)
+	{
+		if (field->code == PG_DIAG_SQLSTATE)
+			return sqlstate_to_errcode(field->contents);
+	}
+	return 0;
+}
+
+/* Records the replies that libpq holds for a QE, as PQgetResult() would give them without waiting. */
 static void
 take_replies(CdbDispatchResult *result)
 {
 	PGconn	   *connection = result->segdbDesc->conn;
 
-	while (!PQisBusy(connection))
+	for (pqParseInput3(connection); connection->asyncStatus == PGASYNC_READY; pqParseInput3(connection))
 	{
-		PGresult   *reply = PQgetResult(connection);
+		PGresult   *reply = pqPrepareAsyncResult(connection);
 		int			position = cdbdisp_numPGresult(result);
 
+		connection->asyncStatus = PGASYNC_BUSY;
 		if (reply == NULL)
-		{
-			result->stillRunning = false;
-			return;
-		}
+			ereport(ERROR, (errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory")));
 
 		cdbdisp_appendResult(result, reply);
-		if (PQresultStatus(reply) == PGRES_FATAL_ERROR)
-		{
-			const char *sqlstate = PQresultErrorField(reply, PG_DIAG_SQLSTATE);
-
-			/* An error of libpq's own has no SQLSTATE. */
-			cdbdisp_seterrcode(sqlstate ? sqlstate_to_errcode(sqlstate) : 0, position, result);
-		}
+		if (reply->resultStatus == PGRES_FATAL_ERROR)
+			cdbdisp_seterrcode(error_code_of(reply), position, result);
 	}
+
+	if (connection->asyncStatus == PGASYNC_IDLE)
+		result->stillRunning = false;
 }
 
 /*
@@ -251,11 +342,11 @@ server_take_early_replies(CdbDispatcherState *state)
 			take_replies(result);
 
 		/* The server takes it that a running QE has a socket. */
-		if (result->stillRunning && PQstatus(connection) == CONNECTION_BAD)
+		if (result->stillRunning && connection->status == CONNECTION_BAD)
 		{
 			result->stillRunning = false;
 			cdbdisp_appendMessageNonThread(result, LOG, "could not send a slice to %s: %s",
-										   result->segdbDesc->whoami, PQerrorMessage(connection));
+										   result->segdbDesc->whoami, connection->errorMessage.data);
 		}
 	}
 }
@@ -267,202 +358,14 @@ server_plan_is_cached(PlannedStmt *statement)
 	return strcmp(GetMemoryChunkContext(statement)->name, "CachedPlan") == 0;
 }
 
-/* A node is known if its executor code has been read for what it looks up. */
-NodeNeeds
-server_node_needs(Plan *node)
-{
-	NodeNeeds	needs = {.is_known = true};
-
-	switch (nodeTag(node))
-	{
-		case T_BitmapHeapScan:
-		case T_BitmapIndexScan:
-		case T_IndexOnlyScan:
-		case T_IndexScan:
-		case T_SeqScan:
-			needs.range_table_index = ((Scan *) node)->scanrelid;
-			needs.can_move = true;
-			break;
-
-		case T_DynamicBitmapHeapScan:
-		case T_DynamicBitmapIndexScan:
-		case T_DynamicIndexScan:
-		case T_DynamicSeqScan:
-		case T_ExternalScan:
-		case T_FunctionScan:
-		case T_ShareInputScan:
-		case T_SubqueryScan:
-		case T_TableFunctionScan:
-		case T_TidScan:
-		case T_ValuesScan:
-		case T_WorkTableScan:
-			needs.range_table_index = ((Scan *) node)->scanrelid;
-			break;
-
-		case T_DML:
-			needs.range_table_index = ((DML *) node)->scanrelid;
-			needs.writes_rows = true;
-			break;
-
-		case T_LockRows:
-		case T_ModifyTable:
-			needs.writes_rows = true;
-			break;
-
-		case T_PartitionSelector:
-			/* A static selector carries its answer. */
-			if (!((PartitionSelector *) node)->staticSelection)
-				needs.partition_root = ((PartitionSelector *) node)->relid;
-			break;
-
-		case T_Agg:
-		case T_Append:
-		case T_AssertOp:
-		case T_BitmapAnd:
-		case T_BitmapOr:
-		case T_Hash:
-		case T_HashJoin:
-		case T_Limit:
-		case T_Material:
-		case T_MergeAppend:
-		case T_MergeJoin:
-		case T_Motion:
-		case T_NestLoop:
-		case T_RecursiveUnion:
-		case T_Repeat:
-		case T_Result:
-		case T_RowTrigger:
-		case T_Sequence:
-		case T_SetOp:
-		case T_Sort:
-		case T_SplitUpdate:
-		case T_Unique:
-		case T_WindowAgg:
-			break;
-
-		default:
-			/* A ForeignScan is among these: its wrapper may look at anything. */
-			needs.is_known = false;
-			break;
-	}
-
-	return needs;
-}
-
-/* A scan's Vars need not name it, but an assertion checks that its output does. */
-void
-server_move_scan(Scan *scan, Index range_table_index)
-{
-	ChangeVarNodes((Node *) scan->plan.targetlist, scan->scanrelid, range_table_index, 0);
-	scan->scanrelid = range_table_index;
-}
-
-/* Stops the walk at a node whose start may raise an error, or start a SubPlan. */
-static bool
-start_may_show(Node *node, void *context)
-{
-	if (node == NULL)
-		return false;
-
-	switch (nodeTag(node))
-	{
-		case T_ArrayExpr:
-		case T_BooleanTest:
-		case T_BoolExpr:
-		case T_CaseExpr:
-		case T_CaseTestExpr:
-		case T_CoalesceExpr:
-		case T_Const:
-		case T_DistinctExpr:
-		case T_FuncExpr:
-		case T_List:
-		case T_NullIfExpr:
-		case T_NullTest:
-		case T_OpExpr:
-		case T_Param:
-		case T_RelabelType:
-		case T_ScalarArrayOpExpr:
-		case T_TargetEntry:
-		case T_Var:
-			return expression_tree_walker(node, start_may_show, context);
-
-		default:
-			return true;
-	}
-}
-
-/* Whether nobody could tell that these expressions have been started, if they are never run. */
-bool
-server_starts_quietly(List *expressions)
-{
-	return !start_may_show((Node *) expressions, NULL);
-}
-
-/* If it does not, each QE starts every node of the plan and takes its locks. */
-bool
-server_prunes_plans(void)
-{
-	return execute_pruned_plan;
-}
-
-/* If it does, each QE shares a resource group's memory among the whole plan. */
-bool
-server_divides_memory_on_segments(const PlannedStmt *statement)
-{
-	return statement->total_memory_master != 0;
-}
-
-/* The server would measure only the stub against gp_max_plan_size. */
-bool
-server_refuses_plan_size(PlannedStmt *statement)
+/* The size that the server logs, and measures against gp_max_plan_size. */
+int64
+server_plan_size_kb(PlannedStmt *statement)
 {
 	int			size;
 
-	if (gp_max_plan_size <= 0)
-		return false;
-
 	pfree(nodeToBinaryStringFast(statement, &size));
-	return size / 1024 > gp_max_plan_size;
-}
-
-/* Clears the fields that grow with the number of partitions. */
-void
-server_clear_bulky_fields(PlannedStmt *stub)
-{
-	stub->result_partitions = NULL;
-	stub->result_aosegnos = NIL;
-	stub->queryPartsMetadata = NIL;
-
-	/* Only the coordinator's plan cache reads this one. */
-	stub->relationOids = NIL;
-}
-
-/* The part of those fields that a slice needs, given its NodeNeeds. */
-List *
-server_partition_fields(const PlannedStmt *statement, const List *roots, bool writes_rows)
-{
-	List	   *rules = NIL;
-	ListCell   *cell;
-
-	foreach(cell, statement->queryPartsMetadata)
-	{
-		PartitionNode *partitions = lfirst(cell);
-
-		if (list_member_oid(roots, partitions->part->parrelid))
-			rules = lappend(rules, partitions);
-	}
-
-	if (!writes_rows)
-		return list_make3(rules, NULL, NIL);
-	return list_make3(rules, statement->result_partitions, statement->result_aosegnos);
-}
-
-void
-server_restore_partition_fields(PlannedStmt *stub, List *fields)
-{
-	stub->queryPartsMetadata = linitial(fields);
-	stub->result_partitions = lsecond(fields);
-	stub->result_aosegnos = lthird(fields);
+	return size / 1024;
 }
 
 /*
@@ -473,7 +376,7 @@ void
 server_relax_permissions(QueryDesc *query)
 {
 	const SliceTable *table = query->ddesc->sliceTable;
-	const Slice *slice = list_nth(table->slices, table->localSlice);
+	const Slice *slice = list_nth(server_slices(table), table->localSlice);
 	ListCell   *cell;
 
 	if (slice->sliceIndex == slice->rootIndex)
@@ -486,4 +389,15 @@ server_relax_permissions(QueryDesc *query)
 		if (entry->rtekind == RTE_RELATION)
 			entry->requiredPerms &= ~(ACL_INSERT | ACL_UPDATE | ACL_DELETE | ACL_SELECT_FOR_UPDATE);
 	}
+}
+
+/*
+ * ORCA keeps what it has read of the catalogs until one of a dozen changes,
+ * and that list lacks some, such as pg_opclass. This makes it start afresh.
+ * It is alone in listening to pg_aggregate.
+ */
+void
+server_reset_orca_metadata(void)
+{
+	CallSyscacheCallbacks(AGGFNOID, 0);
 }

@@ -1,14 +1,12 @@
 /*
  * stats.c
- *		The counters behind the view plancast_dispatches, in shared memory.
+ *		The counters behind the views plancast_dispatches and plancast_plannings,
+ *		in shared memory, and the reports of plancast.report.
  */
 #include "gp_plancast.h"
 
-#include "access/htup_details.h"
 #include "funcapi.h"
-#include "storage/ipc.h"
-#include "storage/lwlock.h"
-#include "storage/shmem.h"
+#include "miscadmin.h"
 #include "storage/spin.h"
 #include "utils/builtins.h"
 
@@ -16,6 +14,7 @@ typedef struct SharedCounters
 {
 	slock_t		lock;
 	Counters	by_outcome[OUTCOME_COUNT];
+	int64		by_origin[ORIGIN_COUNT];
 } SharedCounters;
 
 typedef struct OutcomeName
@@ -36,6 +35,7 @@ static const OutcomeName outcome_names[OUTCOME_COUNT] = {
 	[STOCK_MODULE_DIFFERS] = {"stock", "segment has another version", true},
 	[LIBPQ_FORCED] = {"libpq", "forced", false},
 	[LIBPQ_SMALL_SLICES] = {"libpq", "small slices", false},
+	[LIBPQ_NO_STORE] = {"libpq", "kernel too old for a store", true},
 	[LIBPQ_WRITER_UNREACHABLE] = {"libpq", "writer unreachable", true},
 	[LIBPQ_WRITER_SILENT] = {"libpq", "writer timed out", true},
 	[LIBPQ_WRITER_SKIPPED] = {"libpq", "writer timed out earlier", true},
@@ -47,42 +47,56 @@ static const OutcomeName outcome_names[OUTCOME_COUNT] = {
 	[STORE_LARGE_SLICES] = {"store", "large slices", false},
 };
 
+static const struct
+{
+	const char *plan;
+	const char *reason;
+}			origin_names[ORIGIN_COUNT] = {
+	[SHARED_FOUND] = {"shared", "found"},
+	[SHARED_AWAITED] = {"shared", "waited for"},
+	[SHARED_BUT_DIFFERENT] = {"private", "shared plan differs"},
+	[PUBLISHED_NEW] = {"published", "new"},
+	[PUBLISHED_AFTER_CHANGE] = {"published", "catalog changed"},
+	[PRIVATE_STATEMENT] = {"private", "kind of statement"},
+	[PRIVATE_TABLE] = {"private", "kind of table"},
+	[PRIVATE_TRANSACTION] = {"private", "transaction has written"},
+	[PRIVATE_SETTING] = {"private", "setting or other module"},
+	[PRIVATE_NOT_ORCA] = {"private", "ORCA fell back"},
+	[PRIVATE_FUNCTION] = {"private", "function ran or was inlined"},
+	[PRIVATE_MESSAGE] = {"private", "planning sent a message"},
+	[PRIVATE_PLAN] = {"private", "kind of plan"},
+	[PRIVATE_CHANGING] = {"private", "catalog changing"},
+	[PRIVATE_WAIT_ENDED] = {"private", "gave up waiting"},
+	[PRIVATE_NO_ROOM] = {"private", "store full"},
+	[PRIVATE_NO_STORE] = {"private", "no store"},
+};
+
 static SharedCounters *shared;
-static shmem_startup_hook_type next_shmem_startup;
+
+/* Long enough for either view. */
+static bool no_nulls[8];
 
 PG_FUNCTION_INFO_V1(gp_plancast_dispatches);
+PG_FUNCTION_INFO_V1(gp_plancast_plannings);
 PG_FUNCTION_INFO_V1(gp_plancast_reset_dispatches);
 
 static void
-attach_counters(void)
+attach(void *memory)
 {
-	bool		existed;
-
-	if (next_shmem_startup != NULL)
-		next_shmem_startup();
-
-	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
-	shared = ShmemInitStruct("gp_plancast", sizeof(SharedCounters), &existed);
-	if (!existed)
-	{
-		memset(shared, 0, sizeof(SharedCounters));
-		SpinLockInit(&shared->lock);
-	}
-	LWLockRelease(AddinShmemInitLock);
+	shared = memory;
+	SpinLockInit(&shared->lock);
 }
 
 void
 stats_install(void)
 {
-	RequestAddinShmemSpace(sizeof(SharedCounters));
-	next_shmem_startup = shmem_startup_hook;
-	shmem_startup_hook = attach_counters;
+	shmem_reserve("gp_plancast counters", sizeof(SharedCounters), attach);
 }
 
 void
-stats_add(Outcome outcome, const Counters *counters)
+stats_add_dispatch(Outcome outcome, const Counters *counters)
 {
-	/* In this server, only volatile keeps accesses inside a spinlock. */
+	/* In Greenplum 6, only volatile keeps accesses inside a spinlock. */
 	volatile Counters *total = &shared->by_outcome[outcome];
 
 	SpinLockAcquire(&shared->lock);
@@ -94,92 +108,137 @@ stats_add(Outcome outcome, const Counters *counters)
 	SpinLockRelease(&shared->lock);
 }
 
-static void
-require_preload(void)
+void
+stats_report_dispatch(Outcome outcome)
+{
+	if (report_level != 0)
+		ereport(report_level,
+				(errmsg("plancast route: %s (%s)",
+						outcome_names[outcome].route, outcome_names[outcome].reason)));
+}
+
+void
+stats_add_planning(Origin origin)
+{
+	volatile int64 *total = &shared->by_origin[origin];
+
+	SpinLockAcquire(&shared->lock);
+	*total += 1;
+	SpinLockRelease(&shared->lock);
+
+	if (report_level != 0)
+		ereport(report_level,
+				(errmsg("plancast plan: %s (%s)", origin_names[origin].plan, origin_names[origin].reason)));
+}
+
+void
+stats_require_module(void)
 {
 	if (shared == NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("gp_plancast was not loaded when the server started"),
-				 errhint("Add it to shared_preload_libraries, and restart the cluster.")));
+				 errmsg("gp_plancast is off"),
+				 errhint("Add it to shared_preload_libraries, and restart the cluster. If it is there, the start-up log says why it stayed off.")));
 }
 
-static Counters
-read_counters(Outcome outcome)
+/* Begins the result of a function that returns a set of rows. */
+Tuplestorestate *
+stats_begin_rows(FunctionCallInfo fcinfo, TupleDesc *description)
 {
-	const volatile Counters *total = &shared->by_outcome[outcome];
-	Counters	counters;
+	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
+	MemoryContext caller_context;
+
+	stats_require_module();
+	if (result == NULL || !IsA(result, ReturnSetInfo) || (result->allowedModes & SFRM_Materialize) == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				 errmsg("set-valued function called in context that cannot accept a set")));
+
+	caller_context = MemoryContextSwitchTo(result->econtext->ecxt_per_query_memory);
+	if (get_call_result_type(fcinfo, NULL, description) != TYPEFUNC_COMPOSITE)
+		elog(ERROR, "return type must be a row type");
+	result->returnMode = SFRM_Materialize;
+	result->setDesc = *description;
+	result->setResult = tuplestore_begin_heap(true, false, work_mem);
+	MemoryContextSwitchTo(caller_context);
+
+	return result->setResult;
+}
+
+static SharedCounters
+read_counters(void)
+{
+	const volatile SharedCounters *totals = shared;
+	SharedCounters copy;
 
 	SpinLockAcquire(&shared->lock);
-	counters = *total;
+	copy = *totals;
 	SpinLockRelease(&shared->lock);
-	return counters;
-}
-
-static Datum
-make_row(TupleDesc description, const OutcomeName *name, const Counters *counters)
-{
-	Datum		values[] = {
-		CStringGetTextDatum(name->route),
-		CStringGetTextDatum(name->reason),
-		BoolGetDatum(name->is_fallback),
-		Int64GetDatum(counters->dispatches),
-		Int64GetDatum(counters->executors),
-		Int64GetDatum(counters->libpq_bytes),
-		Int64GetDatum(counters->store_bytes),
-		Int64GetDatum(counters->skipped_bytes),
-	};
-	bool		nulls[lengthof(values)] = {false};
-
-	return HeapTupleGetDatum(heap_form_tuple(description, values, nulls));
+	return copy;
 }
 
 /* Returns a row for each outcome that some dispatch has had. */
 Datum
 gp_plancast_dispatches(PG_FUNCTION_ARGS)
 {
-	FuncCallContext *call;
-	int		   *next_outcome;
+	TupleDesc	description;
+	Tuplestorestate *rows = stats_begin_rows(fcinfo, &description);
+	SharedCounters totals = read_counters();
 
-	require_preload();
-	if (SRF_IS_FIRSTCALL())
+	for (int outcome = 0; outcome < OUTCOME_COUNT; outcome++)
 	{
-		MemoryContext caller_context;
-		TupleDesc	description;
+		const Counters *counters = &totals.by_outcome[outcome];
+		Datum		values[] = {
+			CStringGetTextDatum(outcome_names[outcome].route),
+			CStringGetTextDatum(outcome_names[outcome].reason),
+			BoolGetDatum(outcome_names[outcome].is_fallback),
+			Int64GetDatum(counters->dispatches),
+			Int64GetDatum(counters->executors),
+			Int64GetDatum(counters->libpq_bytes),
+			Int64GetDatum(counters->store_bytes),
+			Int64GetDatum(counters->skipped_bytes),
+		};
 
-		call = SRF_FIRSTCALL_INIT();
-		caller_context = MemoryContextSwitchTo(call->multi_call_memory_ctx);
-		if (get_call_result_type(fcinfo, NULL, &description) != TYPEFUNC_COMPOSITE)
-			elog(ERROR, "return type must be a row type");
-		call->tuple_desc = BlessTupleDesc(description);
-		call->user_fctx = palloc0(sizeof(int));
-		MemoryContextSwitchTo(caller_context);
+		if (counters->dispatches > 0)
+			tuplestore_putvalues(rows, description, values, no_nulls);
 	}
-
-	call = SRF_PERCALL_SETUP();
-	next_outcome = call->user_fctx;
-	while (*next_outcome < OUTCOME_COUNT)
-	{
-		Outcome		outcome = (*next_outcome)++;
-		Counters	counters = read_counters(outcome);
-
-		if (counters.dispatches > 0)
-			SRF_RETURN_NEXT(call, make_row(call->tuple_desc, &outcome_names[outcome], &counters));
-	}
-	SRF_RETURN_DONE(call);
+	PG_RETURN_VOID();
 }
 
+/* Returns a row for each origin that some plan has had. */
+Datum
+gp_plancast_plannings(PG_FUNCTION_ARGS)
+{
+	TupleDesc	description;
+	Tuplestorestate *rows = stats_begin_rows(fcinfo, &description);
+	SharedCounters totals = read_counters();
+
+	for (int origin = 0; origin < ORIGIN_COUNT; origin++)
+	{
+		Datum		values[] = {
+			CStringGetTextDatum(origin_names[origin].plan),
+			CStringGetTextDatum(origin_names[origin].reason),
+			Int64GetDatum(totals.by_origin[origin]),
+		};
+
+		if (totals.by_origin[origin] > 0)
+			tuplestore_putvalues(rows, description, values, no_nulls);
+	}
+	PG_RETURN_VOID();
+}
+
+/* Resets both views. */
 Datum
 gp_plancast_reset_dispatches(PG_FUNCTION_ARGS)
 {
-	require_preload();
-	for (int outcome = 0; outcome < OUTCOME_COUNT; outcome++)
-	{
-		volatile Counters *total = &shared->by_outcome[outcome];
+	volatile SharedCounters *totals = shared;
 
-		SpinLockAcquire(&shared->lock);
-		*total = (Counters) {0};
-		SpinLockRelease(&shared->lock);
-	}
+	stats_require_module();
+	SpinLockAcquire(&shared->lock);
+	for (int outcome = 0; outcome < OUTCOME_COUNT; outcome++)
+		totals->by_outcome[outcome] = (Counters) {0};
+	for (int origin = 0; origin < ORIGIN_COUNT; origin++)
+		totals->by_origin[origin] = 0;
+	SpinLockRelease(&shared->lock);
 	PG_RETURN_VOID();
 }

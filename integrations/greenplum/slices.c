@@ -1,17 +1,19 @@
 /*
- * cache.c
+ * slices.c
  *		The slices that a session has dispatched, for when they come again.
  *
  * A slice is known by its bytes. Stable functions are folded into a plan anew
  * for each run, so nothing less would tell that it has not changed, and this
- * way no invalidation is needed. A prepared statement's slices are kept, up to
- * plancast.cache_size. With them stay their compressed form, and the hosts'
- * copies, which a writer evicts if it needs the room.
+ * way no invalidation is needed. A prepared statement's slices are kept once
+ * they have come twice, up to plancast.cache_size: drivers prepare even what
+ * they run once. With them stay their compressed form, and the hosts' copies,
+ * which a writer evicts if it needs the room.
  */
 #include "gp_plancast.h"
 
 #include <zstd.h>
 
+#include "access/hash.h"
 #include "utils/memutils.h"
 
 /* It bounds the search, which is linear. */
@@ -22,7 +24,22 @@
 /* The most recently used is first. */
 static dlist_head slices = DLIST_STATIC_INIT(slices);
 
-static MemoryContext cache_context;
+static MemoryContext slices_context;
+
+/* The hashes of slices that came and were not kept, each in the place that it picks. */
+static uint32 sighted[4 * MAX_KEPT_SLICES];
+
+/* Notes a slice, and says if it has come before. A collision only keeps one early or late. */
+static bool
+comes_again(const char *bytes, int size)
+{
+	uint32		hash = DatumGetUInt32(hash_any((const unsigned char *) bytes, size));
+	uint32	   *place = &sighted[hash % lengthof(sighted)];
+	bool		has_come = *place == hash;
+
+	*place = hash;
+	return has_come;
+}
 
 static void
 forget(EncodedSlice *slice)
@@ -39,10 +56,11 @@ forget(EncodedSlice *slice)
  * dispatch at least, and so must the bytes.
  */
 EncodedSlice *
-cache_intern(char *bytes, int size, bool keep)
+slices_intern(char *bytes, int size, bool is_prepared)
 {
 	EncodedSlice *slice;
 	dlist_iter	iterator;
+	bool		keep;
 
 	dlist_foreach(iterator, &slices)
 	{
@@ -55,15 +73,12 @@ cache_intern(char *bytes, int size, bool keep)
 		}
 	}
 
-	if (cache_context == NULL)
-		cache_context = AllocSetContextCreate(TopMemoryContext, "gp_plancast slices",
-											  ALLOCSET_DEFAULT_MINSIZE,
-											  ALLOCSET_DEFAULT_INITSIZE,
-											  ALLOCSET_DEFAULT_MAXSIZE);
+	if (slices_context == NULL)
+		slices_context = create_context(TopMemoryContext, "gp_plancast slices");
 
 	/* A slice that is kept has its own copy of the bytes, right behind it. */
-	keep = keep && size <= cache_size_kb * 1024L;
-	slice = MemoryContextAlloc(cache_context, sizeof(EncodedSlice) + (keep ? size : 0));
+	keep = is_prepared && size <= cache_size_kb * 1024L && comes_again(bytes, size);
+	slice = MemoryContextAlloc(slices_context, sizeof(EncodedSlice) + (keep ? size : 0));
 	*slice = (EncodedSlice) {.bytes = bytes,.size = size,.is_kept = keep,.is_in_use = true};
 	if (keep)
 		slice->bytes = memcpy(slice + 1, bytes, size);
@@ -73,7 +88,7 @@ cache_intern(char *bytes, int size, bool keep)
 }
 
 void
-cache_compress(EncodedSlice *slice)
+slices_compress(EncodedSlice *slice)
 {
 	static ZSTD_CCtx *compressor;
 	size_t		capacity = ZSTD_compressBound(slice->size);
@@ -95,14 +110,14 @@ cache_compress(EncodedSlice *slice)
 		elog(ERROR, "could not compress a slice of %d bytes: %s",
 			 slice->size, ZSTD_getErrorName(size));
 
-	slice->compressed = memcpy(MemoryContextAlloc(cache_context, size), buffer, size);
+	slice->compressed = memcpy(MemoryContextAlloc(slices_context, size), buffer, size);
 	slice->compressed_size = size;
 	pfree(buffer);
 }
 
 /* Forgets the slices that were not to be kept, and the oldest of the rest. */
 void
-cache_end_dispatch(void)
+slices_end_dispatch(void)
 {
 	dlist_mutable_iter iterator;
 	int64		room = cache_size_kb * 1024L;
@@ -125,7 +140,7 @@ cache_end_dispatch(void)
 
 /* A query has succeeded. The slices in use are the first in the list. */
 void
-cache_end_query(void)
+slices_end_query(void)
 {
 	dlist_iter	iterator;
 
@@ -141,7 +156,7 @@ cache_end_query(void)
 
 /* Forgets what was dispatched since a query last succeeded, and says if there was any. */
 bool
-cache_abort_query(void)
+slices_abort_query(void)
 {
 	dlist_mutable_iter iterator;
 	bool		forgot_any = false;
@@ -157,4 +172,13 @@ cache_abort_query(void)
 	}
 
 	return forgot_any;
+}
+
+/* Forgets every slice. No dispatch is under way when a utility statement ends. */
+void
+slices_discard(void)
+{
+	while (!dlist_is_empty(&slices))
+		forget(dlist_head_element(EncodedSlice, link, &slices));
+	memset(sighted, 0, sizeof(sighted));
 }

@@ -1,5 +1,5 @@
 /*
- * idle.c
+ * idle6.c
  *		Sparing the coordinator the scans that it would start and never run.
  *
  * The coordinator starts every node of a plan before it dispatches any, though
@@ -9,14 +9,18 @@
  * are most members of an Append. They are back before anything is dispatched.
  *
  * What the start of a scan does that anyone can see is done here instead, once
- * the other nodes have started. Its table is locked, counted as scanned, and
- * open until the query ends, which stops the session from altering it under a
- * cursor.
+ * the other nodes have started. Its table is counted as scanned, and open until
+ * the query ends, which stops the session from altering it under a cursor.
+ *
+ * Skipping scans changes the order of locks, which only a wait could show. So
+ * members are hidden only if every lock of the whole start has been had without
+ * waiting. Otherwise the server takes them all itself, in its own order.
  */
-#include "gp_plancast.h"
+#include "server.h"
 
 #include "access/heapam.h"
 #include "catalog/pg_class.h"
+#include "nodes/nodeFuncs.h"
 #include "pgstat.h"
 #include "storage/lmgr.h"
 #include "utils/lsyscache.h"
@@ -34,8 +38,9 @@ typedef struct HiddenList
 typedef struct ScanHider
 {
 	plan_tree_base_prefix base;
-	const PlannedStmt *statement;
 	RangeTblEntry **entries;	/* by index */
+	List	   *locked_tables;
+	bool		holds_every_lock;
 	bool		is_below_motion;
 } ScanHider;
 
@@ -90,34 +95,100 @@ index_range_table(const PlannedStmt *statement)
 	return entries;
 }
 
+/* Stops the walk at a node whose start may raise an error, or start a SubPlan. */
+static bool
+start_may_show(Node *node, void *context)
+{
+	if (node == NULL)
+		return false;
+
+	switch (nodeTag(node))
+	{
+		case T_ArrayExpr:
+		case T_BooleanTest:
+		case T_BoolExpr:
+		case T_CaseExpr:
+		case T_CaseTestExpr:
+		case T_CoalesceExpr:
+		case T_Const:
+		case T_DistinctExpr:
+		case T_FuncExpr:
+		case T_List:
+		case T_NullIfExpr:
+		case T_NullTest:
+		case T_OpExpr:
+		case T_Param:
+		case T_RelabelType:
+		case T_ScalarArrayOpExpr:
+		case T_TargetEntry:
+		case T_Var:
+			return expression_tree_walker(node, start_may_show, context);
+
+		default:
+			return true;
+	}
+}
+
+/* Whether nobody could tell that these expressions have been started, if they are never run. */
+static bool
+starts_quietly(List *expressions)
+{
+	return !start_may_show((Node *) expressions, NULL);
+}
+
+/* Locks the table of each scan. Stops the walk where the server's start might still have to wait. */
+static bool
+lock_walker(Node *node, ScanHider *hider)
+{
+	NodeNeeds	needs;
+	const RangeTblEntry *entry;
+
+	if (node == NULL)
+		return false;
+	if (!is_plan_node(node))
+		return walk_plan(node, lock_walker, hider);
+
+	needs = server_node_needs((Plan *) node);
+	if (!needs.is_known || needs.writes_rows || IsA(node, PartitionSelector))
+		return true;
+
+	entry = needs.entries && linitial_int(needs.entries) ? hider->entries[linitial_int(needs.entries)] : NULL;
+	if (entry != NULL && entry->rtekind == RTE_RELATION)
+	{
+		/* Other scans also lock indexes, or an append-optimized table's auxiliary tables. */
+		if (!IsA(node, SeqScan) || !ConditionalLockRelationOid(entry->relid, AccessShareLock))
+			return true;
+		hider->locked_tables = lappend_oid(hider->locked_tables, entry->relid);
+		if (get_rel_relstorage(entry->relid) != RELSTORAGE_HEAP)
+			return true;
+	}
+
+	return walk_plan(node, lock_walker, hider);
+}
+
+/* Takes all the locks that starting the statement will, or none. It never waits. */
+static bool
+try_to_lock_tables(ScanHider *hider, const PlannedStmt *statement)
+{
+	ListCell   *cell;
+
+	if (!lock_walker((Node *) statement->planTree, hider) &&
+		!lock_walker((Node *) statement->subplans, hider))
+		return true;
+
+	foreach(cell, hider->locked_tables)
+		UnlockRelationOid(lfirst_oid(cell), AccessShareLock);
+	return false;
+}
+
 /* Whether stand_in_for_start() can do all that starting this node would. */
 static bool
 can_stay_unstarted(const ScanHider *hider, Plan *node)
 {
-	const RangeTblEntry *entry;
-	bool		is_heap;
-
-	if (!IsA(node, SeqScan) || node->initPlan != NIL ||
-		!server_starts_quietly(node->qual) || !server_starts_quietly(node->targetlist))
-		return false;
-
-	/* A target has a lock of its own, and a materialized view may have no rows to scan. */
-	entry = hider->entries[((Scan *) node)->scanrelid];
-	if (entry->relkind != RELKIND_RELATION ||
-		list_member_int(hider->statement->resultRelations, ((Scan *) node)->scanrelid))
-		return false;
-
-	/*
-	 * A wait for a lock is left to the server, and no lock is kept yet. Either
-	 * would be out of the server's order, and could close a cycle of waits.
-	 */
-	if (!ConditionalLockRelationOid(entry->relid, AccessShareLock))
-		return false;
-
-	/* The scan of an append-optimized table also locks its auxiliary tables. */
-	is_heap = get_rel_relstorage(entry->relid) == RELSTORAGE_HEAP;
-	UnlockRelationOid(entry->relid, AccessShareLock);
-	return is_heap;
+	/* A materialized view may have no rows to scan. */
+	return IsA(node, SeqScan) && node->initPlan == NIL &&
+		starts_quietly(node->qual) && starts_quietly(node->targetlist) &&
+		hider->entries[((Scan *) node)->scanrelid]->relkind == RELKIND_RELATION;
 }
 
 static void
@@ -147,13 +218,12 @@ hide_walker(Node *node, ScanHider *hider)
 
 	if (IsA(node, Motion))
 		hider->is_below_motion = true;
-	else if (hider->is_below_motion && IsA(node, Append))
+	else if (hider->is_below_motion && IsA(node, Append) && hider->holds_every_lock)
 		hide_members(hider, (Append *) node);
-	else if (hider->is_below_motion && IsA(node, SeqScan) &&
-			 server_starts_quietly(((Plan *) node)->qual))
+	else if (hider->is_below_motion && IsA(node, SeqScan) && starts_quietly(((Plan *) node)->qual))
 		replace_list(&((Plan *) node)->qual, NIL);
 
-	plan_tree_walker(node, hide_walker, hider);
+	walk_plan(node, hide_walker, hider);
 	hider->is_below_motion = was_below_motion;
 	return false;
 }
@@ -161,9 +231,11 @@ hide_walker(Node *node, ScanHider *hider)
 static void
 hide_scans(PlannedStmt *statement)
 {
-	ScanHider	hider = {.statement = statement,.entries = index_range_table(statement)};
+	ScanHider	hider = {.entries = index_range_table(statement)};
 
 	exec_init_plan_tree_base(&hider.base, statement);
+	hider.holds_every_lock = statement->commandType == CMD_SELECT && statement->intoClause == NULL &&
+		statement->refreshClause == NULL && try_to_lock_tables(&hider, statement);
 	hide_walker((Node *) statement->planTree, &hider);
 	pfree(hider.entries);
 }
@@ -171,7 +243,7 @@ hide_scans(PlannedStmt *statement)
 static void
 stand_in_for_start(StandIns *stand_ins, const Scan *scan)
 {
-	Relation	table = heap_open(stand_ins->entries[scan->scanrelid]->relid, AccessShareLock);
+	Relation	table = heap_open(stand_ins->entries[scan->scanrelid]->relid, NoLock);
 
 	stand_ins->open_tables = lcons(table, stand_ins->open_tables);
 	pgstat_count_heap_scan(table);
@@ -264,8 +336,9 @@ idle_begin(QueryDesc *query, bool is_wanted)
 		return;
 	}
 
-	/* EXPLAIN ANALYZE needs a state for each node, and a marked row's table has another lock. */
-	if (is_wanted && query->instrument_options == 0 && query->plannedstmt->rowMarks == NIL)
+	/* EXPLAIN ANALYZE and gpperfmon need a state for each node, and a marked row's table has another lock. */
+	if (is_wanted && !gp_enable_gpperfmon && query->instrument_options == 0 &&
+		query->plannedstmt->rowMarks == NIL)
 	{
 		spared_query = query;
 		may_hide = true;
