@@ -1,4 +1,4 @@
-"""A throwaway Greenplum cluster without mirrors, made with initdb and pg_ctl alone."""
+"""A throwaway Greenplum cluster, made with initdb, pg_ctl and pg_basebackup alone."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,16 @@ def program(name: str) -> Path:
     return Path(os.environ["GPHOME"], "bin", name)
 
 
+@cache
+def release() -> str:
+    """Such as 6.25.3."""
+    return run(program("postgres"), "--gp-version").partition(")")[2].split()[0]
+
+
+def is_greenplum_6() -> bool:
+    return release().startswith("6.")
+
+
 def template_directory() -> Path:
     """A fresh data directory, which is made once and copied for each instance."""
     template = work_directory() / "data" / "template"
@@ -47,7 +58,9 @@ def template_directory() -> Path:
         options = ["--encoding=UTF8", "--locale=C", f"--username={USER}", "--nosync"]
         run(*AS_SERVER_USER, program("initdb"), *options, template)
         with open(template / "pg_hba.conf", "a") as rules:
-            rules.write("host all all 10.0.0.0/24 trust\n")
+            for database in ["all", "replication"]:
+                for network in ["10.0.0.0/24", "127.0.0.1/32"]:
+                    rules.write(f"host {database} all {network} trust\n")
     return template
 
 
@@ -62,16 +75,13 @@ def free_ports(count: int) -> range:
 
 @dataclass
 class Instance:
-    """The coordinator, whose content is -1, or a primary segment."""
+    """The coordinator or its standby, whose content is -1, or a segment."""
 
+    dbid: int
     content: int
     host: Host
     port: int
     directory: Path
-
-    @property
-    def dbid(self) -> int:
-        return self.content + 2
 
     @property
     def pid(self) -> int:
@@ -82,16 +92,33 @@ class Instance:
         self.configure({**settings, "port": str(self.port), "gp_contentid": str(self.content)})
         (self.directory / "internal.auto.conf").write_text(f"gp_dbid = {self.dbid}\n")
 
+    def create_as_mirror(self, primary: "Instance") -> None:
+        slot = "internal_wal_replication_slot"
+        with primary.connect_directly() as session:
+            session.run(f"SELECT pg_create_physical_replication_slot('{slot}')")
+        source = [f"--host={primary.host.address}", f"--port={primary.port}", f"--username={USER}"]
+        options = ["-R", "-X", "stream", "-c", "fast", "-S", slot, f"--target-gp-dbid={self.dbid}"]
+        self.host.run_as_server(program("pg_basebackup"), *source, *options, "-D", self.directory)
+        self.configure({"port": str(self.port)})
+
     def configure(self, settings: Mapping[str, str]) -> None:
         """The settings take effect at the next start."""
         with open(self.directory / "postgresql.conf", "a") as file:
             file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
 
-    def start(self, options: str = "") -> None:
+    def start(self, is_alone: bool = False) -> None:
+        """It does not wait for the server."""
+        if is_alone:
+            role = "-c gp_role=utility"
+        elif is_greenplum_6():
+            role = "-E" if self.content < 0 else " "
+        else:
+            role = f"-c gp_role={'dispatch' if self.content < 0 else 'execute'}"
+
+        # The coordinator probes its segments as PGUSER.
         log = self.directory / "startup.log"
-        self.host.run_as_server(
-            program("pg_ctl"), "start", "-D", self.directory, "-l", log, "-o", options or " "
-        )
+        start = [program("pg_ctl"), "start", "-W", "-D", self.directory, "-l", log, "-o", role]
+        self.host.run_as_server("env", f"PGUSER={USER}", *map(str, start))
 
     def stop(self, mode: str = "fast") -> None:
         if (self.directory / "postmaster.pid").exists():
@@ -99,7 +126,8 @@ class Instance:
 
     def connect_directly(self) -> Session:
         """Opens a session on this instance alone, once it is up."""
-        utility = "options='-c gp_session_role=utility -c client_min_messages=warning'"
+        role = "gp_session_role" if is_greenplum_6() else "gp_role"
+        utility = f"options='-c {role}=utility -c client_min_messages=warning'"
         return self.connect_when_up(f"dbname=postgres {utility}")
 
     def connect_when_up(self, conninfo: str) -> Session:
@@ -118,7 +146,7 @@ class Instance:
             raise RuntimeError(f"{refusals[-1]}\n{self.log()[-4000:]}") from error
 
     def log(self) -> str:
-        files = [self.directory / "startup.log", *sorted(self.directory.glob("pg_log/*.csv"))]
+        files = [self.directory / "startup.log", *sorted(self.directory.glob("*log/*.csv"))]
         return "".join(file.read_text(errors="replace") for file in files)
 
 
@@ -135,15 +163,16 @@ class Cluster:
         hosts = self.network.segment_hosts or [self.network.coordinator]
         self.hosts = [self.network.coordinator, *self.network.segment_hosts]
         *ports, port = free_ports(segments + 1)
-        self.coordinator = Instance(-1, self.hosts[0], port, self.directory / "coordinator")
+        self.coordinator = Instance(1, -1, self.hosts[0], port, self.directory / "coordinator")
         self.segments = [
-            Instance(i, hosts[i * len(hosts) // segments], ports[i], self.directory / f"segment{i}")
+            Instance(i + 2, i, hosts[i * len(hosts) // segments], ports[i], self.directory / str(i))
             for i in range(segments)
         ]
         self.instances = [self.coordinator, *self.segments]
+        self.mirrors: list[Instance] = []
 
         try:
-            self._create({**SETTINGS, **settings})
+            self._create({**SETTINGS, "plancast.allow_release": release(), **settings})
         except BaseException:
             self.close()
             raise
@@ -159,14 +188,45 @@ class Cluster:
             segment.start()
         for segment in self.segments:
             segment.connect_directly().close()
-
-        # This option makes it the coordinator.
-        self.coordinator.start("-E")
+        self.coordinator.start()
         self.connect().close()
 
     def stop(self, mode: str = "fast") -> None:
-        for instance in self.instances:
+        for instance in self.instances + self.mirrors:
             instance.stop(mode)
+
+    def add_mirrors(self) -> None:
+        """Gives every instance one on the next segment host, since the server wants all or none."""
+        hosts = self.network.segment_hosts
+        for primary, port in zip(self.instances, free_ports(len(self.instances))):
+            dbid = primary.dbid + len(self.instances)
+            host = hosts[self.hosts.index(primary.host) % len(hosts)]
+            mirror = Instance(dbid, primary.content, host, port, self.directory / f"mirror{dbid}")
+            mirror.create_as_mirror(primary)
+            self.mirrors.append(mirror)
+            mirror.start()
+
+        with self.coordinator.connect_directly() as session:
+            session.run("BEGIN")
+            for mirror in self.mirrors:
+                self._register(session, mirror, "m")
+            session.run("COMMIT")
+            states = "SELECT state FROM pg_stat_replication"
+            wait_for("the standby", lambda: session.run(states) == [("streaming",)])
+
+        for mirror in self.mirrors[1:]:
+            self.probe_until(f"dbid = {mirror.dbid} AND mode = 's'")
+
+    def probe_until(self, condition: str) -> None:
+        """Has the coordinator probe its segments until a row of its configuration is so."""
+
+        def probe() -> bool:
+            with self.connect() as session:
+                session.run("SELECT gp_request_fts_probe_scan()")
+                rows = session.run(f"SELECT 1 FROM gp_segment_configuration WHERE {condition}")
+                return bool(rows)
+
+        wait_for(condition, probe)
 
     def close(self) -> None:
         self.stop("immediate")
@@ -233,20 +293,24 @@ class Cluster:
         self._register_instances()
         self.start()
 
-        if settings["shared_preload_libraries"]:
+        if settings["shared_preload_libraries"] and settings["plancast.allow_release"]:
             with self.connect() as session:
                 session.run("CREATE EXTENSION gp_plancast")
             if settings.get("plancast.start_writer") != "off":
                 self.wait_for_writers(int(settings["max_connections"]))
 
     def _register_instances(self) -> None:
-        self.coordinator.start("-c gp_role=utility")
+        self.coordinator.start(is_alone=True)
         with self.coordinator.connect_directly() as session:
             for instance in self.instances:
-                address = instance.host.address
-                session.run(
-                    f"SELECT gp_add_segment({instance.dbid}::int2, {instance.content}::int2,"
-                    f" 'p', 'p', 'n', 'u', {instance.port}, '{address}', '{address}',"
-                    f" '{instance.directory}')"
-                )
+                self._register(session, instance, "p")
         self.coordinator.stop()
+
+    @staticmethod
+    def _register(session: Session, instance: Instance, role: str) -> None:
+        address = instance.host.address
+        session.run(
+            f"SELECT gp_add_segment({instance.dbid}::int2, {instance.content}::int2,"
+            f" '{role}', '{role}', 'n', 'u', {instance.port}, '{address}', '{address}',"
+            f" '{instance.directory}')"
+        )

@@ -1,6 +1,6 @@
 /* What cppcheck must know of the server's headers, which it does not have. */
-#define GP_VERSION "6.24.3 "
-#define PG_VERSION_NUM 90426
+#define GP_VERSION "any"
+#define INT64_FORMAT "%ld"
 #define PG_MODULE_MAGIC extern int no_such_variable
 #define UINT64_FORMAT "%lu"
 

@@ -8,12 +8,15 @@ from functools import cache
 
 Row = tuple[str | None, ...]
 
+NOTICE_PROCESSOR = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)
+
 SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "PQconnectdb": (c_void_p, [c_char_p]),
     "PQstatus": (c_int, [c_void_p]),
     "PQerrorMessage": (c_char_p, [c_void_p]),
     "PQparameterStatus": (c_char_p, [c_void_p, c_char_p]),
     "PQbackendPID": (c_int, [c_void_p]),
+    "PQsetNoticeProcessor": (c_void_p, [c_void_p, NOTICE_PROCESSOR, c_void_p]),
     "PQfinish": (None, [c_void_p]),
     "PQsendQuery": (c_int, [c_void_p, c_char_p]),
     "PQsendPrepare": (c_int, [c_void_p, c_char_p, c_char_p, c_int, c_void_p]),
@@ -54,6 +57,10 @@ class Session:
             self.close()
             raise error
         self.pid: int = self.pq.PQbackendPID(self.connection)
+
+        self.notices: list[str] = []
+        self.processor = NOTICE_PROCESSOR(lambda _, text: self.notices.append(text.decode()))
+        self.pq.PQsetNoticeProcessor(self.connection, self.processor, None)
 
     def __enter__(self) -> "Session":
         return self

@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--measure", action="store_true")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--query", action="append", choices=[*measure.CASES, "all"])
+    parser.add_argument("--rounds", type=int)
     parser.add_argument("--run", nargs=argparse.REMAINDER)
     parser.add_argument("tests", nargs="*")
     arguments = parser.parse_args()
@@ -37,6 +38,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--run needs a command")
     if (arguments.json or arguments.query) and not arguments.measure:
         parser.error("--json and --query need --measure")
+    if arguments.rounds is not None and not (arguments.measure and arguments.sql):
+        parser.error("--rounds needs --measure and --sql")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds needs a number from 1")
     if arguments.query and arguments.sql:
         parser.error("give --query or --sql, not both")
     if arguments.sql and not arguments.sql.is_file():
@@ -48,6 +53,16 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+class PromptResult(unittest.TextTestResult):
+    """Shows a failure at once, since a run is long and a hang ends it."""
+
+    def stopTest(self, test: unittest.TestCase) -> None:
+        for failed, trace in self.errors + self.failures:
+            if failed.id().startswith(test.id()):
+                print(trace, file=sys.stderr)
+        super().stopTest(test)
+
+
 def run_tests(names: list[str]) -> bool:
     loader = unittest.TestLoader()
     if names:
@@ -55,15 +70,16 @@ def run_tests(names: list[str]) -> bool:
     suite = loader.discover(str(Path(__file__).parent))
     if suite.countTestCases() == 0:
         sys.exit(f"test-greenplum: no test's name has {' or '.join(names)} in it")
-    return unittest.TextTestRunner(verbosity=2).run(suite).wasSuccessful()
+    return unittest.TextTestRunner(verbosity=2, resultclass=PromptResult).run(suite).wasSuccessful()
 
 
 def run_client(command: list[str], settings: dict[str, str]) -> bool:
     with Cluster(settings=settings) as cluster:
         status = subprocess.run(command, env=cluster.client_environment()).returncode
         if settings.get("shared_preload_libraries") != "":
-            view = ["psql", "--no-psqlrc", "--command", "SELECT * FROM plancast_dispatches"]
-            subprocess.run(view, env=cluster.client_environment(), check=True)
+            for view in ["plancast_plannings", "plancast_dispatches"]:
+                show = ["psql", "--no-psqlrc", "--command", f"SELECT * FROM {view}"]
+                subprocess.run(show, env=cluster.client_environment(), check=True)
     return status == 0
 
 
@@ -73,8 +89,11 @@ def main() -> bool:
 
     if arguments.check_arguments:
         return True
+    if arguments.measure and arguments.sql:
+        measure.measure_file(arguments.sql, arguments.rounds or 3, settings, arguments.json)
+        return True
     if arguments.measure:
-        measure.main(arguments.query, arguments.sql, settings, arguments.json)
+        measure.measure_named(arguments.query, settings, arguments.json)
         return True
     if arguments.sql:
         return compare.main(arguments.sql, settings)

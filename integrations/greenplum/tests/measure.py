@@ -19,6 +19,10 @@ from libpq import Row, Session
 
 WARM_UP_RUNS = 2
 
+FILE_ROUTES = ["stock", "auto"]
+FILE_FIGURES = ["wall_ms", "pooled_ms", "first_ms"]
+Timings = dict[str, dict[str, float]]
+
 # How many QEs the gang cache keeps varies, so one that is listed may be on its way out. Its files
 # in /proc then lose their fields, and go.
 GONE = (FileNotFoundError, ProcessLookupError, KeyError)
@@ -45,16 +49,12 @@ class Samples:
     cpu_ms: list[float] = field(default_factory=list)
 
 
-TARGET_CASES = {
+CASES = {
     "trivial": Case(queries.TRIVIAL, rounds=400, runs_per_turn=5),
     "slices": Case(queries.SLICES, rounds=60),
     "constants": Case(queries.constants(), rounds=100),
     "partitions": Case(queries.PARTITIONS, rounds=12),
     "constants_hosts": Case(queries.constants(), rounds=40, has_hosts=True),
-}
-
-CASES = {
-    **TARGET_CASES,
     "partitions_unfiltered": Case(queries.PARTITIONS_UNFILTERED, rounds=8),
     "slices_ad_hoc": Case(queries.SLICES, rounds=20, is_prepared=False),
     "constants_ad_hoc": Case(queries.constants(), rounds=20, is_prepared=False),
@@ -65,6 +65,7 @@ CASES = {
     "slices_orca": Case(queries.SLICES, rounds=20, optimizer="on"),
     "partitions_orca": Case(queries.PARTITIONS, rounds=8, optimizer="on"),
 }
+DEFAULTS = ["trivial", "slices", "constants", "partitions", "constants_hosts"]
 
 
 def proc_fields(pid: int, file: str) -> dict[str, int]:
@@ -106,8 +107,7 @@ class Runner:
         self.title = f" con{session.value('SHOW gp_session_id')} "
         self.writers = [pid for host in cluster.hosts for pid in cluster.workers(host)]
 
-        if case.optimizer:
-            session.run(f"SET optimizer = {case.optimizer}")
+        session.run(f"SET optimizer = {case.optimizer}")
         if case.needs_partitions:
             # The server reserves 100 kB for each of the 6,000 scans.
             session.run("SET statement_mem = '1GB'")
@@ -211,10 +211,14 @@ def measure(cluster: Cluster, name: str, case: Case, as_json: bool) -> None:
                 **runner.measure_footprint(),
             }
 
-        if as_json:
-            print(json.dumps({"query": name, "route": route, **figures}))
-        else:
-            print_line(name, route, list(figures.values()))
+        report(name, route, figures, as_json)
+
+
+def report(query: str, route: str, figures: Mapping[str, float], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"query": query, "route": route, **figures}))
+    else:
+        print_line(query, route, list(figures.values()))
 
 
 def print_line(query: str, route: str, figures: Sequence[object]) -> None:
@@ -240,31 +244,61 @@ def measure_cases(names: Sequence[str], settings: Mapping[str, str], as_json: bo
                 measure(cluster, name, CASES[name], as_json)
 
 
-def measure_file(file: Path, settings: Mapping[str, str], as_json: bool) -> None:
-    """Its queries run as a client would send them: unprepared, with the server's settings."""
-    text = re.sub(r"^\s*--.*\n", "", file.read_text(), flags=re.MULTILINE)
+def time_ms(session: Session, sql: str) -> float:
+    began = time.perf_counter()
+    session.run(sql)
+    return (time.perf_counter() - began) * 1000
+
+
+def measure_statement(cluster: Cluster, pooled: Session, sql: str, rounds: int) -> Timings:
+    """Times it as a client would send it: unprepared, and with the server's settings."""
+    samples: dict[str, dict[str, list[float]]] = {
+        route: {figure: [] for figure in FILE_FIGURES} for route in FILE_ROUTES
+    }
+    pooled.run("SET plancast.route = auto")
+    pooled.run(sql)
+
+    for number in range(rounds):
+        for route in FILE_ROUTES[:: 1 if number % 2 else -1]:
+            with cluster.connect() as session:
+                session.run(f"SET plancast.route = {route}")
+                samples[route]["wall_ms"].append(time_ms(session, sql))
+                title = f" con{session.value('SHOW gp_session_id')} "
+            cluster.wait_for_processes(title, 0)
+
+            pooled.run(f"SET plancast.route = {route}")
+            samples[route]["pooled_ms"].append(time_ms(pooled, sql))
+
+            # A setting that means nothing here gives the statement a key that has not been seen.
+            pooled.run(f"SET vacuum_freeze_min_age = {number}")
+            samples[route]["first_ms"].append(time_ms(pooled, sql))
+            pooled.run("RESET vacuum_freeze_min_age")
+
+    return {
+        route: {figure: round(median(times), 3) for figure, times in figures.items()}
+        for route, figures in samples.items()
+    }
+
+
+def measure_file(file: Path, rounds: int, settings: Mapping[str, str], as_json: bool) -> None:
+    """Times each query: in a new session, in one that has run it, and when it has not been seen."""
+    text = re.sub(r"^\s*--.*\n", "", file.read_text(encoding="utf-8-sig"), flags=re.MULTILINE)
     statements = [part.strip() for part in re.split(r";[ \t]*$", text, flags=re.MULTILINE)]
+    if not as_json:
+        print_line("query", "route", FILE_FIGURES)
 
     with Cluster(settings=settings) as cluster, cluster.connect() as session:
         count = 0
         for sql in filter(None, statements):
-            if not re.match(r"(SELECT|WITH)\b", sql, re.IGNORECASE):
+            if not re.match(r"[(\s]*(SELECT|WITH)\b", sql, re.IGNORECASE):
                 session.run(sql)
                 continue
             count += 1
-            case = Case(sql, rounds=5, is_prepared=False, keeps_gangs=False, optimizer="")
-            measure(cluster, f"{file.stem}_{count}", case, as_json)
+            for route, figures in measure_statement(cluster, session, sql, rounds).items():
+                report(f"{file.stem}_{count}", route, figures, as_json)
 
 
-def main(
-    names: Sequence[str] | None, file: Path | None, settings: Mapping[str, str], as_json: bool
-) -> None:
+def measure_named(names: Sequence[str] | None, settings: Mapping[str, str], as_json: bool) -> None:
     if not as_json:
         print_line("query", "route", ["wall_ms", "cpu_ms", "wire_bytes", "qe_private_kib"])
-
-    if file:
-        measure_file(file, settings, as_json)
-    elif names and "all" in names:
-        measure_cases(list(CASES), settings, as_json)
-    else:
-        measure_cases(names or list(TARGET_CASES), settings, as_json)
+    measure_cases(list(CASES) if names and "all" in names else names or DEFAULTS, settings, as_json)

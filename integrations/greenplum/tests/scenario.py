@@ -36,7 +36,8 @@ class Scenario(unittest.TestCase):
 
     @classmethod
     def setUpClass(cls) -> None:
-        settings = {"optimizer": "off", **cls.settings}
+        # Greenplum 7's autovacuum dispatches plans of its own, which the views would count.
+        settings = {"optimizer": "off", "autovacuum": "off", **cls.settings}
         cls.cluster = cls.enterClassContext(Cluster(4, segment_hosts=2, settings=settings))
         with cls.cluster.connect() as session:
             session.run(queries.SMALL_TABLE)
@@ -83,7 +84,10 @@ class Scenario(unittest.TestCase):
         return sum(len(self.cluster.store(host)["entries"]) for host in self.cluster.hosts)
 
     def wait_until_stores_are_empty(self) -> None:
-        wait_for("the stores to empty", lambda: self.count_entries() == 0)
+        try:
+            wait_for("the stores to empty", lambda: self.count_entries() == 0, seconds=20)
+        except TimeoutError:
+            self.fail([self.cluster.store(host)["entries"] for host in self.cluster.hosts])
 
     def executors(self, segment: int) -> list[int]:
         """The QEs that the session has on a segment."""

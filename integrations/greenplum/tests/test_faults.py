@@ -13,10 +13,17 @@ from libpq import ServerError
 from scenario import JOIN, Scenario, stopped
 
 SLEEPING_JOIN = JOIN + " AND pg_sleep(600 + b.id) IS NULL"
+PAUSING_JOIN = JOIN + " AND EXISTS (SELECT 1 FROM pause WHERE pg_sleep(seconds)::text <> b.tag)"
 
 
 class Faults(Scenario):
     settings = {"plancast.store_size": "4MB"}
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        super().setUpClass()
+        with cls.cluster.connect() as session:
+            session.run("CREATE TABLE pause (seconds int) DISTRIBUTED RANDOMLY")
 
     def setUp(self) -> None:
         super().setUp()
@@ -25,10 +32,15 @@ class Faults(Scenario):
         self.store_file = self.host.shm / f"plancast.{STORE}"
 
     def start_sleeping_join(self) -> None:
-        """Prepared, so that the stores would keep its slices if it succeeded."""
-        self.session.run(f"PREPARE sleeping AS {SLEEPING_JOIN}")
+        """Prepared and run before, so that the stores would keep its slices if it succeeded."""
+        self.observer.run("DELETE FROM pause; INSERT INTO pause VALUES (0)")
+        self.session.run(f"PREPARE sleeping AS {PAUSING_JOIN}; EXECUTE sleeping")
+        self.observer.run("UPDATE pause SET seconds = 600")
+        self.take_counters()
+
         self.session.send("EXECUTE sleeping")
-        wait_for("the dispatch", lambda: "store: forced" in self.take_counters())
+        dispatched = "SELECT 1 FROM plancast_dispatches WHERE route = 'store'"
+        wait_for("the dispatch", lambda: self.observer.run(dispatched))
         self.assertGreater(self.count_entries(), 0)
 
     def wait_for_leases(self) -> None:
@@ -46,7 +58,7 @@ class Faults(Scenario):
         self.wait_until_store_is_used()
 
     def test_a_killed_writer_is_replaced_and_restarted_and_harms_no_session(self) -> None:
-        self.session.run(f"PREPARE again AS {JOIN}; EXECUTE again")
+        self.session.run(f"PREPARE again AS {JOIN}; EXECUTE again; EXECUTE again")
         [standby] = self.cluster.workers(self.host, "standing by")
         postmasters = [segment.pid for segment in self.cluster.segments[:2]]
 
@@ -95,7 +107,7 @@ class Faults(Scenario):
     def test_a_full_store_evicts_idle_slices_and_gets_them_again(self) -> None:
         self.session.run(f"PREPARE first AS {queries.constants(50_000)}")
         self.session.run(f"PREPARE second AS {queries.constants(50_001)}")
-        for name in ["first", "second", "first"]:
+        for name in ["first", "second"] * 2 + ["first"]:
             self.session.run(f"EXECUTE {name}")
             self.assertGreater(self.take_counters()["store: forced"]["store_bytes"], 3_000_000)
 
@@ -128,6 +140,9 @@ class Faults(Scenario):
             file.unlink()
         wait_for("its exit", lambda: self.writer not in self.cluster.workers(self.host))
         self.cluster.wait_for_writers()
+
+        # The session's QEs knew the old token.
+        self.assertEqual(self.run_join(), "libpq: token missing or refused")
         self.assertEqual(self.run_join(), "store: forced")
 
     def test_a_cancel_ends_a_running_query(self) -> None:
@@ -224,12 +239,12 @@ class LargeSlices(Scenario):
         self.expect_failure(r"Raise ERROR for debug_dtm_action.*\(seg0")
 
     def test_an_error_reaches_the_client_if_the_slice_is_sent_separately(self) -> None:
-        self.session.prepare("large", self.query + " AND tag <> $1")
+        self.session.run(f"PREPARE large (text) AS {self.query} AND tag <> $1")
         self.fail_before_reading_slices()
 
         # A large parameter makes the command go by itself.
         with self.assertRaisesRegex(ServerError, "Raise ERROR for debug_dtm_action"):
-            self.session.execute("large", [os.urandom(100_000).hex()])
+            self.session.run(f"EXECUTE large ('{os.urandom(100_000).hex()}')")
 
     def test_a_cancel_ends_a_dispatch_whose_executor_then_fails(self) -> None:
         self.fail_before_reading_slices()

@@ -1,13 +1,15 @@
 """Each route gives stock's results, and the view says what it did."""
 
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import compare
 import queries
-from cluster import MAX_CONNECTIONS, ROUTES, program
+from cluster import MAX_CONNECTIONS, ROUTES, is_greenplum_6, program
 from hosts import wait_for
-from libpq import Row, ServerError
+from libpq import Row, ServerError, Session
 from scenario import JOIN, JOIN_ROWS, Scenario
 
 
@@ -42,6 +44,7 @@ class Routes(Scenario):
         self.assertEqual(len(errors), len(expected), errors)
         for error, start in zip(errors, expected):
             self.assertTrue(error.startswith(start), error)
+        self.observer.run("SELECT plancast_forget_plans()")
         self.wait_until_stores_are_empty()
 
     def test_every_shape_of_the_planners_plans_is_cut_and_agrees(self) -> None:
@@ -82,11 +85,11 @@ class Routes(Scenario):
         self.session.prepare("again", JOIN + " AND b.tag <> statement_timestamp()::text")
 
         sent = []
-        for _ in range(3):
+        for _ in range(4):
             self.assertEqual(self.session.execute("again"), JOIN_ROWS)
             sent.append(self.take_counters()["store: forced"]["store_bytes"])
         self.assertGreater(sent[0], 300_000)
-        self.assertLess(max(sent[1:]), 10_000)
+        self.assertLess(max(sent[2:]), 10_000)
 
         self.assertGreater(self.count_entries(), 0)
         self.session.close()
@@ -96,8 +99,41 @@ class Routes(Scenario):
         self.assertEqual(self.run_join(), "store: forced")
         self.wait_until_stores_are_empty()
 
+    def test_a_prepared_statement_that_runs_once_leaves_nothing(self) -> None:
+        def run_once(number: int) -> int:
+            self.session.prepare("", "SELECT count(*) FROM small WHERE tag = ANY ($1)")
+            self.session.execute("", ["{" + f"{number:032}," * 20_000 + "last}"])
+            status = Path(f"/proc/{self.session.pid}/status").read_text()
+            return int(status.partition("RssAnon:")[2].split()[0])
+
+        # Each slice has 700 kB, and the allocator's own slack comes and goes.
+        kilobytes = [run_once(number) for number in range(40)]
+        self.assertLess(min(kilobytes[-10:]) - max(kilobytes[:5]), 7000, kilobytes)
+
+    def test_discard_frees_the_slices_that_were_kept(self) -> None:
+        self.session.run(f"PREPARE again AS {JOIN}; EXECUTE again; EXECUTE again")
+        self.assertGreater(self.count_entries(), 0)
+        self.session.run("DISCARD PLANS")
+        self.wait_until_stores_are_empty()
+
+    def test_gp_log_gang_logs_the_size_of_the_plan(self) -> None:
+        def logged(route: str) -> list[str]:
+            session = self.connect(route)
+            session.run("SET gp_log_gang = terse; SET client_min_messages = log")
+            session.run(JOIN)
+            return re.findall(r"size to dispatch: (\d+)KB", str(session.notices))
+
+        [expected] = logged("stock")
+        self.assertGreater(int(expected), 170)
+        self.assertEqual(logged("libpq"), [expected])
+
+    def test_a_session_can_be_told_of_each_route(self) -> None:
+        self.session.run("SET plancast.report = notice; SET client_min_messages = notice")
+        self.session.run(JOIN)
+        self.assertEqual(self.session.notices, ["NOTICE:  plancast route: store (forced)\n"])
+
     def test_a_session_keeps_no_more_than_its_cache_size(self) -> None:
-        self.session.run(f"PREPARE again AS {JOIN}; EXECUTE again")
+        self.session.run(f"PREPARE again AS {JOIN}; EXECUTE again; EXECUTE again")
         self.assertGreater(self.count_entries(), 0)
         self.session.run("SET plancast.cache_size = 0; EXECUTE again")
         self.wait_until_stores_are_empty()
@@ -147,7 +183,7 @@ class Routes(Scenario):
     def test_scans_that_the_coordinator_does_not_start_leave_the_same_marks(self) -> None:
         self.observer.run(
             "CREATE TABLE days (id int, day int) DISTRIBUTED BY (id) PARTITION BY RANGE (day)"
-            " (START (0) END (3) EVERY (1), START (3) END (5) EVERY (1) WITH (appendonly = true))"
+            " (START (0) END (5) EVERY (1))"
         )
         self.addCleanup(self.observer.run, "DROP TABLE days")
 
@@ -171,7 +207,7 @@ class Routes(Scenario):
 
         expected = marks("stock")
         self.assertIn(("days_1_prt_3", "AccessShareLock"), expected[0])
-        self.assertIn(("days_1_prt_3", "1"), expected[1])
+        self.assertIn(("days_1_prt_3", "1" if is_greenplum_6() else "0"), expected[1])
         self.assertEqual([marks("libpq"), marks("store")], [expected, expected])
 
     def test_a_query_that_waits_for_one_partition_holds_no_later_one(self) -> None:
@@ -198,6 +234,38 @@ class Routes(Scenario):
             other.run("LOCK months_1_prt_3 NOWAIT; COMMIT")
             self.assertEqual(self.session.rows(), [("0",)])
 
+    def test_truncating_heap_and_append_optimized_partitions_in_order_never_deadlocks(self) -> None:
+        self.observer.run(
+            "CREATE TABLE mixed (id int, day int, n int) DISTRIBUTED BY (id)"
+            " PARTITION BY RANGE (day) (START (0) END (30) EVERY (1),"
+            " START (30) END (60) EVERY (1) WITH (appendonly = true))"
+        )
+        self.addCleanup(self.observer.run, "DROP TABLE mixed")
+
+        def count_deadlocks(route: str) -> int:
+            statements = [
+                "SELECT count(DISTINCT id), count(DISTINCT n) FROM mixed",
+                "BEGIN; TRUNCATE mixed_1_prt_10; TRUNCATE mixed_1_prt_40; COMMIT",
+            ]
+            sessions = [self.connect(route) for _ in statements]
+            deadline = time.monotonic() + 10
+
+            def repeat(session: Session, sql: str) -> int:
+                deadlocks = 0
+                while time.monotonic() < deadline:
+                    try:
+                        session.run(sql)
+                    except ServerError as error:
+                        self.assertIn("deadlock detected", str(error))
+                        session.run("ROLLBACK")
+                        deadlocks += 1
+                return deadlocks
+
+            with ThreadPoolExecutor() as threads:
+                return sum(threads.map(repeat, sessions, statements))
+
+        self.assertEqual([count_deadlocks("stock"), count_deadlocks("auto")], [0, 0])
+
     def test_an_error_in_starting_a_filter_is_still_the_coordinators(self) -> None:
         sql = "SELECT id FROM small WHERE greatest(point(id, id), point(id, 0)) IS NULL"
         with self.assertRaisesRegex(ServerError, "comparison function for type point$"):
@@ -218,7 +286,7 @@ class Routes(Scenario):
         self.session.run("PREPARE summed AS SELECT total(id) FROM weeks WHERE id > 10")
         self.assertEqual(self.session.run("EXECUTE summed"), [("155",)])
         self.session.run("SET ROLE reader")
-        with self.assertRaisesRegex(ServerError, "permission denied for function total$"):
+        with self.assertRaisesRegex(ServerError, r"permission denied for \w+ total$"):
             self.session.run("EXECUTE summed")
         self.session.run("RESET ROLE")
         self.assertEqual(self.session.run("EXECUTE summed"), [("155",)])
@@ -261,12 +329,17 @@ class Routes(Scenario):
             slots = self.cluster.store(host)["slot_capacity"]
             self.assertAlmostEqual(slots, instances * MAX_CONNECTIONS + 32, delta=32)
 
+    def test_the_coordinators_writer_alone_listens_on_loopback(self) -> None:
+        sockets = [host.run("ss", "-Hltn", "sport = 7432") for host in self.cluster.hosts]
+        listeners = [socket.split()[3] for socket in sockets]
+        self.assertEqual(listeners, ["127.0.0.1:7432", "0.0.0.0:7432", "0.0.0.0:7432"])
+
     def test_only_the_coordinator_learns_a_hosts_token(self) -> None:
-        self.assertEqual(self.session.reported("plancast.writer_token"), "")
+        self.assertEqual(self.session.reported("plancast.writer"), "")
 
         self.session.run("CREATE ROLE curious RESOURCE QUEUE pg_default; SET ROLE curious")
         with self.assertRaisesRegex(ServerError, "must be superuser"):
             self.session.run(
-                "SELECT current_setting('plancast.writer_' || left('token', 6 + gp_segment_id))"
+                "SELECT current_setting('plancast.' || left('writer', 7 + gp_segment_id))"
                 " FROM gp_dist_random('gp_id')"
             )

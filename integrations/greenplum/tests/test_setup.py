@@ -2,14 +2,15 @@
 
 import shutil
 import subprocess
+import sys
 import unittest
 from collections.abc import Mapping
 from pathlib import Path
 
 import compare
-from cluster import STORE, program, work_directory
-from hosts import AS_SERVER_USER, Host, run, wait_for
-from scenario import Scenario
+from cluster import STORE, Cluster, program, release, work_directory
+from hosts import AS_SERVER_USER, Host, wait_for
+from scenario import JOIN, Scenario
 
 
 class OddSegment(Scenario):
@@ -34,20 +35,86 @@ class OddSegment(Scenario):
         self.assertEqual(self.run_join(), "stock: segment has another version")
 
     def test_a_host_file_that_others_can_read_is_not_trusted(self) -> None:
+        self.cluster.stop()
         file = self.cluster.segments[-1].host.shm / f"plancast-{STORE}.host"
-        file.chmod(0o644)
-        self.addCleanup(file.chmod, 0o600)
+        file.write_text("someone's token")
         self.restart_last_segment({})
-        self.assertIn("not private to the server's user", self.cluster.segments[-1].log())
+        wait_for("the log", lambda: f'{STORE}.host"": ' in self.cluster.segments[-1].log())
 
         # Until the other host's writer is up, the dispatch may be counted under that.
         wait_for("the fall-back", lambda: self.run_join() == "libpq: token missing or refused")
+        file.unlink()
+        self.wait_until_store_is_used()
 
-    def test_a_clean_stop_removes_the_stores(self) -> None:
+    def test_a_stop_leaves_no_file(self) -> None:
+        for mode in ["fast", "immediate"]:
+            self.restart_last_segment({})
+            self.cluster.wait_for_writers()
+            self.cluster.stop(mode)
+            self.addCleanup(self.restart_last_segment, {})
+            wait_for("the files to go", lambda: not self.files())
+
+    def files(self) -> list[Path]:
+        return [file for host in self.cluster.hosts for file in host.shm.glob("plancast*")]
+
+    def test_a_writer_listens_no_further_than_its_server(self) -> None:
+        segments = self.cluster.segments[:2]
+        for segment in segments:
+            segment.configure({"listen_addresses": f"localhost, {self.host.address}"})
+        self.restart_last_segment({})
+        self.wait_until_store_is_used()
+        self.assertIn(f" {self.host.address}:7432 ", self.host.run("ss", "-Hltn", "sport = 7432"))
+
+
+class OldKernel(Scenario):
+    def test_without_a_store_plans_are_cut_over_libpq_and_each_host_says_so_once(self) -> None:
         self.cluster.stop()
-        self.addCleanup(self.cluster.start)
         for host in self.cluster.hosts:
-            self.assertFalse((host.shm / f"plancast.{STORE}").exists())
+            host.enter += [sys.executable, str(Path(__file__).with_name("old_kernel.py"))]
+        self.cluster.start()
+        for host in self.cluster.hosts:
+            wait_for("the workers", lambda: self.cluster.workers(host, "without a store"))
+
+        for _ in range(2):
+            self.setUp()
+            self.session.run("SET optimizer = on")
+            self.assertEqual(self.run_join(), "libpq: kernel too old for a store")
+        logs = "".join(instance.log() for instance in self.cluster.instances)
+        self.assertEqual(logs.count("can have no store"), len(self.cluster.hosts))
+        self.assertNotIn("is sending slices", logs)
+
+
+class Failover(Scenario):
+    settings = {"gp_fts_probe_retries": "1", "gp_fts_probe_timeout": "5"}
+
+    def test_a_promoted_mirror_and_a_promoted_standby_use_the_stores(self) -> None:
+        cluster = self.cluster
+        cluster.add_mirrors()
+        standby, mirror, *_ = cluster.mirrors
+        self.setUp()
+        self.wait_until_store_is_used()
+
+        # The mirror outlives the host's file, and its token.
+        [writer] = cluster.workers(mirror.host, "serving")
+        (mirror.host.shm / f"plancast-{STORE}.host").unlink()
+        wait_for("its exit", lambda: writer not in cluster.workers(mirror.host))
+
+        cluster.segments[0].stop("immediate")
+        cluster.probe_until(f"dbid = {mirror.dbid} AND role = 'p'")
+        mirror.connect_directly().close()
+        self.setUp()
+        self.wait_until_store_is_used()
+
+        cluster.coordinator.stop()
+        standby.host.run_as_server(program("pg_ctl"), "promote", "-D", standby.directory)
+        cluster.coordinator = standby
+        self.setUp()
+        self.wait_until_store_is_used()
+
+        # Its sessions share plans, once the host's store has stopped being made anew.
+        self.session.run("SET optimizer = on")
+        shared = "SELECT 1 FROM plancast_plannings WHERE plan = 'shared'"
+        wait_for("a shared plan", lambda: self.session.run(JOIN) and self.observer.run(shared))
 
 
 class OwnWriters(Scenario):
@@ -86,26 +153,25 @@ class OwnWriters(Scenario):
 
     def test_a_writer_with_another_token_is_not_used(self) -> None:
         for host in self.cluster.hosts:
-            self.start_writer(host, self.write_token("other", "some other token\n"))
+            self.start_writer(host, self.write_token("other", "some other, wrong token\n"))
         self.assertEqual(self.run_join(), "libpq: token missing or refused")
 
 
-class Compiling(unittest.TestCase):
-    def compile_for(self, version: str) -> None:
-        source = work_directory() / "version.c"
-        source.write_text(
-            f'#include "postgres.h"\n#undef GP_VERSION\n#define GP_VERSION "{version}"\n'
-            '#include "server.h"\n'
-        )
-        directories = run(program("pg_config"), "--includedir-server", "--includedir").split()
-        includes = [f"-I{path}" for path in [Path(__file__).parent.parent, *directories]]
-        run("cc", "-fsyntax-only", *includes, source)
+class OtherRelease(unittest.TestCase):
+    """The module that this loads was built as if it had been tested on no release."""
 
-    def test_a_version_that_has_not_been_run_is_refused(self) -> None:
-        self.compile_for("6.24.3 build dev")
-        for version in ["6.24.30 build dev", "6.25.0 build dev"]:
-            with self.assertRaisesRegex(RuntimeError, "run only on Greenplum 6.24.3"):
-                self.compile_for(version)
+    def test_an_untested_release_stays_off_until_it_is_allowed(self) -> None:
+        settings = {"shared_preload_libraries": "gp_plancast_other", "plancast.allow_release": ""}
+        with Cluster(1, settings={**settings, "plancast.start_writer": "off"}) as cluster:
+            self.assertIn("has not been tested on Greenplum", cluster.coordinator.log())
+            with cluster.connect() as session:
+                self.assertIsNone(session.reported("plancast.protocol"))
+
+            cluster.stop()
+            cluster.coordinator.configure({"plancast.allow_release": release()})
+            cluster.start()
+            with cluster.connect() as session:
+                self.assertEqual(session.reported("plancast.protocol"), "other")
 
 
 class Comparing(unittest.TestCase):
