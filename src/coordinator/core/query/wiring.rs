@@ -636,14 +636,16 @@ impl Wiring {
         outputs.any(|edge| !self.is_current(cluster, *edge))
     }
 
-    /// The tasks of this round whose kept outputs are missing.
+    /// The tasks of this round whose kept outputs are missing, and that it could make as it did before.
+    /// What another round has voided, or has taken the inputs of, is for the engine to run again.
     pub(super) fn unkept(&self, cluster: &Cluster, schedule: &Schedule) -> Vec<usize> {
         let mut tasks = Vec::new();
-        for edge in self.edges.iter().filter(|edge| edge.is_kept) {
-            let exchange = cluster.exchanges.get(edge.exchange);
+        for (number, edge) in self.edges.iter().enumerate() {
             if let Some(stage) = edge.producer
-                && exchange.edition() == edge.edition
+                && edge.is_kept
+                && self.is_current(cluster, number)
             {
+                let exchange = cluster.exchanges.get(edge.exchange);
                 let is_missing = |task: &usize| {
                     exchange
                         .output(schedule.tasks[*task].outcome.index)
@@ -651,6 +653,14 @@ impl Wiring {
                 };
                 tasks.extend(schedule.stages[stage].tasks.clone().filter(is_missing));
             }
+        }
+
+        let lacks_foreign_input = |stage| {
+            let missing = self.lacking(cluster, schedule, stage, |_| true, |it| it.is_none());
+            missing.iter().any(|output| output.task.is_none())
+        };
+        if !tasks.is_empty() && (0..self.stages.len()).any(lacks_foreign_input) {
+            tasks.clear();
         }
         tasks
     }
