@@ -34,6 +34,8 @@ pub(super) struct Spec {
     pub(super) keyed_hosts: Vec<usize>,
     /// Whether its tasks deal their rows in another order each time.
     pub(super) varies: bool,
+    /// Whether a host loses files once the first task of its last stage has returned rows.
+    pub(super) meets_late_loss: bool,
     /// How many tasks of its last stage return each row.
     pub(super) copies: usize,
     /// Whether none of its tasks can end before all have started.
@@ -69,6 +71,7 @@ impl Spec {
             pool: Vec::new(),
             keyed_hosts: Vec::new(),
             varies: false,
+            meets_late_loss: false,
             copies: 1,
             streams: false,
             is_staged: false,

@@ -5,9 +5,11 @@
 //! if any two tasks read different copies of an output, some row is lost or doubled.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
 
 use prost::Message as _;
 
+use super::actions::Action;
 use super::world::World;
 use crate::error::Unreadable;
 use crate::mailbox::Locations;
@@ -74,8 +76,18 @@ impl World {
         if commits.outputs.is_empty() {
             let record = &mut self.judge.records[work.query];
             let task = (work.task.stage.0, work.task.index);
+            let is_loss_due = record.spec.meets_late_loss && record.results.is_empty();
             record.has_repeated_a_result |= !record.results.insert(task);
             returned = &rows;
+
+            if is_loss_due {
+                let host = self.rng.usize(..self.hosts.len());
+                let loss = match self.rng.bool() {
+                    true => Action::KillWriter(host),
+                    false => Action::DeleteFile(host),
+                };
+                self.after(Duration::ZERO, loss);
+            }
         }
         Ending::Succeeded(Success {
             committed: commits.encode_to_vec(),
@@ -99,6 +111,16 @@ impl World {
         let mut rows = Vec::new();
         for list in &lists {
             assert_eq!(list.stage, input.stage);
+            let sources = match &list.sources[..] {
+                [] => {
+                    &lists
+                        .iter()
+                        .find(|it| it.pieces.is_empty())
+                        .unwrap()
+                        .sources[..]
+                }
+                own => own,
+            };
             for listed in Listed::unpack(&list.pieces).unwrap() {
                 let Listed {
                     producer,
@@ -113,7 +135,7 @@ impl World {
                 assert!(input.producers.range().contains(&producer));
                 assert!(is_broadcast || input.partitions.range().contains(&piece.partition));
 
-                let source = &list.sources[listed.source as usize];
+                let source = &sources[listed.source as usize];
                 let host = World::host_at(&source.address);
                 assert!(host == work.host || source.writer != locations.writer);
                 let store = self.hosts[host].store.borrow();

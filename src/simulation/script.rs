@@ -47,6 +47,9 @@ pub(super) fn random_world(seed: u64) -> World {
         if !has_faults {
             spec.failure_odds = 0;
         }
+        // A fault at a random moment rarely falls between two results, where lineage matters most.
+        spec.meets_late_loss = has_faults && spec.is_staged && spec.attempts > 1 && rng.bool();
+
         // Half of them come all at once.
         let at = if rng.bool() {
             moment(&mut rng)
