@@ -6,10 +6,14 @@
 //! - A slow host gets, or keeps, no task that the others could finish first.
 //! - When nothing is left to deal, tasks that wait at one host are asked back for an idle one.
 //! - So are tasks that have not started after a while, as on a host that is busy with other queries.
+//!
+//! A broken host fails its tasks at once, and so always looks idle. A task therefore keeps away from
+//! the hosts where it has failed, for as long as another gets on with its work.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use super::messages::{Routed, Takers};
 use crate::coordinator::host::Host;
 
 /// A host holds this many tasks for each worker: the one that runs, and its successor.
@@ -38,14 +42,6 @@ pub(super) enum Fitness {
     Draining,
     /// It does not have the query open, and cannot be given it just now.
     Out,
-}
-
-/// A task that waits for a host.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Undealt {
-    pub(super) task: usize,
-    /// The host where it failed or stood still. It goes back there only if no other is fit.
-    pub(super) avoid: Option<Host>,
 }
 
 /// How long tasks take.
@@ -82,6 +78,8 @@ struct Member {
     paced_until: Instant,
     /// It has said that none of these workers has an inbox open.
     is_absent: bool,
+    /// A task of its has started or ended since the last review.
+    has_progressed: bool,
 }
 
 impl Member {
@@ -102,6 +100,7 @@ impl Member {
 
     fn on_progress(&mut self) {
         self.is_absent = false;
+        self.has_progressed = true;
         if self.fitness == Fitness::Stuck {
             self.fitness = Fitness::Fit;
         }
@@ -116,10 +115,12 @@ pub(super) struct Dealer {
     order: BTreeSet<(Fitness, usize, usize)>,
     workers: usize,
     greatest_depth: usize,
-    /// Tasks for any host, and those that are to avoid one, by that host.
+    /// Tasks for any host, and those that are to avoid some, by those hosts in ascending order.
     waiting: VecDeque<usize>,
-    avoiding: BTreeMap<Host, VecDeque<usize>>,
+    avoiding: BTreeMap<Vec<Host>, VecDeque<usize>>,
     undealt: usize,
+    /// The hosts that each task avoids because it has failed there.
+    failed_on: BTreeMap<usize, Vec<Host>>,
     /// The member that has each task, and the task's number in the order of dealing.
     dealt: BTreeMap<usize, (usize, u64)>,
     last_dealt: u64,
@@ -144,6 +145,7 @@ impl Dealer {
             pace: Pace::default(),
             paced_until: now,
             is_absent: false,
+            has_progressed: false,
         };
         let members: Vec<_> = members.iter().map(member).collect();
         let numbered = || members.iter().enumerate();
@@ -158,6 +160,7 @@ impl Dealer {
             waiting: VecDeque::new(),
             avoiding: BTreeMap::new(),
             undealt: 0,
+            failed_on: BTreeMap::new(),
             dealt: BTreeMap::new(),
             last_dealt: 0,
             recalled: 0,
@@ -188,12 +191,36 @@ impl Dealer {
         self.has_work() && self.members.iter().all(is_useless)
     }
 
-    pub(super) fn add(&mut self, Undealt { task, avoid }: Undealt) {
-        self.undealt += 1;
-        match avoid {
-            Some(host) => self.avoiding.entry(host).or_default().push_back(task),
-            None => self.waiting.push_back(task),
+    /// Has a task wait for a host. It avoids those where it has `failed`, of which the latest comes
+    /// first, and then the one that it has `left` without starting.
+    pub(super) fn add(
+        &mut self,
+        task: usize,
+        failed: impl Iterator<Item = Host>,
+        left: Option<Host>,
+    ) {
+        // It cannot avoid them all, so the earliest failures are forgiven.
+        let most = self.order.len().saturating_sub(1).max(1);
+        let mut avoided = Vec::new();
+        for host in failed {
+            let position = self.positions.get(&host);
+            let is_in = position.is_some_and(|it| self.members[*it].fitness != Fitness::Out);
+            if is_in && avoided.len() < most && !avoided.contains(&host) {
+                avoided.push(host);
+            }
         }
+        if !avoided.is_empty() {
+            self.failed_on.insert(task, avoided.clone());
+        }
+        let left = left.filter(|host| avoided.len() < most && !avoided.contains(host));
+        avoided.extend(left);
+
+        self.undealt += 1;
+        if avoided.is_empty() {
+            return self.waiting.push_back(task);
+        }
+        avoided.sort_unstable();
+        self.avoiding.entry(avoided).or_default().push_back(task);
     }
 
     /// Forgets the undealt tasks that `is_gone` picks.
@@ -206,28 +233,29 @@ impl Dealer {
         self.avoiding.retain(|_, queue| !queue.is_empty());
     }
 
-    /// Gives the next task to the least loaded host that has room. Returns both, and the host's set
-    /// of workers.
-    pub(super) fn deal(&mut self, now: Instant) -> Option<(usize, Host, usize)> {
-        if self.undealt == 0 {
-            return None;
+    /// Adds to `routed` all the tasks that hosts have room for, serving the least loaded first.
+    pub(super) fn deal(&mut self, routed: &mut Vec<Routed>, now: Instant) {
+        while self.undealt != 0 {
+            let share = self.undealt / self.workers.max(1) / SHARE_OF_WAITING;
+            let depth = share.max(LEAST_DEPTH).min(self.greatest_depth);
+
+            // A host that holds many gets more only when half have gone. One message and one entry
+            // of its store then serve many tasks, and not one for each ending.
+            let low_water = depth.min(LEAST_DEPTH).max(depth / 2);
+            let Some(position) = self.choose(low_water) else {
+                return;
+            };
+            let member = &self.members[position];
+            let count = match member.fitness {
+                Fitness::Stuck => 1,
+                _ => ((depth - low_water) * member.workers).max(1),
+            };
+            self.give(position, count, routed, now);
         }
-        let share = self.undealt / self.workers.max(1) / SHARE_OF_WAITING;
-        let depth = share.max(LEAST_DEPTH).min(self.greatest_depth);
-
-        let (position, avoided) = self.choose(depth)?;
-        let task = self.take_undealt(avoided);
-        self.last_dealt += 1;
-        let number = self.last_dealt;
-        self.dealt.insert(task, (position, number));
-        self.change(position, now, |member| member.held.insert(number, task));
-
-        let member = &self.members[position];
-        Some((task, member.host, member.set))
     }
 
-    /// A member with room, and the queue in which it finds a task.
-    fn choose(&self, depth: usize) -> Option<(usize, Option<Host>)> {
+    /// A member that holds fewer tasks than `depth` for each worker, and may take one that waits.
+    fn choose(&self, depth: usize) -> Option<usize> {
         let &(best, ..) = self.order.first()?;
 
         // Full members come last among those of their fitness, so the search ends at the first.
@@ -240,55 +268,80 @@ impl Dealer {
                 break;
             }
             for &(.., position) in self.order.range((fitness, 0, 0)..(fitness, limit, 0)) {
-                let member = &self.members[position];
-                if !self.is_too_slow(member, member.held.len())
-                    && let Some(avoided) = self.queue_for(member)
-                {
-                    return Some((position, avoided));
+                if self.queue_for(&self.members[position], 0).is_some() {
+                    return Some(position);
                 }
             }
         }
         None
     }
 
-    /// The queue from which `member` may take. Tasks that have been dealt before come first.
-    fn queue_for(&self, member: &Member) -> Option<Option<Host>> {
-        if let Some(host) = self.avoiding.keys().find(|host| **host != member.host) {
-            return Some(Some(*host));
+    /// Gives a member up to `count` tasks.
+    fn give(&mut self, position: usize, count: usize, routed: &mut Vec<Routed>, now: Instant) {
+        let mut given = Vec::with_capacity(count);
+        while given.len() < count
+            && let Some(avoided) = self.queue_for(&self.members[position], given.len())
+        {
+            let avoided = avoided.to_vec();
+            let task = self.take_undealt(&avoided);
+            self.last_dealt += 1;
+            self.dealt.insert(task, (position, self.last_dealt));
+            given.push((self.last_dealt, task));
         }
 
-        if self.avoiding.contains_key(&member.host) && !self.has_rival(member) {
-            return Some(Some(member.host));
-        }
-        (!self.waiting.is_empty()).then_some(None)
+        let Member { host, set, .. } = self.members[position];
+        let takers = Takers::PoolSet(set);
+        routed.extend(given.iter().map(|&(_, task)| Routed { task, host, takers }));
+        self.change(position, now, |member| member.held.extend(given));
     }
 
-    /// Whether another member is at least as fit.
-    fn has_rival(&self, member: &Member) -> bool {
-        let serves = |&(fitness, _, position): &(Fitness, usize, usize)| {
-            fitness <= member.fitness && self.members[position].host != member.host
+    /// The queue from which `member` may take once it has been `given` this many more, named by the
+    /// hosts that its tasks avoid. Tasks that have been dealt before come first.
+    fn queue_for(&self, member: &Member, given: usize) -> Option<&[Host]> {
+        if self.is_too_slow(member, member.held.len() + given) {
+            return None;
+        }
+        let suits = |avoided: &&Vec<Host>| {
+            avoided.binary_search(&member.host).is_err() || !self.has_rival(member, avoided)
         };
-        self.order.iter().take(2).any(serves)
+        match self.avoiding.keys().find(suits) {
+            Some(avoided) => Some(avoided.as_slice()),
+            None if self.waiting.is_empty() => None,
+            None => Some(&[]),
+        }
     }
 
-    fn take_undealt(&mut self, avoided: Option<Host>) -> usize {
+    /// Whether a member that is not `avoided` is at least as fit as this one.
+    fn has_rival(&self, member: &Member, avoided: &[Host]) -> bool {
+        let serves = |&(fitness, _, position): &(Fitness, usize, usize)| {
+            let host = self.members[position].host;
+            fitness <= member.fitness && avoided.binary_search(&host).is_err()
+        };
+        self.order.iter().take(avoided.len() + 1).any(serves)
+    }
+
+    fn take_undealt(&mut self, avoided: &[Host]) -> usize {
         self.undealt -= 1;
-        let Some(host) = avoided else {
+        let Some(queue) = self.avoiding.get_mut(avoided) else {
             return self.waiting.pop_front().expect("the queue was chosen");
         };
 
-        let mut queue = self.avoiding.remove(&host).expect("the queue was chosen");
         let task = queue.pop_front().expect("an empty queue is removed");
-        if !queue.is_empty() {
-            self.avoiding.insert(host, queue);
+        if queue.is_empty() {
+            self.avoiding.remove(avoided);
         }
         task
+    }
+
+    fn has_failed_on(&self, task: usize, host: Host) -> bool {
+        let hosts = self.failed_on.get(&task);
+        hosts.is_some_and(|hosts| hosts.contains(&host))
     }
 
     /// Whether all other tasks would have ended before `member` could end one that has this many
     /// ahead of it.
     fn is_too_slow(&self, member: &Member, ahead: usize) -> bool {
-        if self.pace.endings == 0 || self.dealt.is_empty() {
+        if self.pace.endings == 0 || self.dealt.is_empty() || self.workers == 0 {
             return false;
         }
         let usual = self.pace.mean(self.workers);
@@ -302,6 +355,10 @@ impl Dealer {
     /// Looks at the next host in turn, and returns the tasks to ask back because it has turned out to
     /// be too slow for them.
     pub(super) fn recall_late(&mut self, now: Instant) -> Vec<usize> {
+        // A pool to which the round gives no tasks need not have a host.
+        if self.dealt.is_empty() {
+            return Vec::new();
+        }
         self.last_looked_at = (self.last_looked_at + 1) % self.members.len();
         let position = self.last_looked_at;
         self.change(position, now, |_| ());
@@ -310,8 +367,10 @@ impl Dealer {
         loop {
             let member = &self.members[position];
             match member.held.last_key_value() {
-                Some((&number, _))
+                // A task that has failed elsewhere may have no better place.
+                Some((&number, task))
                     if member.held.len() > member.workers
+                        && !self.failed_on.contains_key(task)
                         && self.is_too_slow(member, member.held.len() - 1) =>
                 {
                     recalled.push(self.recall(position, number, now));
@@ -337,7 +396,9 @@ impl Dealer {
         }
 
         // The task that was dealt last is the least likely to have started.
-        let (&number, _) = giver.held.last_key_value()?;
+        let surplus = giver.held.len() - giver.workers;
+        let mut queued = giver.held.iter().rev().take(surplus);
+        let (&number, _) = queued.find(|(_, task)| !self.has_failed_on(**task, taker.host))?;
         Some(self.recall(fullest, number, now))
     }
 
@@ -350,8 +411,10 @@ impl Dealer {
     ) -> Vec<usize> {
         let overdue = ..=std::mem::replace(&mut self.reviewed, self.last_dealt);
         for position in 0..self.members.len() {
-            let member = &self.members[position];
-            let stands_still = member.held.range(overdue).next().is_some()
+            // Short tasks end without ever being known to run.
+            let member = &mut self.members[position];
+            let stands_still = !std::mem::take(&mut member.has_progressed)
+                && member.held.range(overdue).next().is_some()
                 && !member.held.values().any(|task| is_running(*task));
             if stands_still && member.fitness == Fitness::Fit {
                 self.change(position, now, |member| member.fitness = Fitness::Stuck);
@@ -365,10 +428,23 @@ impl Dealer {
         let idle: Vec<usize> = self.members.iter().map(idle).collect();
         let mut room = idle.iter().sum::<usize>().saturating_sub(self.undealt);
 
+        let takers = self
+            .members
+            .iter()
+            .zip(&idle)
+            .filter(|(_, room)| **room != 0);
+        let takers: Vec<Host> = takers.map(|(member, _)| member.host).collect();
+
         let mut recalled = Vec::new();
         for (position, own_room) in idle.into_iter().enumerate() {
-            let held = self.members[position].held.range(overdue).rev();
-            let queued = held.filter(|(_, task)| !is_running(**task));
+            // Only a host that stands still is worse than one where the task has failed.
+            let member = &self.members[position];
+            let has_better_place = |task: usize| {
+                let is_better = |it: &Host| *it != member.host && !self.has_failed_on(task, *it);
+                member.fitness != Fitness::Fit || takers.iter().any(is_better)
+            };
+            let held = member.held.range(overdue).rev();
+            let queued = held.filter(|(_, task)| !is_running(**task) && has_better_place(**task));
             let numbers = queued.map(|(number, _)| *number);
             for number in Vec::from_iter(numbers.take(room.saturating_sub(own_room))) {
                 recalled.push(self.recall(position, number, now));
@@ -424,7 +500,9 @@ impl Dealer {
     }
 
     pub(super) fn set_fitness(&mut self, host: Host, fitness: Fitness, now: Instant) {
-        if let Some(&position) = self.positions.get(&host) {
+        if let Some(&position) = self.positions.get(&host)
+            && self.members[position].fitness != fitness
+        {
             self.change(position, now, |member| member.fitness = fitness);
             self.forget_paces();
         }

@@ -49,7 +49,6 @@ use crate::error::error;
 use crate::mailbox::Locations;
 use crate::wire::message::{self, Blob, Body, Gang, StopMode, Withdraw};
 use crate::{Error, ErrorKind, Key, Plan, Result, StageId};
-use dealer::Undealt;
 pub(super) use hosts::brief;
 use hosts::{ContactState, Hosts};
 pub(crate) use launch::crowded_hosts;
@@ -495,8 +494,12 @@ impl QueryState {
     }
 
     fn can_run_again(&self, task: usize) -> bool {
+        let takes_tasks = |host| {
+            let contact = self.open().get(host);
+            contact.is_some_and(|it| matches!(it.state, ContactState::Open))
+        };
         let own_host = self.schedule.tasks[task].place.host();
-        self.schedule.may_repeat(task) && own_host.is_none_or(|host| self.is_open_on(host))
+        self.schedule.may_repeat(task) && own_host.is_none_or(takes_tasks)
     }
 
     /// Has a task that was done wait for another attempt.
@@ -592,7 +595,7 @@ impl QueryState {
     }
 
     /// Gets a task that waits again on its way, if its group is released and its inputs are there.
-    fn resend(&mut self, cluster: &Cluster, number: usize, avoid: Option<Host>) {
+    fn resend(&mut self, cluster: &Cluster, number: usize, left: Option<Host>) {
         let group = self.schedule.stage_of(number).group;
         let task = &self.schedule.tasks[number];
 
@@ -605,21 +608,21 @@ impl QueryState {
             .as_ref()
             .is_none_or(|it| it.has_inputs(cluster, task))
         {
-            self.route(number, avoid);
+            self.route(number, left);
         } else {
             self.hold(group);
         }
     }
 
-    /// Hands a waiting task to whoever finds it a worker.
-    fn route(&mut self, task: usize, avoid: Option<Host>) {
+    /// Hands a waiting task to whoever finds it a worker. It may have `left` a host without starting.
+    fn route(&mut self, task: usize, left: Option<Host>) {
         let (host, takers) = match self.schedule.tasks[task].place {
             Place::Worker(host, worker) => (host, Takers::Worker(worker)),
             Place::AnyOf(host, set) => (host, Takers::Set(set)),
             Place::Pool(pool) => {
-                let failed_on = || Some(self.failures.get(&task)?.last()?.0);
-                let avoid = avoid.or_else(failed_on);
-                return self.pools.dealers[pool].add(Undealt { task, avoid });
+                let failures = self.failures.get(&task).into_iter().flatten();
+                let failed = failures.rev().map(|(host, _)| *host);
+                return self.pools.dealers[pool].add(task, failed, left);
             }
             Place::Coordinator => {
                 self.schedule.mark_sent(task);
@@ -668,8 +671,7 @@ impl QueryState {
         }
         self.open_on(cluster, &unopened);
 
-        // If nothing can follow, a writer may release the query once its last tasks have ended.
-        let is_all = self.wiring.is_none() && !self.has_attempts && self.pools.is_empty();
+        let is_all = self.sends_once();
         let mut parcels = self.pack(cluster, &routed, &gangs)?.into_iter().peekable();
         let hosts = self
             .hosts
@@ -683,6 +685,11 @@ impl QueryState {
 
         self.withdraw(cluster, recalled);
         Ok(())
+    }
+
+    /// Whether no task can follow its first ones, so that a writer may release it when those end.
+    fn sends_once(&self) -> bool {
+        self.wiring.is_none() && !self.has_attempts && self.pools.is_empty()
     }
 
     /// What each host is told of each gang that queues, by the gang's number.

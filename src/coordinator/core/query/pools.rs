@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::dealer::{Dealer, Fitness};
-use super::messages::{Routed, Takers};
+use super::messages::Routed;
 use crate::coordinator::host::Host;
 
 /// How often tasks that do not start are moved, and hosts that are out are tried again. Hosts tell
@@ -61,10 +61,7 @@ impl Pools {
     pub(super) fn deal(&mut self, routed: &mut Vec<Routed>, now: Instant) -> Vec<usize> {
         let mut recalled = Vec::new();
         for dealer in &mut self.dealers {
-            while let Some((task, host, set)) = dealer.deal(now) {
-                let takers = Takers::PoolSet(set);
-                routed.push(Routed { task, host, takers });
-            }
+            dealer.deal(routed, now);
             recalled.extend(dealer.recall_late(now));
             recalled.extend(std::iter::from_fn(|| dealer.recall_surplus(now)));
         }

@@ -87,6 +87,10 @@ impl QueryState {
                     record.extend_from_slice(&part.bytes);
                 }
             }
+            Body::Ended(ended) if ended.is_released && !self.sends_once() => {
+                let error = error!(Protocol, "it let go of a query that may send it more tasks");
+                return Err(cluster.peers.blame(host, error));
+            }
             Body::Ended(ended) => return self.on_ended(cluster, host, ended),
             _ => unreachable!("the dispatcher passes on only reports"),
         }
@@ -105,11 +109,11 @@ impl QueryState {
         }
     }
 
-    /// A task comes back that no worker has seen.
-    fn on_unseen(&mut self, cluster: &Cluster, task: usize, avoid: Option<Host>) {
+    /// A task comes back that no worker has seen. It has `left` a host that still has the query.
+    fn on_unseen(&mut self, cluster: &Cluster, task: usize, left: Option<Host>) {
         self.on_returned(cluster, task, false);
         self.schedule.take_back(task);
-        self.resend(cluster, task, avoid);
+        self.resend(cluster, task, left);
     }
 
     /// A task is no longer on its host.
