@@ -37,7 +37,7 @@ impl SharedList {
     }
 
     fn decoded(&self) -> Result<&DecodedList> {
-        let decode = || DecodedList::new(PieceList::decode(&self.encoded[..]).ok()?);
+        let decode = || DecodedList::new(PieceList::decode(&self.encoded[..]).ok()?, None);
         let decoded = self.decoded.get_or_init(decode);
         decoded.as_ref().ok_or_else(damaged_list)
     }
@@ -45,19 +45,24 @@ impl SharedList {
 
 struct DecodedList {
     stage: u32,
-    sources: Vec<Arc<Source>>,
+    sources: Arc<[Arc<Source>]>,
     /// In ascending order of producer. Each names one of the sources.
     pieces: Vec<Listed>,
 }
 
 impl DecodedList {
-    fn new(list: PieceList) -> Option<Self> {
+    /// A list without sources has those of `lender`.
+    fn new(list: PieceList, lender: Option<&Self>) -> Option<Self> {
+        let sources: Arc<[_]> = match lender {
+            Some(lender) if list.sources.is_empty() => Arc::clone(&lender.sources),
+            _ => list.sources.into_iter().map(Arc::new).collect(),
+        };
         let pieces = Listed::unpack(&list.pieces)?;
-        let has_source = |it: &Listed| (it.source as usize) < list.sources.len();
+        let has_source = |it: &Listed| (it.source as usize) < sources.len();
         let is_sound = pieces.is_sorted_by_key(|it| it.producer) && pieces.iter().all(has_source);
         is_sound.then(|| Self {
             stage: list.stage,
-            sources: list.sources.into_iter().map(Arc::new).collect(),
+            sources,
             pieces,
         })
     }
@@ -139,15 +144,17 @@ impl TaskInputs {
         let partitions = input.partitions.range();
 
         let mut pieces = Vec::new();
-        for list in lists.into_iter().filter(|list| list.stage == from.0) {
-            let list = DecodedList::new(list).ok_or_else(damaged_list)?;
-            pieces.extend(list.select(&producers, &partitions));
-        }
+        let mut lender = None;
         for list in &self.shared_lists {
             let list = list.decoded()?;
             if list.stage == from.0 {
                 pieces.extend(list.select(&producers, &partitions));
+                lender = lender.or(list.pieces.is_empty().then_some(list));
             }
+        }
+        for list in lists.into_iter().filter(|list| list.stage == from.0) {
+            let list = DecodedList::new(list, lender).ok_or_else(damaged_list)?;
+            pieces.extend(list.select(&producers, &partitions));
         }
 
         // A piece that is listed twice, or two copies of one output, would give rows twice.

@@ -147,6 +147,7 @@ pub(crate) struct PieceList {
     /// The stage that consumers ask for.
     #[prost(uint32, tag = "1")]
     pub(crate) stage: u32,
+    /// If a task's own list has none, it has those of the stage's shared list that has no pieces.
     #[prost(message, repeated, tag = "2")]
     pub(crate) sources: Vec<Source>,
     /// [Packed](Listed::pack), in ascending order of producer and then partition.
