@@ -6,7 +6,7 @@ use super::actions::{Action, WORKERS, chain};
 use super::judge::{Spec, TaskSpec};
 use super::scenarios::{ROOMY, ms, plan, world};
 use super::world::{Hardware, World};
-use crate::{Edge, ErrorKind, Plan, Selection, StageId};
+use crate::{Edge, ErrorKind, Plan, Selection, StageId, WorkerPool};
 
 fn cluster(hosts: usize) -> World {
     world(Hardware { hosts, ..ROOMY })
@@ -175,6 +175,45 @@ fn a_retry_passes_over_the_worker_that_failed() {
 }
 
 #[test]
+fn a_retry_keeps_away_from_every_broken_host_however_idle_that_is() {
+    for (broken, task_time) in [(1, ms(10)), (2, ms(10)), (1, ms(600)), (2, ms(600))] {
+        let mut world = cluster(broken + 1);
+        for worker in &mut world.workers {
+            worker.is_broken = worker.host < broken;
+        }
+        let query = world.dispatch(Spec {
+            task_time,
+            ..on_pool(&world, plan(10, 0), &[40], Spec::ENOUGH_ATTEMPTS)
+        });
+        world.run_to_success(query);
+
+        let runs = world.judge.records[query].runs.keys();
+        assert_eq!(runs.map(|(_, attempt)| *attempt).max(), Some(broken as u32));
+    }
+}
+
+#[test]
+fn one_task_with_large_parameters_does_not_make_all_count_as_large() {
+    let mut world = world(Hardware {
+        backlog_limit: 1 << 20,
+        ..ROOMY
+    });
+    let query = world.dispatch_with(on_pool(&world, plan(10, 0), &[20], 1), |round| {
+        round.task_params(StageId(0), 7, &vec![7_u8; 1 << 20])
+    });
+    world.run_to_success(query);
+}
+
+#[test]
+fn a_pool_with_neither_hosts_nor_tasks_does_no_harm() {
+    let mut world = cluster(1);
+    let query = world.dispatch_with(on_pool(&world, plan(10, 0), &[4], 1), |round| {
+        round.place_on_pool(StageId(0), &WorkerPool::new(), 0)
+    });
+    world.run_to_success(query);
+}
+
+#[test]
 fn ten_times_the_tasks_or_hosts_cost_at_most_twelve_times_the_bytes() {
     let bytes = |hosts, tasks| {
         let mut world = world(Hardware {
@@ -194,7 +233,7 @@ fn ten_times_the_tasks_or_hosts_cost_at_most_twelve_times_the_bytes() {
 
     let [small, long, wide] = [bytes(3, 200), bytes(3, 2000), bytes(30, 2000)];
     assert!(
-        long <= 12 * small && wide <= 2 * long,
+        long <= 12 * small && wide <= 12 * small,
         "{small}, {long}, {wide}"
     );
 }

@@ -36,16 +36,20 @@ fn deal(me: &Child, task: &Task, fetcher: &Fetcher) -> plancast::Result<Vec<u8>>
         _ => {}
     }
 
-    let Some(&to) = task.consumers()?.first() else {
+    let consumers = task.consumers()?;
+    if consumers.is_empty() {
         return Ok(rows.concat());
-    };
-    let mut output = task.output(to)?;
-    let partitions = output.partition_count() as usize;
-    for partition in 0..partitions {
-        let share = rows.iter().skip(partition).step_by(partitions);
-        output.write(partition as u32, &Vec::from_iter(share.flatten().copied()))?;
     }
-    output.commit().map(|()| Vec::new())
+    for to in consumers {
+        let mut output = task.output(to)?;
+        let partitions = output.partition_count() as usize;
+        for partition in 0..partitions {
+            let share = rows.iter().skip(partition).step_by(partitions);
+            output.write(partition as u32, &Vec::from_iter(share.flatten().copied()))?;
+        }
+        output.commit()?;
+    }
+    Ok(Vec::new())
 }
 
 fn work(me: &Child) -> Outcome {
@@ -113,6 +117,15 @@ fn stage_round(cluster: &Cluster, stage: u32, kept: &[KeptOutputs]) -> Round {
         }
     }
     round
+}
+
+/// A second stage on one worker of `site`. Its first task has read and paused, and its other waits.
+fn half_read(cluster: &Cluster, site: usize, outputs: &KeptOutputs) -> Query {
+    let round = cluster.round().place(SECOND, cluster[site].host, [0, 0]);
+    let round = round.queue().task_params(SECOND, 0, "pause");
+    let query = cluster.start(&pipeline(2), round.keep(FIRST, SECOND, outputs));
+    cluster[site].workers[0].paused();
+    query
 }
 
 fn two_by_two<const N: usize>(cluster: &Cluster) -> [KeptOutputs; N] {
@@ -213,6 +226,106 @@ fn an_output_that_comes_back_with_other_rows_voids_all_that_was_built_on_it() ->
 }
 
 #[test]
+fn one_querys_new_start_does_not_let_another_add_to_its_old_results() -> Outcome {
+    let cluster = cluster_of(1);
+    let plan = pipeline(2);
+    let kept = two_by_two::<1>(&cluster);
+    let sum = |params: &str| stage_round(&cluster, 1, &kept).params(params);
+    cluster.run(&plan, stage_round(&cluster, 0, &kept));
+    cluster
+        .start(&plan, sum("a").only_tasks(SECOND, [0]))
+        .wait()?;
+
+    cluster.run(&plan, stage_round(&cluster, 0, &kept));
+    cluster.start(&plan, sum("b")).wait()?;
+    cluster
+        .start(&plan, sum("b").only_tasks(SECOND, [1]))
+        .wait()?;
+
+    let rest = sum("a").only_tasks(SECOND, [1]);
+    let refused = cluster.coordinator.dispatch(&plan, rest, PATIENCE);
+    assert_fails(refused, ErrorKind::Superseded, "run the whole stage again");
+    Ok(())
+}
+
+#[test]
+fn what_a_stage_wrote_for_two_edges_stays_of_one_run() -> Outcome {
+    let cluster = cluster_of(1);
+    let edges = [(0, 1), (0, 3), (1, 2)].map(|(from, to)| (from, to, Edge::Materialized));
+    let plan = graph(&[&[][..]; 4], &edges);
+    let [left, below_left, right] = two_by_two(&cluster);
+    let scan = || {
+        let round = cluster.round().place(FIRST, cluster[0].host, 0..2).queue();
+        round.keep(FIRST, StageId(3), &right)
+    };
+    cluster.run(&plan, scan().keep(FIRST, SECOND, &left));
+    cluster.run(
+        &plan,
+        stage_round(&cluster, 1, &[left.clone(), below_left.clone()]),
+    );
+
+    let again = || scan().only_tasks(FIRST, [0]);
+    let refused = cluster.coordinator.dispatch(&plan, again(), PATIENCE);
+    assert_fails(refused, ErrorKind::InvalidInput, "keep all its outputs");
+
+    drop(left);
+    assert!(below_left.missing()?.is_empty());
+    cluster.run(&plan, again());
+    assert_eq!(below_left.missing()?, [0, 1]);
+    Ok(())
+}
+
+#[test]
+fn a_round_with_attempts_makes_again_the_kept_outputs_that_it_has_lost() -> Outcome {
+    let cluster = cluster_of(2);
+    let outputs = cluster.coordinator.job()?.outputs(5, 2)?;
+    let with_site = |pool: WorkerPool, site: &Site| pool.with(site.host, [1]);
+    let pool = cluster.sites.iter().fold(WorkerPool::new(), with_site);
+    let round = cluster.on(0, 0).place_on_pool(FIRST, &pool, 4).attempts(2);
+    let round = round.task_params(FIRST, 0, "pause");
+    let query = cluster.start(&pipeline(2), round.keep(FIRST, SECOND, &outputs));
+
+    cluster[0].workers[0].paused();
+    eventually("the others have succeeded", || {
+        outputs.missing().unwrap() == [0]
+    });
+    cluster[1].writer.kill();
+    eventually("some are lost", || outputs.missing().unwrap().len() > 1);
+    cluster[0].workers[0].proceed();
+
+    query.wait()?;
+    assert!(outputs.missing()?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn a_round_with_attempts_succeeds_though_another_has_voided_what_it_wrote() -> Outcome {
+    let cluster = cluster_of(2);
+    let plan = pipeline(3);
+    let kept = two_by_two::<2>(&cluster);
+    cluster.run(&plan, stage_round(&cluster, 0, &kept));
+
+    let round = cluster
+        .round()
+        .place(SECOND, cluster[1].host, 0..2)
+        .attempts(3);
+    let round = round
+        .keep(FIRST, SECOND, &kept[0])
+        .keep(SECOND, THIRD, &kept[1]);
+    let query = cluster.start(&plan, round.task_params(SECOND, 0, "pause"));
+    cluster[1].workers[0].paused();
+
+    // One of its inputs changes, and the other is missing from now on.
+    let other = stage_round(&cluster, 0, &kept).params("x");
+    cluster.run(&plan, other.only_tasks(FIRST, [0]));
+    cluster[1].workers[0].proceed();
+
+    assert!(query.wait()?.tasks.iter().all(|task| task.attempt == 0));
+    assert_eq!(kept[1].missing()?, [0, 1]);
+    Ok(())
+}
+
+#[test]
 fn a_late_success_does_not_replace_what_a_round_is_reading() -> Outcome {
     let cluster = cluster_of(2);
     let plan = pipeline(2);
@@ -231,15 +344,7 @@ fn a_late_success_does_not_replace_what_a_round_is_reading() -> Outcome {
     second_try.wait()?;
 
     // The first consumer has read when the straggler ends, and the second has not.
-    let round = cluster
-        .round()
-        .place(SECOND, cluster[0].host, [0, 0])
-        .queue();
-    let round = round
-        .task_params(SECOND, 0, "pause")
-        .keep(FIRST, SECOND, &outputs);
-    let query = cluster.start(&plan, round);
-    cluster[0].workers[0].paused();
+    let query = half_read(&cluster, 0, &outputs);
     cluster[1].workers[0].proceed();
     straggler.wait()?;
     cluster[0].workers[0].proceed();
@@ -324,15 +429,7 @@ fn replaced_files_go_with_their_last_reader() -> Outcome {
     let kept = two_by_two::<1>(&cluster);
     cluster.run(&plan, stage_round(&cluster, 0, &kept));
 
-    let round = cluster
-        .round()
-        .place(SECOND, cluster[1].host, [0, 0])
-        .queue();
-    let round = round
-        .task_params(SECOND, 0, "pause")
-        .keep(FIRST, SECOND, &kept[0]);
-    let reader = cluster.start(&plan, round);
-    cluster[1].workers[0].paused();
+    let reader = half_read(&cluster, 1, &kept[0]);
     for index in [0, 1].repeat(10) {
         cluster.run(
             &plan,
@@ -396,15 +493,7 @@ fn a_drain_does_not_end_under_a_query_that_reads_its_outputs() -> Outcome {
     let kept = two_by_two::<1>(&cluster);
     cluster.run(&plan, stage_round(&cluster, 0, &kept));
 
-    let round = cluster
-        .round()
-        .place(SECOND, cluster[1].host, [0, 0])
-        .queue();
-    let round = round
-        .task_params(SECOND, 0, "pause")
-        .keep(FIRST, SECOND, &kept[0]);
-    let query = cluster.start(&plan, round);
-    cluster[1].workers[0].paused();
+    let query = half_read(&cluster, 1, &kept[0]);
     drop(kept);
 
     cluster[0].writer.send(&Order::Drain);
@@ -465,6 +554,38 @@ fn a_key_that_was_cancelled_never_runs_even_on_a_host_that_did_not_hear_of_it() 
 }
 
 #[test]
+fn parameters_at_their_limit_reach_every_attempt_on_a_pool_and_a_byte_more_is_refused() -> Outcome {
+    let cluster = cluster_of(2);
+    let plan = pipeline(2);
+    let round = |context_len: usize| {
+        let round = cluster
+            .round()
+            .context(&vec![7_u8; context_len])
+            .attempts(2);
+        let round = round.place(FIRST, cluster[0].host, [0]);
+        let round = round.task_params(FIRST, 0, "pause");
+        let round = round.place_on_pool(SECOND, &pool_of(&cluster), 8);
+        round.task_params(SECOND, 3, &vec![7_u8; 16 << 20])
+    };
+    let refused = cluster
+        .coordinator
+        .dispatch(&plan, round((16 << 20) + 1), PATIENCE);
+    assert_fails(refused, ErrorKind::TooLarge, "33554433 bytes");
+
+    let query = cluster.start(&plan, round(16 << 20));
+    cluster[0].workers[0].paused();
+    cluster[0].workers[0].kill();
+    let successor = cluster
+        .scene
+        .spawn(work)
+        .with(&(cluster[0].store.path(), 0_u32));
+    assert_eq!(successor.recv::<String>(), "ready");
+
+    assert_eq!(rows_of(query.wait()?), all_rows(1));
+    Ok(())
+}
+
+#[test]
 fn too_many_tasks_for_one_host_are_refused_before_any_is_sent() {
     let cluster = cluster_of(1);
     let round = cluster
@@ -474,4 +595,17 @@ fn too_many_tasks_for_one_host_are_refused_before_any_is_sent() {
 
     assert_fails(refused, ErrorKind::TooLarge, "4000000 tasks");
     assert!(cluster.coordinator.stats().bytes_sent < 100);
+}
+
+#[test]
+fn too_many_tasks_for_a_link_that_has_not_connected_are_refused_too() -> Outcome {
+    let coordinator = Coordinator::builder().build()?;
+    let link = coordinator.link("far")?;
+    let round = Round::new(coordinator.key(1, 1, 0));
+    let round = round.place_on_any(FIRST, link.host(), 0..2, 4_000_000);
+    let refused = coordinator.dispatch(&pipeline(1), round, PATIENCE);
+
+    assert_fails(refused, ErrorKind::TooLarge, "4000000 tasks");
+    assert!(!link.has_output());
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! What the producers of each materialized edge have committed, and its lineage.
 //!
 //! A task that runs again need not write what it wrote before. If some consumers read its old
-//! output and some the new, rows would be lost and doubled. Three rules prevent that:
+//! output and some the new, rows would be lost and doubled. Four rules prevent that:
 //!
 //! 1. **All the outputs of an exchange were made the same way**: by one *recipe* (plan, stage and
 //!    parameters), from one *basis* (the digests of all their inputs). A round that brings another
@@ -9,6 +9,8 @@
 //! 2. **An output that comes back with another digest makes missing all that was built on it**, in
 //!    every exchange downstream. One with the same digest changes nothing.
 //! 3. **Consumers read a [`Snapshot`]**, so nothing is replaced under them.
+//! 4. **What one stage wrote for several edges is written again together.** Those exchanges are
+//!    *siblings*. When one goes, what was built on it counts as built on the others.
 //!
 //! An exchange belongs to the query whose edge it is, or else to the engine's handle and to every
 //! query that uses it.
@@ -60,8 +62,13 @@ pub(crate) struct Exchange {
     content: u64,
     /// Counts the outputs that have come back with another digest.
     changes: u64,
-    /// For each last stage that has read it, the count of changes when its results were begun.
-    results: BTreeMap<StageId, u64>,
+    /// For each last stage that has read it, the count of changes when it first did.
+    first_read: BTreeMap<StageId, u64>,
+    /// The recipes of those of them that have begun anew, with all their tasks, since the last change.
+    /// Two queries can read one exchange from stages that have the same id.
+    begun_anew: BTreeSet<u64>,
+    /// The kept exchanges that its producers have written with it, each with its edition then.
+    siblings: BTreeMap<ExchangeId, u64>,
     /// The exchanges that its outputs were built on, and those that have been built on them.
     parents: BTreeSet<ExchangeId>,
     children: BTreeSet<ExchangeId>,
@@ -103,6 +110,10 @@ impl Exchange {
         self.edition
     }
 
+    pub(super) fn is_made_by(&self, recipe: u64) -> bool {
+        self.recipe == Some(recipe)
+    }
+
     pub(super) fn basis(&self) -> Option<u64> {
         self.basis
     }
@@ -118,9 +129,10 @@ impl Exchange {
             let before = self.producers[producer as usize].share;
             before.is_some_and(|before| before != share)
         };
-        if self.recipe != Some(recipe) || shares.iter().any(differs) {
+        if !self.is_made_by(recipe) || shares.iter().any(differs) {
             self.recipe = Some(recipe);
             self.edition += 1;
+            self.siblings.clear();
             for producer in &mut self.producers {
                 producer.output = None;
                 producer.share = None;
@@ -136,13 +148,15 @@ impl Exchange {
     }
 
     /// Notes that tasks of `stage`, which writes no mailboxes, are about to read it. False if only
-    /// some of them are, and the results that they would add to were built on other outputs.
-    pub(super) fn begin_results(&mut self, stage: StageId, is_whole_stage: bool) -> bool {
-        let began = self.results.entry(stage).or_insert(self.changes);
-        if is_whole_stage {
-            *began = self.changes;
+    /// some of them are, and the results that they would add to may be built on other outputs.
+    pub(super) fn begin_results(&mut self, stage: StageId, recipe: u64, is_whole: bool) -> bool {
+        if *self.first_read.entry(stage).or_insert(self.changes) == self.changes {
+            return true;
         }
-        *began == self.changes
+        if is_whole {
+            self.begun_anew.insert(recipe);
+        }
+        self.begun_anew.contains(&recipe)
     }
 
     /// Makes every output missing. Their digests stay, so that equal ones change nothing.
@@ -203,9 +217,10 @@ impl Exchanges {
             return;
         }
 
-        // What was built on it is still built on what it was.
+        // What was built on it is still built on what it was, and on the runs that wrote it.
         let children = std::mem::take(&mut exchange.children);
-        let parents = self.take_parents(id);
+        let mut parents = self.take_parents(id);
+        parents.extend(self.siblings(id));
         for child in children {
             self.get_mut(child).parents.remove(&id);
             self.add_parents(child, parents.iter().copied());
@@ -213,9 +228,27 @@ impl Exchanges {
         self.0.remove(&id);
     }
 
+    /// The kept exchanges that were written together with this one, and still hold that stage's outputs.
+    pub(super) fn siblings(&self, id: ExchangeId) -> impl Iterator<Item = ExchangeId> {
+        let siblings = self.get(id).siblings.iter();
+        siblings.filter_map(|(&sibling, &edition)| {
+            (self.find(sibling)?.edition == edition).then_some(sibling)
+        })
+    }
+
     /// Notes that a stage is about to write an exchange from `inputs`, whose contents give `basis`.
-    pub(super) fn begin_writing(&mut self, id: ExchangeId, basis: u64, inputs: &[ExchangeId]) {
+    /// It is `keeping` its outputs in these exchanges, at these editions.
+    pub(super) fn begin_writing(
+        &mut self,
+        id: ExchangeId,
+        basis: u64,
+        inputs: &[ExchangeId],
+        keeping: &[(ExchangeId, u64)],
+    ) {
         let exchange = self.get_mut(id);
+        let others = keeping.iter().copied().filter(|(other, _)| *other != id);
+        exchange.siblings = others.collect();
+
         if exchange.basis.replace(basis) != Some(basis) {
             exchange.drop_outputs();
             self.take_parents(id);
@@ -243,6 +276,7 @@ impl Exchanges {
         let has_changed = before.is_some_and(|before| before != digest);
         if has_changed {
             exchange.changes += 1;
+            exchange.begun_anew.clear();
             self.drop_descendants(id);
         }
         has_changed

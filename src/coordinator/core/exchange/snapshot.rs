@@ -1,10 +1,9 @@
 //! An exchange's outputs at one moment, arranged for its consumers.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::files::Committed;
+use super::files::{Committed, EdgePath};
 use crate::coordinator::core::peers::Peers;
 use crate::coordinator::outcomes::PartitionSize;
 use crate::mailbox::records::{Listed, Piece, PieceList, Source};
@@ -22,6 +21,8 @@ pub(crate) struct Snapshot {
     missing: Vec<u32>,
     /// Each piece with its producer, by partition and then producer.
     pieces: Vec<(u32, Piece)>,
+    /// Where the outputs are, in ascending order.
+    directories: Vec<EdgePath>,
 }
 
 impl Snapshot {
@@ -37,7 +38,9 @@ impl Snapshot {
 
         // The sort is stable, so each partition's producers stay in order.
         pieces.sort_by_key(|(_, piece)| piece.partition);
+        let directories = directories_of(outputs.iter().flatten().map(|output| &**output));
         Self {
+            directories,
             partitions,
             content,
             outputs,
@@ -105,9 +108,35 @@ impl Snapshot {
         producers: &Range<u32>,
         peers: &Peers,
     ) -> Option<PieceList> {
-        let mut pieces: Vec<_> = self.pieces_in(partitions, producers).collect();
-        pieces.sort_by_key(|(producer, _)| *producer);
-        self.locate(stage, pieces, peers)
+        self.locate(stage, self.sorted_pieces_in(partitions, producers), peers)
+    }
+
+    /// A list of all the sources and no piece, if it is worth sending to each host. Otherwise every
+    /// consumer of a sparse shuffle would be told of more sources, the more hosts there are.
+    pub(crate) fn source_list(&self, stage: u32, peers: &Peers) -> Option<PieceList> {
+        // The consumers have about as many hosts as the producers, and are told of at most one
+        // source for each piece.
+        let count = self.directories.len();
+        (count * count < self.pieces.len()).then(|| PieceList {
+            stage,
+            sources: sources_at(&self.directories, peers),
+            pieces: Vec::new(),
+        })
+    }
+
+    /// Like [`Self::list`], for a consumer that also gets the [`Self::source_list`].
+    pub(crate) fn bare_list(
+        &self,
+        stage: u32,
+        partitions: &Range<u32>,
+        producers: &Range<u32>,
+    ) -> Option<PieceList> {
+        let pieces = self.sorted_pieces_in(partitions, producers);
+        (!pieces.is_empty()).then(|| PieceList {
+            stage,
+            sources: Vec::new(),
+            pieces: self.pack(&pieces, &self.directories),
+        })
     }
 
     /// The producers' broadcasts, in the same way.
@@ -118,6 +147,16 @@ impl Snapshot {
     fn broadcasts(&self) -> impl Iterator<Item = (u32, Piece)> {
         let outputs = self.outputs();
         outputs.filter_map(|output| Some((output.producer, output.broadcast?)))
+    }
+
+    fn sorted_pieces_in(
+        &self,
+        partitions: &Range<u32>,
+        producers: &Range<u32>,
+    ) -> Vec<(u32, Piece)> {
+        let mut pieces: Vec<_> = self.pieces_in(partitions, producers).collect();
+        pieces.sort_by_key(|(producer, _)| *producer);
+        pieces
     }
 
     fn pieces_in(
@@ -141,38 +180,56 @@ impl Snapshot {
         candidates.filter(|(producer, _)| producers.contains(producer))
     }
 
-    /// Adds to each piece where its file is. A list names only the directories that it needs.
+    /// A list of these pieces, which names only the directories that it needs.
     fn locate(&self, stage: u32, pieces: Vec<(u32, Piece)>, peers: &Peers) -> Option<PieceList> {
-        let mut positions = BTreeMap::new();
-        let mut sources = Vec::new();
-        let mut listed = Vec::with_capacity(pieces.len());
+        let outputs = pieces
+            .iter()
+            .map(|(producer, _)| self.output_with_pieces(*producer));
+        let directories = directories_of(outputs);
+        (!pieces.is_empty()).then(|| PieceList {
+            stage,
+            sources: sources_at(&directories, peers),
+            pieces: self.pack(&pieces, &directories),
+        })
+    }
 
-        for (producer, piece) in pieces {
-            let output = self.output(producer).expect("it has a piece");
-            let path = output.files.path;
-            let source = *positions.entry(path).or_insert_with(|| {
-                let (address, writer) = peers.whereabouts(path.connection.host);
-                sources.push(Source {
-                    address,
-                    writer,
-                    ticket: path.ticket,
-                    from: path.from,
-                    to: path.to,
-                });
-                sources.len() as u32 - 1
-            });
-            listed.push(Listed {
-                source,
+    /// Adds to each piece its attempt, and the position of its directory among these.
+    fn pack(&self, pieces: &[(u32, Piece)], directories: &[EdgePath]) -> Vec<u64> {
+        let listed = |&(producer, piece): &(u32, Piece)| {
+            let output = self.output_with_pieces(producer);
+            let source = directories.binary_search(&output.files.path);
+            Listed {
+                source: source.expect("the caller has them all") as u32,
                 producer,
                 attempt: output.attempt,
                 piece,
-            });
-        }
-
-        (!listed.is_empty()).then(|| PieceList {
-            stage,
-            sources,
-            pieces: Listed::pack(&listed),
-        })
+            }
+        };
+        Listed::pack(&Vec::from_iter(pieces.iter().map(listed)))
     }
+
+    fn output_with_pieces(&self, producer: u32) -> &Committed {
+        self.output(producer).expect("it has a piece")
+    }
+}
+
+fn directories_of<'a>(outputs: impl Iterator<Item = &'a Committed>) -> Vec<EdgePath> {
+    let mut directories: Vec<_> = outputs.map(|output| output.files.path).collect();
+    directories.sort_unstable();
+    directories.dedup();
+    directories
+}
+
+fn sources_at(directories: &[EdgePath], peers: &Peers) -> Vec<Source> {
+    let source = |path: &EdgePath| {
+        let (address, writer) = peers.whereabouts(path.connection.host);
+        Source {
+            address,
+            writer,
+            ticket: path.ticket,
+            from: path.from,
+            to: path.to,
+        }
+    };
+    directories.iter().map(source).collect()
 }

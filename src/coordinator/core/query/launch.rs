@@ -32,6 +32,8 @@ use crate::{Error, Key, Result, StageId};
 const MAX_PARAMETER_BYTES: usize = 32 << 20;
 /// A writer with the default backlog limit queues more tasks than this for one query.
 const USUAL_TASKS_PER_HOST: u64 = 100_000;
+/// It queues fewer than this, so more are laid out only for a writer that has said that it can.
+const UNUSUAL_TASKS_PER_HOST: u64 = 350_000;
 
 /// `cancelled` is the error of a key that was cancelled before it was dispatched.
 pub(in crate::coordinator::core) fn launch(
@@ -82,7 +84,8 @@ pub(in crate::coordinator::core) fn launch(
         deadline,
         span,
         hosts: Some(hosts),
-        wiring: (!shape.edges.is_empty()).then(|| Wiring::new(cluster, &round, &shape, &schedule)),
+        wiring: (!shape.edges.is_empty())
+            .then(|| Wiring::new(cluster, &round, &digest, &shape, &schedule)),
         locals_left: locals.count(),
         schedule,
         pools,
@@ -109,7 +112,7 @@ pub(in crate::coordinator::core) fn launch(
         lacks_worker: BTreeMap::new(),
     };
 
-    if let Err(error) = check_first_inputs(cluster, &mut query) {
+    if let Err(error) = check_kept_outputs(cluster, &mut query) {
         query.abort(cluster, error.clone());
         return Err(error);
     }
@@ -119,7 +122,7 @@ pub(in crate::coordinator::core) fn launch(
     }
 
     if let Some(wiring) = &mut query.wiring {
-        wiring.supersede(cluster, &round, &digest, &query.schedule);
+        wiring.supersede(cluster, &round, &query.schedule);
     }
     query.task_params = std::mem::take(&mut round.task_params);
     open(cluster, &mut query, &round, &demands);
@@ -187,10 +190,18 @@ fn check_hosts(cluster: &Cluster, demands: &BTreeMap<Host, Demand>) -> Result<()
         cluster.peers.check_can_take(host, cluster.now)?;
 
         // The writer would refuse it too, but only after all its tasks had been laid out and sent.
-        if let Some(welcome) = cluster.peers.welcome(host) {
-            let checked = welcome.check_task_count(demand.tasks);
-            checked.map_err(|error| cluster.peers.blame(host, error))?;
-        }
+        let checked = match cluster.peers.welcome(host) {
+            Some(welcome) => welcome.check_task_count(demand.tasks),
+            None if demand.tasks <= UNUSUAL_TASKS_PER_HOST => Ok(()),
+            None => Err(error!(
+                TooLarge,
+                "the round has {} tasks for this host, which is not connected, and a writer queues \
+                 fewer by default; give each more to do, place them on a pool, or, if its backlog \
+                 limit is higher, ask for its workers first, which connects it",
+                demand.tasks
+            )),
+        };
+        checked.map_err(|error| cluster.peers.blame(host, error))?;
     }
     Ok(())
 }
@@ -339,8 +350,8 @@ fn deal_out_pools(
     schedule: &Schedule,
     demands: &mut BTreeMap<Host, Demand>,
 ) -> Result<Pools> {
-    // For each pool, its number of tasks and the length of the longest parameters.
-    let mut loads = vec![(0, 0); round.pools.len()];
+    // For each pool, its number of tasks and the lengths of their own parameters.
+    let mut loads = vec![(0, Vec::new()); round.pools.len()];
     if !round.pools.is_empty() || !round.task_params.is_empty() {
         for task in &schedule.tasks {
             let params = round
@@ -348,7 +359,8 @@ fn deal_out_pools(
                 .get(&(task.outcome.stage, task.outcome.index));
             let len = params.map_or(0, |params| params.get().bytes.len());
             if let Place::Pool(pool) = task.place {
-                loads[pool] = (loads[pool].0 + 1, len.max(loads[pool].1));
+                loads[pool].0 += 1;
+                loads[pool].1.extend(params.map(|_| len));
             } else if let Some(host) = task.place.host() {
                 demands
                     .get_mut(&host)
@@ -359,7 +371,10 @@ fn deal_out_pools(
     }
 
     let mut dealers = Vec::new();
-    for (members, (tasks, longest)) in round.pools.iter().zip(loads) {
+    for (members, (tasks, mut lengths)) in round.pools.iter().zip(loads) {
+        lengths.sort_unstable_by(|a, b| b.cmp(a));
+        let longest = lengths.first().copied().unwrap_or(0);
+
         // Small queries spread over the pool, rather than all beginning with its first host.
         let mut by_load = Vec::new();
         for &(host, set) in members {
@@ -374,7 +389,7 @@ fn deal_out_pools(
         for (host, most) in dealer.hosts() {
             let demand = demands.entry(host).or_default();
             demand.tasks += most.min(tasks) as u64;
-            demand.task_bytes += (most.min(tasks) * longest) as u64;
+            demand.task_bytes += lengths.iter().take(most).sum::<usize>() as u64;
         }
         dealers.push(dealer);
     }
@@ -433,8 +448,9 @@ fn encode_common(
     Message::from(Body::Open(open)).encode_to_vec().into()
 }
 
-/// Fails if the tasks that start at once cannot read the kept outputs that they are given.
-fn check_first_inputs(cluster: &mut Cluster, query: &mut QueryState) -> Result<()> {
+/// Fails if the round would part kept outputs that belong together, or if the tasks that start at once
+/// cannot read those that they are given.
+fn check_kept_outputs(cluster: &mut Cluster, query: &mut QueryState) -> Result<()> {
     let QueryState {
         wiring: Some(wiring),
         schedule,
@@ -444,6 +460,7 @@ fn check_first_inputs(cluster: &mut Cluster, query: &mut QueryState) -> Result<(
         return Ok(());
     };
 
+    wiring.check_siblings(cluster, schedule)?;
     for (position, stage) in schedule.stages.iter().enumerate() {
         if !schedule.is_ready(stage.group) || stage.tasks.is_empty() {
             continue;

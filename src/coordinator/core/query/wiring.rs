@@ -1,6 +1,6 @@
 //! A query's materialized edges: what its producers commit, and what its consumers are told.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use prost::Message as _;
 use twox_hash::XxHash3_64;
 
 use super::messages::check_message_len;
-use super::schedule::{Schedule, ScheduledTask};
+use super::schedule::{Schedule, ScheduledStage, ScheduledTask};
 use super::shape::Shape;
 use crate::coordinator::core::cluster::Cluster;
 use crate::coordinator::core::exchange::{
@@ -37,6 +37,8 @@ pub(super) struct SharedList {
 #[derive(Debug)]
 struct Reading {
     snapshot: Arc<Snapshot>,
+    /// The sources that its tasks' own lists leave out, if they do.
+    sources: Option<SharedList>,
     broadcasts: Option<SharedList>,
     selected: HashMap<Selection, Option<SharedList>>,
 }
@@ -74,6 +76,8 @@ impl RoundEdge {
 struct StageEdges {
     inputs: Vec<usize>,
     outputs: Vec<usize>,
+    /// The fingerprint of all else that its tasks have in common. Only kept edges have a use for it.
+    recipe: u64,
     /// The fingerprint of the inputs that its tasks have been given.
     basis: Option<u64>,
 }
@@ -105,16 +109,19 @@ impl Wiring {
     pub(super) fn new(
         cluster: &mut Cluster,
         round: &Round,
+        plan: &Digest,
         shape: &Shape,
         schedule: &Schedule,
     ) -> Self {
         let numbered = schedule.stages.iter().enumerate();
         let positions: HashMap<_, _> = numbered.map(|(at, stage)| (stage.id, at)).collect();
-        let mut stages: Vec<_> = schedule
-            .stages
-            .iter()
-            .map(|_| StageEdges::default())
-            .collect();
+        let is_any_kept = !round.kept.is_empty();
+        let of_round = is_any_kept.then(|| [&round.params, &round.context].map(of_blob));
+        let without_edges = |stage: &ScheduledStage| StageEdges {
+            recipe: fingerprint((plan, stage.id, of_round)),
+            ..StageEdges::default()
+        };
+        let mut stages: Vec<_> = schedule.stages.iter().map(without_edges).collect();
         let mut edges = Vec::with_capacity(shape.edges.len());
 
         for &(from, to) in &shape.edges {
@@ -164,16 +171,7 @@ impl Wiring {
     }
 
     /// Makes the kept outputs missing that this round is about to write again.
-    pub(super) fn supersede(
-        &mut self,
-        cluster: &mut Cluster,
-        round: &Round,
-        plan: &Digest,
-        schedule: &Schedule,
-    ) {
-        let of_blob = |blob: &Blob| (XxHash3_64::oneshot(blob.get().bytes), blob.get().tag.0);
-        let mut of_round = None;
-
+    pub(super) fn supersede(&mut self, cluster: &mut Cluster, round: &Round, schedule: &Schedule) {
         for number in 0..self.edges.len() {
             let edge = &self.edges[number];
             let Some(stage) = edge.producer.filter(|_| edge.is_kept) else {
@@ -192,12 +190,43 @@ impl Wiring {
                 continue;
             }
 
-            let of_round =
-                *of_round.get_or_insert_with(|| [&round.params, &round.context].map(of_blob));
             let exchange = cluster.exchanges.get_mut(edge.exchange);
-            exchange.supersede(fingerprint((plan, edge.from, edge.to, of_round)), &shares);
+            exchange.supersede(self.recipe_of(stage, edge), &shares);
             self.edges[number].edition = exchange.edition();
         }
+    }
+
+    fn recipe_of(&self, producer: usize, edge: &RoundEdge) -> u64 {
+        fingerprint((self.stages[producer].recipe, edge.to))
+    }
+
+    /// Fails if a stage is to run again into only some of the kept outputs that it wrote together.
+    pub(super) fn check_siblings(&self, cluster: &Cluster, schedule: &Schedule) -> Result<()> {
+        for (position, stage) in self.stages.iter().enumerate() {
+            if schedule.stages[position].tasks.is_empty() {
+                continue;
+            }
+            let outputs = stage.outputs.iter().map(|it| &self.edges[*it]);
+            let written: BTreeSet<_> = outputs.clone().map(|edge| edge.exchange).collect();
+
+            for edge in outputs {
+                let recipe = self.recipe_of(position, edge);
+                let mut siblings = cluster.exchanges.siblings(edge.exchange);
+                if cluster.exchanges.get(edge.exchange).is_made_by(recipe)
+                    && siblings.any(|it| !written.contains(&it))
+                {
+                    return Err(error!(
+                        InvalidInput,
+                        "stage {} wrote its outputs for stage {} together with others that this round \
+                         does not keep, and may write other rows this time; keep all its outputs in \
+                         the round, or drop the others",
+                        edge.from,
+                        edge.to
+                    ));
+                }
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn writes(&self, stage: usize) -> bool {
@@ -341,7 +370,8 @@ impl Wiring {
 
         // What a last stage has returned is out of reach, so it can only be guarded.
         let is_last = self.stages[stage].outputs.is_empty();
-        if is_last && !exchange.begin_results(edge.to, schedule.stages[stage].is_whole) {
+        let recipe = self.stages[stage].recipe;
+        if is_last && !exchange.begin_results(edge.to, recipe, schedule.stages[stage].is_whole) {
             return Err(error!(
                 Superseded,
                 "only some tasks of stage {} are to run, but stage {} has written other rows since the \
@@ -356,7 +386,9 @@ impl Wiring {
             edge.sizes = Some(snapshot.sizes());
         }
         let broadcasts = snapshot.broadcast_list(edge.from.0, &cluster.peers);
+        let sources = snapshot.source_list(edge.from.0, &cluster.peers);
         edge.reading = Some(Reading {
+            sources: share(sources, &mut self.lists_made)?,
             broadcasts: share(broadcasts, &mut self.lists_made)?,
             selected: HashMap::new(),
             snapshot,
@@ -398,6 +430,13 @@ impl Wiring {
 
             // Many tasks may have one selection, as when a shuffle is turned into a broadcast.
             match edge.selections.get(&index) {
+                None if reading.sources.is_some() => {
+                    let snapshot = &reading.snapshot;
+                    inputs
+                        .lists
+                        .extend(snapshot.bare_list(edge.from.0, &partitions, &producers));
+                    shared.extend(reading.sources.clone());
+                }
                 None => inputs.lists.extend(list()),
                 Some(selection) => {
                     if !reading.selected.contains_key(selection) {
@@ -527,6 +566,7 @@ impl Wiring {
             inputs,
             outputs,
             basis,
+            ..
         } = &self.stages[stage];
         let basis = basis.expect("it has begun to read");
         let parents: Vec<_> = inputs.iter().map(|it| self.edges[*it].exchange).collect();
@@ -538,11 +578,17 @@ impl Wiring {
                 .as_ref()
                 .is_some_and(|it| it.snapshot.content() != content)
         });
-        for edge in outputs.iter().map(|it| &self.edges[*it]) {
-            if cluster.exchanges.get(edge.exchange).edition() == edge.edition && !is_outdated {
-                cluster
-                    .exchanges
-                    .begin_writing(edge.exchange, basis, &parents);
+        if is_outdated {
+            return;
+        }
+
+        let outputs = outputs.iter().map(|it| &self.edges[*it]);
+        let kept = outputs.clone().filter(|edge| edge.is_kept);
+        let siblings: Vec<_> = kept.map(|edge| (edge.exchange, edge.edition)).collect();
+        let exchanges = &mut cluster.exchanges;
+        for edge in outputs {
+            if exchanges.get(edge.exchange).edition() == edge.edition {
+                exchanges.begin_writing(edge.exchange, basis, &parents, &siblings);
             }
         }
     }
@@ -694,6 +740,10 @@ impl OutputName {
             worker: None,
         }
     }
+}
+
+fn of_blob(blob: &Blob) -> u64 {
+    fingerprint((XxHash3_64::oneshot(blob.get().bytes), blob.get().tag.0))
 }
 
 fn name(edge: &RoundEdge, schedule: &Schedule, producer: u32) -> OutputName {
