@@ -108,6 +108,18 @@ impl Coordinator {
         self.dispatch(ticket, plan, self.place(round, *stage, 1))
     }
 
+    /// Has any one worker of the host at `address`, as errors give it, take `request`.
+    fn call_on(&self, ticket: Ticket, request: &[u8], address: &str) -> Result<()> {
+        let (plan, stage) = &self.plain;
+        let mut round = self.round(ticket, 1).params(request);
+        for &(host, workers) in &self.hosts {
+            if self.coordinator.host_info(host)?.address == address {
+                round = round.place_on_any(*stage, host, 0..workers, 1);
+            }
+        }
+        self.dispatch(ticket, plan, round)
+    }
+
     /// Has every worker take `request`.
     fn call_each(&self, ticket: Ticket, request: &[u8], attempts: u32) -> Result<()> {
         let (plan, stage) = &self.plain;

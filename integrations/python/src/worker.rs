@@ -3,6 +3,7 @@
 //! A stage's function may use its task from several threads. So each lock here that is held during
 //! a wait is taken without the GIL.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -17,6 +18,11 @@ use crate::{lock, reply, shared};
 
 #[pyclass(module = "plancast._native")]
 pub struct Inbox {
+    /// The host's private directory, which has its store.
+    #[pyo3(get)]
+    directory: PathBuf,
+    #[pyo3(get)]
+    worker: u32,
     inbox: plancast::Inbox,
     fetcher: Fetcher,
     reader: Reader,
@@ -35,6 +41,8 @@ impl Inbox {
             plancast::Worker::attach()?.ok_or_else(|| misuse("no host has started this worker"))?;
         worker.inbox.set_max_outcome(reply::MAX_OUTCOME_BYTES)?;
         Ok(Self {
+            directory: worker.store.path().with_file_name(""),
+            worker: worker.id,
             inbox: worker.inbox,
             fetcher,
             reader: worker.store.reader()?,
@@ -46,6 +54,8 @@ impl Inbox {
     fn next(&mut self, seconds: f64, py: Python<'_>) -> Result<Option<Task>> {
         let waited = py.detach(|| self.inbox.next(Duration::from_secs_f64(seconds)));
         Ok(unless_timed_out(waited)?.map(|task| Task {
+            origin: task.key().session().map_or(0, |it| it.origin()),
+            ticket: task.key().query().unwrap_or(0),
             running: Mutex::new(Some(Running { task, output: None })),
             fetcher: self.fetcher.clone(),
             trouble: Arc::default(),
@@ -61,6 +71,11 @@ type Trouble = Arc<Mutex<Option<plancast::Error>>>;
 
 #[pyclass(frozen, module = "plancast._native")]
 pub struct Task {
+    /// The number of the coordinator that sent it.
+    #[pyo3(get)]
+    origin: u64,
+    #[pyo3(get)]
+    ticket: u64,
     running: Mutex<Option<Running>>,
     fetcher: Fetcher,
     trouble: Trouble,
@@ -86,17 +101,12 @@ impl Task {
     }
 
     fn shared(&self, id: u64) -> Result<Buffer> {
-        let view = self.reader.try_view(shared::key(self.origin()?, id))?;
+        let view = self.reader.try_view(shared::key(self.origin, id))?;
         let view = view.ok_or_else(|| {
             let message = "this host has restarted, and lost what was shared; make a new executor";
             plancast::Error::new(plancast::ErrorKind::NotFound, message)
         })?;
         Ok(Buffer::of_entry(view.into_bytes()?))
-    }
-
-    /// The number of the coordinator that sent it.
-    fn origin(&self) -> Result<u64> {
-        self.with(|it| Ok(it.task.key().session().map_or(0, |it| it.origin())))
     }
 
     /// Opens the output, if a stage reads this one. Returns the task's index, how many tasks its

@@ -60,7 +60,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("module", "suite", "test"), list(cases()))
-def test_cpython(module, suite, test, monkeypatch):
+def test_cpython(module, suite, test, monkeypatch, request):
     monkeypatch.setattr(suite, "executor_type", plancast.Executor)
     monkeypatch.setattr(concurrent.futures, "ProcessPoolExecutor", plancast.Executor)
     if run := getattr(module, "assert_python_ok", None):
@@ -71,6 +71,10 @@ def test_cpython(module, suite, test, monkeypatch):
             )
 
         monkeypatch.setattr(module, "assert_python_ok", run_ours)
+
+    if request.node.get_closest_marker("xfail"):
+        # A failure's traceback keeps the executor's thread, for which this would wait and wait.
+        monkeypatch.setattr("test.support.threading_helper.threading_cleanup", lambda *_: None)
 
     result = suite(test).run()
 

@@ -163,8 +163,45 @@ def test_a_killed_worker_fails_only_its_own_task(executor, tmp_path):
     assert len(set(executor.run_on_each(os.getpid).result())) == 3
 
 
+def test_a_kill_in_a_map_costs_only_its_own_call(tmp_path):
+    def work(n):
+        tally(tmp_path / "calls")
+        return die() if n in (700, 701) else n
+
+    with plancast.Executor(2) as executor:
+        results = executor.map(work, range(2000))
+    assert (tmp_path / "calls").stat().st_size == 2000
+
+    assert list(itertools.islice(results, 700)) == list(range(700))
+    with pytest.raises(plancast.WorkerDied):
+        next(results)
+
+
+def test_a_child_that_returns_from_a_call_runs_no_other(executor, tmp_path):
+    def work(n):
+        tally(tmp_path / "calls")
+        if n == 700 and (child := os.fork()):
+            os.waitpid(child, 0)
+        return n
+
+    assert list(executor.map(work, range(2000))) == list(range(2000))
+    assert (tmp_path / "calls").stat().st_size == 2000
+
+
+def test_a_class_that_comes_home_keeps_its_own_methods(executor):
+    class Scale:
+        def get(self):
+            return scale
+
+    scale = 2
+    returned = executor.submit(Scale).result()
+    scale = 3
+    assert (type(returned), returned.get()) == (Scale, 3)
+
+
 def test_with_attempts_a_killed_task_runs_again_on_an_initialized_worker(tmp_path):
     def work(n):
+        tally(tmp_path / "calls")
         if n == 700 and tally(tmp_path / "tries") < 3:
             die()
         return n * int(os.environ["FACTOR"])
@@ -174,7 +211,7 @@ def test_with_attempts_a_killed_task_runs_again_on_an_initialized_worker(tmp_pat
 
     with plancast.Executor(1, initializer=initializer, attempts=3) as executor:
         assert list(executor.map(work, range(1000))) == list(range(0, 2000, 2))
-    assert (tmp_path / "tries").read_text() == "..."
+    assert (tmp_path / "calls").stat().st_size == 1002
 
 
 def test_a_cancelled_future_never_runs_and_the_others_keep_their_order(tmp_path):

@@ -33,6 +33,58 @@ def test_what_an_initializer_does_to_globals_lasts(script):
     )
 
 
+def test_what_an_initializer_does_to_classes_and_functions_lasts(script):
+    assert (
+        script("""
+        class Settings:
+            factor, names, calls = 1, [], 0
+
+        def load():
+            Settings.factor = 7
+            Settings.names.append("m")
+            predict.suffix = "!"
+
+        def predict(n):
+            Settings.calls += 1
+            return f"{Settings.names[0]}{Settings.factor * n}{predict.suffix}{Settings.calls}"
+
+        with plancast.Executor(1, initializer=load) as executor:
+            print(executor.submit(predict, 1).result(), *executor.map(predict, [2, 3]))
+    """)
+        == "m7!1 m14!2 m21!3"
+    )
+
+
+def test_a_module_may_have_an_executor_but_not_use_it_as_it_is_imported(script, tmp_path):
+    module = "import plancast\nexecutor = plancast.Executor(1)\ndef one(): return 1\n"
+    (tmp_path / "idle.py").write_text(module)
+    (tmp_path / "eager.py").write_text(module + "error = executor.submit(one).exception()")
+    assert (
+        script("""
+        import eager, glob, idle
+
+        def children():
+            return "".join(open(it).read() for it in glob.glob("/proc/self/task/*/children"))
+
+        submit = idle.executor.submit
+        print(submit(idle.one).result(), repr(submit(children).result()))
+        print("under `if __name__" in str(eager.error))
+    """)
+        == "1 ''\nTrue"
+    )
+
+
+def test_workers_get_the_programs_arguments_however_many(script):
+    assert (
+        script("""
+        import sys
+        sys.argv += ["--", *(f"part-{n}.csv" for n in range(20_000))]
+        print(plancast.Executor(1).submit(lambda: sys.argv).result() == sys.argv)
+    """)
+        == "True"
+    )
+
+
 def test_a_global_that_a_task_assigns_stays_with_its_worker(script):
     assert (
         script("""
@@ -61,6 +113,23 @@ def test_maps_at_once_each_see_the_globals_that_they_were_given(script):
             print(*map(sum, maps))
     """)
         == "0 500 1000 1500"
+    )
+
+
+def test_a_call_amid_a_map_does_not_change_the_maps_classes(script):
+    assert (
+        script("""
+        class Model:
+            def predict(self, n):
+                return n * factor
+
+        with plancast.Executor(1) as executor:
+            factor = 1
+            results = executor.map(lambda n: Model().predict(n), [1] * 9, buffersize=1)
+            factor = 2
+            print(sum(it * executor.submit(Model().predict, 1).result() for it in results))
+    """)
+        == "18"
     )
 
 

@@ -1,29 +1,57 @@
-"""Unpickling in a worker: broadcasts, and the globals of the executor's `__main__`.
+"""Unpickling in a worker: broadcasts, and the state of the executor's `__main__`.
 
-A function of `__main__` travels by value, with a copy of the globals that it uses. Those copies are
-its own, but for the names that belong to the worker: any that the initializer uses, and any that a
-task has assigned. So `def init(): global model; model = load()` works as in any process pool.
+A function or class of `__main__` travels by value, with a copy of its attributes and of the globals
+that it uses. Those copies are its own, but for the names that belong to the worker: any that the
+initializer uses, and any that a task has assigned. So `def init(): global model; model = load()`
+works as in any process pool, and so does `Settings.model = load()`.
 """
 
+import enum
 import gc
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAlias
 
 from . import _native, _values
 
-Globals = dict[str, Any]
+Names: TypeAlias = dict[str, Any]
+# What cloudpickle would call to give a new function or class its state, and that state.
+Filling: TypeAlias = tuple[Callable[[Any, Any], object], object]
+
+# The classes that this process has sent or received by value. cloudpickle gives the same class
+# again when one of them arrives, and would overwrite its attributes.
+known_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+@dataclass
+class _Namespace:
+    """A copy of `__main__`'s globals, or the attributes of a function or class."""
+
+    owner: Names | FunctionType | type
+    # What copies of the same namespace have in common.
+    key: Hashable
+    # A class's attributes as they arrived.
+    filling: Filling | None = None
+
+    def names(self) -> Mapping[str, Any]:
+        return self.owner if isinstance(self.owner, dict) else vars(self.owner)
+
+    def update(self, names: Names) -> None:
+        if isinstance(self.owner, dict):
+            self.owner.update(names)
+        else:
+            for name, value in names.items():
+                setattr(self.owner, name, value)
 
 
 @dataclass
 class _Decoded:
     buffer: _native.Buffer
     value: Any
-    # The copies of `__main__`'s globals that came with the value.
-    copies: list[Globals]
+    namespaces: list[_Namespace]
 
 
 class Session:
@@ -32,7 +60,10 @@ class Session:
     def __init__(self, start: _native.Buffer) -> None:
         # What the executor shares for as long as it lives.
         self.start = start
-        self.own_globals: Globals = {}
+        # The names that belong to the worker, by the keys of their namespaces.
+        self.own: dict[Hashable, Names] = {}
+        # Those that came with the initializer, which what it has made still refers to.
+        self.namespaces: list[_Namespace] = []
         self.decoded: dict[int, _Decoded] = {}
 
     def forget_dropped(self) -> None:
@@ -50,25 +81,27 @@ class Arrival:
     def __init__(self, task: _native.Task, session: Session) -> None:
         self._task = task
         self._session = session
-        # Copies of the globals that are still being filled.
-        self._arriving: list[Globals] = []
-        # Those that are in use, by their addresses, each with what it held at first.
-        self._in_use: dict[int, tuple[Globals, Globals]] = {}
+        # The namespaces that are still being filled.
+        self._arriving: list[_Namespace] = []
+        self._is_unpickling = False
+        # Those that are in use, by their owners' addresses, each with what it held at first.
+        self._in_use: dict[int, tuple[_Namespace, Names]] = {}
+        self._broadcasts: set[int] = set()
         # The definitions of a map's chunk, pickled and then not.
         self.pickled_definitions: dict[int, bytes] = {}
         self._definitions: dict[int, object] = {}
 
     def __enter__(self) -> "Arrival":
         _current.append(self)
+        self._use(self._session.namespaces)
         return self
 
     def __exit__(self, *_: object) -> None:
         _current.pop()
-        for now, before in self._in_use.values():
-            assigned = (name for name in now if name not in before or now[name] is not before[name])
-            self._session.own_globals.update({name: now[name] for name in assigned})
+        for namespace, before in self._in_use.values():
+            self._keep_assigned(namespace, before)
 
-    def loads(self, pickled: bytes) -> Any:
+    def loads(self, pickled: bytes | memoryview) -> Any:
         return self._unpickle(pickle.loads, pickled)[0]
 
     def broadcast(self, id: int) -> Any:
@@ -77,38 +110,85 @@ class Arrival:
             buffer = self._task.shared(id)
             decoded = _Decoded(buffer, *self._unpickle(_values.load_shared, buffer))
             self._session.decoded[id] = decoded
-        self._use(decoded.copies)
+        elif id not in self._broadcasts:
+            # Other requests may have overwritten its classes since.
+            for namespace in decoded.namespaces:
+                if namespace.filling:
+                    self._fill(namespace.owner, namespace.filling)
+            self._use(decoded.namespaces)
+        self._broadcasts.add(id)
+
+        # They also belong to any broadcast that this one is in.
+        self._arriving += decoded.namespaces
         return decoded.value
 
-    def adopt_globals(self) -> None:
+    def adopt(self) -> None:
         """Makes the worker's own all the data that has arrived, which tasks may change in place."""
-        for names, _ in self._in_use.values():
-            for name, value in names.items():
-                if not isinstance(value, FunctionType | type):
-                    self._session.own_globals[name] = value
+        for namespace, _ in self._in_use.values():
+            self._session.namespaces.append(namespace)
+            # An enum's members cannot be assigned.
+            if not isinstance(namespace.owner, enum.EnumType):
+                data = {name: it for name, it in namespace.names().items() if _is_data(name, it)}
+                self._session.own.setdefault(namespace.key, {}).update(data)
 
-    def _unpickle(self, load: Callable[[Any], Any], source: object) -> tuple[Any, list[Globals]]:
-        outer, self._arriving = self._arriving, []
+    def _unpickle(self, load: Callable[[Any], Any], source: object) -> tuple[Any, list[_Namespace]]:
+        outer = self._arriving, self._is_unpickling
+        namespaces: list[_Namespace] = []
+        self._arriving, self._is_unpickling = namespaces, True
         try:
             value = load(source)
         finally:
-            copies, self._arriving = self._arriving, outer
-        self._use(copies)
-        return value, copies
+            self._arriving, self._is_unpickling = outer
+        if namespaces:
+            self._use(namespaces)
+        return value, namespaces
 
-    def _use(self, copies: list[Globals]) -> None:
-        for names in copies:
-            if id(names) not in self._in_use:
-                names.update(self._session.own_globals)
-                self._in_use[id(names)] = names, dict(names)
+    def _fill(self, definition: object, filling: Filling) -> None:
+        # The task has not assigned what this does.
+        if used := self._in_use.pop(id(definition), None):
+            self._keep_assigned(*used)
+        set_state, state = filling
+        set_state(definition, state)
+
+    def _use(self, namespaces: list[_Namespace]) -> None:
+        for namespace in namespaces:
+            if id(namespace.owner) not in self._in_use:
+                namespace.update(self._session.own.get(namespace.key, {}))
+                self._in_use[id(namespace.owner)] = namespace, dict(namespace.names())
+
+    def _keep_assigned(self, namespace: _Namespace, before: Names) -> None:
+        # A copy, since a thread that the task has left running may assign more.
+        for name, value in dict(namespace.names()).items():
+            if name not in before or value is not before[name]:
+                self._session.own.setdefault(namespace.key, {})[name] = value
+
+
+def _is_data(name: str, value: object) -> bool:
+    is_definition = isinstance(value, type) or hasattr(type(value), "__get__")
+    return not is_definition and not name.startswith("__")
 
 
 _current: list[Arrival] = []
 
 
-def main_globals(names: Globals) -> Globals:
-    _current[-1]._arriving.append(names)
+def is_unpickling() -> bool:
+    """Whether this is a worker that has been made to import the module that is now running."""
+    return bool(_current) and _current[-1]._is_unpickling
+
+
+def main_globals(names: Names) -> Names:
+    _current[-1]._arriving.append(_Namespace(names, key=None))
     return names
+
+
+def fill(definition: FunctionType | type, filling: Filling) -> None:
+    arrival = _current[-1]
+    arrival._fill(definition, filling)
+    if isinstance(definition, type):
+        known_classes.add(definition)
+        arrival._arriving.append(_Namespace(definition, definition, filling))
+    else:
+        arrival._arriving.append(_Namespace(definition, definition.__qualname__))
 
 
 def broadcast(id: int) -> object:

@@ -6,12 +6,14 @@ from concurrent.futures.process import BrokenProcessPool
 class Error(Exception):
     """A failure of plancast, as opposed to one of your function.
 
-    `kind` names the cause, such as "Full", "Denied", "Unreachable" or "Cancelled".
+    `kind` names the cause, such as "Full", "Denied", "Unreachable" or "Cancelled". `host` is the
+    address of the host where it happened, if that is known.
     """
 
-    def __init__(self, message: str, kind: str = "Failed") -> None:
+    def __init__(self, message: str, kind: str = "Failed", host: str | None = None) -> None:
         super().__init__(message)
         self.kind = kind
+        self.host = host
 
 
 class WorkerDied(Error, BrokenProcessPool):
@@ -22,11 +24,11 @@ class TimedOut(Error, TimeoutError):
     """A wait ran out of time."""
 
 
-def from_library(message: str, kind: str) -> Error:
+def from_library(message: str, kind: str, host: str | None) -> Error:
     """Makes the exception for an error of the Rust library, which calls this."""
     if kind == "Full":
         message += (
             "\nIf /dev/shm is too small, enlarge it (Docker: --shm-size), or give the executor or"
             " host a store_dir on a larger file system."
         )
-    return {"WorkerDied": WorkerDied, "TimedOut": TimedOut}.get(kind, Error)(message, kind)
+    return {"WorkerDied": WorkerDied, "TimedOut": TimedOut}.get(kind, Error)(message, kind, host)

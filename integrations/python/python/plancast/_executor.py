@@ -3,22 +3,22 @@
 import concurrent.futures
 import functools
 import itertools
+import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, TypeVar
 
-from . import _hosts, _native, _stages
+from . import _arrival, _hosts, _stages
 from ._broadcast import Broadcast
-from ._dispatcher import Dispatcher
 from ._hosts import Credentials, Path
-from ._link import Link
-from ._pickling import InitializerPickler, RequestPickler
+from ._map import Map
+from ._pickling import RequestPickler
+from ._pool import Pool
 from ._stages import Stage
-from ._work import Call, Map
+from ._work import Call
 
 T = TypeVar("T")
 
@@ -59,26 +59,20 @@ class Executor(concurrent.futures.Executor):
             _check_hosts(hosts, credentials, (max_workers, max_tasks_per_child, store_dir))
 
         self._attempts = attempts
-        coordinator = _native.Coordinator(credentials)
+        self._pool: Pool | None = None
+        self._starting = threading.Lock()
+        self._start: Callable[[], Pool] | None
+        start = initializer, tuple(initargs)
         if hosts is None:
             workers = max_workers or _hosts.default_workers()
-            host = _hosts.start(workers, store_dir or "/dev/shm", max_tasks_per_child)
-            connect = functools.partial(_add_local, coordinator, host, workers)
-            pickler: RequestPickler = InitializerPickler(coordinator)
+            options = workers, store_dir or "/dev/shm", max_tasks_per_child
+            self._start = functools.partial(Pool.local, *options, start)
         else:
-            host = None
-            connect = functools.partial(_add_remote, coordinator, list(hosts))
-            pickler = RequestPickler(coordinator)
+            self._start = functools.partial(Pool.remote, list(hosts), credentials, start)
 
-        self._dispatcher = Dispatcher(coordinator, host, connect)
-        try:
-            # Dask reads this attribute.
-            self._max_workers = self._dispatcher.workers.result()
-            self._link = Link(coordinator, pickler, (initializer, tuple(initargs)))
-        except BaseException:
-            self._dispatcher.abort()
-            raise
-        weakref.finalize(self, self._dispatcher.close).atexit = False
+        # A module may have an executor beside its functions, and workers import it for those.
+        if not _arrival.is_unpickling():
+            self._open()
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Has a worker call `fn`. The arguments are pickled before this returns."""
@@ -102,12 +96,12 @@ class Executor(concurrent.futures.Executor):
         `buffersize` limits how many calls may be ahead of the results that have been taken.
         """
         _check_counts(chunksize=chunksize, buffersize=buffersize)
-        self._dispatcher.check_open()
+        pool = self._open()
         until = None if timeout is None else time.monotonic() + timeout
         items = zip(*iterables, strict=False)
         try:
             # Not in place: as in any process pool, the function may write to its own arrays.
-            function = self._link.broadcast(fn, in_place=False)
+            function = pool.link.broadcast(fn, in_place=False)
         except Exception as error:
             return _failing(error)
 
@@ -115,8 +109,8 @@ class Executor(concurrent.futures.Executor):
             futures = (self._call((function, item, {}), on_each=False) for item in items)
             return _in_order(deque(itertools.islice(futures, buffersize)), futures, until)
 
-        work = Map(self._link, function, deque(items), self._max_workers, self._attempts)
-        self._dispatcher.add(work, is_one_query=False)
+        work = Map(pool.link, function, deque(items), pool.workers, self._attempts)
+        pool.dispatcher.add(work, is_one_query=False)
         return work.results(until)
 
     def broadcast(self, value: T) -> Broadcast[T]:
@@ -125,8 +119,7 @@ class Executor(concurrent.futures.Executor):
         Each host stores it once, and each worker unpickles it once, so tasks must not change it.
         NumPy arrays and Arrow tables in it arrive read-only, and without a copy.
         """
-        self._dispatcher.check_open()
-        return self._link.broadcast(value, in_place=True)
+        return self._open().link.broadcast(value, in_place=True)
 
     def run_stages(self, last: Stage[T], *, attempts: int = 3) -> Future[list[T]]:
         """Runs a stage, after those that it reads. The future has its tasks' results, in order.
@@ -135,7 +128,7 @@ class Executor(concurrent.futures.Executor):
         ends the whole run.
         """
         _check_counts(attempts=attempts)
-        link, steps = self._link, _stages.flatten(last)
+        link, steps = self._open().link, _stages.flatten(last)
         pickler = RequestPickler(link.coordinator)
         try:
             stages = [
@@ -143,7 +136,7 @@ class Executor(concurrent.futures.Executor):
                 for step in steps
             ]
         except Exception as error:
-            return self._failed(error)
+            return _failed(error)
 
         needs = link.needs(pickler.needs)
 
@@ -158,9 +151,11 @@ class Executor(concurrent.futures.Executor):
 
         Ctrl-C during the wait kills them.
         """
-        self._dispatcher.close(cancel_futures)
-        if wait:
-            self._dispatcher.join()
+        self._start = None
+        if self._pool:
+            self._pool.dispatcher.close(cancel_futures)
+            if wait:
+                self._pool.dispatcher.join()
 
     def __exit__(
         self,
@@ -169,31 +164,47 @@ class Executor(concurrent.futures.Executor):
         traceback: TracebackType | None,
     ) -> None:
         # Workers do not get the terminal's signals, so that a notebook's executor survives them.
-        if isinstance(error, KeyboardInterrupt):
-            self._dispatcher.abort()
+        if self._pool and isinstance(error, KeyboardInterrupt):
+            self._pool.dispatcher.abort()
         self.shutdown()
 
+    @property
+    def _max_workers(self) -> int:
+        """Dask reads this."""
+        return self._open().workers
+
+    def _open(self) -> Pool:
+        if self._pool is None:
+            with self._starting:
+                self._pool = self._pool or self._start_pool()
+        self._pool.dispatcher.check_open()
+        return self._pool
+
+    def _start_pool(self) -> Pool:
+        if self._start is None:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        if _arrival.is_unpickling():
+            raise RuntimeError(
+                "a worker imports this module for its functions, and would start workers that do"
+                ' the same; use the executor in a function, or under `if __name__ == "__main__"`'
+            )
+        return self._start()
+
     def _call(self, call: tuple[object, object, object], on_each: bool) -> Future[Any]:
-        link = self._link
+        link = self._open().link
         pickler = RequestPickler(link.coordinator)
         try:
             request = link.request("call", pickler.dumps(call))
         except Exception as error:
-            return self._failed(error)
+            return _failed(error)
 
         how = link.coordinator.call_each if on_each else link.coordinator.call
         needs, attempts = pickler.needs, self._attempts
         return self._add(Call(lambda it: link.send(how, it, request, needs, attempts), on_each))
 
     def _add(self, call: Call) -> Future[Any]:
-        self._dispatcher.add(call, is_one_query=True)
+        self._open().dispatcher.add(call, is_one_query=True)
         return call.future
-
-    def _failed(self, error: Exception) -> Future[Any]:
-        self._dispatcher.check_open()
-        future: Future[Any] = Future()
-        future.set_exception(error)
-        return future
 
 
 def _check_counts(**counts: int | None) -> None:
@@ -220,17 +231,10 @@ def _check_hosts(
         )
 
 
-def _add_local(coordinator: _native.Coordinator, host: _native.Host, workers: int) -> int:
-    coordinator.add_host(host.address(), workers)
-    coordinator.use_store(host.store_path())
-    return workers
-
-
-def _add_remote(coordinator: _native.Coordinator, addresses: list[str]) -> int:
-    counts = {address: _hosts.count_workers(coordinator, address) for address in addresses}
-    for address, workers in counts.items():
-        coordinator.add_host(address, workers)
-    return sum(counts.values())
+def _failed(error: Exception) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future
 
 
 def _failing(error: Exception) -> Iterator[Any]:

@@ -17,8 +17,12 @@ Path: TypeAlias = str | os.PathLike[str]
 # Unlike its arguments, a worker's environment is hidden from other users.
 SETTINGS_VARIABLE = "PLANCAST_PYTHON_WORKER"
 
-# The path comes first, so that the worker finds the same modules, this package included.
-_WORKER = "import sys; sys.path[:] = sys.argv[1:]; import plancast._worker; plancast._worker.main()"
+# Its arguments are the path, `--`, and this program's arguments. The path is set first, so that the
+# worker finds the same modules, this package included.
+_WORKER = (
+    "import sys; end = sys.argv.index('--'); sys.path[:] = sys.argv[1:end]; del sys.argv[:end + 1];"
+    " import plancast._worker; plancast._worker.main()"
+)
 
 # Functions travel as bytecode, which another version of Python would misread.
 _VERSIONS = f"plancast {_native.__version__} on {sys.implementation.cache_tag}"
@@ -61,7 +65,6 @@ def start(
 ) -> _native.Host:
     """Starts a host, without waiting for its workers. By default only this user can reach it."""
     settings = {
-        "argv": sys.argv,
         "authkey": multiprocessing.current_process().authkey.hex(),
         "credentials": listen and dataclasses.asdict(listen[1]),
         "max_calls": max_calls,
@@ -72,7 +75,7 @@ def start(
     path = [os.path.abspath(entry) for entry in sys.path]
     # The writer's name tells an executor what it must know, even while workers are starting.
     named = listen and (*listen, f"{workers} workers of {_VERSIONS}")
-    arguments = [*flags, "-c", _WORKER, *path]
+    arguments = [*flags, "-c", _WORKER, *path, "--", *sys.argv]
     return _native.Host(sys.executable, arguments, environment, workers, store_dir, named)
 
 

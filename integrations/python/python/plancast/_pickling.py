@@ -62,7 +62,29 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return value.copy().__reduce_ex__(5)
             if value.dtype.kind in "mM":
                 return kind.view, (value.view("i8"), value.dtype)
-        return super().reducer_override(value)
+
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+
+        # A function or class that goes by value is made empty, and then given its state.
+        if isinstance(value, type):
+            _arrival.known_classes.add(value)
+        fill = self._filler(value)
+        make, args, state, _, _, set_state = reduced
+        return (make, args, (set_state, state), None, None, fill) if fill else reduced
+
+    def _filler(self, definition: FunctionType | type) -> Callable[..., None] | None:
+        """Returns what gives `definition` its state on arrival, unless cloudpickle does."""
+        return _fill_if_new if isinstance(definition, type) else None
+
+
+def _fill_if_new(kind: type, filling: _arrival.Filling) -> None:
+    """A class that comes home with a result, a batch or a stored value must stay as it is."""
+    if kind not in _arrival.known_classes:
+        set_state, state = filling
+        set_state(kind, state)
+        _arrival.known_classes.add(kind)
 
 
 def _has_own_arguments(kind: type[BaseException]) -> bool:
@@ -113,6 +135,10 @@ class RequestPickler(Pickler):
             self.needs |= value._needs
             return _arrival.broadcast, (value._id,)
         return super().reducer_override(value)
+
+    def _filler(self, definition: FunctionType | type) -> Callable[..., None] | None:
+        is_global = definition.__module__ == "__main__" and definition.__qualname__.isidentifier()
+        return _arrival.fill if is_global or isinstance(definition, type) else None
 
 
 class ItemPickler(RequestPickler):
@@ -187,7 +213,7 @@ class ReplyPickler(Pickler):
     """Pickles for the executor's process."""
 
     def reducer_override(self, value: Any) -> Any:
-        # By value, a class would come home and replace the methods of its original.
+        # By value, a class would bring along all the globals that its methods use.
         is_from_main = isinstance(value, type) and value.__module__ == "__main__"
         if is_from_main and "<locals>" not in value.__qualname__:
             return _class_of_main, (value.__qualname__,)

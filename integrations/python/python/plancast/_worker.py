@@ -1,8 +1,9 @@
 """A worker process.
 
 A request is the pickle of `(start, kind, body)`, where `start` is the id of what the executor
-shares for its whole life: its initializer. The kind is "call", "stage", a "chunk" of a map, or
-"shared" for a long request whose body is only its id.
+shares for its whole life: its initializer. The kind is "call", "stage", a "chunk" of a map,
+"salvage" for a chunk whose worker has died, or "shared" for a long request whose body is only its
+id.
 """
 
 import contextlib
@@ -19,14 +20,14 @@ from . import _native, _stages, _values
 from ._arrival import Arrival, Session
 from ._errors import Error
 from ._hosts import SETTINGS_VARIABLE, Credentials
+from ._journal import Journal
 from ._pickling import ReplyPickler
 
 # How often a worker looks for broadcasts that it can let go of.
 _TIDY_SECONDS = 0.1
-# A chunk of a map stops after this long, or with this much to return, and the rest of it is dealt
-# out again. That is some hundred times a round trip's cost, and too short to leave others idle.
+# A chunk of a map stops after this long, and the rest of it is dealt out again. That is some
+# hundred times a round trip's cost, and too short to leave others idle.
 _CHUNK_SECONDS = 0.05
-_CHUNK_REPLY_BYTES = 1 << 20
 
 
 class _InitializerFailed(Exception):
@@ -34,18 +35,20 @@ class _InitializerFailed(Exception):
 
 
 class _Worker:
-    def __init__(self, calls_left: float) -> None:
+    def __init__(self, inbox: _native.Inbox, calls_left: float) -> None:
+        self._inbox = inbox
+        self._journal = Journal(inbox.directory, inbox.worker)
         self._calls_left = calls_left
         # By the origins of their coordinators.
         self._sessions: dict[int, Session] = {}
         self._pickler = ReplyPickler()
 
-    def serve(self, inbox: _native.Inbox) -> None:
+    def serve(self) -> None:
         pid = os.getpid()
         tidied = time.monotonic()
         while self._calls_left > 0:
             try:
-                task = inbox.next(_TIDY_SECONDS)
+                task = self._inbox.next(_TIDY_SECONDS)
             except Error as error:
                 if error.kind == "Removed":
                     return
@@ -65,7 +68,10 @@ class _Worker:
             start, kind, body = pickle.loads(task.request())
             if kind == "shared":
                 start, kind, body = pickle.loads(task.shared(body))
-            reply = self._answer(task, self._session(task, start), kind, body)
+            if kind == "salvage":
+                reply = pickle.dumps(self._journal.salvage(_chunk_name(task.origin, body)))
+            else:
+                reply = self._answer(task, self._session(task, start), kind, body)
         except BaseException as error:
             is_initializers = isinstance(error, _InitializerFailed)
             reply = error.args[0] if is_initializers else self._pickler.raised(error)
@@ -78,11 +84,13 @@ class _Worker:
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
         end(reply)
+        self._journal.end()
 
     def _answer(self, task: _native.Task, session: Session, kind: str, body: Any) -> bytes:
         with Arrival(task, session) as arrival:
             if kind == "chunk":
                 function, arrival.pickled_definitions, items = body
+                self._journal.begin(_chunk_name(task.origin, task.ticket))
                 return self._run_chunk(arrival, arrival.broadcast(function), items)
 
             self._calls_left -= 1
@@ -95,7 +103,6 @@ class _Worker:
         self, arrival: Arrival, function: Callable[..., Any], items: list[bytes]
     ) -> bytes:
         replies = []
-        size = 0
         until = time.monotonic() + _CHUNK_SECONDS
         for item in items:
             try:
@@ -104,17 +111,15 @@ class _Worker:
                 reply = self._pickler.raised(error)
             replies.append(reply)
 
-            size += len(reply)
             self._calls_left -= 1
-            if size > _CHUNK_REPLY_BYTES or self._calls_left <= 0 or time.monotonic() > until:
+            if not self._journal.add(reply) or self._calls_left <= 0 or time.monotonic() > until:
                 break
         return pickle.dumps(replies)
 
     def _session(self, task: _native.Task, start: int) -> Session:
         """Returns what is kept for the task's executor, whose first task runs the initializer."""
-        origin = task.origin()
-        if origin in self._sessions:
-            return self._sessions[origin]
+        if session := self._sessions.get(task.origin):
+            return session
 
         session = Session(task.shared(start))
         try:
@@ -122,25 +127,28 @@ class _Worker:
                 initializer, args = arrival.loads(_values.load(session.start))
                 if initializer is not None:
                     initializer(*args)
-                arrival.adopt_globals()
+                arrival.adopt()
         except BaseException as error:
             raise _InitializerFailed(self._pickler.raised(error, by_initializer=True)) from None
-        self._sessions[origin] = session
+        self._sessions[task.origin] = session
         return session
 
     def _tidy(self) -> None:
         for origin, session in list(self._sessions.items()):
             if not session.start.is_kept():
                 del self._sessions[origin]
-                session.own_globals.clear()
+                session.own.clear()
             session.forget_dropped()
+
+
+def _chunk_name(origin: int, ticket: int) -> str:
+    return f"chunk-{origin}-{ticket}"
 
 
 def main() -> None:
     settings = json.loads(os.environ.pop(SETTINGS_VARIABLE))
-    sys.argv = settings["argv"]
     # A manager's proxies show this key to their server.
     multiprocessing.current_process().authkey = bytes.fromhex(settings["authkey"])
 
     credentials = settings["credentials"] and Credentials(**settings["credentials"])
-    _Worker(settings["max_calls"] or float("inf")).serve(_native.Inbox(credentials))
+    _Worker(_native.Inbox(credentials), settings["max_calls"] or float("inf")).serve()
