@@ -1,13 +1,14 @@
 //! What a type's definition says, in its `schema` attributes and in rkyv's.
 
 use proc_macro2::{Span, TokenStream, TokenTree};
-use quote::ToTokens;
+use quote::{ToTokens, format_ident};
 use syn::ext::IdentExt;
 use syn::meta::ParseNestedMeta;
+use syn::parse::Parse;
 use syn::spanned::Spanned;
 use syn::{
     Attribute, Data, DeriveInput, Error, Expr, Fields, Ident, LitBool, LitStr, Member, Path,
-    Result, Token, Type, parse_quote,
+    Result, Token, Type, WherePredicate, parenthesized, parse_quote,
 };
 
 pub struct Definition {
@@ -17,6 +18,10 @@ pub struct Definition {
     pub sharing: Sharing,
     /// The type that this one stands in for: `#[rkyv(remote = ...)]`.
     pub remote: Option<Path>,
+    /// What rkyv's derive calls the type's resolver.
+    pub resolver: Ident,
+    /// What rkyv's derive is told to ask of the parameters: `#[rkyv(archive_bounds(...))]`.
+    pub archive_bounds: Vec<WherePredicate>,
     /// A struct has one, with no name.
     pub variants: Vec<Variant>,
 }
@@ -24,8 +29,8 @@ pub struct Definition {
 /// Whether one process's check of the type counts for another.
 pub enum Sharing {
     Never,
-    /// Provided that rkyv has derived the check, in which case it has made a resolver of this name.
-    IfDerived(String),
+    /// Provided that the archived type has no `Verify`.
+    IfDerived,
     /// The author has vouched for the check, with the `unsafe` at this span.
     Vouched(Span),
 }
@@ -82,16 +87,23 @@ impl Definition {
         let mut fields = variants.iter().flat_map(|variant| &variant.fields);
         let mut has_unseen_check = fields.any(|field| field.by_hand.is_some());
         let own_name = input.ident.unraw().to_string();
-        let mut resolver = format!("{own_name}Resolver");
+        let mut resolver = format_ident!("{}Resolver", input.ident);
         let mut remote = None;
+        let mut archive_bounds = Vec::new();
         for_each_option(&input.attrs, "rkyv", |option| {
             if option.path.is_ident("remote") {
                 remote = Some(option.value()?.parse()?);
             } else if option.path.is_ident("resolver") {
-                resolver = option.value()?.parse::<Ident>()?.unraw().to_string();
+                resolver = option.value()?.parse()?;
+            } else if option.path.is_ident("archive_bounds") {
+                let list;
+                parenthesized!(list in option.input);
+                archive_bounds.extend(list.parse_terminated(WherePredicate::parse, Token![,])?);
+            } else if option.path.is_ident("as") {
+                check_archived_as(input, &option.value()?.parse()?)?;
+                has_unseen_check = true;
             } else {
-                let value = rest_of(&option)?;
-                has_unseen_check |= option.path.is_ident("as") || mentions(value, "verify");
+                has_unseen_check |= mentions(rest_of(&option)?, "verify");
             }
             Ok(())
         })?;
@@ -103,9 +115,11 @@ impl Definition {
             sharing: if has_unseen_check {
                 Sharing::Never
             } else {
-                Sharing::IfDerived(resolver)
+                Sharing::IfDerived
             },
             remote,
+            resolver,
+            archive_bounds,
             variants,
         };
         for_each_option(&input.attrs, "schema", |option| definition.set(&option))?;
@@ -142,6 +156,25 @@ impl Definition {
     pub fn fields(&self) -> impl Iterator<Item = &Field> {
         self.variants.iter().flat_map(|variant| &variant.fields)
     }
+}
+
+/// rkyv writes an enum's own tags and fields over whatever it is archived `as`. Unlike a struct's
+/// offsets, another enum's layout cannot be asked for, so no fingerprint would notice a change in it.
+fn check_archived_as(input: &DeriveInput, archived: &Type) -> Result<()> {
+    let is_itself = match archived {
+        Type::Path(archived) => matches!(
+            Vec::from_iter(&archived.path.segments)[..],
+            [only] if only.ident == "Self" || only.ident == input.ident
+        ),
+        _ => false,
+    };
+    if is_itself || !matches!(input.data, Data::Enum(_)) {
+        return Ok(());
+    }
+    Err(Error::new(
+        archived.span(),
+        "plancast cannot see the layout of another enum; leave out `as`, or implement `Describe` by hand",
+    ))
 }
 
 fn parse_variant(variant: &syn::Variant) -> Result<Variant> {
@@ -207,6 +240,19 @@ fn parse_field(input: &syn::Field, member: Member) -> Result<Field> {
         });
         Ok(())
     })?;
+
+    // Nothing looks into a foreign type, but its arguments are there to read.
+    let is_archived_unseen =
+        matches!(field.by_hand, Some(ByHand::Name(_))) && field.wrapper.is_none();
+    let mut narrowed = ["usize", "isize", "NonZeroUsize", "NonZeroIsize"].into_iter();
+    if is_archived_unseen
+        && let Some(name) = narrowed.find(|name| mentions(field.ty.to_token_stream(), name))
+    {
+        return Err(Error::new(
+            field.ty.span(),
+            format!("rkyv would keep only 32 bits of this `{name}`; use a type of fixed width"),
+        ));
+    }
     Ok(field)
 }
 

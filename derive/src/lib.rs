@@ -7,7 +7,9 @@ use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{DeriveInput, Generics, Member, Path, PathArguments, parse_macro_input, parse_quote};
+use syn::{
+    DeriveInput, Generics, Ident, Member, Path, PathArguments, parse_macro_input, parse_quote,
+};
 
 /// Implements the trait `Schema`, whose page lists the attributes.
 #[proc_macro_derive(Schema, attributes(schema))]
@@ -40,14 +42,25 @@ fn expand(input: &DeriveInput, definition: &Definition) -> TokenStream {
     };
 
     let yes = quote!({ __schema::ShareChecks::yes() });
-    let (sharing, proviso) = match &definition.sharing {
-        Sharing::Never => (quote!(__schema::ShareChecks::NO), quote!()),
-        Sharing::Vouched(span) => (quote_spanned!(*span=> unsafe #yes), quote!()),
-        Sharing::IfDerived(resolver) => (
-            quote!(unsafe #yes),
-            quote!(__description.expect_resolver::<<Self as __rkyv::#archiving_trait>::Resolver>(#resolver);),
-        ),
+    let archived = quote!(<Self as __rkyv::#archiving_trait>::Archived);
+    let sharing = match &definition.sharing {
+        Sharing::Never => quote!(__schema::ShareChecks::NO),
+        Sharing::Vouched(span) => quote_spanned!(*span=> unsafe #yes),
+        Sharing::IfDerived => quote!({
+            #[allow(unused_imports)]
+            use __schema::NoVerify as _;
+            if <__schema::VerifyProbe<#archived>>::HAS_VERIFY {
+                __schema::ShareChecks::NO
+            } else {
+                unsafe #yes
+            }
+        }),
     };
+    let sharing_type = match &definition.remote {
+        Some(remote) => quote!(__schema::ShareChecks<Self, #remote>),
+        None => quote!(__schema::ShareChecks<Self>),
+    };
+    let is_derived = require_derived_archive(definition, &archiving_trait);
 
     // `cargo check` evaluates a free constant, but a generic one waits until the type is used.
     let fields_aligned = definition.fields().map(|field| {
@@ -75,6 +88,10 @@ fn expand(input: &DeriveInput, definition: &Definition) -> TokenStream {
     let variants = definition.variants.iter().map(describe_variant);
     let measure = measure(definition);
 
+    // A struct that is archived `as` another has its fields in that one's order.
+    let structs = definition.variants.iter().filter(|it| it.ident.is_none());
+    let members = structs.flat_map(|it| &it.fields).map(|field| &field.member);
+
     // A stand-in for a remote type is never a value itself.
     let max_depth = definition.max_depth.iter();
     let schema = definition.remote.is_none().then(|| {
@@ -98,16 +115,17 @@ fn expand(input: &DeriveInput, definition: &Definition) -> TokenStream {
 
             #[automatically_derived]
             impl #parameters __schema::#describing_trait for #ident #arguments
-            where #bounds Self: __rkyv::#archiving_trait
+            where #bounds
             {
-                const SHARE_CHECKS: __schema::ShareChecks<Self> = #sharing;
+                const SHARE_CHECKS: #sharing_type = #sharing;
 
                 fn describe(__description: &mut __schema::Description) {
                     #aligned_on_use
-                    #proviso
+                    #is_derived
                     __description.word(#name);
                     #(__description.word(#constants);)*
                     #(#variants)*
+                    #(__description.word(::core::mem::offset_of!(#archived, #members));)*
                 }
 
                 #[inline]
@@ -124,9 +142,12 @@ fn expand(input: &DeriveInput, definition: &Definition) -> TokenStream {
 
 /// Bounds each generic field, as rkyv does. The bound of a recursive field would be a cycle, so there
 /// its type parameters are bounded instead.
+///
+/// Together they imply the type's `Archive`. As a bound itself, that would hide its associated types.
 fn bounded_generics(generics: &Generics, definition: &Definition) -> Generics {
     let mut bounded = generics.clone();
     let bounds = &mut bounded.make_where_clause().predicates;
+    bounds.extend(definition.archive_bounds.iter().cloned());
 
     for field in definition.fields() {
         let Field { ty, wrapper, .. } = field;
@@ -145,11 +166,42 @@ fn bounded_generics(generics: &Generics, definition: &Definition) -> Generics {
         } else if wrapper.is_none() && field.by_hand.is_none() {
             bounds.push(parse_quote!(#ty: __schema::Describe));
         } else {
-            bounds.push(parse_quote!(#archiver: __rkyv::with::ArchiveWith<#ty>));
+            bounds.push(match wrapper {
+                Some(wrapper) => parse_quote!(#wrapper: __rkyv::with::ArchiveWith<#ty>),
+                None => parse_quote!(#ty: __rkyv::Archive),
+            });
             bounds.push(parse_quote!(#describer: __schema::DescribeWith<#ty>));
         }
     }
     bounded
+}
+
+/// A statement that compiles only if the type's resolver is the very one that rkyv's derive makes. One
+/// derive cannot see another, and the fields say nothing of an `Archive` that is written by hand.
+fn require_derived_archive(definition: &Definition, archiving_trait: &TokenStream) -> TokenStream {
+    let resolver = &definition.resolver;
+    let arms = definition.variants.iter().map(|variant| {
+        let ident = variant.ident.iter();
+        let members = variant.fields.iter().map(|field| &field.member);
+        let bindings = Vec::from_iter((0..variant.fields.len()).map(binding));
+        let types = variant.fields.iter().map(|field| {
+            let (ty, archiver) = (&field.ty, field.archiver());
+            quote!(<#archiver as __rkyv::with::ArchiveWith<#ty>>::Resolver)
+        });
+        quote! {
+            #resolver #(::#ident)* { #(#members: #bindings),* } => { #(let _: &#types = #bindings;)* }
+        }
+    });
+    quote! {
+        let _ = |__resolver: &<Self as __rkyv::#archiving_trait>::Resolver| match __resolver {
+            #(#arms)*
+        };
+    }
+}
+
+/// What a pattern calls the field with this index.
+fn binding(index: usize) -> Ident {
+    format_ident!("__field{index}")
 }
 
 fn assert_aligned(archived: TokenStream, culprit: &impl Spanned) -> TokenStream {
@@ -210,7 +262,7 @@ fn measure(definition: &Definition) -> TokenStream {
         let mut bindings = Vec::new();
         let mut visits = Vec::new();
         for (index, field) in variant.fields.iter().enumerate() {
-            let (member, binding) = (&field.member, format_ident!("__field{index}"));
+            let (member, binding) = (&field.member, binding(index));
             let value = if let Some(getter) = &field.getter {
                 quote!(::core::borrow::Borrow::borrow(&#getter(__value)))
             } else {

@@ -118,6 +118,35 @@ fn wrappers_and_foreign_fields_count() {
 }
 
 #[test]
+fn a_field_that_is_moved_in_the_type_that_another_is_archived_as_is_noticed() {
+    macro_rules! archived_as {
+        ($module:ident: $($field:ident)*) => {
+            mod $module {
+                #[derive(rkyv::Portable, rkyv::bytecheck::CheckBytes)]
+                #[bytecheck(crate = rkyv::bytecheck)]
+                #[repr(C)]
+                pub struct Bounds { $(pub $field: u8),* }
+
+                schemas! {
+                    #[rkyv(as = Bounds)]
+                    pub struct Root { pub limit: u8, pub offset: u8 }
+                }
+            }
+        };
+    }
+    archived_as!(older: limit offset);
+    archived_as!(newer: offset limit);
+
+    let plan = Plan::new(&older::Root {
+        limit: 1,
+        offset: 2,
+    })
+    .unwrap();
+    assert_eq!(read::<older::Root>(&plan).unwrap().limit, 1);
+    assert_differ(read::<newer::Root>(&plan).map(drop));
+}
+
+#[test]
 fn two_types_of_one_name_in_one_schema_are_told_apart() {
     mod unsigned {
         schemas! { pub struct Id(pub u32); }

@@ -59,3 +59,40 @@ struct Outer {
 #[derive(Schema)]
 #[schema(nmae = "engine.Scan/1")] // error: expected `name`
 struct Misspelt;
+
+#[derive(Archive, Serialize, Schema)]
+#[rkyv(crate = rkyv)]
+struct Positions {
+    #[schema(foreign = "map/1")]
+    by_name: BTreeMap<String, usize>, // error: use a type of fixed width
+}
+
+#[derive(Schema)]
+#[rkyv(as = Elsewhere)] // error: leave out `as`
+enum Join {
+    Semi,
+    Anti,
+}
+
+// The compiler's own words must do for an `Archive` that is written by hand.
+#[derive(Schema)]
+struct ByHand {
+    rows: u64, // error: `ByHandResolver`
+}
+
+struct ByHandResolver;
+
+impl Archive for ByHand {
+    type Archived = rkyv::Archived<u64>;
+    type Resolver = ByHandResolver;
+
+    fn resolve(&self, _: ByHandResolver, out: rkyv::Place<Self::Archived>) {
+        out.write(self.rows.into());
+    }
+}
+
+impl<S: rkyv::rancor::Fallible + ?Sized> Serialize<S> for ByHand {
+    fn serialize(&self, _: &mut S) -> Result<ByHandResolver, S::Error> {
+        Ok(ByHandResolver)
+    }
+}

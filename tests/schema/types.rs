@@ -126,7 +126,7 @@ fn fingerprints_are_those_that_stored_values_have() {
     }
     assert_eq!(
         [fingerprint(&standard()), fingerprint(&wrapped(""))],
-        ["751fcd2a9159c15e", "bbe982e9bdabf770"]
+        ["46150653576f7fff", "bc040f5f5ea28303"]
     );
 }
 
@@ -137,6 +137,20 @@ fn a_generic_tree_is_read_as_it_was_written() {
     }
     let plan = Plan::new(&Tree(1_u8, vec![Tree(2, vec![])])).unwrap();
     assert_eq!(read::<Tree<u8>>(&plan).unwrap().1[0].0, 2);
+}
+
+#[test]
+fn a_generic_type_may_have_bounds_of_its_own_and_foreign_fields() {
+    schemas! {
+        #[rkyv(archive_bounds(T: rkyv::Archive, T::Archived: Copy))]
+        enum Keys<T, U> {
+            Own(Vec<T>),
+            Foreign(#[schema(foreign = "list/1")] Vec<U>),
+        }
+    }
+    let plan = Plan::new(&Keys::<u8, u8>::Foreign(vec![7])).unwrap();
+    let keys = read::<Keys<u8, u8>>(&plan).unwrap();
+    assert!(matches!(keys, ArchivedKeys::Foreign(list) if list[0] == 7));
 }
 
 #[test]

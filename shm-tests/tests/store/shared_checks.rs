@@ -34,23 +34,25 @@ macro_rules! counted {
 counted!(Vouched, ArchivedVouched, unsafe(share_checks));
 counted!(Unvouched, ArchivedUnvouched,);
 
-/// The derive cannot tell that its `Archive` is written by hand, with a check that it has not seen.
+/// Its `Archive` is written by hand, just as rkyv's derive would, but with a check of its own.
 #[derive(Schema)]
 #[schema(name = "test.List/1")]
 struct ByHand(Vec<u8>);
 
+struct ByHandResolver(rkyv::Resolver<Vec<u8>>);
+
 impl rkyv::Archive for ByHand {
     type Archived = ArchivedUnvouched;
-    type Resolver = ();
+    type Resolver = ByHandResolver;
 
-    fn resolve(&self, (): (), _: rkyv::Place<ArchivedUnvouched>) {
+    fn resolve(&self, _: ByHandResolver, _: rkyv::Place<ArchivedUnvouched>) {
         unreachable!("it is only read");
     }
 }
 
 impl<S: Fallible + ?Sized> rkyv::Serialize<S> for ByHand {
-    fn serialize(&self, _: &mut S) -> Result<(), S::Error> {
-        Ok(())
+    fn serialize(&self, _: &mut S) -> Result<ByHandResolver, S::Error> {
+        unreachable!("it is only read");
     }
 }
 

@@ -116,13 +116,6 @@ impl Description {
         self.word(format_args!("#{number}"))
     }
 
-    /// Shares no check unless the type's resolver `R` has the name that rkyv's derive gives it. One
-    /// derive cannot see another, and this is the only sign of an `Archive` that is written by hand.
-    #[doc(hidden)]
-    pub fn expect_resolver<R>(&mut self, name: &str) {
-        self.summary.shares_checks &= names_in(type_name::<R>()).next() == Some(name);
-    }
-
     /// Adds the names in a type whose structure is unknown or has no bytes.
     #[doc(hidden)]
     pub fn type_name<T: ?Sized>(&mut self) -> &mut Self {

@@ -42,6 +42,8 @@ pub(super) use description::fnv1a;
 pub(super) use serializer::{append, stored_fingerprint};
 pub(super) use validator::check;
 #[doc(hidden)]
+pub use validator::{NoVerify, VerifyProbe};
+#[doc(hidden)]
 pub use wrappers::Foreign;
 
 /// An rkyv type that can be published and viewed in place. Derive it beside rkyv's `Archive`, on the
@@ -67,7 +69,8 @@ pub use wrappers::Foreign;
 /// count.
 ///
 /// `usize` and `isize` do not compile, as rkyv would keep only 32 bits of them. Nor does an archived
-/// type that is aligned to more than 32 bytes.
+/// type that is aligned to more than 32 bytes, an enum that is archived `as` another, or a type whose
+/// `Archive` is written by hand. Implement [`Describe`] for those last two.
 ///
 /// | In `#[schema(...)]` | Meaning |
 /// | --- | --- |
@@ -162,7 +165,7 @@ pub trait Describe: Archive {
 )]
 pub trait DescribeWith<T: ?Sized> {
     /// As [`Describe::SHARE_CHECKS`].
-    const SHARE_CHECKS: ShareChecks<Self> = ShareChecks::NO;
+    const SHARE_CHECKS: ShareChecks<Self, T> = ShareChecks::NO;
 
     /// As [`Describe::describe`].
     fn describe(description: &mut Description);
@@ -180,10 +183,10 @@ pub trait DescribeWith<T: ?Sized> {
 /// executable has just made it. It may only if every type in the value allows it.
 ///
 /// A derived type allows it unless it has a `Verify`, is archived `as` another type, or has a field
-/// that is described by hand. `T` keeps one type's answer from being given for another.
-pub struct ShareChecks<T: ?Sized>(bool, PhantomData<T>);
+/// that is described by hand. The parameters keep one impl's answer from being given for another.
+pub struct ShareChecks<T: ?Sized, U: ?Sized = ()>(bool, PhantomData<fn(&T, &U)>);
 
-impl<T: ?Sized> ShareChecks<T> {
+impl<T: ?Sized, U: ?Sized> ShareChecks<T, U> {
     /// Every process checks for itself.
     pub const NO: Self = Self(false, PhantomData);
 
@@ -201,7 +204,7 @@ impl<T: ?Sized> ShareChecks<T> {
     }
 }
 
-impl<T: ?Sized> fmt::Debug for ShareChecks<T> {
+impl<T: ?Sized, U: ?Sized> fmt::Debug for ShareChecks<T, U> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ShareChecks({})", self.0)
     }

@@ -72,7 +72,6 @@ pub(in crate::plan) fn append<T: Schema>(value: &T, buffer: &mut Buffer) -> Resu
 
 /// The end of a buffer, as rkyv's output. Positions count from its own start, since rkyv cuts them
 /// down to the width of its pointers.
-#[derive(Debug)]
 pub struct Section<'a> {
     buffer: &'a mut Buffer,
     start: usize,
@@ -90,6 +89,12 @@ impl<'a> Section<'a> {
     }
 }
 
+impl fmt::Debug for Section<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Section").finish_non_exhaustive()
+    }
+}
+
 impl Positional for Section<'_> {
     #[inline]
     fn pos(&self) -> usize {
@@ -100,12 +105,12 @@ impl Positional for Section<'_> {
 impl<E: Source> Writer<E> for Section<'_> {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> Result<(), E> {
-        if !self.stack.has_room() {
-            return Err(out_of_stack());
-        }
         // Every value is aligned by a write of its padding, and most need none.
         if bytes.is_empty() {
             return Ok(());
+        }
+        if !self.stack.has_room() {
+            return Err(out_of_stack());
         }
         // rkyv would panic on a pointer that cannot reach its target.
         if self.pos() + bytes.len() > FixedIsize::MAX as usize {

@@ -5,10 +5,11 @@
 use std::alloc::Layout;
 use std::cell::Cell;
 use std::fmt;
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use rkyv::Archived;
-use rkyv::bytecheck::CheckBytes;
+use rkyv::bytecheck::{CheckBytes, Verify};
 use rkyv::rancor::{Failure, Source, Strategy, Trace};
 use rkyv::validation::archive::ArchiveValidator;
 use rkyv::validation::shared::SharedValidator;
@@ -128,6 +129,24 @@ unsafe impl<E: Source> ArchiveContext<E> for Limited<'_> {
         unsafe { self.archive.pop_subtree_range(range) }
     }
 }
+
+/// Tells the derive whether the archived type `A` has a `Verify`: an inherent constant is chosen
+/// where its bounds hold, and otherwise that of [`NoVerify`].
+#[derive(Debug)]
+pub struct VerifyProbe<A>(PhantomData<A>);
+
+impl<A: for<'a> Verify<Context<'a, Failure>>> VerifyProbe<A> {
+    /// It has one.
+    pub const HAS_VERIFY: bool = true;
+}
+
+/// The other answer of a [`VerifyProbe`].
+pub trait NoVerify {
+    /// It has none.
+    const HAS_VERIFY: bool = false;
+}
+
+impl<A> NoVerify for VerifyProbe<A> {}
 
 /// An error that keeps no trace. rkyv's own adds a box for each level, and dropping those recurses.
 #[derive(Debug)]

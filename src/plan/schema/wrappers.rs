@@ -27,7 +27,7 @@ use super::{Depth, Describe, DescribeWith, Description, ShareChecks, TooDeep};
 
 /// A field without a wrapper is described as if it had this one.
 impl<T: Describe> DescribeWith<T> for Identity {
-    const SHARE_CHECKS: ShareChecks<Self> = ShareChecks(T::SHARE_CHECKS.0, PhantomData);
+    const SHARE_CHECKS: ShareChecks<Self, T> = ShareChecks(T::SHARE_CHECKS.0, PhantomData);
 
     fn describe(description: &mut Description) {
         T::describe(description);
@@ -45,7 +45,7 @@ pub struct Foreign<W>(PhantomData<W>);
 
 impl<W, T: ?Sized> DescribeWith<T> for Foreign<W> {
     /// The field's owner answers for it, and says no unless its author has vouched.
-    const SHARE_CHECKS: ShareChecks<Self> = ShareChecks(true, PhantomData);
+    const SHARE_CHECKS: ShareChecks<Self, T> = ShareChecks(true, PhantomData);
 
     fn describe(description: &mut Description) {
         description
@@ -68,7 +68,7 @@ macro_rules! describe_with {
         |$value:pat_param, $depth:pat_param| $measure:expr;
     )*) => {$(
         impl<$($generics)*> DescribeWith<$type> for $wrapper {
-            const SHARE_CHECKS: ShareChecks<Self> = ShareChecks::$sharing;
+            const SHARE_CHECKS: ShareChecks<Self, $type> = ShareChecks::$sharing;
 
             fn describe($description: &mut Description) {
                 $describe;
@@ -86,23 +86,23 @@ describe_with! { BY_RKYV:
     [T] Skip, T: |d| d.word("Skip"), |_, _| Ok(());
     [] AsUnixTime, SystemTime: |d| d.word("AsUnixTime"), |_, _| Ok(());
 
-    [T: Describe] Inline, &T: |d| d.word("Inline").part::<T>(), |value, depth| depth.visit::<T>(value);
+    ['a, T: Describe] Inline, &'a T: |d| d.word("Inline").part::<T>(), |value, depth| depth.visit::<T>(value);
     [T: Describe] Unshare, Rc<T>: |d| d.word("Unshare").part::<T>(), |value, depth| depth.visit::<T>(value);
     [T: Describe] Unshare, Arc<T>: |d| d.word("Unshare").part::<T>(), |value, depth| depth.visit::<T>(value);
     [T: Target + ?Sized] AsBox, T: |d| T::describe_target(d.word("Box")), |value, depth| value.measure_target(depth);
-    [T: Target + ?Sized] InlineAsBox, &T: |d| T::describe_target(d.word("Box")), |value, depth| T::measure_target(value, depth);
+    ['a, T: Target + ?Sized] InlineAsBox, &'a T: |d| T::describe_target(d.word("Box")), |value, depth| T::measure_target(value, depth);
     [T: Target + ?Sized] Niche, Option<Box<T>>: |d| d.word("Niche").part::<Box<T>>(), |option, depth| depth.visit(option);
 
-    [] AsString, &str: |d| d.word("String"), |text, depth| measure_text(text.len(), depth);
+    ['a] AsString, &'a str: |d| d.word("String"), |text, depth| measure_text(text.len(), depth);
     [] AsString, OsString: |d| d.word("OsString"), |text, depth| measure_text(text.len(), depth);
     [] AsString, PathBuf: |d| d.word("PathBuf"), |path, depth| measure_text(path.as_os_str().len(), depth);
 
-    [] AsOwned, Cow<'_, str>: |d| d.word("String"), |text, depth| measure_text(text.len(), depth);
-    [] AsOwned, Cow<'_, CStr>: |d| d.word("CString"), |_, depth| depth.leaf();
-    [T: Describe + Clone] AsOwned, Cow<'_, T>: |d| d.word("AsOwned").part::<T>(), |value, depth| depth.visit::<T>(value);
-    [T: Describe + Clone] AsOwned, Cow<'_, [T]>: |d| d.word("Vec").part::<T>(), |items, depth| measure_items(items.iter(), depth);
+    ['a] AsOwned, Cow<'a, str>: |d| d.word("String"), |text, depth| measure_text(text.len(), depth);
+    ['a] AsOwned, Cow<'a, CStr>: |d| d.word("CString"), |_, depth| depth.leaf();
+    ['a, T: Describe + Clone] AsOwned, Cow<'a, T>: |d| d.word("AsOwned").part::<T>(), |value, depth| depth.visit::<T>(value);
+    ['a, T: Describe + Clone] AsOwned, Cow<'a, [T]>: |d| d.word("Vec").part::<T>(), |items, depth| measure_items(items.iter(), depth);
 
-    [T: Describe] AsVec, &[T]: |d| d.word("Vec").part::<T>(), |items, depth| measure_items(*items, depth);
+    ['a, T: Describe] AsVec, &'a [T]: |d| d.word("Vec").part::<T>(), |items, depth| measure_items(*items, depth);
     [T: Describe] AsVec, BTreeSet<T>: |d| d.word("AsVec BTreeSet").part::<T>(), |items, depth| measure_items(items, depth);
     [T: Describe, S] AsVec, HashSet<T, S>: |d| d.word("AsVec HashSet").part::<T>(), |items, depth| measure_items(items, depth);
     [K: Describe, V: Describe] AsVec, BTreeMap<K, V>: |d| d.word("AsVec BTreeMap").part::<K>().part::<V>(),
