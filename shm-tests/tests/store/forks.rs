@@ -67,12 +67,12 @@ fn a_killed_parent_is_found_dead_while_its_child_lives_on() -> Outcome {
 
     let family = scene.spawn(|me| {
         let store = me.store();
-        let mut view = Some(store.reader()?.wait(KEY, PATIENCE)?);
+        let mut view = Some(store.reader()?.wait(KEY, PATIENCE)?.into_bytes()?);
         let child = fork(|| {
             me.pause();
             // This takes the slot that the inherited view still names.
             let own = store.reader()?.wait(key(1), PATIENCE)?;
-            assert_fails(view.take().unwrap().bytes(), Forked, "fork");
+            assert_fails(view.take().unwrap().try_as_slice(), Forked, "fork");
             me.pause();
             me.send(&verify(&own));
             Ok(())

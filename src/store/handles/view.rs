@@ -223,7 +223,8 @@ impl View {
 /// ```
 ///
 /// # Panics
-/// Reading them in a forked child panics, since the parent's hold does not protect the child.
+/// The parent's hold does not protect a forked child, and `Deref` and `AsRef` can give no error, so
+/// there they panic. [`try_as_slice`](Self::try_as_slice) does not.
 #[derive(Clone, Debug)]
 pub struct SharedBytes {
     view: Arc<View>,
@@ -254,6 +255,14 @@ impl SharedBytes {
         Ok(Self { view, span })
     }
 
+    /// The bytes.
+    ///
+    /// # Errors
+    /// `Forked` in a child process.
+    pub fn try_as_slice(&self) -> Result<&[u8]> {
+        self.view.published.span(&self.span)
+    }
+
     /// The view that they are a part of.
     pub fn view(&self) -> &Arc<View> {
         &self.view
@@ -264,7 +273,7 @@ impl Deref for SharedBytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        let bytes = self.view.published.span(&self.span);
+        let bytes = self.try_as_slice();
         bytes.expect("shared bytes cannot be read in a forked child")
     }
 }
