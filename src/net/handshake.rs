@@ -8,7 +8,8 @@
 //! server: verdict: u8, proof[32] or zeroes
 //! ```
 //!
-//! A proof is the BLAKE3 hash, keyed by the token, of its sender's role and the first two messages.
+//! A proof is the BLAKE3 hash, keyed by the token, of its sender's role, the first two messages and
+//! the client's [`Assurance`].
 
 use std::sync::Arc;
 
@@ -51,6 +52,45 @@ pub(crate) enum Purpose {
     Renew(ConnectionId),
 }
 
+/// How well a client knows who has answered, when it shows its proof. A listener could pass that on
+/// to a real writer, so a writer takes no proof that was made for a link less sure than its own.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Assurance {
+    /// A Unix socket of another user than the client's or root.
+    StrangersSocket = 0,
+    Plaintext = 1,
+    /// The listener has shown a certificate for its address.
+    Tls = 2,
+}
+
+impl Assurance {
+    const ALL: [Self; 3] = [Self::StrangersSocket, Self::Plaintext, Self::Tls];
+
+    fn of_client(stream: &Stream) -> Result<Self> {
+        Ok(match stream.peer_user()? {
+            Some(user) if !is_trusted_user(user) => Self::StrangersSocket,
+            _ if stream.is_encrypted() => Self::Tls,
+            _ => Self::Plaintext,
+        })
+    }
+
+    /// What a writer accepts on `stream`. A forwarder may have taken TLS off on the way.
+    fn accepted_on(stream: &Stream) -> impl Iterator<Item = Self> + use<> {
+        let least = if stream.is_unix() {
+            Self::StrangersSocket
+        } else if stream.is_encrypted() {
+            Self::Tls
+        } else {
+            Self::Plaintext
+        };
+        Self::ALL.into_iter().filter(move |it| *it >= least)
+    }
+}
+
+fn is_trusted_user(user: u32) -> bool {
+    user == 0 || user == rustix::process::geteuid().as_raw()
+}
+
 pub(super) struct ClientHandshake {
     credentials: Credentials,
     secrets: Arc<Secrets>,
@@ -86,8 +126,14 @@ impl ClientHandshake {
     /// has proved itself.
     pub(super) fn advance(&mut self, stream: &mut Stream, host: &str) -> Result<bool> {
         let key = self.secrets.own_key();
+        let assurance = Assurance::of_client(stream)?;
         let answer = |client: &[u8], server: &[u8]| {
-            let shown = key.map(|key| *token_proof(key, b"client", client, server).as_bytes());
+            let transcript = Transcript {
+                client,
+                server,
+                assurance,
+            };
+            let shown = key.map(|key| *transcript.proof(key, b"client").as_bytes());
             let mut answer = shown.unwrap_or(NO_PROOF).to_vec();
             if let Purpose::Renew(id) = self.purpose {
                 answer.extend(id.0);
@@ -112,13 +158,18 @@ impl ClientHandshake {
         }
 
         // Whoever listens there could say as much, so the writer must prove itself too.
-        let proved = key.filter(|key| token_proof(key, b"server", client, server) == verdict[1..]);
-        let this_user = rustix::process::geteuid().as_raw();
+        let transcript = Transcript {
+            client,
+            server,
+            assurance,
+        };
+        let proved = key.filter(|key| transcript.proof(key, b"server") == verdict[1..]);
         let proof = match (stream.peer_user()?, stream.peer_chain(), proved) {
-            (Some(user), ..) if user == this_user || user == 0 => Proof::Local,
+            (Some(user), ..) if is_trusted_user(user) => Proof::Local,
             (_, Some(chain), _) => Proof::WriterCertificate(chain, host.into()),
             (.., Some(key)) => Proof::Token(*key),
             (Some(user), ..) => {
+                let this_user = rustix::process::geteuid().as_raw();
                 return Err(error!(
                     Denied,
                     "the writer on this socket runs as user {user}, and not as this one \
@@ -175,22 +226,29 @@ impl ServerHandshake {
 
         let server = &self.greetings.own;
         let (client, answer) = received.split_at(GREETING_BYTES);
-        let mut keys = self.secrets.accepted_keys();
-        let shown_key =
-            keys.find(|key| token_proof(key, b"client", client, server) == answer[..PROOF_BYTES]);
+        let shown = Assurance::accepted_on(stream).find_map(|assurance| {
+            let transcript = Transcript {
+                client,
+                server,
+                assurance,
+            };
+            let mut keys = self.secrets.accepted_keys();
+            let key = keys.find(|key| transcript.proof(key, b"client") == answer[..PROOF_BYTES])?;
+            Some((key, transcript))
+        });
         let proof = if stream.is_unix() {
             // The socket's file has let it through, and only its owner can open that to others.
             Some(Proof::Local)
         } else if self.secrets.admits_certificates() {
             stream.peer_chain().map(Proof::ClientCertificate)
         } else {
-            shown_key.copied().map(Proof::Token)
+            shown.map(|(key, _)| Proof::Token(*key))
         };
 
         // Only a client that has a token gets a proof of it, or any could test guesses at leisure.
         let mut verdict = vec![if proof.is_some() { ACCEPTED } else { REFUSED }];
-        match shown_key {
-            Some(key) => verdict.extend(token_proof(key, b"server", client, server).as_bytes()),
+        match shown {
+            Some((key, transcript)) => verdict.extend(transcript.proof(key, b"server").as_bytes()),
             None => verdict.extend(NO_PROOF),
         }
         // A socket that has carried so little has room for this.
@@ -276,7 +334,20 @@ impl Greetings {
     }
 }
 
-/// A `Hash` compares in constant time.
-fn token_proof(key: &TokenKey, role: &[u8; 6], client: &[u8], server: &[u8]) -> blake3::Hash {
-    blake3::keyed_hash(key, &[role, client, server].concat())
+/// What both proofs of a token are about.
+#[derive(Clone, Copy)]
+struct Transcript<'a> {
+    /// The client's greeting.
+    client: &'a [u8],
+    /// The server's greeting.
+    server: &'a [u8],
+    assurance: Assurance,
+}
+
+impl Transcript<'_> {
+    /// A `Hash` compares in constant time.
+    fn proof(self, key: &TokenKey, role: &[u8; 6]) -> blake3::Hash {
+        let parts = [role, self.client, self.server, &[self.assurance as u8]];
+        blake3::keyed_hash(key, &parts.concat())
+    }
 }

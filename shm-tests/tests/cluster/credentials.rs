@@ -1,9 +1,10 @@
 //! Tokens, TLS, and clients that show neither.
 
 use std::fs::Permissions;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -322,6 +323,43 @@ fn another_users_writer_on_a_unix_socket_gets_no_plan_unless_it_has_the_token() 
     assert_eq!(writer.recv::<Vitals>().bytes_received, 0);
 
     publish(Secrets::token(TOKEN))?;
+    Ok(())
+}
+
+#[test]
+fn a_proof_that_another_users_socket_passes_on_opens_no_writer_on_tcp() -> Outcome {
+    if !privileged() {
+        return Ok(());
+    }
+    let cluster = Cluster::new(&[1]);
+    let scene = Scene::empty();
+    chown(scene.dir(), Some(STRANGER), None)?;
+
+    let forwarder = scene.spawn(|me| {
+        setuid(Uid::from_raw(STRANGER))?;
+        let mut writer = TcpStream::connect(me.recv::<String>())?;
+        let listener = UnixListener::bind(me.dir().join("socket"))?;
+        me.send(&());
+        let (mut client, _) = listener.accept()?;
+
+        // The four messages of the handshake, of which the last begins with the verdict.
+        let mut message = [0; 33];
+        for (question, answer) in [(25, 25), (32, 33)] {
+            client.read_exact(&mut message[..question])?;
+            writer.write_all(&message[..question])?;
+            writer.read_exact(&mut message[..answer])?;
+            client.write_all(&message[..answer])?;
+        }
+        me.send(&message[0]);
+        Ok(())
+    });
+    forwarder.send(&cluster[0].address);
+    forwarder.recv::<()>();
+
+    let socket = scene.dir().join("socket").display().to_string();
+    let refusal = probe(&coordinator(&cluster.setup), &socket);
+    assert_fails(refusal, ErrorKind::Denied, "refused these credentials");
+    assert_eq!(forwarder.recv::<u8>(), 0);
     Ok(())
 }
 
