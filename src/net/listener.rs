@@ -99,7 +99,12 @@ impl Listener {
     /// Takes the next connection. An error is the process's own, such as a lack of descriptors.
     pub(crate) fn accept(&self) -> Result<Accepted> {
         let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
-        let socket = match PrivateSocket::open(|| Ok(self.socket.accept4(flags)?.0)) {
+        self.admit(PrivateSocket::open(|| Ok(self.socket.accept4(flags)?.0)))
+    }
+
+    /// Makes sense of what `accept(2)` has given.
+    fn admit(&self, accepted: io::Result<PrivateSocket>) -> Result<Accepted> {
+        let socket = match accepted {
             Ok(socket) => socket,
             Err(e) if e.kind() == io::ErrorKind::WouldBlock => return Ok(Accepted::Nothing),
             Err(e) if LOST_BEFORE_ACCEPT.contains(&e.raw_os_error().unwrap_or(0)) => {
@@ -187,4 +192,23 @@ impl Drop for Listener {
             file.remove();
         }
     }
+}
+
+#[test]
+fn an_error_of_one_connection_is_passed_over_and_one_of_the_process_is_not() {
+    let dir = tempfile::tempdir().unwrap();
+    let address = Address::parse(&format!("{}/socket", dir.path().display())).unwrap();
+    let listener = Listener::bind(&address, Credentials::new(), Duration::MAX).unwrap();
+    let after = |code| listener.admit(Err(io::Error::from_raw_os_error(code)));
+
+    for code in [
+        libc::EPROTO,
+        libc::ECONNABORTED,
+        libc::EHOSTUNREACH,
+        libc::ENONET,
+    ] {
+        assert!(matches!(after(code), Ok(Accepted::Lost)), "{code}");
+    }
+    assert!(matches!(after(libc::EAGAIN), Ok(Accepted::Nothing)));
+    assert!(after(libc::EMFILE).is_err() && after(libc::ENOBUFS).is_err());
 }
