@@ -13,7 +13,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use socket2::SockAddr;
 
 use super::address::Address;
-use crate::sys::fork::{ForkGuard, spawn_brief, without_fork};
+use crate::sys::fork::{ForkGuard, note_awake, spawn_brief, without_fork};
 use crate::sys::sync::unpoisoned;
 use crate::{Error, Result};
 
@@ -112,6 +112,8 @@ fn is_waiting(waiter: &Weak<LookupWait>) -> bool {
 fn look_up_queued() {
     while let Ok(Some(address)) = with_pool(LookupPool::take_next) {
         let answer = address.resolve();
+        // However long that took, the next lookup or the thread's exit takes locks again.
+        note_awake();
         let _ = with_pool(|pool| pool.deliver(&address, &answer));
     }
 }

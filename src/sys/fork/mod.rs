@@ -13,7 +13,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use crate::error::error;
 use crate::{Error, Result};
 #[cfg(feature = "net")]
-pub(crate) use {sockets::PrivateSocket, threads::spawn_brief};
+pub(crate) use {sockets::PrivateSocket, threads::note_awake, threads::spawn_brief};
 
 /// Tells a handle, without a system call, whether it lives in a child of the process that made it.
 ///

@@ -19,7 +19,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// How often a waiting fork looks again. It is short beside the lookup itself.
 const LOOK_INTERVAL: Duration = Duration::from_millis(1);
 
-/// The threads that have not been joined, and when each began. Locked only while the gate is closed.
+/// The threads that have not been joined, and when each last had work. Locked only while the gate is closed.
 static THREADS: Mutex<Vec<(JoinHandle<()>, Instant)>> = Mutex::new(Vec::new());
 
 /// Starts a thread that takes no signal, and that holds forks back for its first [`LONGEST_WAIT`].
@@ -33,13 +33,28 @@ pub(crate) fn spawn_brief(name: &str, work: impl FnOnce() + Send + 'static) -> i
     without_fork(|| Ok(spawn())).map_err(io::Error::other)?
 }
 
+/// Has the calling thread hold forks back anew, as it has woken or has more to do.
+pub(crate) fn note_awake() {
+    // It fails only the first time in a process, and `spawn_brief` has succeeded.
+    let _ = without_fork(|| {
+        let own_id = thread::current().id();
+        let mut threads = unpoisoned(THREADS.lock());
+        if let Some((_, since)) = threads
+            .iter_mut()
+            .find(|(it, _)| it.thread().id() == own_id)
+        {
+            *since = Instant::now();
+        }
+        Ok(())
+    });
+}
+
 /// For a thread that has closed the gate in order to fork. It is closed again when this returns.
 pub(super) fn await_brief_threads() {
     let began = Instant::now();
     loop {
         join_finished();
-        let youngest = unpoisoned(THREADS.lock()).last().map(|(_, since)| *since);
-        if youngest.is_none_or(|since| since.min(began).elapsed() >= LONGEST_WAIT) {
+        if last_awake().is_none_or(|since| since.min(began).elapsed() >= LONGEST_WAIT) {
             return;
         }
 
@@ -48,6 +63,11 @@ pub(super) fn await_brief_threads() {
         thread::sleep(LOOK_INTERVAL);
         close_gate();
     }
+}
+
+fn last_awake() -> Option<Instant> {
+    let threads = unpoisoned(THREADS.lock());
+    threads.iter().map(|(_, since)| *since).max()
 }
 
 /// A child has none of the threads, so their handles must be neither joined nor detached.
@@ -64,4 +84,19 @@ fn join_finished() {
         // The panic hook has reported a panic.
         let _ = thread.join();
     }
+}
+
+#[cfg(not(loom))]
+#[test]
+fn a_thread_that_wakes_holds_forks_back_from_then() {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    spawn_brief("test", move || {
+        // The gate opens once this thread is on the list.
+        let woke = without_fork(|| Ok(Instant::now())).unwrap();
+        note_awake();
+        let is_noted = without_fork(|| Ok(last_awake() >= Some(woke)));
+        sender.send(is_noted.unwrap()).unwrap();
+    })
+    .unwrap();
+    assert!(receiver.recv().unwrap());
 }
