@@ -20,6 +20,10 @@ use crate::log::Log;
 use crate::units::{parse_size, parse_time, parse_timeout};
 use crate::{output, store, threads};
 
+/// How long the writer waits for a service manager that does not read its messages. One that does
+/// takes them at once.
+const NOTIFY_TIMEOUT: Duration = Duration::from_secs(1);
+
 #[derive(clap::Args)]
 pub struct Args {
     /// host:port, or a socket path if it has a slash; port 0 picks a free one
@@ -234,7 +238,11 @@ fn reload_on(mut signals: Signals, credentials: Credentials) -> Result<()> {
 
 /// Tells a service manager how far the writer is, if one has asked to be told.
 fn notify(state: NotifyState) {
-    if let Err(error) = libsystemd::daemon::notify(false, &[state]) {
+    // The send blocks while the manager's queue is full, so a thread of its own makes it.
+    let (sender, receiver) = mpsc::channel();
+    let send = move || _ = sender.send(libsystemd::daemon::notify(false, &[state]));
+    let sent = threads::spawn(send).and_then(|()| Ok(receiver.recv_timeout(NOTIFY_TIMEOUT)??));
+    if let Err(error) = sent {
         tracing::warn!(%error, "cannot notify the service manager");
     }
 }

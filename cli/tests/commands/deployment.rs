@@ -131,6 +131,28 @@ fn a_service_manager_hears_when_the_writer_is_ready_and_when_it_stops() {
 }
 
 #[test]
+fn a_service_manager_that_reads_nothing_holds_up_neither_queries_nor_a_stop() {
+    let sandbox = Sandbox::new();
+    let path = sandbox.path("manager");
+    let _manager = UnixDatagram::bind(&path).unwrap();
+
+    // A sender has a limit of its own, so the queue is full only when a new one is refused.
+    let is_taken = || {
+        let sender = UnixDatagram::unbound().unwrap();
+        sender.set_nonblocking(true).unwrap();
+        sender.send_to(b"STATUS=", &path).is_ok()
+    };
+    while is_taken() {}
+
+    let mut command = sandbox.command("writer ./s --size 1MiB --listen ./socket");
+    let mut writer = Process::spawn(command.env("NOTIFY_SOCKET", &path));
+    writer.line();
+    sandbox.ok("dispatch 1.1.0 - --to ./socket --readers 1");
+    writer.signal(Signal::SIGTERM);
+    writer.ok();
+}
+
+#[test]
 fn a_writer_raises_its_limit_on_descriptors_as_far_as_it_may() {
     let sandbox = Sandbox::new();
     let script = format!(
