@@ -99,7 +99,7 @@ impl Scanner {
         if after_header {
             return Err(not_a_plan(row));
         } else if ends_a_plan(&row.text) {
-            self.close()?;
+            self.close_whole()?;
         } else if let Some(tree) = &mut self.open {
             return tree.push(row);
         } else if row.after_arrow().is_some_and(text::is_operator) {
@@ -118,7 +118,14 @@ impl Scanner {
         Ok(Reading::Skipped)
     }
 
+    /// Ends the open plan where its text just stops. Any surer fault in it is named first.
     fn close(&mut self) -> Result<(), Error> {
+        let uncut = self.open.as_ref().map_or(Ok(()), Tree::check_uncut);
+        self.close_whole().and(uncut)
+    }
+
+    /// Ends the open plan at a line that shows it to be whole.
+    fn close_whole(&mut self) -> Result<(), Error> {
         match self.open.take() {
             Some(tree) => self.add(tree.finish()?),
             None => Ok(()),

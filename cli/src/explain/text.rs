@@ -3,6 +3,8 @@
 //! Only the order of indents counts, never their size, so a plan may be shifted or indented with
 //! tabs.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::crosscheck::{INITPLAN, MOTION, Reading, SHARED_SCAN};
 use super::error::{Error, excerpt};
 use super::names::{can_be_leaf, fewest_inputs, kind_of, motion_kind};
@@ -122,6 +124,12 @@ pub struct Tree {
     indents: Vec<usize>,
     /// It waits for its operator.
     heading: Option<Heading>,
+    /// The SubPlans that expressions name, each with the first line that does.
+    named_subplans: BTreeMap<u32, usize>,
+    /// Those that have had their headings.
+    printed_subplans: BTreeSet<u32>,
+    /// Whether one of the lines that come after a whole plan has been seen.
+    has_trailer: bool,
 }
 
 impl Tree {
@@ -131,6 +139,9 @@ impl Tree {
             root_indent: root.indent,
             indents: Vec::new(),
             heading: None,
+            named_subplans: BTreeMap::new(),
+            printed_subplans: BTreeSet::new(),
+            has_trailer: false,
         })
     }
 
@@ -142,6 +153,7 @@ impl Tree {
     /// A row that is no operator and no heading is taken for a detail.
     pub fn push(&mut self, row: &Row) -> Result<Reading, Error> {
         if let Some(text) = row.after_arrow() {
+            self.has_trailer = false;
             self.push_operator(row, text)?;
             return Ok(self.last_reading());
         }
@@ -152,12 +164,21 @@ impl Tree {
                 Label::Inline => Reading::Other,
             };
             self.check_no_heading()?;
+            self.printed_subplans
+                .extend(number_after(&row.text, "SubPlan"));
             self.heading = Some(Heading {
                 label,
                 line: row.line,
                 indent: row.indent,
             });
             return Ok(reading);
+        }
+
+        // Statistics and settings stand as far left as the root. Details are indented.
+        self.has_trailer |= row.indent <= self.root_indent && row.text.contains(": ");
+        let references = row.text.split("SubPlan ").skip(1);
+        for number in references.filter_map(leading_number) {
+            self.named_subplans.entry(number).or_insert(row.line);
         }
 
         if row.text.starts_with("Workers Planned:")
@@ -234,6 +255,35 @@ impl Tree {
             excerpt(&last.name)
         );
         Err(Error::at(last.line, reason))
+    }
+
+    /// For a plan whose text just stops. An `Append` has any number of inputs, and a SubPlan comes
+    /// after them all, so there it would look whole even if it had been cut.
+    pub fn check_uncut(&self) -> Result<(), Error> {
+        if self.has_trailer {
+            return Ok(());
+        }
+        let remedy = "save it down to its line `Optimizer:`";
+
+        let mut named = self.named_subplans.iter();
+        if let Some((number, &line)) = named.find(|(it, _)| !self.printed_subplans.contains(it)) {
+            let reason = format!("the plan ends before SubPlan {number}; {remedy}");
+            return Err(Error::at(line, reason));
+        }
+
+        // Going backwards, the first node at each smaller depth is an ancestor of the last.
+        let mut depth = self.last().depth + 1;
+        for node in self.nodes.iter().rev() {
+            if node.depth < depth && kind_of(&node.name).ends_with("Append") {
+                let reason = format!(
+                    "the plan ends inside {}, which may have more inputs; {remedy}",
+                    excerpt(&node.name)
+                );
+                return Err(Error::at(node.line, reason));
+            }
+            depth = depth.min(node.depth);
+        }
+        Ok(())
     }
 
     /// Returns the nodes, unless an operator lacks an input, as it does when lines or indents are

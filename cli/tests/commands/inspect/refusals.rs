@@ -36,6 +36,37 @@ fn what_is_no_explain_is_refused() {
 }
 
 #[test]
+fn a_plan_that_stops_where_it_could_go_on_is_refused() {
+    let plan = "\
+Gather Motion 4:1  (slice1; segments: 4)
+  ->  Result
+        Filter: (port = (SubPlan 1))
+        ->  Append
+              ->  Seq Scan on ships
+              ->  Redistribute Motion 4:4  (slice2; segments: 4)
+                    ->  Seq Scan on boats
+        SubPlan 1
+          ->  Broadcast Motion 4:4  (slice3; segments: 4)
+                ->  Seq Scan on ports";
+    assert_eq!(statements(plan)[0]["slices"], 4);
+
+    let lines: Vec<_> = plan.lines().collect();
+    assert_refused(
+        lines[..7].join("\n"),
+        "line 3: the plan ends before SubPlan 1",
+    );
+
+    let one_branch = lines[..5].join("\n").replace("(SubPlan 1)", "7");
+    assert_refused(&one_branch, "line 4: the plan ends inside `Append`");
+    for trailer in ["Optimizer: GPORCA", "(5 rows)", "Planning time: 1.5 ms"] {
+        assert_eq!(
+            statements(format!("{one_branch}\n{trailer}"))[0]["slices"],
+            2
+        );
+    }
+}
+
+#[test]
 fn a_plan_that_is_cut_or_mangled_is_refused() {
     let lines: Vec<_> = JOIN.lines().collect();
     assert_refused(

@@ -130,7 +130,8 @@ Gather Motion 4:1  (slice1; segments: 4)
               ->  Redistribute Motion 4:4  (slice3; segments: 4)
                     ->  Shared Scan (share slice:id 3:7)
                           ->  Redistribute Motion 4:4  (slice4; segments: 4)
-                                ->  Seq Scan on ships";
+                                ->  Seq Scan on ships
+Optimizer: GPORCA";
     assert_eq!(groups(cycle), json!([[4], [0, 1, 2, 3]]));
     assert_eq!(
         statements(cycle)[0]["shared_scans"],

@@ -127,7 +127,8 @@ Gather Motion 4:1  (slice1; segments: 4)
                     ->  Seq Scan on ports
               SubPlan 1
                 ->  Broadcast Motion 4:4  (slice4; segments: 4)
-                      ->  Seq Scan on tides",
+                      ->  Seq Scan on tides
+Optimizer: GPORCA",
     );
 }
 
