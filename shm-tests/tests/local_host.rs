@@ -1,5 +1,6 @@
 //! A host that is started in one call: its workers are replaced, and nothing outlives its owner.
 
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -286,6 +287,43 @@ fn nothing_outlives_an_owner_that_is_killed() {
     send(pids[1], Signal::SIGSTOP);
     owner.kill();
     await_nothing_left(&scene, &pids);
+}
+
+#[test]
+fn a_killed_owners_socket_goes_wherever_it_is_unless_a_successor_has_its_path() -> Outcome {
+    for has_successor in [false, true] {
+        let scene = Scene::empty();
+        let owner = scene.spawn(|me| {
+            let socket = me.dir().join("socket").display().to_string();
+            let builder = builder(me.dir(), command(work), 0).listen(socket, Credentials::new());
+            let _host = builder.start(PATIENCE)?;
+            me.pause();
+            Ok(())
+        });
+        owner.paused();
+
+        let socket = scene.dir().join("socket");
+        if has_successor {
+            // The times of files go by the kernel's ticks.
+            std::thread::sleep(Duration::from_millis(25));
+            std::fs::remove_file(&socket)?;
+            UnixListener::bind(&socket)?;
+        }
+        owner.kill();
+        eventually("its files go", || files(&scene) <= has_successor.into());
+        assert_eq!(socket.exists(), has_successor);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_builder_prints_neither_the_arguments_nor_the_environment_of_its_workers() {
+    let mut command = Command::new("engine");
+    command.arg("--password=secret").env("TOKEN", "secret");
+    assert_eq!(
+        format!("{:?}", LocalHost::builder(command, 4)),
+        r#"LocalHostBuilder { program: "engine", workers: 4, .. }"#
+    );
 }
 
 #[test]

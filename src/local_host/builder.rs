@@ -1,6 +1,7 @@
 //! A local host's options, and its start.
 
-use std::path::PathBuf;
+use std::fmt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::LocalHost;
@@ -16,7 +17,6 @@ use crate::{
 };
 
 /// Configures a [`LocalHost`].
-#[derive(Debug)]
 #[must_use]
 pub struct LocalHostBuilder {
     command: Command,
@@ -27,6 +27,16 @@ pub struct LocalHostBuilder {
     service: ServiceBuilder,
     server: ServerBuilder,
     listen: Option<(String, Credentials)>,
+}
+
+/// The command's arguments and environment may hold secrets, so only its program is shown.
+impl fmt::Debug for LocalHostBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LocalHostBuilder")
+            .field("program", &self.command.get_program())
+            .field("workers", &self.workers)
+            .finish_non_exhaustive()
+    }
 }
 
 impl LocalHost {
@@ -104,13 +114,16 @@ impl LocalHostBuilder {
     /// # Errors
     /// Those of [`StoreOptions::create`], [`ServiceBuilder::build`] and [`ServerBuilder::bind`];
     /// `InvalidInput` if the store has too few slots, or if this process is itself a worker that has
-    /// not attached; `NotFound`, `Denied` or `Io` for the directories or `/bin/sh`.
+    /// not attached; `NotFound`, `Denied` or `Io` for the directories or `/bin/sh`; `Unsupported`
+    /// without `rm`.
     pub fn spawn(self) -> Result<LocalHost> {
         worker::refuse_if_unattached()?;
         let fork = ForkGuard::new()?;
 
         // The janitor comes first, so that nothing exists before it could be cleared away.
-        let janitor = Janitor::start([&self.store_dir, &self.mailbox_dir])?;
+        let address = self.listen.as_ref().map(|(address, _)| address);
+        let socket = address.filter(|it| it.contains('/')).map(Path::new);
+        let janitor = Janitor::start([&self.store_dir, &self.mailbox_dir], socket)?;
         let [dir, mailbox_dir] = janitor.dirs();
 
         let store = self.store.create(dir.join(STORE))?;
@@ -130,12 +143,13 @@ impl LocalHostBuilder {
         };
         let service = self.service.mailbox_dir(mailbox_dir);
         let writer = WriterThread::start(&store, service, server, &address)?;
+        janitor.adopt_socket()?;
 
         Ok(LocalHost {
             workers: Workers::start(self.command, self.workers, dir, janitor.process_group())?,
             writer,
             store,
-            _janitor: janitor,
+            janitor,
             fork,
         })
     }

@@ -27,13 +27,23 @@ use crate::{Error, Result};
 
 const PREFIX: &str = "plancast-host-";
 
-/// Its arguments are the directories. The end of its input would be no sure sign of the owner's
+/// The file in the first directory whose time says when the host last bound its socket.
+const BOUND_MARK: &str = "bound";
+
+/// Its arguments are a socket's path if the host has one elsewhere, the [`BOUND_MARK`], and the
+/// directories. A socket that is newer than the mark is a successor's.
+///
+/// The end of its input would be no sure sign of the owner's
 /// death, as a forked child of the owner keeps that open: hence USR2. The signals that it ignores
 /// are those that a terminal or a service manager sends to everyone. A worker that is not quite dead
 /// can add a file while a directory is being emptied, so `rm` has several tries.
 const SCRIPT: &str = r#"
+command -pv rm >/dev/null || exit
+socket=$1 mark=$2
+shift 2
 end() {
     trap '' USR2
+    [ -S "$socket" ] && [ -e "$mark" ] && ! [ "$socket" -nt "$mark" ] && command -p rm -f -- "$socket"
     for try in 1 2 3 4 5 6 7 8; do command -p rm -rf -- "$@" && break; done
     kill -s KILL 0
 }
@@ -57,8 +67,9 @@ pub(super) struct Janitor {
 }
 
 impl Janitor {
-    /// Makes a private directory in each of `parents`.
-    pub(super) fn start(parents: [&Path; 2]) -> Result<Self> {
+    /// Makes a private directory in each of `parents`. The host is to listen at `socket_file`, if that is
+    /// not in one of them.
+    pub(super) fn start(parents: [&Path; 2], socket_file: Option<&Path>) -> Result<Self> {
         let fork = ForkGuard::new()?;
         let dirs = [new_path_in(parents[0])?, new_path_in(parents[1])?];
         let failed = |e| {
@@ -69,7 +80,7 @@ impl Janitor {
         };
 
         let (socket, theirs) = UnixStream::pair().map_err(failed)?;
-        let mut command = shell_command(&dirs, theirs).map_err(failed)?;
+        let mut command = shell_command(&dirs, socket_file, theirs).map_err(failed)?;
         let (spawned, shell) = mpsc::channel();
         let (thread, dropped) = mpsc::channel();
         spawn_thread("plancast-janitor", move || {
@@ -94,7 +105,14 @@ impl Janitor {
         // The shell writes a line once its traps are set.
         let socket = &mut janitor.socket;
         socket.set_read_timeout(Some(PROMPT)).map_err(failed)?;
-        socket.read_exact(&mut [0]).map_err(failed)?;
+        socket.read_exact(&mut [0]).map_err(|e| match e.kind() {
+            io::ErrorKind::UnexpectedEof => error!(
+                Unsupported,
+                "/bin/sh finds no `rm`, with which it cleans up if a host's owner is killed; \
+                 install coreutils or BusyBox"
+            ),
+            _ => failed(e),
+        })?;
 
         for (parent, dir) in parents.into_iter().zip(&janitor.dirs) {
             sweep(parent);
@@ -102,6 +120,12 @@ impl Janitor {
             janitor.locks.push(create_locked(dir).map_err(failed)?);
         }
         Ok(janitor)
+    }
+
+    /// Has the shell also remove the socket that the host has just bound.
+    pub(super) fn adopt_socket(&self) -> Result<()> {
+        let mark = self.dirs[0].join(BOUND_MARK);
+        fs::write(&mark, "\n").map_err(|e| Error::os(format_args!("write {}", mark.display()), e))
     }
 
     pub(super) fn dirs(&self) -> &[PathBuf; 2] {
@@ -150,10 +174,16 @@ fn new_path_in(parent: &Path) -> Result<PathBuf> {
     Ok(absolute.join(format!("{PREFIX}{:016x}", crate::sys::random()?)))
 }
 
-fn shell_command(dirs: &[PathBuf], socket: UnixStream) -> io::Result<Command> {
+fn shell_command(
+    dirs: &[PathBuf; 2],
+    socket_file: Option<&Path>,
+    socket: UnixStream,
+) -> io::Result<Command> {
+    let socket_file = socket_file.map(std::path::absolute).transpose()?;
     let mut command = Command::new("/bin/sh");
     command
         .args(["-c", SCRIPT, "janitor"])
+        .args([socket_file.unwrap_or_default(), dirs[0].join(BOUND_MARK)])
         .args(dirs)
         .env_clear()
         .current_dir("/")

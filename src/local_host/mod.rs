@@ -67,7 +67,7 @@ pub struct LocalHost {
     workers: Workers,
     writer: WriterThread,
     store: Store,
-    _janitor: Janitor,
+    janitor: Janitor,
     fork: ForkGuard,
 }
 
@@ -154,7 +154,8 @@ impl LocalHost {
     /// Those of [`stop_writer`](Self::stop_writer) and of [`LocalHostBuilder::spawn`].
     pub fn restart_writer(&self) -> Result<()> {
         self.fork.check()?;
-        self.writer.restart(&self.store)
+        self.writer.restart(&self.store)?;
+        self.janitor.adopt_socket()
     }
 
     /// Ends the host gently. It refuses new queries and lets the open ones end. Then the workers'
