@@ -21,7 +21,8 @@ pub enum Panics {}
 impl<E: Into<Box<dyn std::error::Error>>> From<E> for Panics {
     #[track_caller]
     fn from(error: E) -> Self {
-        panic!("{:?}", error.into())
+        let error = error.into();
+        panic!("{error} ({error:?})")
     }
 }
 
@@ -43,6 +44,7 @@ pub fn assert_fails<T>(result: plancast::Result<T>, kind: ErrorKind, words: &str
     };
     assert!(
         error.kind() == kind && error.to_string().contains(words),
-        "expected {kind:?} with {words:?}, but got {error:?}"
+        "expected {kind:?} with {words:?}, but got {:?}: {error}",
+        error.kind()
     );
 }

@@ -107,6 +107,9 @@ kinds! {
 /// let error = reader.wait(key, timeout).unwrap_err();
 /// assert_eq!(error.kind(), ErrorKind::Failed);
 /// assert!(error.to_string().contains("the planner ran out of memory"));
+///
+/// // The engine's text could quote a row, so `Debug` leaves it out.
+/// assert!(!format!("{error:?}").contains("planner"));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
@@ -218,7 +221,6 @@ impl Error {
 
     /// What a log may say of an error that could quote the engine, whose text may hold a user's rows:
     /// everything but the message.
-    #[cfg(feature = "dispatch")]
     pub(crate) fn redacted(&self) -> String {
         let mut text = format!("{:?}", self.0.kind);
         if let Some(host) = self.host() {
@@ -271,8 +273,13 @@ impl fmt::Display for Error {
     }
 }
 
+/// A failure's message or a cancel's reason may hold a user's rows, so only `Display` shows those.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_the_engines = |kind| matches!(kind, ErrorKind::Failed | ErrorKind::Cancelled);
+        if is_the_engines(self.0.kind) || self.failure().is_some_and(|it| is_the_engines(it.kind)) {
+            return write!(f, "{}; print it with Display", self.redacted());
+        }
         write!(f, "{:?}: {}", self.0.kind, self.0.message)
     }
 }

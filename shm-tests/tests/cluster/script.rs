@@ -155,7 +155,7 @@ pub fn work(me: &Child) -> Outcome {
             }
             (Ok(data), _) => task.succeed(&data),
             (Err(error), _) => {
-                let words = format!("{error:?}");
+                let words = format!("{:?}: {error}", error.kind());
                 let ended = match error.kind() {
                     ErrorKind::Finished => task.succeed(b"so far"),
                     _ => task.fail(error),

@@ -44,7 +44,7 @@ pub fn doomed_waiter(scene: &Scene, key: Key) -> Process {
             .reader()?
             .wait(me.recv::<String>().parse()?, PATIENCE)
             .unwrap_err();
-        me.send(&format!("{error:?}"));
+        me.send(&format!("{:?}: {error}", error.kind()));
         Ok(())
     });
     process.send(&key.to_string());
@@ -76,7 +76,11 @@ pub fn slow_writer(scene: &Scene, len: usize) -> Process {
         room.write_all(first)?;
         me.pause();
         room.write_all(second)?;
-        me.send(&room.commit().map_err(|error| format!("{error:?}")));
+        me.send(
+            &room
+                .commit()
+                .map_err(|error| format!("{:?}: {error}", error.kind())),
+        );
         Ok(())
     });
 
