@@ -61,6 +61,7 @@ impl Coordinator {
         Session::new(number).with_origin(self.origin())
     }
 
+    /// *Feature `net`.*
     /// The writer at `host:port`, or at a socket path if `address` has a slash.
     ///
     /// It is connected when there is something to send, and again after a loss. A name is checked
@@ -185,10 +186,9 @@ impl Coordinator {
         let plan = HashedPlan::new(plan);
         self.await_limits(&crowded_hosts(&round), deadline)?;
 
-        let deadline = deadline.instant();
-        let id = self
-            .0
-            .with(|dispatcher| dispatcher.dispatch(plan, round, deadline))??;
+        let id = self.0.with_writers_judged(deadline, |dispatcher| {
+            dispatcher.dispatch(plan, round, deadline.instant())
+        })??;
         Ok(Query::new(&self.0, id, key))
     }
 
@@ -280,6 +280,7 @@ impl Coordinator {
     }
 }
 
+/// *Feature `net`.*
 /// Readable when a [threadless](crate::CoordinatorBuilder::threadless) coordinator has something to do.
 /// See [`Coordinator::timeout`].
 #[cfg(feature = "net")]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustc_hash::FxHashMap;
 use socket2::SockAddr;
@@ -12,7 +12,7 @@ use super::core::{Dispatcher, Route};
 use super::host::Host;
 use crate::net::{
     Address, Budget, CheckSchedule, Connection, Credentials, Endpoint, Purpose, ReadyQueue, Stream,
-    Wakeup,
+    Verdict, Wakeup,
 };
 use crate::sys::epoll::{EventKey, Poller};
 use crate::{Error, Result};
@@ -39,6 +39,10 @@ pub(super) struct Sockets {
     unresolved: BTreeSet<EventKey>,
     /// Every host whose connection is not closed is in here.
     checks: CheckSchedule,
+    /// The generation of the credentials by which every writer was last judged.
+    judged_generation: u64,
+    /// The first time at which one of those verdicts may no longer stand.
+    next_judgement: Option<SystemTime>,
 }
 
 impl Sockets {
@@ -51,6 +55,8 @@ impl Sockets {
             ready: ReadyQueue::default(),
             unresolved: BTreeSet::new(),
             checks: CheckSchedule::default(),
+            judged_generation: 0,
+            next_judgement: None,
         }
     }
 
@@ -122,6 +128,29 @@ impl Sockets {
             Wakeup::Output
         };
         self.serve(dispatcher, key_of(host), wakeup);
+    }
+
+    /// Brings the dispatcher's refusals up to date, before a query starts. Returns whether it could,
+    /// as it cannot while a renewal has yet to decide on a writer.
+    pub(super) fn judge_writers(&mut self, dispatcher: &mut Dispatcher) -> bool {
+        if !self.is_judgement_due() {
+            return true;
+        }
+
+        self.judged_generation = self.options.credentials.generation();
+        self.next_judgement = None;
+        let open = self.connections.iter().filter(|(_, (_, it))| it.is_open());
+        for key in Vec::from_iter(open.map(|(key, _)| *key)) {
+            self.serve(dispatcher, key, Wakeup::Output);
+        }
+        !self.is_judgement_due()
+    }
+
+    fn is_judgement_due(&self) -> bool {
+        self.judged_generation != self.options.credentials.generation()
+            || self
+                .next_judgement
+                .is_some_and(|at| at <= SystemTime::now())
     }
 
     /// Acts on the events of one wait. Returns whether any host had a turn.
@@ -222,7 +251,14 @@ impl Sockets {
                 self.unresolved.insert(key);
             }
         }
-        dispatcher.set_refusal(host, connection.lapse());
+
+        let (stands_until, refusal) = match connection.verdict() {
+            Verdict::Trusted(until) => (until, None),
+            Verdict::InDoubt => (Some(SystemTime::UNIX_EPOCH), None),
+            Verdict::Lapsed(cause) => (None, Some(cause)),
+        };
+        self.next_judgement = self.next_judgement.into_iter().chain(stands_until).min();
+        dispatcher.set_refusal(host, refusal);
     }
 
     /// Closes a host's connection, and fails its queries.

@@ -10,7 +10,7 @@
 //! it. So when this end's credentials change, or the writer's lapse, it is *renewed*: a second
 //! connection is dialled only for its handshake, which then counts for the first at both ends.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix::event::PollFd;
 use socket2::SockAddr;
@@ -60,10 +60,21 @@ enum ConnectionState {
     Open(Box<Stream>),
 }
 
+/// Whether the writer at the other end may be given new work.
+pub(crate) enum Verdict {
+    /// Until then, or for ever, unless the credentials change. So it is while there is no stream.
+    Trusted(Option<SystemTime>),
+    /// Its proof has lapsed, but a renewal may yet mend that, within [`RENEWAL_TIME`].
+    InDoubt,
+    Lapsed(Error),
+}
+
 /// A renewal that has not succeeded.
 struct Renewal {
     /// `None` once it has failed.
     dialer: Option<Box<Dialer>>,
+    /// Whether one with the same credentials has failed before it.
+    is_retry: bool,
     generation: u64,
     began: Instant,
     advanced_at: Instant,
@@ -216,12 +227,23 @@ impl Connection {
             || self.is_renewal_due()
     }
 
+    pub(crate) fn verdict(&mut self) -> Verdict {
+        let ConnectionState::Open(stream) = &mut self.state else {
+            return Verdict::Trusted(None);
+        };
+        let has_failed = |renewal: &Renewal| renewal.dialer.is_none() || renewal.is_retry;
+        match stream.check_trust() {
+            Ok(until) => Verdict::Trusted(until),
+            Err(cause) if self.renewal.as_ref().is_some_and(has_failed) => Verdict::Lapsed(cause),
+            Err(_) => Verdict::InDoubt,
+        }
+    }
+
     /// Why the writer is no longer to be trusted, once a renewal has failed to mend that.
     pub(crate) fn lapse(&mut self) -> Option<Error> {
-        let has_failed = self.renewal.as_ref().is_some_and(|it| it.dialer.is_none());
-        match &mut self.state {
-            ConnectionState::Open(stream) if has_failed => stream.check_trust().err(),
-            _ => None,
+        match self.verdict() {
+            Verdict::Lapsed(cause) => Some(cause),
+            Verdict::Trusted(_) | Verdict::InDoubt => None,
         }
     }
 
@@ -254,8 +276,11 @@ impl Connection {
             return;
         };
         if is_due {
+            let generation = self.target.credentials.generation();
+            let last = self.renewal.as_ref();
             self.renewal = Some(Renewal {
-                generation: self.target.credentials.generation(),
+                is_retry: last.is_some_and(|last| last.generation == generation),
+                generation,
                 dialer: self.target.dial_renewal(stream),
                 began: Instant::now(),
                 advanced_at: Instant::now(),

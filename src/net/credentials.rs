@@ -31,6 +31,27 @@ use crate::{Error, Result};
 /// let credentials = plancast::Credentials::new().token(b"3fa85f6457174562b3fc2c963f66afa6")?;
 /// # Ok::<(), plancast::Error>(())
 /// ```
+///
+/// With the `tls` feature, both ends can show a certificate instead. The writer's names the host in
+/// the address that it is dialled at.
+///
+/// ```no_run
+/// # #[cfg(feature = "tls-no-provider")] {
+/// use plancast::{Coordinator, Credentials, Server, Service, Store};
+///
+/// // On the host db1:
+/// let credentials = Credentials::new().identity_files("db1.crt", "db1.key")?.trust_file("ca.crt")?;
+/// let service = Service::builder().build(&Store::open("engine")?)?;
+/// let server = Server::builder().credentials(credentials).bind(service, "0.0.0.0:7070")?;
+/// std::thread::spawn(move || server.run());
+///
+/// // On the coordinator's machine:
+/// let credentials = Credentials::new().identity_files("own.crt", "own.key")?.trust_file("ca.crt")?;
+/// let coordinator = Coordinator::builder().credentials(credentials).build()?;
+/// let host = coordinator.host("db1:7070")?;
+/// # }
+/// # Ok::<(), plancast::Error>(())
+/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Credentials {
@@ -103,6 +124,7 @@ impl Credentials {
         self.changed(|secrets| secrets.other_tokens.push(token))
     }
 
+    /// *Feature `tls` or `tls-no-provider`.*
     /// Trusts the authorities in a PEM file. A client then uses TLS, and checks the writer's
     /// certificate against the host in its address. So does a server, for the writers that it gets
     /// plans from. A server without a token also lets in clients with a certificate from one of them.
@@ -116,6 +138,7 @@ impl Credentials {
         self.changed(|secrets| secrets.certificates = certificates)
     }
 
+    /// *Feature `tls` or `tls-no-provider`.*
     /// Sets this end's certificate chain and private key, from PEM files. A server then uses TLS.
     ///
     /// # Errors
@@ -172,7 +195,7 @@ impl Credentials {
     }
 
     /// A number that changes whenever [`current`](Self::current) does, and is cheaper to ask for.
-    pub(super) fn generation(&self) -> u64 {
+    pub(crate) fn generation(&self) -> u64 {
         self.latest.generation.load(Relaxed)
     }
 

@@ -21,7 +21,7 @@ mod trust;
 mod turns;
 
 pub(crate) use address::Address;
-pub(crate) use connection::Connection;
+pub(crate) use connection::{Connection, Verdict};
 pub(crate) use credentials::ClientSecrets;
 pub use credentials::Credentials;
 pub(crate) use handshake::{ConnectionId, Purpose, ServerHandshake};

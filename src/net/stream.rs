@@ -2,7 +2,7 @@
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix::event::{PollFd, PollFlags};
 use socket2::{SockAddr, Socket, Type};
@@ -173,9 +173,10 @@ impl Stream {
         Some(self.trust.as_ref()?.connection)
     }
 
-    /// Fails if what the peer showed in its handshake would no longer be accepted.
-    pub(crate) fn check_trust(&mut self) -> Result<()> {
-        self.trust.as_mut().map_or(Ok(()), Trust::check)
+    /// Fails if what the peer showed in its handshake would no longer be accepted. Otherwise it says
+    /// when that expires.
+    pub(crate) fn check_trust(&mut self) -> Result<Option<SystemTime>> {
+        self.trust.as_mut().map_or(Ok(None), Trust::check)
     }
 
     /// Has what the peer showed on `renewal` count for this connection.

@@ -45,8 +45,9 @@ impl Trust {
         }
     }
 
-    /// Fails if the proof has lapsed. It is cheap enough for every turn.
-    pub(super) fn check(&mut self) -> Result<()> {
+    /// Fails if the proof has lapsed, and otherwise says when it expires. It is cheap enough for
+    /// every turn.
+    pub(super) fn check(&mut self) -> Result<Option<SystemTime>> {
         let generation = self.credentials.generation();
         let stands = |judgement: &Judgement| {
             let has_expired =
@@ -62,7 +63,7 @@ impl Trust {
                 generation,
                 holds_until: self.judge(),
             });
-        self.latest.insert(judgement).holds_until.clone().map(drop)
+        self.latest.insert(judgement).holds_until.clone()
     }
 
     /// Until when the proof holds, by the credentials as they are now. `None` is for ever.

@@ -187,10 +187,10 @@ fn outlive_the_certificate_of(role: &str) -> Outcome {
     let coordinator = writer.connect(&setup.coordinator.load())?;
     let open = writer.hold(&coordinator, &mut scene.store().inbox(0)?);
 
-    std::thread::sleep(expiry.duration_since(SystemTime::now())?);
-    eventually("new queries are refused", || {
-        writer.reach(&coordinator).is_err()
-    });
+    // A certificate names whole seconds, and is valid through its last.
+    let last_second = expiry.duration_since(SystemTime::UNIX_EPOCH)?.as_secs();
+    let lapse = SystemTime::UNIX_EPOCH + Duration::from_secs(last_second + 1);
+    std::thread::sleep(lapse.duration_since(SystemTime::now())?);
     let words = format!("the {role}'s certificate is no longer accepted");
     assert_fails(writer.reach(&coordinator), ErrorKind::Denied, &words);
 

@@ -131,6 +131,37 @@ impl Driver {
         self.with_state(|state| act(&mut state.dispatcher))
     }
 
+    /// As [`with`](Self::with), for the start of a query. Once that is queued, nothing can keep it
+    /// from a writer, so this first waits out any renewal that decides whether one is trusted.
+    pub(super) fn with_writers_judged<R>(
+        &self,
+        deadline: Deadline,
+        act: impl FnOnce(&mut Dispatcher) -> R,
+    ) -> Result<R> {
+        let mut act = Some(act);
+        loop {
+            let done = self.with_state(|state| {
+                let is_judged = state.sockets.judge_writers(&mut state.dispatcher);
+                Some(act.take_if(|_| is_judged)?(&mut state.dispatcher))
+            })?;
+            if let Some(result) = done {
+                return Ok(result);
+            }
+
+            let Some(pause) = deadline.slice(HANDOVER) else {
+                return Err(crate::error::error!(
+                    TimedOut,
+                    "timed out while a writer's credentials were being renewed; try again"
+                ));
+            };
+            if self.threadless {
+                self.serve_sockets(pause.into())?;
+            } else {
+                thread::sleep(pause);
+            }
+        }
+    }
+
     /// Whether a task of this query should go on.
     pub(super) fn status(&self, query: QueryId) -> Result<()> {
         self.catch_up()?;

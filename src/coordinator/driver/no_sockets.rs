@@ -25,6 +25,10 @@ impl Sockets {
 
     pub(super) fn flush(&mut self, _: &mut Dispatcher, _: Host, _: bool) {}
 
+    pub(super) fn judge_writers(&mut self, _: &mut Dispatcher) -> bool {
+        true
+    }
+
     pub(super) fn process(&mut self, _: &mut Dispatcher, _: &[EventKey]) -> bool {
         false
     }
