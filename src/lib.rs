@@ -115,6 +115,8 @@ pub mod fuzzing;
 #[doc = include_str!("../docs/guide.md")]
 mod guide {}
 
+// rustdoc puts the comment of a re-export before that of each of its items.
+/// *Feature `dispatch`.*
 #[cfg(feature = "dispatch")]
 pub use coordinator::{
     Coordinator, CoordinatorBuilder, CoordinatorStats, EdgeSizes, GroupTiming, Host, HostInfo,
@@ -123,16 +125,22 @@ pub use coordinator::{
 };
 pub use deadline::Deadline;
 pub use error::{Error, ErrorKind, Failure, Result};
+/// *Feature `dispatch`.*
 #[cfg(feature = "dispatch")]
 pub use host::{Peer, Service, ServiceBuilder, ServiceStats};
+/// *Feature `net`.*
 #[cfg(feature = "net")]
 pub use host::{Server, ServerBuilder, ServerHandle};
+/// *Feature `net`.*
 #[cfg(feature = "net")]
 pub use local_host::{LocalHost, LocalHostBuilder, Worker};
+/// *Feature `net`.*
 #[cfg(feature = "net")]
 pub use mailbox::{Batch, Fetcher, StageBatches};
+/// *Feature `dispatch`.*
 #[cfg(feature = "dispatch")]
 pub use mailbox::{Batches, Output, OwnedBatch, Partition, StageInput};
+/// *Feature `net`.*
 #[cfg(feature = "net")]
 pub use net::Credentials;
 pub use plan::schema;

@@ -110,7 +110,7 @@ fn main() -> Result<()> {
     let query = coordinator.dispatch(&plan.build()?, round, TIMEOUT)?;
     let task = query.next_local(TIMEOUT)?.ok_or("the gather never ran")?;
     let fetcher = Fetcher::new(credentials);
-    let answer = operators::merge(&fetcher, &task.inputs(aggregate)?)?;
+    let answer = operators::merge(&fetcher, &task.input(aggregate)?)?;
     task.succeed(&[])?;
 
     for group in query.wait()?.groups {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use plancast::{Fetcher, Output, Partition, Result, StageId, Task};
+use plancast::{Fetcher, Output, Result, StageId, StageInput, Task};
 use tpchgen::distribution::Distributions;
 use tpchgen::generators::{LineItemGenerator, OrderGenerator};
 use tpchgen::text::TextPool;
@@ -56,11 +56,11 @@ pub fn execute(task: &Task, fetcher: &Fetcher) -> Result<()> {
             quantity_below,
         } => lines(scale.to_native(), quantity_below.to_native(), share),
         ArchivedStage::Join { orders, lines } => {
-            let input = |stage: u32| read(fetcher, &task.inputs(StageId(stage))?);
+            let input = |stage: u32| read(fetcher, &task.input(StageId(stage))?);
             join(input(orders.to_native())?, input(lines.to_native())?)
         }
         ArchivedStage::Aggregate { input } => {
-            let totals = merge(fetcher, &task.inputs(StageId(input.to_native()))?)?;
+            let totals = merge(fetcher, &task.input(StageId(input.to_native()))?)?;
             totals
                 .into_iter()
                 .map(|(priority, totals)| [priority, totals.lines, totals.revenue])
@@ -91,8 +91,8 @@ fn shuffle(rows: &[Row], mut output: Output) -> Result<()> {
     output.commit()
 }
 
-pub fn merge(fetcher: &Fetcher, partitions: &[Partition]) -> Result<BTreeMap<i64, Totals>> {
-    read(fetcher, partitions).map(aggregate)
+pub fn merge(fetcher: &Fetcher, input: &StageInput) -> Result<BTreeMap<i64, Totals>> {
+    read(fetcher, input).map(aggregate)
 }
 
 pub fn in_one_process(scale: f64, quantity_below: i64) -> BTreeMap<i64, Totals> {
@@ -102,10 +102,10 @@ pub fn in_one_process(scale: f64, quantity_below: i64) -> BTreeMap<i64, Totals> 
     ))
 }
 
-fn read(fetcher: &Fetcher, partitions: &[Partition]) -> Result<Vec<Row>> {
+fn read(fetcher: &Fetcher, input: &StageInput) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    for partition in partitions {
-        let mut batches = fetcher.open(partition)?;
+    for partition in input.partitions() {
+        let mut batches = fetcher.open(&partition)?;
         while let Some(batch) = batches.next_batch()? {
             let (encoded, _) = batch.as_chunks::<8>().0.as_chunks::<3>();
             rows.extend(encoded.iter().map(|row| row.map(i64::from_le_bytes)));

@@ -79,6 +79,7 @@ impl CoordinatorBuilder {
         }
     }
 
+    /// *Feature `net`.*
     /// What to show to writers on TCP.
     #[cfg(feature = "net")]
     pub fn credentials(self, credentials: Credentials) -> Self {
@@ -88,6 +89,7 @@ impl CoordinatorBuilder {
         }
     }
 
+    /// *Feature `net`.*
     /// How long a host's machine may be silent before its queries fail. The default is 10 seconds;
     /// the least that works is 2. A stopped writer is not silent: the query's deadline covers that.
     #[cfg(feature = "net")]
@@ -98,6 +100,7 @@ impl CoordinatorBuilder {
         }
     }
 
+    /// *Feature `net`.*
     /// Lets a [threadless](Self::threadless) coordinator look names up as others do: on short-lived
     /// threads, which take no signals. Without this, the wait or step that connects to a host by its
     /// name waits for the system's resolver, whatever its own deadline.

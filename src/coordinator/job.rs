@@ -101,7 +101,7 @@ impl Drop for JobHandle {
 ///     .select(scan, sum, 0, Selection::partitions(0..8));
 /// let query = coordinator.dispatch(&plan, second, timeout)?;
 /// # let task = inbox.next(timeout)?;
-/// # assert_eq!(task.inputs(scan)?[5].open_local()?.next_batch()?, Some(&b"rows"[..]));
+/// # assert_eq!(task.input(scan)?.partitions().next().unwrap().open_local()?.next_batch()?, Some(&b"rows"[..]));
 /// # task.succeed(b"")?;
 /// query.wait()?;
 /// # }

@@ -57,8 +57,8 @@ const CHECK_EVERY_BYTES: u64 = 1 << 20;
 /// task.succeed(b"")?;
 ///
 /// let task = consumer.next(timeout)?;
-/// let mut batches = task.inputs(scan)?[0].open_local()?;
-/// assert_eq!(batches.next_batch()?, Some(&b"some rows"[..]));
+/// let partition = task.input(scan)?.partitions().next().unwrap();
+/// assert_eq!(partition.open_local()?.next_batch()?, Some(&b"some rows"[..]));
 /// # task.succeed(b"")?;
 /// # query.wait()?;
 /// # }

@@ -52,6 +52,22 @@ impl Keep {
 
     /// For any number of views, until [`Writer::end_lease`](crate::Writer::end_lease), or until the
     /// writer is dropped or dies. It has no time to live unless one is given.
+    ///
+    /// ```
+    /// # use plancast::{ErrorKind, Keep, Key};
+    /// # let dir = tempfile::tempdir_in("/dev/shm")?;
+    /// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+    /// # let timeout = std::time::Duration::from_secs(30);
+    /// # let (writer, reader, key) = (store.writer()?, store.reader()?, Key::new(7, 1, 0));
+    /// writer.publish(key, "25 nations", Keep::lease(), timeout)?;
+    /// for _ in 0..3 {
+    ///     assert_eq!(reader.wait(key, timeout)?.bytes()?, b"25 nations");
+    /// }
+    ///
+    /// writer.end_lease(key)?;
+    /// assert_eq!(reader.try_view(key).unwrap_err().kind(), ErrorKind::Consumed);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn lease() -> Self {
         Self {
             flags: EntryWord::LEASED | EntryWord::BOUND,

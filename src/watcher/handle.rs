@@ -45,7 +45,24 @@ pub struct Watcher(Arc<Owner>);
 struct Owner(Arc<Registry>);
 
 impl Watcher {
-    /// Starts the thread.
+    /// Starts the thread. Do so once, and give a clone to each task that waits.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let dir = tempfile::tempdir_in("/dev/shm")?;
+    /// # let store = plancast::Store::options().size(1 << 20).create(dir.path().join("store"))?;
+    /// # let (key, timeout) = (plancast::Key::new(7, 1, 0), std::time::Duration::from_secs(30));
+    /// let watcher = plancast::Watcher::start()?;
+    ///
+    /// let (reader, watcher) = (store.reader()?, watcher.clone());
+    /// let waiting = tokio::spawn(async move { reader.wait_async(key, timeout, &watcher).await });
+    ///
+    /// store.writer()?.publish(key, "scan orders", plancast::Keep::claims(1), timeout)?;
+    /// assert_eq!(waiting.await??.bytes()?, b"scan orders");
+    /// # Ok(())
+    /// # }
+    /// ```
     ///
     /// # Errors
     /// `Io` or `Full` if the process can have no more threads or descriptors.

@@ -369,6 +369,7 @@ impl Task {
 /// Mailboxes, in a [staged](crate::Round::staged) round.
 #[cfg(feature = "dispatch")]
 impl Task {
+    /// *Feature `dispatch`.*
     /// The stages for which this task must commit an [output](Self::output), in ascending order.
     /// Unless the round is staged, there are none.
     ///
@@ -378,6 +379,7 @@ impl Task {
         self.exchange.consumers(self.view()?)
     }
 
+    /// *Feature `dispatch`.*
     /// Starts this task's mailboxes for the stage `to`: one for each of its tasks.
     ///
     /// # Errors
@@ -387,6 +389,7 @@ impl Task {
         self.exchange.output(self.view(), to)
     }
 
+    /// *Feature `dispatch`.*
     /// Says that the engine moves this task's rows by means of its own: each
     /// [output](Self::consumers) that has not been started is committed empty.
     ///
@@ -396,6 +399,7 @@ impl Task {
         self.exchange.skip_outputs(self.view()?)
     }
 
+    /// *Feature `dispatch`.*
     /// All that the tasks of stage `from` have committed for this one, for `Fetcher::read`. Unlike
     /// [`inputs`](Self::inputs), it costs nothing for a partition that is empty.
     ///
@@ -405,7 +409,10 @@ impl Task {
         self.exchange.input(from)
     }
 
+    /// *Feature `dispatch`.*
     /// The mailboxes that the tasks of stage `from` have committed for this one, in their order.
+    /// The empty ones are listed too, so a stage's cost grows with its producers times its consumers.
+    /// [`input`](Self::input) avoids that.
     ///
     /// # Errors
     /// `InvalidInput` unless a materialized edge of a staged round leads here from there.

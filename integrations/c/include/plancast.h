@@ -770,8 +770,8 @@ typedef struct plancast_service_options {
    */
   const char* advertise;
   /**
-   * The most bytes that open queries may take in this process: their parameters, about 400 for
-   * each queued task and about 2 KiB for each query. The default is 64 MiB. A new query that would
+   * The most bytes that open queries may take in this process: their parameters, 384 for
+   * each task and 3 KiB for each query. The default is 64 MiB. A new query that would
    * pass it gets PLANCAST_BUSY, unless it is the only one.
    */
   size_t backlog_limit;

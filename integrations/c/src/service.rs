@@ -35,8 +35,8 @@ pub struct plancast_service_options {
     /// The address at which workers and other writers reach this one, if that is not the one that
     /// coordinators dial.
     advertise: Text,
-    /// The most bytes that open queries may take in this process: their parameters, about 400 for
-    /// each queued task and about 2 KiB for each query. The default is 64 MiB. A new query that would
+    /// The most bytes that open queries may take in this process: their parameters, 384 for
+    /// each task and 3 KiB for each query. The default is 64 MiB. A new query that would
     /// pass it gets PLANCAST_BUSY, unless it is the only one.
     backlog_limit: usize,
 }

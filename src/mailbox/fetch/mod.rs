@@ -49,10 +49,10 @@ use crate::{Deadline, Result};
 /// # output.commit()?;
 /// # producer.succeed(b"")?;
 /// # let task = query.next_local(timeout)?.unwrap();
-/// # assert!(!task.inputs(scan)?[0].is_local());
+/// # assert!(task.input(scan)?.partitions().all(|partition| !partition.is_local()));
 /// let fetcher = Fetcher::new(Credentials::new()).spawner(Pool::new(2));
 /// let mut rows = Vec::new();
-/// for partition in task.inputs(scan)? {
+/// for partition in task.input(scan)?.partitions() {
 ///     let mut batches = fetcher.open(&partition)?;
 ///     while let Some(batch) = batches.next_batch()? {
 ///         rows.extend_from_slice(batch); // Meanwhile the next one is on its way.
