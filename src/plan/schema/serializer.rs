@@ -75,6 +75,7 @@ pub(in crate::plan) fn append<T: Schema>(value: &T, buffer: &mut Buffer) -> Resu
 pub struct Section<'a> {
     buffer: &'a mut Buffer,
     start: usize,
+    end_of_reach: usize,
     stack: StackGauge,
 }
 
@@ -83,6 +84,7 @@ impl<'a> Section<'a> {
     fn new(buffer: &'a mut Buffer) -> Self {
         Self {
             start: buffer.len(),
+            end_of_reach: buffer.len() + FixedIsize::MAX as usize,
             buffer,
             stack: StackGauge::new(),
         }
@@ -103,18 +105,17 @@ impl Positional for Section<'_> {
 }
 
 impl<E: Source> Writer<E> for Section<'_> {
-    #[inline]
+    // Inlined, a write of a known length is a plain store, and one of no padding is nothing.
+    #[inline(always)]
     fn write(&mut self, bytes: &[u8]) -> Result<(), E> {
         // Every value is aligned by a write of its padding, and most need none.
         if bytes.is_empty() {
             return Ok(());
         }
-        if !self.stack.has_room() {
-            return Err(out_of_stack());
-        }
         // rkyv would panic on a pointer that cannot reach its target.
-        if self.pos() + bytes.len() > FixedIsize::MAX as usize {
-            return Err(past_reach());
+        let is_in_reach = self.buffer.len() + bytes.len() <= self.end_of_reach;
+        if !(is_in_reach && self.stack.has_room()) {
+            return Err(refusal(is_in_reach));
         }
         self.buffer.extend_from_slice(bytes);
         Ok(())
@@ -168,8 +169,13 @@ fn out_of_stack<E: Source>() -> E {
     E::new(OutOfStack)
 }
 
+/// Why a write was refused.
 #[cold]
-fn past_reach<E: Source>() -> E {
+#[inline(never)]
+fn refusal<E: Source>(is_in_reach: bool) -> E {
+    if is_in_reach {
+        return out_of_stack();
+    }
     let reach = FixedIsize::MAX;
     E::new(error!(
         TooLarge,

@@ -254,7 +254,9 @@ pub(super) fn measure_items<'a, T: Describe + 'a>(
     items: impl IntoIterator<Item = &'a T>,
     depth: &mut Depth,
 ) -> Result<(), TooDeep> {
-    if is_plain::<T>() {
+    // Most nodes of a tree are leaves, so this saves most of the walk's calls.
+    let items = items.into_iter();
+    if is_plain::<T>() || items.size_hint().1 == Some(0) {
         return depth.leaf();
     }
     let stack_bytes = COLLECTION_BYTES + size_of::<T::Archived>();
