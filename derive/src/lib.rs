@@ -8,7 +8,8 @@ use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{
-    DeriveInput, Generics, Ident, Member, Path, PathArguments, parse_macro_input, parse_quote,
+    DeriveInput, GenericArgument, Generics, Ident, Member, Path, PathArguments, PathSegment, Type,
+    parse_macro_input, parse_quote,
 };
 
 /// Implements the trait `Schema`, whose page lists the attributes.
@@ -47,8 +48,6 @@ fn expand(input: &DeriveInput, definition: &Definition) -> TokenStream {
         Sharing::Never => quote!(__schema::ShareChecks::NO),
         Sharing::Vouched(span) => quote_spanned!(*span=> unsafe #yes),
         Sharing::IfDerived => quote!({
-            #[allow(unused_imports)]
-            use __schema::NoVerify as _;
             if <__schema::VerifyProbe<#archived>>::HAS_VERIFY {
                 __schema::ShareChecks::NO
             } else {
@@ -109,6 +108,8 @@ fn expand(input: &DeriveInput, definition: &Definition) -> TokenStream {
     quote! {
         const _: () = {
             use #library::{rkyv as __rkyv, schema as __schema};
+            #[allow(unused_imports)]
+            use __schema::{NoVerify as _, Undescribed as _};
 
             #aligned_now
             #schema
@@ -229,7 +230,13 @@ fn describe_field(field: &Field) -> TokenStream {
         Member::Unnamed(index) => format!(".{}", index.index),
     };
     let foreign_name = match &field.by_hand {
-        Some(ByHand::Name(name)) => quote!(__description.word(#name);),
+        Some(ByHand::Name(name)) => {
+            let inner = types_in(&field.ty);
+            quote! {
+                __description.word(#name);
+                #(<__schema::DescribeProbe<#inner>>::add_to(__description);)*
+            }
+        }
         _ => quote!(),
     };
     let niches = field.niches.iter().map(|niching| match niching {
@@ -245,6 +252,47 @@ fn describe_field(field: &Field) -> TokenStream {
         #(__description.type_name::<#niches>();)*
         __description.#part;
     }
+}
+
+/// `ty` and every type that is spelt inside it.
+fn types_in(ty: &Type) -> Vec<&Type> {
+    let inner: Vec<&Type> = match ty {
+        Type::Array(array) => vec![&array.elem],
+        Type::Slice(slice) => vec![&slice.elem],
+        Type::Reference(reference) => vec![&reference.elem],
+        Type::Group(group) => vec![&group.elem],
+        Type::Paren(paren) => vec![&paren.elem],
+        Type::Tuple(tuple) => tuple.elems.iter().collect(),
+        Type::Path(named) => named
+            .path
+            .segments
+            .iter()
+            .flat_map(type_arguments)
+            .collect(),
+        _ => Vec::new(),
+    };
+    let inner = inner.into_iter().flat_map(types_in);
+    std::iter::once(ty).chain(inner).collect()
+}
+
+fn type_arguments(segment: &PathSegment) -> Vec<&Type> {
+    let PathArguments::AngleBracketed(arguments) = &segment.arguments else {
+        return Vec::new();
+    };
+    // A constant's name parses as a type, and only its capitals tell it from one.
+    let is_constant = |ty: &Type| match ty {
+        Type::Path(named) => named
+            .path
+            .segments
+            .last()
+            .is_some_and(|last| !last.ident.to_string().contains(char::is_lowercase)),
+        _ => false,
+    };
+    let types = arguments.args.iter().filter_map(|argument| match argument {
+        GenericArgument::Type(ty) if !is_constant(ty) => Some(ty),
+        _ => None,
+    });
+    types.collect()
 }
 
 /// The body of `measure`, which visits the fields that the value has.

@@ -118,6 +118,31 @@ fn wrappers_and_foreign_fields_count() {
 }
 
 #[test]
+fn a_change_in_a_type_of_ones_own_inside_a_foreign_one_is_noticed() {
+    const WIDTH: usize = 1;
+    #[derive(rkyv::Archive, rkyv::Serialize)]
+    struct Small<T, const N: usize>([T; N]);
+
+    macro_rules! read_as {
+        ($($field:tt)*) => {
+            exchange!(
+                Root(Small([(0, Limit { rows: 10, offset: 1000 })])),
+                {
+                    struct Root(#[schema(foreign = "small/1")] Small<(u8, Limit), WIDTH>);
+                    struct Limit { rows: u64, offset: u64 }
+                },
+                {
+                    struct Root(#[schema(foreign = "small/1")] Small<(u8, Limit), WIDTH>);
+                    struct Limit { $($field)* }
+                }
+            )
+        };
+    }
+    read_as!(rows: u64, offset: u64).unwrap();
+    assert_differ(read_as!(offset: u64, rows: u64));
+}
+
+#[test]
 fn a_field_that_is_moved_in_the_type_that_another_is_archived_as_is_noticed() {
     macro_rules! archived_as {
         ($module:ident: $($field:ident)*) => {

@@ -123,6 +123,26 @@ impl Description {
     }
 }
 
+/// Lets the derive describe a type inside a foreign one if it can be: an inherent function is chosen
+/// where its bounds hold, and otherwise that of [`Undescribed`].
+#[derive(Debug)]
+pub struct DescribeProbe<T: ?Sized>(PhantomData<T>);
+
+impl<T: Describe> DescribeProbe<T> {
+    /// Adds `T`.
+    pub fn add_to(description: &mut Description) {
+        description.part::<T>();
+    }
+}
+
+/// The other answer of a [`DescribeProbe`].
+pub trait Undescribed {
+    /// Adds nothing.
+    fn add_to(_: &mut Description) {}
+}
+
+impl<T: ?Sized> Undescribed for DescribeProbe<T> {}
+
 /// Leaves out modules, and the lifetimes that only some compilers print.
 fn names_in(type_name: &str) -> impl Iterator<Item = &str> {
     type_name

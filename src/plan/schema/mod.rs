@@ -12,9 +12,10 @@
 //! }
 //! ```
 //!
-//! The fingerprint then has that name, the name of the field's type and its archived size. Change
-//! the name if the type changes inside. A foreign type that holds types of yours, or that can nest
-//! without bound, needs a [`DescribeWith`] instead, since nothing else can look into it.
+//! The fingerprint then has that name, the name of the field's type, its archived size, and the
+//! structure of each [`Describe`] type that is spelt in it, as `Column` is in `IndexMap<u32, Column>`.
+//! Change the name if the foreign type changes inside. One that can nest without bound needs a
+//! [`DescribeWith`] instead: down a chain of boxes, nothing else can stop rkyv before the stack ends.
 //!
 //! Every process checks a value that has a part described by hand, and if that part has no
 //! `measure`, its depth is found by checking the archive where it is built.
@@ -36,9 +37,9 @@ use rkyv::{Archive, Serialize};
 pub use depth::{Depth, TooDeep};
 pub use description::Description;
 pub(crate) use description::Summary;
-#[doc(hidden)]
-pub use description::assert_aligned;
 pub(super) use description::fnv1a;
+#[doc(hidden)]
+pub use description::{DescribeProbe, Undescribed, assert_aligned};
 pub(super) use serializer::{append, stored_fingerprint};
 pub(super) use validator::check;
 #[doc(hidden)]
