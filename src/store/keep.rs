@@ -28,7 +28,8 @@ impl Keep {
     /// Longer than any wait for a reader to start, and short enough that a lost one costs little.
     const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
-    /// Until `readers` views have been taken and released. The entry outlives its writer.
+    /// Until `readers` views have been taken and released. The entry outlives its writer, though one
+    /// that was killed only [until another attaches](crate::Store::writer).
     #[inline]
     pub fn claims(readers: u32) -> Self {
         Self {
@@ -41,7 +42,8 @@ impl Keep {
     }
 
     /// Until each of these [named readers](crate::Store::named_reader) has taken and released one
-    /// view. Names are below the store's number of slots. The entry outlives its writer.
+    /// view. Names are below the store's number of slots. The entry outlives its writer as with
+    /// [`claims`](Self::claims).
     pub fn named(readers: impl IntoIterator<Item = u32>) -> Self {
         Self {
             names: readers.into_iter().collect(),
