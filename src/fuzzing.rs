@@ -22,12 +22,13 @@ pub fn task(round: RoundView<'_>, position: u32) -> Result<Payload<'_>> {
     if !round.mailboxes()?.is_empty() {
         Locations::decode(round.mailboxes()?)?;
     }
+    let _ = round.broadcast(task.stage, crate::BroadcastId(0));
     Ok(task.bytes)
 }
 
 /// Decodes a worker's outcome, and encodes it again.
 pub fn outcome(record: &[u8]) -> Option<Vec<u8>> {
-    Ending::decode(record).map(|ending| ending.encode())
+    Ending::decode(record.into()).map(|ending| ending.encode())
 }
 
 /// The bytes of `plan`, and of a round that carries its common section.
@@ -46,6 +47,7 @@ pub fn envelopes(plan: &Plan) -> Result<[Vec<u8>; 2]> {
         context: bytes,
         widths: &[0, 1],
         mailboxes: &[1; 40],
+        broadcasts: &[0; 36],
     };
 
     let round = encode_round(shared, &[task])?;

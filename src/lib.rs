@@ -50,6 +50,7 @@
 //! | dispatch to hosts over your own transport, in stages or at once | `Coordinator`, `Round`, `Link`, `Service` | `dispatch` |
 //! | do so over TCP or Unix sockets, and read remote mailboxes | `Server`, `Credentials`, `Fetcher` | `net` |
 //! | start a store, a writer and worker processes in one call | `LocalHost`, `Worker` | `net` |
+//! | share a large value with many plans and rounds | `Broadcast`, [`Task::broadcast`] | `dispatch` |
 //! | retry tasks, or keep a stage's outputs for a later round | `Round::attempts`, `Job`, `KeptOutputs` | `dispatch` |
 //! | use TLS | `Credentials::trust_file`, `Credentials::identity_files` | `tls` or `tls-no-provider` |
 //!
@@ -119,9 +120,10 @@ mod guide {}
 /// *Feature `dispatch`.*
 #[cfg(feature = "dispatch")]
 pub use coordinator::{
-    Coordinator, CoordinatorBuilder, CoordinatorStats, EdgeSizes, GroupTiming, Host, HostInfo,
-    HostState, Job, KeptOutputs, Link, LocalTask, Outcome, Outcomes, PartitionSize, Query, Relay,
-    Round, Selection, StageProgress, TaskEvent, TaskState, WorkerInfo, WorkerPool,
+    BroadcastReservation, Coordinator, CoordinatorBuilder, CoordinatorStats, EdgeSizes,
+    GroupTiming, Host, HostInfo, HostState, Job, KeptOutputs, Link, LocalTask, Outcome, Outcomes,
+    PartitionSize, Query, Relay, Round, Selection, StageProgress, TaskEvent, TaskState, WorkerInfo,
+    WorkerPool,
 };
 pub use deadline::Deadline;
 pub use error::{Error, ErrorKind, Failure, Result};
@@ -143,10 +145,12 @@ pub use mailbox::{Batches, Output, OwnedBatch, Partition, StageInput};
 /// *Feature `net`.*
 #[cfg(feature = "net")]
 pub use net::Credentials;
+#[cfg(feature = "dispatch")]
+pub use plan::Broadcast;
 pub use plan::schema;
 pub use plan::{
-    Content, Edge, Group, Key, Payload, Plan, PlanBuilder, PlanView, RoundView, Schema, Session,
-    StageId,
+    BroadcastId, Content, Edge, Group, Key, Payload, Plan, PlanBuilder, PlanView, RoundView,
+    Schema, Session, StageId,
 };
 pub use plancast_derive::Schema;
 /// The version of rkyv that [`Schema`] types must be derived with.

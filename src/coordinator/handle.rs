@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::core::{CoordinatorStats, crowded_hosts};
+use super::core::{CoordinatorStats, PreparedPlan, crowded_hosts};
 use super::driver::Driver;
 use super::host::{Host, HostInfo, WorkerInfo};
 use super::job::Job;
@@ -12,7 +12,6 @@ use super::link::Link;
 use super::query::Query;
 use super::round::Round;
 use crate::error::error;
-use crate::wire::chunk::HashedPlan;
 use crate::{Deadline, Key, Plan, Result, Session};
 
 /// Sends plans to hosts and follows their queries, any number at once over one connection per host.
@@ -182,8 +181,9 @@ impl Coordinator {
         let key = round.key;
         self.0.catch_up()?;
 
-        // Both take time, so they come before the lock.
-        let plan = HashedPlan::new(plan);
+        // All these take time, so they come before the lock.
+        let mut plan = PreparedPlan::new(plan);
+        self.publish_on_own_host(&mut plan, &round)?;
         self.await_limits(&crowded_hosts(&round), deadline)?;
 
         let id = self.0.with_writers_judged(deadline, |dispatcher| {

@@ -9,8 +9,8 @@ use super::driver::Driver;
 use crate::plan::{Buffer, Private, SharedSections, TaskView, encode_round};
 use crate::worker::{Ending, RoundCache, Success, TaskExchange};
 use crate::{
-    Content, ErrorKind, Failure, Partition, Payload, Plan, Result, RoundView, Schema, StageId,
-    StageInput,
+    Broadcast, BroadcastId, Content, ErrorKind, Failure, Partition, Payload, Plan, Result,
+    RoundView, Schema, StageId, StageInput,
 };
 
 /// A stage whose turn has come to run in the coordinator's process. Dropping it unfinished fails
@@ -41,6 +41,7 @@ pub struct LocalTask {
     stage: StageId,
     index: u32,
     plan: Plan,
+    broadcasts: Vec<Broadcast>,
     /// As a worker would find it in the store, with this task alone.
     round: Buffer,
     exchange: TaskExchange,
@@ -53,6 +54,7 @@ impl LocalTask {
             context: work.round.context.get(),
             widths: &work.round.widths,
             mailboxes: &[],
+            broadcasts: &[],
         };
         let task = TaskView {
             stage: work.stage,
@@ -85,6 +87,7 @@ impl LocalTask {
             stage: work.stage,
             index: work.index,
             plan: work.plan,
+            broadcasts: work.broadcasts,
             exchange,
         })
     }
@@ -146,6 +149,15 @@ impl LocalTask {
     /// As for [`payload`](Self::payload).
     pub fn task_params(&self) -> Result<Payload<'_>> {
         Ok(RoundView(&self.round).task(0)?.bytes)
+    }
+
+    /// A broadcast that the plan or the round has named for this task's stage.
+    ///
+    /// # Errors
+    /// `NotFound` if the stage has no such broadcast.
+    pub fn broadcast(&self, id: BroadcastId) -> Result<&Broadcast> {
+        let found = self.broadcasts.iter().find(|it| it.id() == id);
+        found.ok_or_else(|| id.not_named_for(self.stage))
     }
 
     /// All that the tasks of stage `from` have committed for this one, for `Fetcher::read`.

@@ -4,6 +4,7 @@
 //! no socket, lock or clock. `driver` puts it behind a lock and moves it, with `sockets` if there are
 //! any. The rest are the engine's handles, each of which is the driver and a name for something in it.
 
+mod broadcast;
 mod builder;
 mod core;
 mod driver;
@@ -20,6 +21,7 @@ mod round;
 mod sockets;
 
 pub use self::core::CoordinatorStats;
+pub use broadcast::BroadcastReservation;
 pub use builder::CoordinatorBuilder;
 pub use handle::Coordinator;
 pub use host::{Host, HostInfo, HostState, Relay, WorkerInfo};
@@ -32,6 +34,6 @@ pub use query::Query;
 pub use round::{Round, Selection, WorkerPool};
 #[cfg(test)]
 pub(crate) use {
-    self::core::{Compression, Dispatcher, Interest, QueryId, Route, Settings},
+    self::core::{Compression, Dispatcher, Interest, PreparedPlan, QueryId, Route, Settings},
     round::HandleId,
 };

@@ -1,5 +1,6 @@
 //! What a query gives back.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use rkyv::Archived;
@@ -42,8 +43,9 @@ pub struct Outcome {
     pub data: Vec<u8>,
     /// How many times it had been tried before.
     pub attempt: u32,
-    /// A typed value again, aligned as its view needs.
-    pub(super) typed: Option<Box<(Tag, Buffer)>>,
+    /// The type of a value, and that value again, aligned as its view needs. The copy is made by the
+    /// first to look, who does not hold the coordinator's lock.
+    pub(super) typed: Option<Box<(Tag, OnceLock<Buffer>)>>,
 }
 
 impl Outcome {
@@ -58,7 +60,14 @@ impl Outcome {
     /// What it returned, together with its type or name.
     pub fn payload(&self) -> Payload<'_> {
         match self.typed.as_deref() {
-            Some((tag, bytes)) => Payload { bytes, tag: *tag },
+            Some((tag, aligned)) => {
+                let bytes = aligned.get_or_init(|| {
+                    let mut aligned = Buffer::with_capacity(self.data.len());
+                    aligned.extend_from_slice(&self.data);
+                    aligned
+                });
+                Payload { bytes, tag: *tag }
+            }
             None => Payload {
                 bytes: &self.data,
                 tag: Tag::OPAQUE,
@@ -94,11 +103,7 @@ impl Outcome {
 
     pub(super) fn succeed(&mut self, data: Vec<u8>, tag: Tag) {
         self.ran = true;
-        if tag != Tag::OPAQUE {
-            let mut aligned = Buffer::with_capacity(data.len());
-            aligned.extend_from_slice(&data);
-            self.typed = Some(Box::new((tag, aligned)));
-        }
+        self.typed = (tag != Tag::OPAQUE).then(|| Box::new((tag, OnceLock::new())));
         self.data = data;
     }
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use super::host::Host;
 use crate::error::error;
-use crate::plan::Private;
+use crate::plan::{Private, StageBroadcasts};
 use crate::wire::message::Blob;
-use crate::{Content, Error, Keep, Key, StageId};
+use crate::{Broadcast, Content, Error, Keep, Key, StageId};
 
 /// The coordinator keeps a few hundred bytes for each task.
 const MAX_TASKS_PER_STAGE: u32 = 1 << 24;
@@ -173,6 +173,7 @@ pub struct Round {
     pub(super) params: Blob,
     pub(super) context: Blob,
     pub(super) task_params: HashMap<(StageId, u32), Blob>,
+    pub(super) broadcasts: StageBroadcasts,
     pub(super) staged: bool,
     pub(super) queue: bool,
     pub(super) wait_for_space: bool,
@@ -200,6 +201,7 @@ impl Round {
             params: Blob::default(),
             context: Blob::default(),
             task_params: HashMap::new(),
+            broadcasts: StageBroadcasts::default(),
             staged: false,
             queue: false,
             wait_for_space: false,
@@ -322,6 +324,14 @@ impl Round {
         self
     }
 
+    /// Lets the tasks of `stage` [read](crate::Task::broadcast) `broadcast`, as a
+    /// [plan](crate::PlanBuilder::broadcast) can for all its rounds. The round and its query keep it
+    /// alive. One host can get up to 1,024 for a round.
+    pub fn broadcast(mut self, stage: StageId, broadcast: &Broadcast) -> Self {
+        self.broadcasts.insert(stage, broadcast);
+        self
+    }
+
     /// Runs stages in the order of their [materialized](crate::Edge::Materialized) edges. A round that
     /// places both ends of such an edge does that anyway. This also refuses one that places a
     /// consumer without its producer or its kept outputs.
@@ -435,6 +445,17 @@ impl Round {
             self.mistake.get_or_insert(error);
         }
         self.staged()
+    }
+
+    /// Every host that it names.
+    pub(super) fn hosts(&self) -> BTreeSet<Host> {
+        let runs = self.placement.values().flat_map(|it| &it.runs);
+        let placed = runs.filter_map(|(place, _)| place.host());
+        let pooled = self.pools.iter().flatten().map(|(host, _)| *host);
+        placed
+            .chain(pooled)
+            .chain(self.readers.keys().copied())
+            .collect()
     }
 
     /// The tasks of a placed stage that this round runs, with their indexes.

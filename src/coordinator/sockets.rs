@@ -284,6 +284,17 @@ fn route_to(resolved: Option<SocketAddr>) -> Route {
     }
 }
 
+/// Only a connection shows that an address beyond loopback is one of this machine's own.
+fn route_of(stream: &Stream) -> Route {
+    let mut route = route_to(stream.peer_address());
+    if let Some((peer, own)) = route.resolved.zip(stream.own_address())
+        && peer.ip() == own.ip()
+    {
+        (route.is_local, route.is_fast) = (true, true);
+    }
+    route
+}
+
 /// The core, as one host's connection sees it.
 struct HostEndpoint<'a> {
     dispatcher: &'a mut Dispatcher,
@@ -293,14 +304,13 @@ struct HostEndpoint<'a> {
 impl Endpoint for HostEndpoint<'_> {
     fn on_open(&mut self, stream: &Stream) {
         // Its name may have moved since it was last looked up.
-        self.dispatcher
-            .set_route(self.host, route_to(stream.peer_address()));
+        self.dispatcher.set_route(self.host, route_of(stream));
     }
 
     fn receive(&mut self, stream: &mut Stream) -> Result<()> {
         self.dispatcher.receive(self.host, stream)?;
         if let Some(speed) = stream.sample_speed() {
-            let mut route = route_to(stream.peer_address());
+            let mut route = route_of(stream);
             route.is_fast |= speed >= FAST_BYTES_PER_SECOND;
             self.dispatcher.set_route(self.host, route);
         }

@@ -200,6 +200,11 @@ impl Stream {
         self.socket().peer_addr().ok()?.as_socket()
     }
 
+    /// `None` for a Unix socket.
+    pub(crate) fn own_address(&self) -> Option<std::net::SocketAddr> {
+        self.socket().local_addr().ok()?.as_socket()
+    }
+
     pub(super) fn is_connected(&self) -> bool {
         self.socket().peer_addr().is_ok()
     }

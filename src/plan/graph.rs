@@ -76,6 +76,8 @@ pub(crate) struct Serialized {
     pub(crate) bytes: Buffer,
     #[cfg(feature = "dispatch")]
     pub(crate) sending: super::sending::SendingCache,
+    #[cfg(feature = "dispatch")]
+    pub(crate) broadcasts: super::StageBroadcasts,
 }
 
 impl Plan {
@@ -85,6 +87,8 @@ impl Plan {
         PlanBuilder {
             envelope: EnvelopeBuilder::new(FIRST_STAGE, expected_len),
             edges: Vec::new(),
+            #[cfg(feature = "dispatch")]
+            broadcasts: super::StageBroadcasts::default(),
         }
     }
 
@@ -129,6 +133,8 @@ impl Encode for Plan {
 pub struct PlanBuilder {
     envelope: EnvelopeBuilder,
     edges: Vec<[u32; 3]>,
+    #[cfg(feature = "dispatch")]
+    broadcasts: super::StageBroadcasts,
 }
 
 impl PlanBuilder {
@@ -157,10 +163,17 @@ impl PlanBuilder {
         self.edges.push([from.0, to.0, kind as u32]);
     }
 
+    /// Lets the tasks of `stage` [read](crate::Task::broadcast) `broadcast`, in every round of this
+    /// plan. The plan keeps it alive, and is no larger for it.
+    #[cfg(feature = "dispatch")]
+    pub fn broadcast(&mut self, stage: StageId, broadcast: &super::Broadcast) {
+        self.broadcasts.insert(stage, broadcast);
+    }
+
     /// Seals the plan.
     ///
     /// # Errors
-    /// `InvalidInput` if an edge names a stage that was not added.
+    /// `InvalidInput` if an edge or a broadcast names a stage that was not added.
     pub fn build(mut self) -> Result<Plan> {
         let stages = self.envelope.sections() - FIRST_STAGE;
         let dangling = self
@@ -174,6 +187,16 @@ impl PlanBuilder {
             ));
         }
 
+        #[cfg(feature = "dispatch")]
+        if let Some((stage, _)) = self.broadcasts.iter().next_back()
+            && stage.0 as usize >= stages
+        {
+            return Err(error!(
+                InvalidInput,
+                "a broadcast is named for stage {stage}, but the plan's stage count is {stages}"
+            ));
+        }
+
         self.envelope.set(EDGES, &encode_rows(self.edges))?;
         let bytes = self.envelope.finish();
         LAST_PLAN_BYTES.set(bytes.len());
@@ -181,6 +204,8 @@ impl PlanBuilder {
         Ok(Plan(Arc::new(Serialized {
             #[cfg(feature = "dispatch")]
             sending: super::sending::SendingCache::new(bytes.len()),
+            #[cfg(feature = "dispatch")]
+            broadcasts: self.broadcasts,
             bytes,
         })))
     }

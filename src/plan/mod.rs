@@ -1,5 +1,6 @@
 //! Keys, plans and rounds, and their byte formats. Pure data: no I/O and no shared memory.
 
+mod broadcast;
 mod envelope;
 mod graph;
 mod groups;
@@ -10,6 +11,11 @@ pub mod schema;
 #[cfg(feature = "dispatch")]
 mod sending;
 
+#[cfg(feature = "dispatch")]
+pub use broadcast::Broadcast;
+pub use broadcast::BroadcastId;
+#[cfg(feature = "dispatch")]
+pub(crate) use broadcast::{BroadcastMemory, StageBroadcasts};
 #[cfg(feature = "dispatch")]
 pub(crate) use envelope::Buffer;
 pub use graph::{Edge, Plan, PlanBuilder, PlanView, StageId};
@@ -22,7 +28,7 @@ pub(crate) use payload::{Tag, sealed::Private};
 pub use round::RoundView;
 pub(crate) use round::TaskView;
 #[cfg(feature = "dispatch")]
-pub(crate) use round::{SharedSections, encode_round, shared_len, tasks_len};
+pub(crate) use round::{SharedSections, encode_broadcasts, encode_round, shared_len, tasks_len};
 pub use schema::Schema;
 #[cfg(feature = "dispatch")]
-pub(crate) use sending::{Digest, DropListener};
+pub(crate) use sending::{Digest, DropListener, SendingCache};

@@ -7,8 +7,8 @@ use std::fmt;
 #[cfg(feature = "dispatch")]
 use super::envelope::{Buffer, EMPTY_LEN, EnvelopeBuilder, encode_rows, section_len};
 use super::envelope::{Envelope, damaged};
-use super::{Payload, StageId};
-use crate::Result;
+use super::{BroadcastId, Payload, StageId};
+use crate::{Key, Result};
 
 // The envelope's sections. From `FIRST_TASK` on, each task has three: its identity, its own bytes,
 // and its inputs. After the last task come the lists of pieces that tasks share.
@@ -20,10 +20,13 @@ const CONTEXT: usize = 1;
 const WIDTHS: usize = 2;
 #[cfg(feature = "dispatch")]
 const MAILBOXES: usize = 3;
-const FIRST_TASK: usize = 4;
+const BROADCASTS: usize = 4;
+const FIRST_TASK: usize = 5;
 const SECTIONS_PER_TASK: usize = 3;
 /// How many numbers an identity has before its lists.
 const FIRST_LIST: usize = 3;
+/// A row of the broadcasts is a stage and a digest. Both are big-endian, so the rows sort as bytes.
+const BROADCAST_ROW_BYTES: usize = 36;
 
 /// One stage of one round, for one worker.
 #[derive(Clone, Debug)]
@@ -51,6 +54,19 @@ pub(crate) struct SharedSections<'a> {
     pub(crate) widths: &'a [u32],
     /// An encoded `Locations`, or nothing.
     pub(crate) mailboxes: &'a [u8],
+    /// From [`encode_broadcasts`].
+    pub(crate) broadcasts: &'a [u8],
+}
+
+/// The table in which a task finds its stage's broadcasts.
+#[cfg(feature = "dispatch")]
+pub(crate) fn encode_broadcasts(broadcasts: &super::StageBroadcasts) -> Vec<u8> {
+    let mut table = Vec::new();
+    for (stage, broadcast) in broadcasts.iter() {
+        table.extend(stage.0.to_be_bytes());
+        table.extend(broadcast.0.digest);
+    }
+    table
 }
 
 /// The most that [`encode_round`] gives for these and no tasks.
@@ -61,6 +77,7 @@ pub(crate) fn shared_len(shared: SharedSections<'_>) -> usize {
         + section_len(shared.context.bytes.len())
         + section_len(size_of_val(shared.widths))
         + section_len(shared.mailboxes.len())
+        + section_len(shared.broadcasts.len())
 }
 
 /// The most that these tasks add to it.
@@ -90,6 +107,7 @@ pub(crate) fn encode_round(shared: SharedSections<'_>, tasks: &[TaskView<'_>]) -
     envelope.set(CONTEXT, &shared.context)?;
     envelope.set(WIDTHS, &encode_rows(shared.widths.iter().map(|n| [*n])))?;
     envelope.set(MAILBOXES, shared.mailboxes)?;
+    envelope.set(BROADCASTS, shared.broadcasts)?;
 
     let first_list = FIRST_TASK + SECTIONS_PER_TASK * tasks.len();
     let mut lists = Vec::new();
@@ -158,6 +176,23 @@ impl<'a> RoundView<'a> {
     #[inline]
     pub(crate) fn mailboxes(self) -> Result<&'a [u8]> {
         Ok(Envelope::open(self.0)?.section(MAILBOXES)?.bytes)
+    }
+
+    /// The key of one of a stage's broadcasts.
+    pub(crate) fn broadcast(self, stage: StageId, id: BroadcastId) -> Result<Key> {
+        let table = Envelope::open(self.0)?.section(BROADCASTS)?.bytes;
+        let (rows, _) = table.as_chunks::<BROADCAST_ROW_BYTES>();
+        let read = |row: &[u8; BROADCAST_ROW_BYTES]| {
+            let [a, b, c, d, digest @ ..] = *row;
+            (StageId(u32::from_be_bytes([a, b, c, d])), digest)
+        };
+
+        let found = rows.binary_search_by_key(&(stage, id), |row| {
+            let (stage, digest) = read(row);
+            (stage, BroadcastId::of(&digest))
+        });
+        let position = found.map_err(|_| id.not_named_for(stage))?;
+        Ok(Key::from_digest(read(&rows[position]).1))
     }
 
     #[inline]

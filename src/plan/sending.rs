@@ -1,4 +1,4 @@
-//! What sending a plan needs, worked out once however many hosts and coordinators there are.
+//! What sending a plan or a broadcast needs, worked out once however many hosts and coordinators there are.
 
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use crate::sys::sync::unpoisoned;
 
-/// A plan's BLAKE3 hash.
+/// A plan's BLAKE3 hash, or a broadcast's random name.
 pub(crate) type Digest = [u8; 32];
 
 /// Hears the digests of plans as they are dropped. It takes no lock, since a plan's last clone can
@@ -21,7 +21,7 @@ pub(crate) struct DropListener {
     pub(crate) wakes_from_bytes: usize,
 }
 
-/// Lives inside a plan, and so is dropped with its last clone.
+/// Lives inside a plan or a broadcast, and so is dropped with its last clone.
 pub(crate) struct SendingCache {
     plan_len: usize,
     digest: OnceLock<Digest>,

@@ -8,7 +8,6 @@ use fastrand::Rng;
 use super::judge::{Record, Spec, TaskSpec};
 use super::network::End;
 use super::world::World;
-use crate::wire::chunk::HashedPlan;
 use crate::{Edge, ErrorKind, Keep, Key, Plan, Result, Round, Session, StageId, WorkerPool};
 
 pub(super) const WORKERS: u32 = 3;
@@ -213,7 +212,7 @@ impl World {
         }
 
         coordinator.dispatcher.tick(self.now);
-        let plan = HashedPlan::new(&spec.plan);
+        let plan = crate::coordinator::PreparedPlan::new(&spec.plan);
         let deadline = Some(self.now + spec.timeout);
         let id = coordinator
             .dispatcher

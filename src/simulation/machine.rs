@@ -8,12 +8,13 @@ use std::time::Instant;
 use super::store::{EntryState, FakeEntry, FakeStore, Halt, InboxPhase};
 use crate::error::error;
 use crate::host::core::{Disk, HostCore, Options};
+use crate::store::inbox::OUTCOME_PART_BYTES;
 use crate::store::{
     Assignment, Cause, Collected, EntryRef, HostStore, InboxState, Refusal, Request, Room,
-    StoreLimits,
+    StoreIdentity, StoreLimits,
 };
 use crate::wire::message::Discard;
-use crate::{Error, ErrorKind, Key, Result, Session};
+use crate::{Error, ErrorKind, Keep, Key, Result, Session};
 
 pub(crate) type FakeWriter = HostCore<FakeMachine, FakeMachine>;
 
@@ -116,7 +117,27 @@ impl HostStore for FakeMachine {
             slots: store.inboxes.len(),
             arena_bytes: store.max_bytes,
             max_entry_bytes: store.max_bytes,
+            capacity_bytes: store.max_bytes,
+            max_outcome_bytes: 1 << 30,
         }
+    }
+
+    fn identity(&self) -> StoreIdentity {
+        StoreIdentity::default()
+    }
+
+    fn find_published(&self, _: Key, _: u64, _: &Keep) -> Option<EntryRef> {
+        None
+    }
+
+    fn is_live(&self, entry: EntryRef) -> bool {
+        let store = self.store();
+        let entry = store.entries.get(&entry.index);
+        entry.is_some_and(|entry| entry.state == EntryState::Live)
+    }
+
+    fn retire(&self, entry: EntryRef) {
+        self.close(entry, Cause::LeaseEnded);
     }
 
     fn reclaim_some(&self) {}
@@ -290,10 +311,24 @@ impl HostStore for FakeMachine {
         }
     }
 
-    fn collect(&self, assignment: &Assignment, _: u64) -> Option<Collected> {
+    fn take_part(&self, assignment: &Assignment, taken: u64, _: bool) -> Result<Vec<u8>> {
+        let InboxPhase::Done(record) = &self.store().inboxes[assignment.slot].phase else {
+            panic!("a part was taken of no outcome");
+        };
+        Ok(record[taken as usize..][..OUTCOME_PART_BYTES as usize].into())
+    }
+
+    fn collect(&self, assignment: &Assignment, taken: u64) -> Option<Collected> {
         let phase = &mut self.store().inboxes[assignment.slot].phase;
+        if matches!(phase, InboxPhase::Done(record) if record.len() as u64 - taken > OUTCOME_PART_BYTES)
+        {
+            return Some(Collected::Long);
+        }
+
         match std::mem::take(phase) {
-            InboxPhase::Done(record) => Some(Collected::Outcome(Ok(record))),
+            InboxPhase::Done(record) => {
+                Some(Collected::Outcome(Ok(record[taken as usize..].into())))
+            }
             InboxPhase::Lost => Some(Collected::WorkerGone),
             InboxPhase::Idle => panic!("a task was collected twice"),
             unfinished => {

@@ -9,14 +9,17 @@ mod timing;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use super::attachment::{Attachment, Pace, Request, check_unused};
-use super::format::Cause;
+use super::attachment::{Attachment, Pace, Pin, Request, check_unused};
+use super::format::{Cause, EntryWord, State};
 use super::handles::{Doorbell, Reservation, Store, Writer};
+use super::home::StoreIdentity;
 use super::inbox::{Assigner, Assignment, Collected, InboxState, Refusal};
+use super::lock::Regions;
 use super::mapped::MappedStore;
 use super::parts::EntryRef;
+use super::spares::Spares;
 use crate::error::error;
-use crate::{Error, Key, Result, Session};
+use crate::{Error, Keep, Key, Result, Session};
 
 /// The longest that the service stands still for the writers' lock. A live holder needs microseconds.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(2);
@@ -29,6 +32,10 @@ pub(crate) struct StoreLimits {
     pub(crate) arena_bytes: u64,
     /// The most that an entry could have even in an empty store.
     pub(crate) max_entry_bytes: u64,
+    /// The most that all entries could have together.
+    pub(crate) capacity_bytes: u64,
+    /// The most data that a task may return.
+    pub(crate) max_outcome_bytes: u64,
 }
 
 /// Room in the store that is being filled from its start. Dropping it gives the room back.
@@ -49,16 +56,22 @@ pub(crate) trait HostStore {
     type Room: Room;
 
     fn limits(&self) -> StoreLimits;
+    fn identity(&self) -> StoreIdentity;
 
     // Entries.
 
     /// `Full` if there is no room, and `Busy` if there is, but not with the request's headroom.
     fn reserve(&self, request: &Request<'_>) -> Result<Self::Room>;
     fn commit(&self, room: Self::Room) -> Result<EntryRef>;
-    /// Copies out of an entry that this writer is filling or leasing.
+    /// An entry of `len` bytes that a coordinator on this host has published as `keep` would.
+    fn find_published(&self, key: Key, len: u64, keep: &Keep) -> Option<EntryRef>;
+    fn is_live(&self, entry: EntryRef) -> bool;
+    /// Copies out of an entry that is being filled or is leased.
     fn read(&self, entry: EntryRef, offset: u64, target: &mut [u8]) -> Result<()>;
     /// Voids an entry's lease and claims, unless it has closed already.
     fn close(&self, entry: EntryRef, cause: Cause);
+    /// Ends the lease on a broadcast that nobody wants any more. Its memory may go to the next.
+    fn retire(&self, entry: EntryRef);
     /// Whether the last reservation left, or found, no entry free.
     fn lacks_entries(&self) -> bool;
     /// Counts a publish that was given up for lack of space.
@@ -96,8 +109,10 @@ pub(crate) trait HostStore {
         position: u32,
     ) -> Result<Assignment, Refusal>;
     fn wake(&self, assignments: &[Assignment]);
-    /// Takes the task's ending, if it has one, and frees the inbox.
-    fn collect(&self, assignment: &Assignment, max_bytes: u64) -> Option<Collected>;
+    /// Takes the task's ending, if it has one, and frees the inbox. Parts have `taken` that many bytes.
+    fn collect(&self, assignment: &Assignment, taken: u64) -> Option<Collected>;
+    /// Takes the next part of a [long](Collected::Long) outcome. It is empty unless it `is_wanted`.
+    fn take_part(&self, assignment: &Assignment, taken: u64, is_wanted: bool) -> Result<Vec<u8>>;
     /// Takes the task back if the worker has not started it, and returns true. With `is_stalled`,
     /// the inbox says so until its worker next looks.
     fn withdraw(&self, assignment: &Assignment, is_stalled: bool) -> bool;
@@ -117,6 +132,7 @@ pub(crate) trait HostStore {
 /// A writer that owns its store, publishes plans and rounds, and hands tasks to inboxes.
 #[derive(Debug)]
 pub(crate) struct HostWriter {
+    spares: Spares,
     writer: Writer,
 }
 
@@ -129,7 +145,10 @@ impl HostWriter {
         // A predecessor's tasks must be gone from the inboxes before the first query comes.
         writer.attachment.sweeper().sweep();
         writer.attachment.check_present()?;
-        Ok(Self { writer })
+        Ok(Self {
+            spares: Spares::default(),
+            writer,
+        })
     }
 
     /// The descriptor that rings as [`HostStore::await_outcomes`] has asked.
@@ -165,15 +184,63 @@ impl HostStore for HostWriter {
     type Room = Reservation;
 
     fn limits(&self) -> StoreLimits {
+        let geometry = &self.store().geometry;
         StoreLimits {
             slots: self.store().slots.len(),
-            arena_bytes: self.store().geometry.arena_bytes(),
+            arena_bytes: geometry.arena_bytes(),
             max_entry_bytes: self.store().max_plan(),
+            capacity_bytes: geometry
+                .arena_bytes()
+                .saturating_add(geometry.limits.max_overflow),
+            max_outcome_bytes: geometry.limits.max_plan,
+        }
+    }
+
+    fn identity(&self) -> StoreIdentity {
+        StoreIdentity {
+            path: self.store().file.path().into(),
+            id: self.store().geometry.id,
         }
     }
 
     fn reserve(&self, request: &Request<'_>) -> Result<Reservation> {
-        self.writer.try_reserve(request, LOCK_TIMEOUT.into())
+        let deadline = LOCK_TIMEOUT.into();
+        if request.regions == Regions::Arena {
+            return self.writer.try_reserve(request, deadline);
+        }
+
+        // A spare's room may be what those who came earlier are waiting for.
+        if request.key.is_digest()
+            && request.headroom.is_empty()
+            && let Some(room) = self
+                .spares
+                .reserve(&self.writer.attachment, request, deadline)?
+        {
+            return Ok(room);
+        }
+        let reserved = self.writer.try_reserve(request, deadline);
+        reserved.inspect_err(|_| self.spares.clear())
+    }
+
+    fn find_published(&self, key: Key, len: u64, keep: &Keep) -> Option<EntryRef> {
+        let entries = &self.store().entries;
+        let is_alike = |index, word: EntryWord| {
+            word.state() == State::Live
+                && word.flags() == keep.flags
+                && entries.extent(index).len == len
+        };
+        let (index, word) = self.store().find_where(key, is_alike).ok()??;
+        Some(EntryRef::new(index, word))
+    }
+
+    fn is_live(&self, entry: EntryRef) -> bool {
+        self.store().entries.live_word(entry).is_some()
+    }
+
+    fn retire(&self, entry: EntryRef) {
+        if let Some(pin) = Pin::live(&self.writer.attachment, entry) {
+            self.spares.keep(pin);
+        }
     }
 
     fn commit(&self, room: Reservation) -> Result<EntryRef> {
@@ -191,7 +258,8 @@ impl HostStore for HostWriter {
 
             // Someone else can cancel it at any time, and its bytes may then be another entry's.
             let word = entries.word(entry.index);
-            if word.generation() == entry.generation && word.is_open() {
+            let is_open = word.generation() == entry.generation && word.is_open();
+            if is_open && entries.is_current(entry.index, word) {
                 return Ok(());
             }
         }
@@ -212,6 +280,7 @@ impl HostStore for HostWriter {
 
     fn reclaim_some(&self) {
         if !self.attachment().is_inherited() {
+            self.spares.expire();
             self.attachment().settler().reclaim_some();
         }
     }
@@ -266,8 +335,12 @@ impl HostStore for HostWriter {
         self.assigner().wake(assignments);
     }
 
-    fn collect(&self, assignment: &Assignment, max_bytes: u64) -> Option<Collected> {
-        self.assigner().collect(assignment, max_bytes)
+    fn collect(&self, assignment: &Assignment, taken: u64) -> Option<Collected> {
+        self.assigner().collect(assignment, taken)
+    }
+
+    fn take_part(&self, assignment: &Assignment, taken: u64, is_wanted: bool) -> Result<Vec<u8>> {
+        self.assigner().take_part(assignment, taken, is_wanted)
     }
 
     fn withdraw(&self, assignment: &Assignment, is_stalled: bool) -> bool {

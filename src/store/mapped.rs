@@ -176,6 +176,13 @@ impl MappedStore {
         let largest_room = self.geometry.arena_bytes().max(limits.max_overflow);
         limits.max_plan.min(largest_room)
     }
+
+    /// Whether the overflow can lend `len` more bytes to something that nobody can evict, and still
+    /// have room for the largest entry.
+    #[cfg(feature = "dispatch")]
+    pub(super) fn has_ample_room(&self, len: u64) -> bool {
+        self.tail.has_ample_room(len, self.max_plan())
+    }
 }
 
 /// Looking up.

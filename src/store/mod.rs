@@ -14,11 +14,15 @@
 //! | `inspect` | `stat` and `check` |
 //! | `handles` | The public types |
 //! | `inbox` | Both sides of handing a task to a worker |
+//! | `spares` | The memory of dropped broadcasts, kept warm for the next |
 //! | `host_writer` | What the writer service may call |
+//! | `home` | What a coordinator on the same host writes by itself |
 
 mod attachment;
 mod format;
 mod handles;
+#[cfg(feature = "dispatch")]
+mod home;
 #[cfg(feature = "dispatch")]
 mod host_writer;
 pub(crate) mod inbox;
@@ -30,6 +34,8 @@ mod mapped;
 #[cfg(all(test, loom))]
 mod model;
 mod parts;
+#[cfg(feature = "dispatch")]
+mod spares;
 
 pub(crate) use attachment::Attachment;
 pub(crate) use format::{INLINE_OUTCOME_BYTES, WAIT_SLICE};
@@ -43,7 +49,9 @@ pub use keep::Keep;
 pub(crate) use {
     attachment::Request,
     format::Cause,
+    home::{HomeLease, HomeReservation, HomeStore, MIN_DIRECT_BYTES, StoreIdentity},
     host_writer::{HostStore, HostWriter, Room, StoreLimits},
     inbox::{Assignment, Collected, InboxState, Refusal},
+    lock::Regions,
     parts::EntryRef,
 };

@@ -1,7 +1,8 @@
-//! Frames: a 20-byte header, then a control message or one chunk of a plan.
+//! Frames: a header, then a control message or one chunk of a plan or a broadcast.
 //!
 //! ```text
-//! 0  "PCF"   3  kind: u8   4  body length: u32   8  plan id: u64   16  chunk number: u32
+//! 0  "PCF"   3  kind: u8   4  body length: u32   8  content id: u64   16  chunk number: u32
+//! 20 checksum: u64, only in a chunk's header
 //! ```
 
 use std::io::{self, Read};
@@ -14,7 +15,8 @@ use crate::{Error, Result};
 
 const MAGIC: &[u8; 3] = b"PCF";
 pub(super) const HEADER_BYTES: usize = 20;
-/// Every chunk but a plan's last holds this many of its bytes.
+const CHUNK_HEADER_BYTES: usize = HEADER_BYTES + 8;
+/// Every chunk but a content's last holds this many of its bytes.
 pub(crate) const CHUNK_BYTES: usize = 64 << 10;
 /// Holds the 32 MiB that a round's parameters may take, and what goes with them.
 pub(crate) const MAX_CONTROL_BYTES: usize = 33 << 20;
@@ -32,11 +34,16 @@ pub(crate) struct Header {
     pub(crate) len: usize,
     pub(crate) plan: u64,
     pub(crate) chunk: u32,
+    /// Zero unless it is a broadcast's chunk.
+    pub(crate) checksum: u64,
 }
 
 impl Header {
     pub(crate) fn frame_len(self) -> usize {
-        HEADER_BYTES + self.len
+        match self.kind {
+            Kind::Control => HEADER_BYTES + self.len,
+            Kind::Chunk | Kind::Lz4Chunk => CHUNK_HEADER_BYTES + self.len,
+        }
     }
 
     pub(super) fn encode(self, frame: &mut Vec<u8>) {
@@ -45,9 +52,12 @@ impl Header {
         frame.put_u32_le(self.len as u32);
         frame.put_u64_le(self.plan);
         frame.put_u32_le(self.chunk);
+        if self.kind != Kind::Control {
+            frame.put_u64_le(self.checksum);
+        }
     }
 
-    fn decode(header: &[u8; HEADER_BYTES]) -> Result<Self> {
+    fn decode(header: &[u8; CHUNK_HEADER_BYTES]) -> Result<Self> {
         let mut fields = &header[MAGIC.len()..];
         let (kind, limit) = match fields.get_u8() {
             0 => (Kind::Control, MAX_CONTROL_BYTES),
@@ -73,6 +83,7 @@ impl Header {
             len,
             plan: fields.get_u64_le(),
             chunk: fields.get_u32_le(),
+            checksum: fields.get_u64_le(),
         })
     }
 }
@@ -94,7 +105,7 @@ impl Read for Unblocked<'_> {
 /// It reads no further than it must, so that a chunk can go from the socket straight to the store.
 #[derive(Debug, Default)]
 pub(crate) struct FrameReader {
-    header: [u8; HEADER_BYTES],
+    header: [u8; CHUNK_HEADER_BYTES],
     header_read: usize,
     body: Vec<u8>,
     body_read: usize,
@@ -103,7 +114,11 @@ pub(crate) struct FrameReader {
 impl FrameReader {
     /// The current frame's header, however often it is asked for.
     pub(crate) fn header(&mut self, source: &mut impl Read) -> Result<Option<Header>> {
-        let is_whole = fill(source, &mut self.header, &mut self.header_read)?;
+        let is_whole = fill(
+            source,
+            &mut self.header[..HEADER_BYTES],
+            &mut self.header_read,
+        )?;
 
         // Another protocol's greeting may be shorter than a header, so look at what there is.
         if !MAGIC.starts_with(&self.header[..self.header_read.min(MAGIC.len())]) {
@@ -115,7 +130,13 @@ impl FrameReader {
         if !is_whole {
             return Ok(None);
         }
-        Header::decode(&self.header).map(Some)
+
+        let header = Header::decode(&self.header)?;
+        if header.kind == Kind::Control {
+            return Ok(Some(header));
+        }
+        let is_whole = fill(source, &mut self.header, &mut self.header_read)?;
+        is_whole.then(|| Header::decode(&self.header)).transpose()
     }
 
     /// Whether none of the current body has been read.

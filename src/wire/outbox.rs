@@ -10,6 +10,7 @@ use std::io::{self, IoSlice, Write};
 use bytes::{Buf, Bytes};
 use prost::Message as _;
 
+use super::chunk::Chunk;
 use super::frame::{HEADER_BYTES, Header, Kind, lost};
 use super::message::Message;
 use crate::Result;
@@ -62,25 +63,28 @@ impl Outbox {
             len: message.encoded_len() + encoded.len(),
             plan: 0,
             chunk: 0,
+            checksum: 0,
         };
         self.push(header, Some(message), encoded);
     }
 
-    pub(crate) fn send_chunk(&mut self, kind: Kind, plan: u64, chunk: u32, body: &Bytes) {
+    /// `plan` is what the peer calls the chunk's content.
+    pub(crate) fn send_chunk(&mut self, plan: u64, chunk: &Chunk) {
         let header = Header {
-            kind,
-            len: body.len(),
+            kind: chunk.kind,
+            len: chunk.body.len(),
             plan,
-            chunk,
+            chunk: chunk.number,
+            checksum: chunk.checksum,
         };
-        self.push(header, None, body);
+        self.push(header, None, &chunk.body);
     }
 
     /// The frame's body is `message`, then `rest`.
     fn push(&mut self, header: Header, message: Option<&Message>, rest: &Bytes) {
         let is_shared = rest.len() > COPIED_BYTES;
         let shared_len = if is_shared { rest.len() } else { 0 };
-        let own_len = HEADER_BYTES + header.len - shared_len;
+        let own_len = header.frame_len() - shared_len;
         if self.gathered.len() + own_len > GATHERED_BYTES {
             self.seal();
         }
@@ -222,7 +226,7 @@ mod tests {
             let len = random.usize(..=1 << scale);
             if random.bool() {
                 let body = Bytes::from(vec![number as u8; len]);
-                outbox.send_chunk(Kind::Chunk, 0, 0, &body);
+                outbox.send_chunk(0, &Chunk::new(0, body.clone(), None));
                 bodies.push(body.to_vec());
             } else {
                 let message = Message::from(Body::Stop(Stop {

@@ -1,7 +1,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use super::outcome::{Ending, MAX_DATA_BYTES};
+use super::outcome::Ending;
 use super::task::{Task, TaskSettings, report_ending};
 use crate::error::error;
 use crate::store::WAIT_SLICE;
@@ -53,24 +53,28 @@ impl Store {
     /// # Errors
     /// `AlreadyExists` if a live worker has the id; otherwise as for [`Store::writer`].
     pub fn inbox(&self, worker: u32) -> Result<Inbox> {
+        let attachment = OpenInbox::new(&self.0, worker)?;
         Ok(Inbox {
-            attachment: OpenInbox::new(&self.0, worker)?,
-            settings: TaskSettings::default(),
+            settings: TaskSettings::new(attachment.max_outcome()),
+            attachment,
             first_task_mark: None,
         })
     }
 }
 
 impl Inbox {
-    /// Sets the most data that a task may return. The default is 1 MiB.
+    /// Sets the most data that a task may return. The default is as much as the store's
+    /// [largest plan](crate::StoreOptions::max_plan).
     ///
     /// # Errors
-    /// `InvalidInput` above 16 MiB.
+    /// `InvalidInput` above that.
     pub fn set_max_outcome(&mut self, bytes: usize) -> Result<()> {
-        if bytes > MAX_DATA_BYTES {
+        let limit = self.attachment.max_outcome();
+        if bytes > limit {
             return Err(error!(
                 InvalidInput,
-                "an outcome can be allowed {MAX_DATA_BYTES} bytes at most, not {bytes}"
+                "an outcome can be allowed {limit} bytes at most, not {bytes}; create the store with \
+                 a higher plan limit"
             ));
         }
         self.settings.max_outcome = bytes;
@@ -162,7 +166,7 @@ impl Inbox {
                     ErrorKind::Cancelled => Ending::Skipped,
                     _ => Ending::Failed(error.into()),
                 };
-                report_ending(attachment, ending).map(|()| None)
+                report_ending(attachment, &ending, &[]).map(|()| None)
             }
         }
     }

@@ -10,5 +10,5 @@ mod task;
 pub(crate) use exchange::{RoundCache, TaskExchange};
 pub use inbox::Inbox;
 #[cfg(feature = "dispatch")]
-pub(crate) use outcome::{Ending, MAX_RECORD_BYTES, Success};
+pub(crate) use outcome::{Ending, Success};
 pub use task::Task;

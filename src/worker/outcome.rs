@@ -1,25 +1,24 @@
 //! How a task ended, as the record that goes from the worker's inbox to the coordinator.
 //!
 //! ```text
-//! 0  status: u32   4  kind: u32   8  code: i32   12  length of the middle part: u32
-//! 16 what a success committed, or a failure's message; then the data, to the end
+//! the data | what a success committed, or a failure's message | a tag, or an `Unreadable` | footer
+//!
+//! footer:  0  status: u32   4  kind: u32   8  code: i32   12  length of the second part: u32
 //! ```
 //!
+//! The data comes first, so that however large it is, neither end copies it to add or remove the rest.
+//!
 //! A failure's kind is its [`ErrorKind`], with the flags below. A success's is 0. Its code is 0, or 1
-//! if the last 8 bytes of the data are the tag of their type.
+//! if it has the tag of its data's type.
 
 use crate::error::{Unreadable, prefix};
 use crate::plan::Tag;
 use crate::store::INLINE_OUTCOME_BYTES;
 use crate::{ErrorKind, Failure};
 
-/// The most data that an inbox can be allowed to return.
-pub(super) const MAX_DATA_BYTES: usize = 16 << 20;
-/// Leaves room for a message, or for over a hundred thousand partitions.
-#[cfg(feature = "dispatch")]
-pub(crate) const MAX_RECORD_BYTES: usize = MAX_DATA_BYTES + (4 << 20);
-
-const HEADER_BYTES: usize = 16;
+const FOOTER_BYTES: usize = 16;
+/// The trailer of a success that has opaque data and no mailboxes, as most do.
+pub(super) const PLAIN_TRAILER: [u8; FOOTER_BYTES] = [0; FOOTER_BYTES];
 
 const SUCCEEDED: u32 = 0;
 const FAILED: u32 = 1;
@@ -28,7 +27,7 @@ const SKIPPED: u32 = 3;
 
 /// The failure is worth retrying.
 const RETRY: u32 = 1 << 31;
-/// The data ends with an [`Unreadable`].
+/// The record has an [`Unreadable`].
 const UNREADABLE: u32 = 1 << 30;
 const UNREADABLE_BYTES: usize = 24;
 
@@ -59,8 +58,7 @@ impl Success {
     }
 }
 
-#[inline]
-fn header(status: u32, kind: u32, code: i32, middle_len: usize) -> [[u8; 4]; 4] {
+fn footer(status: u32, kind: u32, code: i32, middle_len: usize) -> [[u8; 4]; 4] {
     [status, kind, code as u32, middle_len as u32].map(u32::to_le_bytes)
 }
 
@@ -75,18 +73,28 @@ impl Ending {
         Self::Failed(failure)
     }
 
+    #[cfg(feature = "dispatch")]
     pub(crate) fn encode(&self) -> Vec<u8> {
+        [self.data(), &self.trailer()].concat()
+    }
+
+    pub(super) fn data(&self) -> &[u8] {
+        match self {
+            Self::Succeeded(success) => &success.data,
+            Self::Failed(failure) => &failure.data,
+            Self::Skipped => &[],
+        }
+    }
+
+    /// All of its record that follows the data.
+    pub(super) fn trailer(&self) -> Vec<u8> {
         match self {
             Self::Succeeded(success) => {
                 let is_typed = success.tag != Tag::OPAQUE;
-                let header = header(SUCCEEDED, 0, is_typed.into(), success.committed.len());
-
-                let mut record =
-                    [header.as_flattened(), &success.committed, &success.data].concat();
-                if is_typed {
-                    record.extend(success.tag.0.to_le_bytes());
-                }
-                record
+                let tag = success.tag.0.to_le_bytes();
+                let tag = if is_typed { &tag[..] } else { &[] };
+                let footer = footer(SUCCEEDED, 0, is_typed.into(), success.committed.len());
+                [&success.committed, tag, footer.as_flattened()].concat()
             }
             Self::Failed(failure) => {
                 let status = if failure.is_consequence {
@@ -97,83 +105,88 @@ impl Ending {
                 let retry = if failure.is_retryable { RETRY } else { 0 };
                 let blames = failure.unreadable.map_or(0, |_| UNREADABLE);
                 let kind = failure.kind as u32 | retry | blames;
-                let message = failure.message.as_bytes();
-                let header = header(status, kind, failure.code, message.len());
 
-                let mut record = [header.as_flattened(), message, &failure.data].concat();
-                record.extend(failure.unreadable.iter().flat_map(encode_unreadable));
-                record
+                let message = failure.message.as_bytes();
+                let unreadable = failure.unreadable.as_ref().map(encode_unreadable);
+                let footer = footer(status, kind, failure.code, message.len());
+                [
+                    message,
+                    &unreadable.unwrap_or_default(),
+                    footer.as_flattened(),
+                ]
+                .concat()
             }
-            Self::Skipped => header(SKIPPED, 0, 0, 0).concat(),
+            Self::Skipped => footer(SKIPPED, 0, 0, 0).concat(),
         }
     }
 
-    /// The record of `failure` without its data, and with as much of its message as an inbox holds.
-    pub(super) fn encode_briefly(mut failure: Failure) -> Vec<u8> {
-        let room = INLINE_OUTCOME_BYTES - HEADER_BYTES - UNREADABLE_BYTES;
+    /// `failure` without its data, and with as much of its message as an inbox holds.
+    pub(super) fn brief(mut failure: Failure) -> Self {
+        let room = INLINE_OUTCOME_BYTES - FOOTER_BYTES - UNREADABLE_BYTES;
         failure.message = prefix(&failure.message, room).into();
         failure.data.clear();
-        Self::Failed(failure).encode()
+        Self::Failed(failure)
     }
 
-    /// The record of [`Success::new`], if `room` holds it. Most tasks end so, and then need no
-    /// allocation.
-    #[inline]
-    pub(super) fn encode_success<'a>(data: &[u8], room: &'a mut [u8]) -> Option<&'a [u8]> {
-        let record = room.get_mut(..HEADER_BYTES + data.len())?;
-        record[..HEADER_BYTES].copy_from_slice(header(SUCCEEDED, 0, 0, 0).as_flattened());
-        record[HEADER_BYTES..].copy_from_slice(data);
-        Some(record)
-    }
-
+    /// `end` is a record, or the end of one. If it is too short to tell, it counts as a failure.
     #[cfg(feature = "dispatch")]
-    pub(crate) fn is_failure(record: &[u8]) -> bool {
-        let status = record.first_chunk().copied().map(u32::from_le_bytes);
+    pub(crate) fn is_failure(end: &[u8]) -> bool {
+        let footer = end.last_chunk::<FOOTER_BYTES>();
+        let status = footer.map(|footer| u32::from_le_bytes(footer.as_chunks().0[0]));
         !matches!(status, Some(SUCCEEDED | SKIPPED))
     }
 
+    /// Takes the parts off the end of the record, until only the data is left.
     #[cfg(feature = "dispatch")]
-    pub(crate) fn decode(record: &[u8]) -> Option<Self> {
-        let (header, rest) = record.split_first_chunk::<HEADER_BYTES>()?;
+    pub(crate) fn decode(mut record: Vec<u8>) -> Option<Self> {
+        let footer = pop_array::<FOOTER_BYTES>(&mut record)?;
         let [status, kind, code, middle_len] =
-            std::array::from_fn(|i| u32::from_le_bytes(header.as_chunks().0[i]));
-        let (middle, data) = rest.split_at_checked(middle_len as usize)?;
+            std::array::from_fn(|i| u32::from_le_bytes(footer.as_chunks().0[i]));
 
         match status {
             SUCCEEDED => {
-                let (data, tag) = match code {
-                    0 => (data, Tag::OPAQUE),
-                    _ => {
-                        let (data, tag) = data.split_last_chunk()?;
-                        (data, Tag(u64::from_le_bytes(*tag)))
-                    }
+                let tag = match code {
+                    0 => Tag::OPAQUE,
+                    _ => Tag(u64::from_le_bytes(pop_array(&mut record)?)),
                 };
                 Some(Self::Succeeded(Success {
-                    data: data.into(),
+                    committed: pop_bytes(&mut record, middle_len as usize)?,
+                    data: record,
                     tag,
-                    committed: middle.into(),
                 }))
             }
             FAILED | CONSEQUENCE => {
-                let (data, unreadable) = match kind & UNREADABLE {
-                    0 => (data, None),
-                    _ => {
-                        let (data, unreadable) = data.split_last_chunk()?;
-                        (data, Some(decode_unreadable(unreadable)))
-                    }
+                let unreadable = match kind & UNREADABLE {
+                    0 => None,
+                    _ => Some(decode_unreadable(&pop_array(&mut record)?)),
                 };
+                let message = pop_bytes(&mut record, middle_len as usize)?;
                 Some(Self::Failed(Failure {
                     kind: ErrorKind::from_number(kind & !(RETRY | UNREADABLE)),
                     is_consequence: status == CONSEQUENCE,
                     is_retryable: kind & RETRY != 0,
                     unreadable,
-                    ..Failure::new(code as i32, String::from_utf8_lossy(middle)).with_data(data)
+                    data: record,
+                    ..Failure::new(code as i32, String::from_utf8_lossy(&message))
                 }))
             }
             SKIPPED => Some(Self::Skipped),
             _ => None,
         }
     }
+}
+
+#[cfg(feature = "dispatch")]
+fn pop_array<const N: usize>(record: &mut Vec<u8>) -> Option<[u8; N]> {
+    let last = *record.last_chunk()?;
+    record.truncate(record.len() - N);
+    Some(last)
+}
+
+#[cfg(feature = "dispatch")]
+fn pop_bytes(record: &mut Vec<u8>, len: usize) -> Option<Vec<u8>> {
+    let start = record.len().checked_sub(len)?;
+    Some(record.split_off(start))
 }
 
 fn encode_unreadable(it: &Unreadable) -> Vec<u8> {

@@ -5,15 +5,16 @@ use rkyv::Archived;
 
 #[cfg(feature = "dispatch")]
 use super::exchange::{RoundCache, TaskExchange};
-use super::outcome::{Ending, Success};
+use super::outcome::{Ending, PLAIN_TRAILER, Success};
 use crate::error::error;
 #[cfg(feature = "dispatch")]
 use crate::mailbox::{Locations, Output, Partition, StageInput};
 use crate::plan::{Private, Tag, TaskView};
 use crate::store::inbox::{Halt, OpenInbox};
-use crate::store::{Attachment, INLINE_OUTCOME_BYTES, WAIT_SLICE};
+use crate::store::{Attachment, WAIT_SLICE};
 use crate::{
-    Content, Deadline, Doorbell, Failure, Key, Payload, Result, Schema, SharedBytes, StageId, View,
+    BroadcastId, Content, Deadline, Doorbell, Failure, Key, Payload, Result, Schema, SharedBytes,
+    StageId, View,
 };
 
 /// What an inbox keeps for its tasks.
@@ -23,10 +24,10 @@ pub(super) struct TaskSettings {
     cache: RoundCache,
 }
 
-impl Default for TaskSettings {
-    fn default() -> Self {
+impl TaskSettings {
+    pub(super) fn new(max_outcome: usize) -> Self {
         Self {
-            max_outcome: 1 << 20,
+            max_outcome,
             #[cfg(feature = "dispatch")]
             cache: RoundCache::default(),
         }
@@ -184,6 +185,28 @@ impl Task {
         Ok(self.view()?.round()?.task(self.position)?.bytes)
     }
 
+    /// A view of a broadcast that the plan or the round has named for this task's stage. It is the
+    /// engine's to keep, also beyond this task, and its bytes start at a multiple of
+    /// [`View::ALIGNMENT`]. [`View::is_kept`] says when no further task will ask for it.
+    ///
+    /// # Errors
+    /// `NotFound` if the stage has no such broadcast; those of [`view`](Self::view); those of
+    /// [`check`](Self::check) if it has gone with the query.
+    pub fn broadcast(&self, id: BroadcastId) -> Result<View> {
+        let key = self.view()?.round()?.broadcast(self.stage, id)?;
+        if let Some(view) = self.attachment.view_leased(key)? {
+            return Ok(view);
+        }
+
+        // The writer keeps it for as long as the query, whose end may not have reached this task yet.
+        self.check()?;
+        Err(error!(
+            Cancelled,
+            "broadcast {id} has left the store, because {} has ended or someone has cancelled it",
+            self.key
+        ))
+    }
+
     /// The whole plan and round.
     ///
     /// # Errors
@@ -267,11 +290,11 @@ impl Task {
     /// Reports success, with `data` for the coordinator.
     ///
     /// # Errors
-    /// `TooLarge` past the [inbox's limit](crate::Inbox::set_max_outcome), or `Full` if there is no
-    /// memory for the data. The first error that the task got in reading or writing a mailbox, since
+    /// `TooLarge` past the [inbox's limit](crate::Inbox::set_max_outcome), or `Full` if the store has
+    /// no room for the data. The first error that the task got in reading or writing a mailbox, since
     /// rows are then missing. In each case the task is reported as failed, with that cause.
     #[inline]
-    pub fn succeed(self, data: &[u8]) -> Result<()> {
+    pub fn succeed(mut self, data: &[u8]) -> Result<()> {
         self.succeed_tagged(data, Tag::OPAQUE)
     }
 
@@ -280,33 +303,36 @@ impl Task {
     ///
     /// # Errors
     /// As for [`succeed`](Self::succeed); `InvalidInput` if the value cannot be serialized.
-    pub fn succeed_with(self, value: &(impl Content + ?Sized)) -> Result<()> {
-        let encoded = value.lend_payload(Private, |payload| (payload.bytes.to_vec(), payload.tag));
-        match encoded {
-            Ok((data, tag)) => self.succeed_tagged(&data, tag),
-            Err(error) => self.fail(error.clone()).and(Err(error)),
-        }
+    pub fn succeed_with(mut self, value: &(impl Content + ?Sized)) -> Result<()> {
+        let lent = value.lend_payload(Private, |payload| {
+            self.succeed_tagged(payload.bytes, payload.tag)
+        });
+        lent.unwrap_or_else(|error| self.fail(error.clone()).and(Err(error)))
     }
 
     #[inline]
-    fn succeed_tagged(mut self, data: &[u8], tag: Tag) -> Result<()> {
+    fn succeed_tagged(&mut self, data: &[u8], tag: Tag) -> Result<()> {
         self.attachment.check_process()?;
+        self.check_outcome_len(data.len())?;
 
-        let mut room = [0; INLINE_OUTCOME_BYTES];
-        if tag == Tag::OPAQUE
-            && !self.has_mailboxes()
-            && data.len() <= self.max_outcome
-            && let Some(record) = Ending::encode_success(data, &mut room)
-        {
+        // Most tasks end so, and then need no allocation.
+        if tag == Tag::OPAQUE && !self.has_mailboxes() {
             self.release();
-            return self.attachment.report(record, false);
+            return match self.attachment.report(data, &PLAIN_TRAILER, false) {
+                Ok(()) => Ok(()),
+                Err(error) => Err(report_briefly(
+                    &self.attachment,
+                    error.clone().into(),
+                    error,
+                )),
+            };
         }
 
-        self.check_outcome_len(data.len())?;
-        self.end(Ending::Succeeded(Success {
+        let success = Success {
             tag,
-            ..Success::new(data)
-        }))
+            ..Success::new(&[])
+        };
+        self.end(Ending::Succeeded(success), data)
     }
 
     /// Reports a failure, which fails the query. A plancast [`Error`](crate::Error) converts into
@@ -321,21 +347,22 @@ impl Task {
         self.check_outcome_len(failure.data.len())?;
 
         let is_finishing = self.attachment.halt() == Some(Halt::Finish);
-        self.end(Ending::failed(failure, is_finishing))
+        self.end(Ending::failed(failure, is_finishing), &[])
     }
 
     /// Ends the task as failed if its outcome is too long.
+    #[inline]
     fn check_outcome_len(&mut self, len: usize) -> Result<()> {
         if len <= self.max_outcome {
             return Ok(());
         }
         let error = error!(
             TooLarge,
-            "the outcome has {len} bytes, over the limit of {}; raise it with \
-             Inbox::set_max_outcome, or use a mailbox",
+            "the outcome has {len} bytes, over the limit of {}; use a mailbox, or raise the store's \
+             plan limit or Inbox::set_max_outcome",
             self.max_outcome
         );
-        self.end(Ending::Failed(error.clone().into()))?;
+        self.end(Ending::Failed(error.clone().into()), &[])?;
         Err(error)
     }
 
@@ -354,15 +381,16 @@ impl Task {
         self.view = None;
     }
 
+    /// `data` is that of a success, which is only borrowed because it can be large.
     #[cfg_attr(not(feature = "dispatch"), expect(unused_mut))]
-    fn end(&mut self, mut ending: Ending) -> Result<()> {
+    fn end(&mut self, mut ending: Ending, data: &[u8]) -> Result<()> {
         #[cfg(feature = "dispatch")]
         let verdict = self.exchange.end(&mut ending);
         #[cfg(not(feature = "dispatch"))]
         let verdict = Ok(());
 
         self.release();
-        report_ending(&self.attachment, ending).and(verdict)
+        report_ending(&self.attachment, &ending, data).and(verdict)
     }
 }
 
@@ -431,20 +459,28 @@ fn watch(attachment: &Arc<Attachment>, key: Key) -> crate::mailbox::Watch {
     })
 }
 
-/// Reports `ending`. If there is no memory for it, reports a failure in a record small enough to need
-/// none.
-pub(super) fn report_ending(attachment: &Attachment, ending: Ending) -> Result<()> {
-    let is_urgent = matches!(ending, Ending::Failed(_) | Ending::Skipped);
-    let Err(error) = attachment.report(&ending.encode(), is_urgent) else {
+/// Reports `ending`, with `data` if it is a success.
+pub(super) fn report_ending(attachment: &Attachment, ending: &Ending, data: &[u8]) -> Result<()> {
+    let (data, is_urgent) = match ending {
+        Ending::Succeeded(_) => (data, false),
+        Ending::Failed(_) | Ending::Skipped => (ending.data(), true),
+    };
+    let Err(error) = attachment.report(data, &ending.trailer(), is_urgent) else {
         return Ok(());
     };
 
     let failure = match ending {
-        Ending::Failed(failure) => failure,
+        Ending::Failed(failure) => failure.clone(),
         _ => error.clone().into(),
     };
-    let _ = attachment.report(&Ending::encode_briefly(failure), true);
-    Err(error)
+    Err(report_briefly(attachment, failure, error))
+}
+
+/// After `error` has kept a record from the store, reports a failure in one that needs no room there.
+#[cold]
+fn report_briefly(attachment: &Attachment, failure: Failure, error: crate::Error) -> crate::Error {
+    let _ = attachment.report(&[], &Ending::brief(failure).trailer(), true);
+    error
 }
 
 fn check(attachment: &Attachment, key: Key) -> Result<()> {
@@ -469,7 +505,7 @@ impl Drop for Task {
                 "dropped its task"
             };
             let failure = Failure::new(0, format!("the worker {how}"));
-            let _ = self.end(Ending::Failed(failure));
+            let _ = self.end(Ending::Failed(failure), &[]);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! What the engine's handles ask of the core.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
@@ -7,13 +9,15 @@ use super::QueryId;
 use super::conversation::Greeting;
 use super::dispatcher::Dispatcher;
 use super::exchange::Exchange;
+use super::plans::PreparedPlan;
 use super::query::{LocalWork, brief, launch, round_key};
 use super::table::Interest;
+use crate::coordinator::host::Host;
 use crate::coordinator::outcomes::{Outcome, Outcomes};
 use crate::coordinator::progress::{StageProgress, TaskEvent};
 use crate::coordinator::round::{HandleId, Round};
 use crate::error::error;
-use crate::wire::chunk::HashedPlan;
+use crate::store::StoreIdentity;
 use crate::wire::message::{Body, Cancel, WireKey};
 use crate::worker::Ending;
 use crate::{Key, Result, Session};
@@ -22,7 +26,7 @@ use crate::{Key, Result, Session};
 impl Dispatcher {
     pub(crate) fn dispatch(
         &mut self,
-        plan: HashedPlan,
+        plan: PreparedPlan,
         round: Round,
         deadline: Option<Instant>,
     ) -> Result<QueryId> {
@@ -34,6 +38,31 @@ impl Dispatcher {
         Ok(id)
     }
 
+    /// The host on this machine into whose store broadcasts are to go.
+    pub(crate) fn own_host(&self) -> Option<Host> {
+        self.cluster.peers.own_host(|_| true)
+    }
+
+    /// A host on this machine that `round` names, and that has yet to get `plan`.
+    pub(crate) fn own_host_lacking(&self, plan: &PreparedPlan, round: &Round) -> Option<Host> {
+        let (digest, named) = (plan.outgoing.digest(), round.hosts());
+        let lacks = |host| named.contains(&host) && !self.cluster.plans.is_leased(digest, host);
+        self.cluster.peers.own_host(lacks)
+    }
+
+    /// `None` unless the host's writer has answered.
+    pub(crate) fn store_of(&self, host: Host) -> Option<StoreIdentity> {
+        let welcome = self
+            .cluster
+            .peers
+            .welcome(host)
+            .filter(|_| !self.is_closed)?;
+        Some(StoreIdentity {
+            path: OsStr::from_bytes(&welcome.store_path).into(),
+            id: welcome.store_id,
+        })
+    }
+
     /// Cancels `key` on the hosts of its query or, if it has none just now, on every host.
     pub(crate) fn cancel_key(&mut self, key: Key, reason: &str) -> Result<()> {
         let wire_key = round_key(key)?;
@@ -41,7 +70,7 @@ impl Dispatcher {
         let running = self.queries.open_where(|query| query.key == key);
 
         if running.is_empty() {
-            self.broadcast(&Body::CancelKey(Cancel {
+            self.tell_every_host(&Body::CancelKey(Cancel {
                 key: wire_key,
                 reason: brief(reason),
             }));
@@ -59,13 +88,13 @@ impl Dispatcher {
         {
             self.cancel(id, reason);
         }
-        self.broadcast(&Body::EndSession(Cancel {
+        self.tell_every_host(&Body::EndSession(Cancel {
             key: WireKey::of_session(session),
             reason: brief(reason),
         }));
     }
 
-    fn broadcast(&mut self, body: &Body) {
+    fn tell_every_host(&mut self, body: &Body) {
         if self.is_closed {
             return;
         }

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use super::QueryId;
 use crate::Result;
 use crate::error::error;
-use crate::wire::chunk::HashedPlan;
+use crate::wire::chunk::Outgoing;
 use crate::wire::frame::{CHUNK_BYTES, FrameReader};
 use crate::wire::message::{Body, Hello, Message, Renew, Welcome, micros_until};
 use crate::wire::{ChunkQueue, DueChunk, Outbox};
@@ -61,10 +61,10 @@ pub(super) enum Greeting {
     Welcomed(Box<Welcome>),
 }
 
-/// A plan that open queries need on this host.
+/// A plan or a broadcast that open queries need on this host.
 #[derive(Debug)]
 pub(super) struct NeededPlan {
-    pub(super) plan: HashedPlan,
+    pub(super) plan: Outgoing,
     pub(super) queries: usize,
     /// The host that was named as its source.
     pub(super) source: Option<usize>,
@@ -100,7 +100,12 @@ impl Conversation {
 
     /// How many of this coordinator's queries the writer has.
     pub(super) fn open_queries(&self) -> usize {
-        self.needed.values().map(|plan| plan.queries).sum()
+        let is_plan = |it: &&NeededPlan| matches!(it.plan, Outgoing::Plan(..));
+        self.needed
+            .values()
+            .filter(is_plan)
+            .map(|it| it.queries)
+            .sum()
     }
 
     pub(super) fn greet(&mut self, hello: Hello) {
@@ -160,8 +165,7 @@ impl Conversation {
     pub(super) fn send_chunk(&mut self, due: DueChunk, may_compress: bool) -> usize {
         let plan = &self.needed[&due.plan].plan;
         let chunk = plan.chunk(due.number, may_compress);
-        self.outbox
-            .send_chunk(chunk.kind, due.plan, chunk.number, &chunk.body);
+        self.outbox.send_chunk(due.plan, &chunk);
         chunk.body.len()
     }
 

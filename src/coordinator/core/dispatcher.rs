@@ -25,7 +25,7 @@ const PACING_CHECK: Duration = Duration::from_millis(20);
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CoordinatorStats {
-    /// How many times a whole plan has been sent to a host.
+    /// How many times a whole plan or broadcast has been sent to a host.
     pub plan_transfers: u64,
     /// Protocol bytes written, to all hosts.
     pub bytes_sent: u64,
@@ -33,7 +33,7 @@ pub struct CoordinatorStats {
     pub bytes_received: u64,
     /// Queries whose handles exist now.
     pub queries: usize,
-    /// Plans that are leased on hosts now.
+    /// Plans and broadcasts that are leased on hosts now.
     pub plans: usize,
 }
 

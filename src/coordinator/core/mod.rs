@@ -10,7 +10,7 @@
 //! | `query` | One round, from its checks to its result |
 //! | `cluster` | What queries work with: the parts below, the jobs, and the order of gangs |
 //! | `exchange` | What producers have committed, its lineage, and its files |
-//! | `plans`, `relay` | Which hosts lease each plan, and which get it from each other |
+//! | `plans`, `relay` | Which hosts lease each plan or broadcast, and which get it from each other |
 //! | `peers`, `conversation` | All the hosts, and the connection to one |
 
 mod calls;
@@ -31,6 +31,7 @@ pub(crate) use conversation::Compression;
 pub(crate) use conversation::Route;
 pub use dispatcher::CoordinatorStats;
 pub(crate) use dispatcher::Dispatcher;
+pub(crate) use plans::PreparedPlan;
 pub(crate) use query::{LocalWork, crowded_hosts};
 pub(crate) use table::Interest;
 

@@ -11,7 +11,7 @@ use super::QueryId;
 use super::conversation::{Compression, Conversation, Greeting, NeededPlan, Route};
 use crate::coordinator::host::{Host, HostInfo, HostState};
 use crate::error::error;
-use crate::wire::chunk::{HashedPlan, chunk_count};
+use crate::wire::chunk::{Outgoing, chunk_count};
 use crate::wire::message::{Body, Hello, Welcome};
 use crate::wire::{DueChunk, PacedSender};
 use crate::{Error, Result};
@@ -264,14 +264,8 @@ impl Peers {
         }
     }
 
-    /// Notes that a query needs a plan on `host`.
-    pub(super) fn need_plan(
-        &mut self,
-        host: Host,
-        id: u64,
-        plan: &HashedPlan,
-        source: Option<Host>,
-    ) {
+    /// Notes that a query needs a plan or a broadcast on `host`.
+    pub(super) fn need_plan(&mut self, host: Host, id: u64, plan: &Outgoing, source: Option<Host>) {
         let needed = self.get(host).conversation.needed.entry(id);
         let needed = needed.or_insert_with(|| NeededPlan {
             plan: plan.clone(),
@@ -408,6 +402,14 @@ impl Peers {
             address.into(),
             self.welcome(host).map_or(0, |it| it.instance),
         )
+    }
+
+    /// The first of the hosts on this machine that `is_wanted`, and whose last connection has not failed.
+    pub(super) fn own_host(&self, is_wanted: impl Fn(Host) -> bool) -> Option<Host> {
+        let own = self.iter().filter(|(host, remote)| {
+            remote.route.is_local && remote.last_error.is_none() && is_wanted(*host)
+        });
+        own.map(|(host, _)| host).min()
     }
 
     /// Whether this is the only coordinator of the host's writer.

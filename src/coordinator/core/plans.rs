@@ -1,5 +1,5 @@
-//! The plans that are alive in this process, the hosts that hold a lease on each for us, and which
-//! of those get it from each other.
+//! The plans and broadcasts that are alive in this process, the hosts that hold a lease on each for
+//! us, and which of those get it from each other.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -11,14 +11,35 @@ use rustc_hash::FxHashSet;
 
 use super::peers::Peers;
 use super::relay::Relays;
+use crate::Plan;
 use crate::coordinator::host::{Host, Relay};
 use crate::plan::{Digest, DropListener};
-use crate::wire::chunk::HashedPlan;
+use crate::store::HomeLease;
+use crate::wire::chunk::Outgoing;
 use crate::wire::message::{Body, PlanSource};
 
 /// The end of a smaller plan's leases can wait, and share a write with the next query's messages.
 /// On 16 hosts that saves the coordinator a fifth to a third of its CPU for one-off plans.
 const URGENT_BYTES: usize = 1 << 20;
+
+/// A plan, with all that takes too long to be done for it under the coordinator's lock.
+#[derive(Debug)]
+pub(crate) struct PreparedPlan {
+    pub(crate) plan: Plan,
+    pub(crate) outgoing: Outgoing,
+    /// Its copy in the store of the coordinator's own host, if one has just been made.
+    pub(crate) home_lease: Option<HomeLease>,
+}
+
+impl PreparedPlan {
+    pub(crate) fn new(plan: &Plan) -> Self {
+        Self {
+            plan: plan.clone(),
+            outgoing: Outgoing::plan(plan),
+            home_lease: None,
+        }
+    }
+}
 
 #[derive(Debug)]
 struct KnownPlan {
@@ -26,6 +47,7 @@ struct KnownPlan {
     hosts: FxHashSet<Host>,
     /// How many separately built plans with this digest are alive.
     copies: usize,
+    home_lease: Option<HomeLease>,
 }
 
 #[derive(Debug)]
@@ -57,26 +79,40 @@ impl Plans {
         self.by_digest.len()
     }
 
-    /// Returns the plan's id. Equal plans share one, and a new one gets `new_id`.
-    pub(super) fn register(&mut self, plan: &HashedPlan, new_id: u64) -> u64 {
+    /// Returns the content's id. Equal plans share one, and a new one gets `new_id`.
+    pub(super) fn register(
+        &mut self,
+        content: &Outgoing,
+        home_lease: Option<HomeLease>,
+        new_id: u64,
+    ) -> u64 {
         let known = self
             .by_digest
-            .entry(plan.digest)
+            .entry(content.digest())
             .or_insert_with(|| KnownPlan {
                 id: new_id,
                 hosts: FxHashSet::default(),
                 copies: 0,
+                home_lease: None,
             });
 
-        if plan.plan.0.sending.notify_on_drop(&self.listener) {
+        if content.sending().notify_on_drop(&self.listener) {
             known.copies += 1;
+        }
+        if home_lease.is_some() {
+            known.home_lease = home_lease;
         }
         known.id
     }
 
-    /// Notes that `hosts` are about to lease a registered plan. Returns those that do not already.
-    pub(super) fn lease(&mut self, plan: &HashedPlan, hosts: &[Host]) -> Vec<Host> {
-        let known = self.by_digest.get_mut(&plan.digest);
+    pub(super) fn is_leased(&self, digest: Digest, host: Host) -> bool {
+        let known = self.by_digest.get(&digest);
+        known.is_some_and(|known| known.hosts.contains(&host))
+    }
+
+    /// Notes that `hosts` are about to lease a registered content. Returns those that do not already.
+    pub(super) fn lease(&mut self, content: &Outgoing, hosts: &[Host]) -> Vec<Host> {
+        let known = self.by_digest.get_mut(&content.digest());
         let leased = &mut known.expect("the query keeps its plan alive").hosts;
         hosts
             .iter()
@@ -154,7 +190,6 @@ mod tests {
     use std::task::Wake;
 
     use super::*;
-    use crate::Plan;
 
     struct Wakes(Sender<()>);
 
@@ -169,7 +204,11 @@ mod tests {
         for (looks_unasked, len, wakes) in [(true, 8, 0), (true, URGENT_BYTES, 1), (false, 8, 1)] {
             let (sender, woken) = channel();
             let mut plans = Plans::new(Arc::new(Wakes(sender)).into(), looks_unasked, Relay::Never);
-            plans.register(&HashedPlan::new(&Plan::new(&vec![0_u8; len]).unwrap()), 7);
+            plans.register(
+                &Outgoing::plan(&Plan::new(&vec![0_u8; len]).unwrap()),
+                None,
+                7,
+            );
 
             assert_eq!(woken.try_iter().count(), wakes);
             assert_eq!(plans.take_dropped().map(|plan| plan.id), Some(7));

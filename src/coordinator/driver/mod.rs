@@ -24,6 +24,7 @@ use super::host::{Host, Relay};
 use super::sockets::{SocketOptions, Sockets};
 #[cfg(feature = "net")]
 use crate::net::Address;
+use crate::store::HomeStore;
 use crate::sys::epoll::{EventKey, Poller};
 use crate::sys::signals::spawn_masked;
 use crate::sys::sync::unpoisoned;
@@ -55,6 +56,8 @@ pub(super) struct DriverOptions {
 pub(super) struct Driver {
     pub(super) origin: u64,
     pub(super) threadless: bool,
+    /// It has locks of its own, as copying into it takes long.
+    pub(super) home: HomeStore,
     state: Mutex<Locked>,
     /// How many calls are on their way to `state`'s lock.
     ///
@@ -109,6 +112,7 @@ impl Driver {
         let driver = Arc::new(Self {
             origin,
             threadless: options.threadless,
+            home: HomeStore::new(!options.threadless),
             state: Mutex::new(state),
             arriving: AtomicUsize::new(0),
             poller,
@@ -456,6 +460,7 @@ fn serve_until_dropped(driver: &Weak<Driver>, poller: &Poller) -> Result<()> {
             return Ok(());
         };
         timeout = driver.process(&events)?;
+        driver.home.expire_spares();
     }
 }
 

@@ -8,7 +8,7 @@
 //! | --- | --- |
 //! | `connections` | Each peer's role, and the frames to and from it |
 //! | `queries` | Who is let in, and the news that each open query is owed |
-//! | `plans` | The plans in the store, and their transfers to and from this host |
+//! | `plans` | The plans and broadcasts in the store, and their transfers to and from this host |
 //! | `scheduler` | The tasks, the workers, and the line for room |
 //! | `cancels` | Cancels that wait for the store's lock |
 //! | `directories` | How long mailboxes stay |
@@ -28,17 +28,19 @@ mod scheduler;
 mod tests;
 
 use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use crate::error::error;
 use crate::mailbox::Locations;
+use crate::store::inbox::OUTCOME_PART_BYTES;
 use crate::store::{Cause, HostStore, StoreLimits, WAIT_SLICE};
 use crate::wire::frame::Kind;
 use crate::wire::message::{
-    Body, Common, Delay, GangName, Hello, Open, Stop, StopMode, Tasks, Trouble, Welcome, Withdraw,
-    Workers, moment_after,
+    Body, Common, Delay, EndingPart, GangName, Hello, Open, Stop, StopMode, Tasks, Trouble,
+    Welcome, Withdraw, Workers, moment_after,
 };
 use crate::{Error, ErrorKind, Key, Result, Session};
 use budget::Budget;
@@ -49,7 +51,7 @@ pub(crate) use connections::SocketRequest;
 use connections::{Connections, Role};
 use directories::Directories;
 pub(crate) use directories::Disk;
-use plans::{EndedTransfer, Plans, parse_digest};
+use plans::{ContentKind, EndedTransfer, Plans};
 use queries::{OpenQuery, Queries, QueryId};
 use scheduler::{Event, Resources, Scheduler, Terms};
 
@@ -75,16 +77,16 @@ pub struct ServiceStats {
     pub peers: usize,
     /// Queries open now.
     pub queries: usize,
-    /// Plans leased now.
+    /// Plans and broadcasts leased now.
     pub plans: usize,
     /// Tasks that are queued or in an inbox now.
     pub tasks: usize,
     /// The memory that open queries take or have been promised, as their
     /// [limit](crate::ServiceBuilder::backlog_limit) counts it.
     pub backlog_bytes: usize,
-    /// Whole plans received.
+    /// Whole plans and broadcasts received over a connection.
     pub plans_received: u64,
-    /// Whole plans passed on to other writers.
+    /// Whole plans and broadcasts passed on to other writers.
     pub plans_relayed: u64,
     /// Protocol bytes read.
     pub bytes_received: u64,
@@ -147,8 +149,10 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
         let StoreLimits {
             slots,
             max_entry_bytes,
+            max_outcome_bytes,
             ..
         } = store.limits();
+        let identity = store.identity();
         let welcome = Welcome {
             instance: options.instance,
             name: options.name.clone(),
@@ -159,6 +163,9 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
             max_tasks: queries.max_tasks(),
             is_alone: false,
             is_draining: false,
+            store_path: identity.path.into_os_string().into_vec(),
+            store_id: identity.id,
+            max_outcome: max_outcome_bytes,
         };
 
         Self {
@@ -218,7 +225,7 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
     /// Whether something has happened since the last step that the next must deal with.
     #[cfg(any(test, feature = "net"))]
     pub(crate) fn is_step_due(&self) -> bool {
-        self.is_step_due
+        self.is_step_due || self.next_long_outcome().is_some()
     }
 
     /// Refuses new queries from now on, but for the later rounds of jobs.
@@ -249,6 +256,7 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
         }
 
         self.schedule(|scheduler, rs| scheduler.collect(rs));
+        self.send_long_outcomes();
         if now >= self.polled_at + POLL {
             self.polled_at = now;
             self.plans.relay.sender.suspend_silent(now);
@@ -278,7 +286,9 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
             || !self.cancels.is_empty()
             || self.plans.relay.sender.is_holding_back();
 
-        if self.is_step_due || is_removing || self.store.is_reclaiming() {
+        let has_work =
+            is_removing || self.store.is_reclaiming() || self.next_long_outcome().is_some();
+        if self.is_step_due || has_work {
             Duration::ZERO
         } else if is_polling {
             POLL
@@ -294,6 +304,27 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
     pub(crate) fn collect_outcomes(&mut self) {
         self.budget = Budget::default();
         self.schedule(|scheduler, rs| scheduler.collect(rs));
+    }
+
+    /// Sends parts of the outcomes that are too long for one turn, as fast as they are read.
+    fn send_long_outcomes(&mut self) {
+        while let Some(position) = self.next_long_outcome() {
+            self.schedule(|scheduler, rs| scheduler.take_part(rs, position));
+
+            // By the next step, the part may have left, and no event would say so.
+            self.is_step_due = true;
+            if self.budget.is_spent() {
+                break;
+            }
+        }
+    }
+
+    /// The rest stays in the store, so other messages wait behind a part or two at most.
+    fn next_long_outcome(&self) -> Option<usize> {
+        self.scheduler.next_long_outcome(|(peer, _)| {
+            let connection = self.connections.get(peer);
+            connection.is_some_and(|it| (it.outbox().len() as u64) < OUTCOME_PART_BYTES)
+        })
     }
 
     fn begin_turn(&mut self, now: Instant) {
@@ -619,15 +650,16 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
     fn on_open(&mut self, peer: Peer, mut open: Open, len: usize) -> Result<()> {
         let id = (peer, open.query);
         let common = *open.common.take().unwrap_or_default();
-        let plan = parse_digest(&common.digest)?;
-        self.plans.check_id(peer, common.plan, plan)?;
+        let (widest, wants_answer) = (open.widest, open.wants_answer);
+        let query = OpenQuery::new(open, &common, len, self.now)?;
+        for content in &query.contents {
+            self.plans.check_id(peer, &content.declared)?;
+        }
         if self.queries.contains(id) {
             return Err(error!(Protocol, "the peer began one query twice"));
         }
 
         // A query that is refused leaves no record, so its `Stop` cannot touch the key's owner.
-        let (widest, wants_answer) = (open.widest, open.wants_answer);
-        let query = OpenQuery::new(open, &common, plan, len, self.now);
         self.supersede(peer, query.key);
         let admitted = self.admit(peer, &query, &common, widest);
         let locations = match admitted.and_then(|()| self.create_directory(peer, &query, &common)) {
@@ -643,7 +675,8 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
         connection.jobs.extend(common.job);
         let terms = Terms {
             key: query.key,
-            contents: [plan].into(),
+            contents: query.digests().collect(),
+            broadcast_table: common.broadcast_table,
             params: common.params,
             context: common.context,
             widths: common.widths,
@@ -655,8 +688,9 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
             is_eager: common.is_eager,
             may_resume: common.may_resume,
         };
-        self.plans
-            .add_user(peer, common.plan, plan, common.plan_len);
+        for content in &query.contents {
+            self.plans.add_user(peer, content.declared);
+        }
         self.queries.insert(id, query);
         self.scheduler.add_query(id, terms);
 
@@ -664,7 +698,7 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
             self.connections.send(peer, Body::Opened(id.1));
         }
         if self.cancels.allows_publishing(self.now) {
-            self.schedule(|scheduler, rs| scheduler.prefetch_plan(rs, id));
+            self.schedule(|scheduler, rs| scheduler.prefetch(rs, id));
         }
         Ok(())
     }
@@ -730,8 +764,30 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
         }
 
         // What could never fit must not get in line, where later sets would leave room for it.
-        self.welcome.check_size("the plan", common.plan_len)?;
+        self.check_contents_fit(query)?;
         self.welcome.check_width(widest as usize)
+    }
+
+    fn check_contents_fit(&self, query: &OpenQuery) -> Result<()> {
+        let mut total = 0_u64;
+        for content in query.contents.iter().map(|content| content.declared) {
+            let what = match content.kind {
+                ContentKind::Plan => "the plan",
+                ContentKind::Broadcast(_) => "a broadcast",
+            };
+            self.welcome.check_size(what, content.len)?;
+            total = total.saturating_add(content.len);
+        }
+
+        let capacity = self.store.limits().capacity_bytes;
+        if total > capacity {
+            return Err(error!(
+                TooLarge,
+                "the plan and its broadcasts are {total} bytes, and the store holds {capacity}; \
+                 name fewer in one round, or create the store with a higher overflow limit"
+            ));
+        }
+        Ok(())
     }
 
     /// Makes the directory of a query that has mailboxes, and returns what its workers are told of it.
@@ -766,7 +822,7 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
         // The sets that waited for it publish now, or else ask for it again.
         self.schedule(|scheduler, rs| scheduler.on_transfer_ended(rs, digest));
 
-        // Other coordinators' queries for the same plan go on, and are asked for their own copies.
+        // Other coordinators' queries for the same content go on, and are asked for their own copies.
         let Some((owner, error)) = fault else {
             return;
         };
@@ -774,7 +830,7 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
             // `Full` means that another process has taken the memory. Those that may wait for it do.
             let query = &self.queries[id];
             let waits = error.kind() == ErrorKind::Full && query.waits_for_room;
-            if query.plan == digest && !waits {
+            if !waits && query.digests().any(|it| it == digest) {
                 self.fail(id, error.clone());
             }
         }
@@ -811,9 +867,11 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
                 digest,
                 is_prefetch,
             } => {
-                let query = &mut self.queries[id];
-                let source = query.plan_source.take().filter(|_| self.options.can_dial);
-                let follows = is_prefetch && query.plan_follows;
+                let mut contents = self.queries[id].contents.iter_mut();
+                let content = contents.find(|it| it.declared.digest == digest);
+                let content = content.expect("a query asks only for its own contents");
+                let source = content.source.take().filter(|_| self.options.can_dial);
+                let follows = is_prefetch && content.follows;
                 let connections = &mut self.connections;
                 return self.plans.begin_transfer(
                     connections,
@@ -824,6 +882,7 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
                     self.now,
                 );
             }
+            Event::Found(digest) => return self.plans.on_found(digest),
             Event::LockTimedOut => return self.cancels.on_lock_timeout(self.now),
             Event::Started { task, worker } => return self.queries.on_started(id, task, worker),
             Event::Ended { ending, is_awaited } => {
@@ -842,6 +901,11 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
                 tracing::warn!(parent: &self.queries[id].span, error = %logged, "failed");
                 Body::Failed(trouble(id, &error))
             }
+            Event::Part { task, bytes } => Body::EndingPart(EndingPart {
+                query,
+                task,
+                bytes: bytes.into(),
+            }),
             Event::Published => Body::Published(query),
             Event::LacksRoom(cause) => Body::LacksRoom(delay(cause)),
             Event::LacksWorker(cause) => Body::LacksWorker(delay(cause)),
@@ -986,13 +1050,11 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
         if let (Some(directories), Some(ticket)) = (&mut self.directories, query.ticket) {
             directories.on_query_ended(peer, ticket);
         }
-        self.plans.remove_user(
-            &self.store,
-            &mut self.connections,
-            peer,
-            query.plan,
-            self.now,
-        );
+        for digest in query.digests() {
+            let connections = &mut self.connections;
+            self.plans
+                .remove_user(&self.store, connections, peer, digest, self.now);
+        }
     }
 }
 

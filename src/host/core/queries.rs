@@ -9,16 +9,19 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::connections::Peer;
+use super::plans::{ContentKind, Declared, parse_digest};
 use super::scheduler::{HostPool, HostTask, NewTasks, Takers};
 use crate::error::error;
-use crate::plan::Digest;
+use crate::plan::{Digest, Tag};
 use crate::wire::message::{
-    Common, Ended, Open, PlanSource, Started, TaskEnding, Tasks, moment_after,
+    Common, Ended, MAX_BROADCASTS, Open, PlanSource, Started, TaskEnding, Tasks, moment_after,
 };
 use crate::{Error, Key, Result, Session};
 
 /// What a query takes beside its `Open`: its records in every part, a task set, and a plan's record.
 const QUERY_BYTES: usize = 3 << 10;
+/// What each of a query's broadcasts takes, with its record in the cache.
+const BROADCAST_BYTES: usize = 1 << 10;
 /// What a queued task takes beside its parameters and inputs, with its share of the indexes.
 const TASK_BYTES: usize = 384;
 /// The part of that which is for its fields in the message, all of which fit in this.
@@ -32,13 +35,58 @@ const REPORT_BYTES: usize = 1 << 20;
 /// A coordinator's connection, and its number for the query.
 pub(crate) type QueryId = (Peer, u64);
 
+/// A query's plan, or one of its broadcasts.
+#[derive(Debug)]
+pub(super) struct QueryContent {
+    pub(super) declared: Declared,
+    /// Its chunks come right after the `Open`.
+    pub(super) follows: bool,
+    /// Another writer to get it from. It has one chance.
+    pub(super) source: Option<Box<PlanSource>>,
+}
+
+/// Takes a new query's contents out of its message. The first is its plan.
+fn take_contents(open: &mut Open, common: &Common) -> Result<Vec<QueryContent>> {
+    let mut contents = vec![QueryContent {
+        declared: Declared {
+            id: common.plan,
+            digest: parse_digest(&common.digest)?,
+            len: common.plan_len,
+            kind: ContentKind::Plan,
+        },
+        follows: open.plan_follows,
+        source: open.plan_source.take(),
+    }];
+    if open.broadcasts.is_empty() {
+        return Ok(contents);
+    }
+
+    for offer in std::mem::take(&mut open.broadcasts) {
+        contents.push(QueryContent {
+            declared: Declared {
+                id: offer.id,
+                digest: parse_digest(&offer.digest)?,
+                len: offer.len,
+                kind: ContentKind::Broadcast(Tag(offer.tag)),
+            },
+            follows: offer.follows,
+            source: offer.source,
+        });
+    }
+
+    let ids = BTreeSet::from_iter(contents.iter().map(|it| it.declared.id));
+    let digests = BTreeSet::from_iter(contents.iter().map(|it| it.declared.digest));
+    if contents.len() > 1 + MAX_BROADCASTS || ids.len().min(digests.len()) != contents.len() {
+        return Err(malformed("too many broadcasts, or one of them twice"));
+    }
+    Ok(contents)
+}
+
 #[derive(Debug)]
 pub(super) struct OpenQuery {
     pub(super) key: Key,
-    pub(super) plan: Digest,
-    pub(super) plan_follows: bool,
-    /// Another writer to get the plan from. It has one chance.
-    pub(super) plan_source: Option<Box<PlanSource>>,
+    /// The first is its plan.
+    pub(super) contents: Vec<QueryContent>,
     pub(super) deadline: Option<Instant>,
     /// Names its directory, if it has mailboxes.
     pub(super) ticket: Option<u64>,
@@ -67,22 +115,20 @@ pub(super) struct OpenQuery {
 impl OpenQuery {
     /// `message_bytes` is the length of the message, which stays in memory with what it brought.
     pub(super) fn new(
-        open: Open,
+        mut open: Open,
         common: &Common,
-        plan: Digest,
         message_bytes: usize,
         now: Instant,
-    ) -> Self {
+    ) -> Result<Self> {
         let key = common.key.get();
+        let broadcast_bytes = open.broadcasts.len() * BROADCAST_BYTES;
         let promised = open
             .tasks
             .saturating_mul(TASK_BYTES as u64)
             .saturating_add(open.task_bytes);
-        Self {
+        Ok(Self {
             key,
-            plan,
-            plan_follows: open.plan_follows,
-            plan_source: open.plan_source,
+            contents: take_contents(&mut open, common)?,
             deadline: moment_after(open.remaining_us, now),
             ticket: common.mailboxes.as_ref().map(|_| open.ticket),
             queues: common.queue,
@@ -95,10 +141,17 @@ impl OpenQuery {
             started: Vec::new(),
             endings: Vec::new(),
             ending_bytes: 0,
-            own_bytes: QUERY_BYTES + message_bytes + size_of_val(&common.widths[..]),
+            own_bytes: QUERY_BYTES
+                + broadcast_bytes
+                + message_bytes
+                + size_of_val(&common.widths[..]),
             list_bytes: 0,
             promised_bytes: promised as usize,
-        }
+        })
+    }
+
+    pub(super) fn digests(&self) -> impl Iterator<Item = Digest> {
+        self.contents.iter().map(|content| content.declared.digest)
     }
 
     /// Whether all the tasks that it will ever have here have ended.

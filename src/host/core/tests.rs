@@ -10,6 +10,7 @@ use crate::RoundView;
 use crate::simulation::machine::{FakeWriter, new_writer};
 use crate::simulation::store::{FakeInbox, FakeStore, InboxPhase};
 use crate::wire::Outbox;
+use crate::wire::chunk::Chunk;
 use crate::wire::frame::{FrameReader, Unblocked};
 use crate::wire::message::{Cancel, Discard, Mailboxes, Message, Pool, Task, WireKey};
 use crate::worker::{Ending, Success};
@@ -126,7 +127,7 @@ impl Rig {
             let is_open = matches!(body, Body::Open(_));
             outbox.send(body);
             if is_open {
-                outbox.send_chunk(Kind::Chunk, 0, 0, &Bytes::from_static(PLAN));
+                outbox.send_chunk(0, &Chunk::new(0, Bytes::from_static(PLAN), None));
             }
         }
         let mut bytes = Vec::new();

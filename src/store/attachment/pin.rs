@@ -84,6 +84,20 @@ impl Pin {
         self.word.state() == State::Live
     }
 
+    /// Whether the entry has closed, and this is the only hold on it. Then it stays so.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn is_last(&self) -> bool {
+        let attachment = &*self.attachment;
+        let entries = &attachment.store.entries;
+        if !self.was_live() || entries.word(self.index).state() != State::Closed {
+            return false;
+        }
+
+        fence(SeqCst); // Pairs with the fence in `new`: we see a pinner's bit, or it sees CLOSED.
+        entries.is_held_only_by(self.index, attachment.slot())
+            && attachment.holder.count(self.index) == 1
+    }
+
     /// Takes a claim, or needs none because the entry is leased.
     #[inline]
     pub(crate) fn claim(&self, name: Option<u32>) -> bool {

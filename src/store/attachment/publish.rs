@@ -11,9 +11,9 @@ use crate::error::error;
 use crate::plan::Tag;
 use crate::store::format::{Cause, EntryWord, State};
 use crate::store::keep::Keep;
-use crate::store::lock::{Allocation, Guard};
+use crate::store::lock::{Allocation, Guard, Regions};
 use crate::store::mapped::MappedStore;
-use crate::store::parts::{EntryRef, NewEntry};
+use crate::store::parts::{EntryRef, Extent, NewEntry, Padding};
 use crate::{Deadline, Error, ErrorKind, Key, Result, Session};
 
 /// Everything about a new entry but its bytes.
@@ -25,7 +25,7 @@ pub(crate) struct Request<'a> {
     pub(crate) keep: &'a Keep,
     /// For a round, the plan that it holds.
     pub(crate) plan: Option<EntryRef>,
-    pub(crate) may_overflow: bool,
+    pub(crate) regions: Regions,
     /// Memory that the caller's other reservations in the overflow have yet to take.
     pub(crate) unbacked: u64,
     /// The lengths of more entries that must still fit afterwards.
@@ -43,7 +43,7 @@ impl<'a> Request<'a> {
             tag,
             keep,
             plan: None,
-            may_overflow: true,
+            regions: Regions::Either,
             unbacked: 0,
             headroom: &[],
             cache_bytes: None,
@@ -91,10 +91,10 @@ impl<'a> Publisher<'a> {
         let allocator = self.guard.allocator();
         allocator.collect_freed();
         if !request.headroom.is_empty() {
-            allocator.check_headroom(request.len, request.may_overflow, request.headroom)?;
+            allocator.check_headroom(request.len, request.regions, request.headroom)?;
         }
         let allocation = allocator
-            .allocate(request.len, request.may_overflow, request.unbacked)
+            .allocate(request.len, request.regions, request.unbacked)
             .or_else(|refusal| self.allocate_by_evicting(request, refusal))?;
         let index = allocation.index;
 
@@ -111,10 +111,59 @@ impl<'a> Publisher<'a> {
         let pin = Pin::unconfirmed(self.attachment, index, word, now_ms);
         store.entries.begin(index, word);
 
-        let new = NewEntry {
+        let room = &allocation.room;
+        let new = self.new_entry(request, room.extent, room.padding, now_ms);
+        store.entries.fill_in(index, &new);
+        chains.link(index, request.key);
+        drop(plan_pin);
+        Ok(pin)
+    }
+
+    /// Like [`Self::insert`] for a digest, but in the entry and the memory of a
+    /// [spare](crate::store::spares) that has been trimmed to fit. `None` if it cannot be done.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn reissue(&self, spare: &Pin, request: &Request<'_>) -> Option<Pin> {
+        let entries = &self.attachment.store.entries;
+        let index = spare.entry().index;
+
+        // Under the lock and the spare's hold, nobody else changes a CLOSED word.
+        let closed = entries.word(index);
+        let reserved = closed.next_generation(self.attachment.slot(), request.keep.flags);
+        let reserved = reserved.with_state(State::Reserved);
+
+        let old = entries.extent(index);
+        let extent = Extent {
+            len: request.len,
+            ..old
+        };
+        if !self.guard.allocator().resize(old, extent) {
+            return None;
+        }
+
+        let chains = self.guard.chains();
+        chains.unlink(index);
+        let now_ms = self.attachment.clock.now_ms();
+        let new = self.new_entry(request, extent, entries.padding(index), now_ms);
+        if !entries.reissue(index, [closed, reserved], &new) {
+            return None;
+        }
+        chains.link(index, request.key);
+        Some(Pin::unconfirmed(self.attachment, index, reserved, now_ms))
+    }
+
+    #[inline(always)]
+    fn new_entry<'r>(
+        &self,
+        request: &Request<'r>,
+        extent: Extent,
+        padding: Padding,
+        now_ms: u64,
+    ) -> NewEntry<'r> {
+        let keep = request.keep;
+        NewEntry {
             key: request.key,
-            extent: allocation.room.extent,
-            padding: allocation.room.padding,
+            extent,
+            padding,
             tag: request.tag,
             created_at_ms: now_ms,
             expires_at_ms: keep.expires_at_ms(now_ms),
@@ -122,11 +171,7 @@ impl<'a> Publisher<'a> {
             claims: keep.claims,
             names: &keep.names,
             plan: request.plan.map(|plan| plan.index),
-        };
-        store.entries.fill_in(index, &new);
-        chains.link(index, request.key);
-        drop(plan_pin);
-        Ok(pin)
+        }
     }
 
     /// Evicts until the cache is within its bounds with `len` bytes more. It leaves half of the
@@ -169,8 +214,8 @@ impl<'a> Publisher<'a> {
     ) -> Result<Allocation> {
         let entries = &self.attachment.store.entries;
         let allocator = self.guard.allocator();
-        // A request that may not overflow has not yet tried everything else.
-        if refusal.kind() != ErrorKind::Full || !request.may_overflow {
+        // A request for one region has somewhere else to turn.
+        if refusal.kind() != ErrorKind::Full || request.regions != Regions::Either {
             return Err(refusal);
         }
 
@@ -180,7 +225,7 @@ impl<'a> Publisher<'a> {
             }
             self.evict(index, word);
             allocator.collect_freed();
-            match allocator.allocate(request.len, true, request.unbacked) {
+            match allocator.allocate(request.len, Regions::Either, request.unbacked) {
                 Ok(allocation) => return Ok(allocation),
                 Err(error) => refusal = error,
             }

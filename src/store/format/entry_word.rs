@@ -108,6 +108,11 @@ impl EntryWord {
         self.0 & flag != 0
     }
 
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn flags(self) -> u64 {
+        self.0 & (Self::LEASED | Self::BOUND | Self::NAMED | Self::PLAN | Self::ROUND)
+    }
+
     /// Whether the entry belongs to the cache: its lease is no writer's, and anyone may end it.
     pub(crate) fn is_cached(self) -> bool {
         self.has(Self::LEASED) && !self.has(Self::BOUND)

@@ -43,7 +43,7 @@ pub struct Reservation {
 
 impl Reservation {
     #[inline(always)]
-    pub(super) fn new(key: Key, room: Unpublished) -> Self {
+    pub(in crate::store) fn new(key: Key, room: Unpublished) -> Self {
         Self {
             key,
             filled: 0,
@@ -125,9 +125,9 @@ impl Reservation {
         attachment.look_for_removal()
     }
 
-    /// Like `commit`, for a cached entry. The writer's own hold becomes the view's, so no eviction
+    /// Like `commit`, for a leased entry. The writer's own hold becomes the view's, so no eviction
     /// can come between the two.
-    pub(super) fn commit_to_view(self) -> Result<View> {
+    pub(in crate::store) fn commit_to_view(self) -> Result<View> {
         let attachment = Arc::clone(self.room.attachment());
         let store = &*attachment.store;
         attachment.check_process()?;

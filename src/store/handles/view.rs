@@ -117,6 +117,12 @@ impl View {
         }
     }
 
+    /// All of the entry's bytes, whatever they hold.
+    #[cfg(feature = "dispatch")]
+    pub(in crate::store) fn whole(&self) -> Result<&[u8]> {
+        Ok(self.published.payload()?.bytes)
+    }
+
     #[inline(never)]
     fn common(&self) -> Result<Payload<'_>> {
         self.plan()?.common()

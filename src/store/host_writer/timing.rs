@@ -73,7 +73,11 @@ fn a_gigabyte_comes_and_goes() {
     for pace in [Pace::AtOnce, Pace::Stepwise] {
         let writer = Writer::attach(&store.0, pace).unwrap();
         println!("{pace:?}");
-        come_and_go(&HostWriter { writer }).print();
+        come_and_go(&HostWriter {
+            spares: Spares::default(),
+            writer,
+        })
+        .print();
 
         let stat = store.stat().unwrap();
         assert_eq!((stat.used_bytes, stat.leaked_bytes), (0, 0));

@@ -1,9 +1,12 @@
 //! The writer's side of the inbox protocol.
 
+use super::{MAX_TRAILER_BYTES, OUTCOME_PART_BYTES};
 use crate::Result;
+use crate::error::error;
 use crate::store::attachment::Attachment;
 use crate::store::format::{InboxWord, Phase, SlotWord};
 use crate::store::parts::EntryRef;
+use crate::sys::map::HUGE_PAGE_BYTES;
 
 /// A task in an inbox. The inbox is this writer's until it has collected or withdrawn it.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +33,10 @@ pub(crate) enum Refusal {
 
 /// How a task has ended.
 pub(crate) enum Collected {
+    /// What was left of its outcome.
     Outcome(Result<Vec<u8>>),
+    /// More than one part of its outcome is left, so the inbox is not free yet.
+    Long,
     WorkerGone,
 }
 
@@ -84,17 +90,58 @@ impl Assigner<'_> {
         self.0.arm(None);
     }
 
-    /// Takes the task's ending, if it has one, and frees the inbox.
-    pub(crate) fn collect(self, assignment: &Assignment, max_bytes: u64) -> Option<Collected> {
-        let inboxes = &self.0.store.inboxes;
-        let word = inboxes.word(assignment.slot);
+    /// Takes the task's ending, if it has one, and frees the inbox. Parts have `taken` that many bytes.
+    pub(crate) fn collect(self, assignment: &Assignment, taken: u64) -> Option<Collected> {
+        let store = &self.0.store;
+        let word = store.inboxes.word(assignment.slot);
         let collected = match word.phase() {
             Phase::Assigned | Phase::Running => return None,
-            Phase::Done => Collected::Outcome(inboxes.read_outcome(assignment.slot, max_bytes)),
+            Phase::Done => {
+                let len = store.inboxes.outcome_len(assignment.slot);
+                let limit = store
+                    .geometry
+                    .limits
+                    .max_plan
+                    .saturating_add(MAX_TRAILER_BYTES);
+                Collected::Outcome(if len > limit {
+                    Err(error!(
+                        TooLarge,
+                        "an outcome of {len} bytes is over the limit of {limit}"
+                    ))
+                } else if len.saturating_sub(taken) > OUTCOME_PART_BYTES {
+                    return Some(Collected::Long);
+                } else {
+                    store
+                        .inboxes
+                        .read_outcome(assignment.slot, taken.min(len)..len)
+                })
+            }
             Phase::Idle | Phase::Filling | Phase::Lost => Collected::WorkerGone,
         };
-        inboxes.release(assignment.slot, word);
+        store.inboxes.release(assignment.slot, word);
         Some(collected)
+    }
+
+    /// Takes the next part of a [long](Collected::Long) outcome. It is empty unless it `is_wanted`.
+    pub(crate) fn take_part(
+        self,
+        assignment: &Assignment,
+        taken: u64,
+        is_wanted: bool,
+    ) -> Result<Vec<u8>> {
+        let inboxes = &self.0.store.inboxes;
+        let end = taken + OUTCOME_PART_BYTES;
+        let part = match is_wanted {
+            true => inboxes.read_outcome(assignment.slot, taken..end),
+            false => Ok(Vec::new()),
+        };
+
+        // Its memory goes back as it is read, since all at once would take the writer too long.
+        let huge_page = HUGE_PAGE_BYTES as u64;
+        if end.is_multiple_of(huge_page) {
+            inboxes.punch_outcome(assignment.slot, end - huge_page..end);
+        }
+        part
     }
 
     /// Takes the task back if the worker has not started it, and returns true; that frees the inbox.

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::OUTCOME_PART_BYTES;
 use crate::error::error;
 use crate::store::attachment::prefetch::Waking;
 use crate::store::attachment::{Attachment, Pin, Purpose};
-use crate::store::format::{InboxWord, Phase, WAKE_GROUP_SIZE};
+use crate::store::format::{EntryWord, InboxWord, Phase, State, WAKE_GROUP_SIZE};
 use crate::store::handles::View;
 use crate::store::mapped::MappedStore;
 use crate::store::parts::EntryRef;
@@ -136,17 +137,38 @@ impl Attachment {
             .unwrap_or_else(|| error!(Cancelled, "{key} was cancelled"))
     }
 
-    /// Ends the running task with `outcome`. After an error it is still running.
+    /// A view of an entry that is leased under a digest, if there is one.
+    pub(crate) fn view_leased(self: &Arc<Self>, key: Key) -> Result<Option<View>> {
+        self.check_process()?;
+        let is_leased =
+            |_, word: EntryWord| word.state() == State::Live && word.has(EntryWord::LEASED);
+
+        // A pin fails only if the entry has closed, and the next search then passes over it.
+        while let Some((index, word)) = self.store.find_where(key, is_leased)? {
+            if let Some(pin) = Pin::live(self, EntryRef::new(index, word)) {
+                return View::open(key, pin).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    /// The most data that the store lets a task return.
+    pub(crate) fn max_outcome(&self) -> usize {
+        self.store.geometry.limits.max_plan as usize
+    }
+
+    /// Ends the running task with the outcome that `data` and `trailer` make up. After an error it is
+    /// still running.
     #[inline]
-    pub(crate) fn report(&self, outcome: &[u8], is_urgent: bool) -> Result<()> {
+    pub(crate) fn report(&self, data: &[u8], trailer: &[u8], is_urgent: bool) -> Result<()> {
         let store = &*self.store;
-        let writer = store.inboxes.finish(self.slot(), outcome)?;
+        let writer = store.inboxes.finish(self.slot(), data, trailer)?;
 
         // The writer sends successes in batches, so they wake it only when there are enough to end
-        // some group.
+        // some group. A long one is best begun on at once.
         fence(SeqCst); // Pairs with the one in `arm`: the writer sees the outcome, or we its quorum.
         let has_quorum = store.slots.count_towards_quorum(writer);
-        if is_urgent || has_quorum {
+        if is_urgent || has_quorum || data.len() as u64 >= OUTCOME_PART_BYTES {
             store.bells.ring(writer);
         }
         Ok(())

@@ -78,6 +78,12 @@ impl Holder {
         }
     }
 
+    /// How many holds this handle has on an entry that it holds.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn count(&self, index: usize) -> u32 {
+        *unpoisoned(self.counts.lock()).of(index)
+    }
+
     /// Undoes one `hold`. The caller settles.
     #[inline(always)]
     pub(crate) fn release(&self, store: &MappedStore, index: usize) {

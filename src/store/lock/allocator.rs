@@ -41,6 +41,15 @@ pub(crate) struct Allocation {
     pub(crate) room: Room,
 }
 
+/// Where an entry's bytes may go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Regions {
+    Arena,
+    /// The arena if it has room, and else the overflow.
+    Either,
+    Overflow,
+}
+
 /// Whether [`Allocator::account`] counts an extent in or out.
 #[derive(Clone, Copy)]
 enum Change {
@@ -156,12 +165,7 @@ impl Allocator {
     /// Takes a free entry and `len` bytes, or neither. In the overflow, the file system must have
     /// `unbacked` more.
     #[inline(always)]
-    pub(crate) fn allocate(
-        &self,
-        len: u64,
-        may_overflow: bool,
-        unbacked: u64,
-    ) -> Result<Allocation> {
+    pub(crate) fn allocate(&self, len: u64, regions: Regions, unbacked: u64) -> Result<Allocation> {
         let state = &*self.state;
         let size = self.queue.len();
         let queued = state.queue_len.load(Relaxed);
@@ -174,7 +178,7 @@ impl Allocator {
             let what = "its free queue holds an entry that is in use";
             return Err(self.file.damaged(what));
         }
-        let room = self.find_room(len, may_overflow, unbacked)?;
+        let room = self.find_room(len, regions, unbacked)?;
 
         state.queue_head.store(((head + 1) % size) as u32, Relaxed);
         crash_point!("allocate.advanced");
@@ -188,16 +192,33 @@ impl Allocator {
         Ok(Allocation { index, room })
     }
 
+    /// Counts an extent of the overflow anew, whose length is about to change. False if the
+    /// overflow's limit does not allow that.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn resize(&self, old: Extent, new: Extent) -> bool {
+        let others = self
+            .state
+            .overflow_bytes
+            .load(Relaxed)
+            .saturating_sub(self.footprint(old));
+        if others.saturating_add(new.len) > self.geometry.limits.max_overflow {
+            return false;
+        }
+        self.account(old, Change::GiveBack);
+        self.account(new, Change::Take);
+        true
+    }
+
     /// Fails with `Busy` if `len` bytes would fit, but entries of the lengths in `headroom` would
     /// then not. It places them all in the bitmap, as [`Self::allocate`] would, and takes them out.
     #[cold]
     pub(crate) fn check_headroom(
         &self,
         len: u64,
-        may_overflow: bool,
+        regions: Regions,
         headroom: &[u64],
     ) -> Result<()> {
-        let mut wanted = vec![(len, may_overflow)];
+        let mut wanted = vec![(len, regions != Regions::Arena)];
         wanted.extend(headroom.iter().map(|len| (*len, true)));
         let free_entries = self.state.queue_len.load(Relaxed) as usize;
         let mut overflow = self.state.overflow_bytes.load(Relaxed);
@@ -234,14 +255,16 @@ impl Allocator {
     }
 
     #[inline(always)]
-    fn find_room(&self, len: u64, may_overflow: bool, unbacked: u64) -> Result<Room> {
-        if let Some(block) = self.first_fit(len.div_ceil(BLOCK_BYTES) as usize) {
+    fn find_room(&self, len: u64, regions: Regions, unbacked: u64) -> Result<Room> {
+        if regions != Regions::Overflow
+            && let Some(block) = self.first_fit(len.div_ceil(BLOCK_BYTES) as usize)
+        {
             let offset = self.geometry.arena + block as u64 * BLOCK_BYTES;
             return Ok(Room::in_arena(Extent { offset, len }));
         }
 
         let wanted = self.state.overflow_bytes.load(Relaxed).saturating_add(len);
-        if !may_overflow || wanted > self.geometry.limits.max_overflow {
+        if regions == Regions::Arena || wanted > self.geometry.limits.max_overflow {
             return Err(self.no_room(len));
         }
         // Finding this out later would make and free an entry, which wakes whoever waits for space:

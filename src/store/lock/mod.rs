@@ -17,6 +17,7 @@ use crate::sys::crash_point;
 use crate::sys::records::Record;
 use crate::sys::sync::{Acquire, Relaxed, Release};
 use crate::{Deadline, Result};
+pub(crate) use allocator::Regions;
 pub(super) use allocator::{Allocation, Allocator, AllocatorHints, AllocatorRecords};
 pub(super) use chains::Chains;
 

@@ -36,13 +36,14 @@ impl World {
             return false;
         };
         self.verify(&started.unwrap().0);
-        worker.report(b"rows", false).unwrap();
+        worker.report(b"rows", b"", false).unwrap();
         true
     }
 
     /// Whether the task has ended, and if so whether with its outcome.
     fn collect(&self, task: &Assignment) -> Option<bool> {
         match self.assigner().collect(task, 0)? {
+            Collected::Long => unreachable!("the outcomes here are short"),
             Collected::Outcome(outcome) => {
                 assert_eq!(outcome.unwrap(), b"rows");
                 Some(true)

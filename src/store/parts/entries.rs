@@ -184,6 +184,17 @@ impl Entries {
     /// Fills in an INIT entry, and makes it RESERVED.
     #[inline(always)]
     pub(crate) fn fill_in(&self, index: usize, new: &NewEntry<'_>) {
+        // Nobody but our reaper changes an INIT word.
+        let word = self.word(index);
+        self.write_record(index, word.writer(), new);
+
+        let reserved = word.with_state(State::Reserved);
+        self.rows[index].word.store(reserved.0, Release); // Pairs with `word`.
+        crash_point!("reserve.reserved");
+    }
+
+    #[inline(always)]
+    fn write_record(&self, index: usize, writer: usize, new: &NewEntry<'_>) {
         let entry = &self.rows[index];
         let ledger = &self.ledgers[index];
 
@@ -200,7 +211,7 @@ impl Entries {
         entry.expires_at_ms.store(new.expires_at_ms, Relaxed);
         entry.claims.store(new.claims, Relaxed);
         ledger.created_at_ms.store(new.created_at_ms, Relaxed);
-        let publisher = publisher_id(self.word(index).writer(), new.incarnation);
+        let publisher = publisher_id(writer, new.incarnation);
         ledger.publisher.store(publisher, Relaxed);
         if !new.names.is_empty() {
             self.write_names(index, new.names);
@@ -209,14 +220,30 @@ impl Entries {
             self.plans[index].store(plan as u32 + 1, Release); // As for clearing it in `begin`.
         }
         crash_point!("reserve.written");
-
-        // Nobody but our reaper changes an INIT word. Release: pairs with `word`.
-        let reserved = self.word(index).with_state(State::Reserved);
-        entry.word.store(reserved.0, Release);
-        crash_point!("reserve.reserved");
     }
 
-    /// Relaxed: as in `fill_in`.
+    /// Makes a CLOSED entry RESERVED again, with the same offset, and returns whether its word was
+    /// still `closed`. The caller alone holds it, and has taken it out of its chain.
+    ///
+    /// It does not pass through INIT, in which a kill would leave its memory without a record.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn reissue(
+        &self,
+        index: usize,
+        [closed, reserved]: [EntryWord; 2],
+        new: &NewEntry<'_>,
+    ) -> bool {
+        fence(Release); // Pairs with the fence in `Table::find_where`, as in `begin`.
+        self.write_record(index, reserved.writer(), new);
+
+        let is_swapped = self.swap_word(index, closed, reserved);
+        // Pairs with the fence in `is_current`: who sees a new byte also sees the new generation.
+        fence(Release);
+        crash_point!("reissue.reserved");
+        is_swapped
+    }
+
+    /// Relaxed: as in `write_record`.
     #[inline]
     fn write_names(&self, index: usize, names: &[u32]) {
         let all_bits = self.rows.tail(index);
@@ -268,6 +295,14 @@ impl Entries {
         let all_bits = &self.rows.tail(index)[..slots.div_ceil(64)];
         all_bits.iter().any(|bits| bits.holders.load(Acquire) != 0)
             || word.has(EntryWord::PLAN) && self.rounds_of(index).next().is_some()
+    }
+
+    /// Whether no slot but `slot` holds the entry. Acquire: as in `is_held`.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn is_held_only_by(&self, index: usize, slot: usize) -> bool {
+        let words = self.rows.tail(index).iter().enumerate();
+        let mut holders = words.flat_map(|(at, bits)| set_bits(at, bits.holders.load(Acquire)));
+        holders.all(|holder| holder == slot)
     }
 
     /// The rounds that hold a plan. Their readers pin only the round.

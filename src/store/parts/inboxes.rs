@@ -12,6 +12,8 @@
 //! the inbox, or marks a running task as cancelled and orphaned, for the worker to reset.
 
 use std::num::NonZeroU32;
+#[cfg(feature = "dispatch")]
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::entries::EntryRef;
@@ -24,6 +26,9 @@ use crate::sys::crash_point;
 use crate::sys::records::Records;
 use crate::sys::sync::{AcqRel, Acquire, Relaxed, Release, fence};
 use crate::{Error, Result};
+
+/// The most by which one worker can take the overflow past its limit. It is a huge page.
+const BACKING_STEP_BYTES: usize = crate::sys::map::HUGE_PAGE_BYTES;
 
 /// An inbox for each slot.
 pub(crate) struct Inboxes {
@@ -223,11 +228,11 @@ impl Inboxes {
         Some((round, inbox.position.load(Relaxed)))
     }
 
-    /// Ends the running task with `outcome`, and returns its writer's slot. After an error the task
-    /// is still running.
+    /// Ends the running task with the outcome that `data` and `trailer` make up, and returns its
+    /// writer's slot. After an error the task is still running.
     #[inline]
-    pub(crate) fn finish(&self, slot: usize, outcome: &[u8]) -> Result<usize> {
-        self.write_outcome(slot, outcome)?;
+    pub(crate) fn finish(&self, slot: usize, data: &[u8], trailer: &[u8]) -> Result<usize> {
+        self.write_outcome(slot, data, trailer)?;
         loop {
             let word = self.word(slot);
             let mut next = word.with_phase(Phase::Done);
@@ -244,21 +249,25 @@ impl Inboxes {
     }
 
     #[inline]
-    fn write_outcome(&self, slot: usize, outcome: &[u8]) -> Result<()> {
+    fn write_outcome(&self, slot: usize, data: &[u8], trailer: &[u8]) -> Result<()> {
         let inbox = &self.records[slot];
-        if outcome.len() <= INLINE_OUTCOME_BYTES {
+        let len = data.len() + trailer.len();
+        if let Some(outcome) = [0; INLINE_OUTCOME_BYTES].get_mut(..len) {
+            outcome[..data.len()].copy_from_slice(data);
+            outcome[data.len()..].copy_from_slice(trailer);
             store_bytes(inbox.outcome.as_flattened(), outcome);
-            inbox.outcome_len.store(outcome.len() as u64, Release); // Pairs with `long_outcome`.
+            inbox.outcome_len.store(len as u64, Release); // Pairs with `long_outcome`.
         } else {
-            self.write_long_outcome(inbox, outcome)?;
+            self.write_long_outcome(inbox, data, trailer)?;
         }
         crash_point!("outcome.written");
         Ok(())
     }
 
-    fn write_long_outcome(&self, inbox: &Inbox, outcome: &[u8]) -> Result<()> {
-        self.tail.check_limit(outcome.len() as u64)?;
-        let room = self.tail.take(outcome.len() as u64)?;
+    fn write_long_outcome(&self, inbox: &Inbox, data: &[u8], trailer: &[u8]) -> Result<()> {
+        let len = (data.len() + trailer.len()) as u64;
+        self.tail.check_limit(len)?;
+        let room = self.tail.take(len)?;
         let (extent, padding) = (room.extent, room.padding);
 
         // The range is recorded before it takes any memory, so that a reaper can find it.
@@ -270,17 +279,32 @@ impl Inboxes {
         crash_point!("outcome.located");
         drop(room);
 
-        let copied = self.copy_to_tail(outcome, extent, padding);
+        let copied = self.copy_to_tail(data, trailer, extent, padding);
         if copied.is_err() {
             self.tail.punch(self.tail.range_of(extent, padding));
         }
         copied
     }
 
-    fn copy_to_tail(&self, outcome: &[u8], extent: Extent, padding: Padding) -> Result<()> {
-        self.tail.back(extent, padding, 0..extent.len)?;
+    fn copy_to_tail(
+        &self,
+        data: &[u8],
+        trailer: &[u8],
+        extent: Extent,
+        padding: Padding,
+    ) -> Result<()> {
+        // Workers take no lock, so others may be taking memory too. Each looks again after every step.
+        for start in (0..extent.len).step_by(BACKING_STEP_BYTES) {
+            if start != 0 {
+                self.tail.check_limit(extent.len - start)?;
+            }
+            let end = extent.len.min(start + BACKING_STEP_BYTES as u64);
+            self.tail.back(extent, padding, start..end)?;
+        }
+
         let file = self.file.as_file();
-        file.write_all_at(outcome, extent.offset)
+        file.write_all_at(data, extent.offset)
+            .and_then(|()| file.write_all_at(trailer, extent.offset + data.len() as u64))
             .map_err(|e| Error::os("store the outcome", e))
     }
 }
@@ -327,27 +351,37 @@ impl Inboxes {
         true
     }
 
-    /// Copies the outcome out of a DONE inbox.
-    pub(crate) fn read_outcome(&self, slot: usize, max_bytes: u64) -> Result<Vec<u8>> {
-        // Relaxed: published by DONE.
+    /// The length of the outcome in a DONE inbox; unchecked. Relaxed: published by DONE.
+    pub(crate) fn outcome_len(&self, slot: usize) -> u64 {
+        self.records[slot].outcome_len.load(Relaxed)
+    }
+
+    /// Copies `part` of the outcome out of a DONE inbox. One that fits the inbox is read whole.
+    pub(crate) fn read_outcome(&self, slot: usize, part: Range<u64>) -> Result<Vec<u8>> {
         let inbox = &self.records[slot];
-        let len = inbox.outcome_len.load(Relaxed);
+        let len = self.outcome_len(slot);
         if len <= INLINE_OUTCOME_BYTES as u64 {
             let cells = inbox.outcome.as_flattened();
             return Ok(crate::store::format::load_bytes(cells, len));
         }
-        if len > max_bytes {
-            return Err(crate::error::error!(
-                TooLarge,
-                "an outcome of {len} bytes is over the limit of {max_bytes}"
-            ));
-        }
 
-        let mut outcome = vec![0; len as usize];
+        let offset = inbox.outcome_offset.load(Relaxed); // Published by DONE.
+        let mut bytes = vec![0; (part.end - part.start) as usize];
         let file = self.file.as_file();
-        file.read_exact_at(&mut outcome, inbox.outcome_offset.load(Relaxed))
+        file.read_exact_at(&mut bytes, offset.saturating_add(part.start))
             .map_err(|e| Error::os("read an outcome", e))?;
-        Ok(outcome)
+        Ok(bytes)
+    }
+
+    /// Returns the memory of `part` of the long outcome in a DONE inbox to the system.
+    pub(crate) fn punch_outcome(&self, slot: usize, part: Range<u64>) {
+        if let Some((extent, _)) = self.long_outcome(slot, self.word(slot))
+            && self.tail.contains(extent)
+            && let Some(end) = extent.offset.checked_add(part.end.min(extent.len))
+        {
+            self.tail
+                .punch(extent.offset.saturating_add(part.start)..end);
+        }
     }
 
     /// Makes an inbox IDLE again, after its `word` has shown that the task has ended.

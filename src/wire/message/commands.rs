@@ -7,6 +7,9 @@ use bytes::Bytes;
 use super::values::{Blob, WireKey};
 use crate::Keep;
 
+/// The most broadcasts that a query can have on one host.
+pub(crate) const MAX_BROADCASTS: usize = 1024;
+
 /// Opens a conversation. Its first two fields never change, so that any two releases can tell each
 /// other which versions have met.
 #[derive(Clone, Copy, prost::Message)]
@@ -58,6 +61,30 @@ pub(crate) struct Open {
     /// Asks for `Opened`.
     #[prost(bool, tag = "10")]
     pub(crate) wants_answer: bool,
+    /// The broadcasts that its tasks on this host can read.
+    #[prost(message, repeated, tag = "11")]
+    pub(crate) broadcasts: Vec<BroadcastOffer>,
+}
+
+/// A broadcast that a host is to have. It is leased, asked for and passed on as a plan is.
+#[derive(Clone, prost::Message)]
+pub(crate) struct BroadcastOffer {
+    /// What its chunks and `Forget` call it. No plan has the same id.
+    #[prost(uint64, tag = "1")]
+    pub(crate) id: u64,
+    /// The random name that it has in place of a hash.
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(crate) digest: Bytes,
+    #[prost(uint64, tag = "3")]
+    pub(crate) len: u64,
+    /// The type of its bytes.
+    #[prost(fixed64, tag = "4")]
+    pub(crate) tag: u64,
+    /// Its chunks follow unasked.
+    #[prost(bool, tag = "5")]
+    pub(crate) follows: bool,
+    #[prost(message, optional, boxed, tag = "6")]
+    pub(crate) source: Option<Box<PlanSource>>,
 }
 
 /// What all of a query's hosts are told alike.
@@ -95,6 +122,9 @@ pub(crate) struct Common {
     /// If this connection or this writer is lost, the query may be opened again under its key.
     #[prost(bool, tag = "14")]
     pub(crate) may_resume: bool,
+    /// Which stage reads which broadcast, as the round's section has it.
+    #[prost(bytes = "bytes", tag = "15")]
+    pub(crate) broadcast_table: Bytes,
 }
 
 #[derive(Clone, prost::Message)]

@@ -64,7 +64,7 @@ pub(crate) enum Body {
     /// Answers `Recall`: the coordinator no longer counts on this host's `SetAside`.
     #[prost(message, tag = "20")]
     Yield(GangName),
-    /// Ends the lease on the plan with this id.
+    /// Ends the lease on the plan or the broadcast with this id.
     #[prost(uint64, tag = "9")]
     Forget(u64),
     #[prost(message, tag = "21")]

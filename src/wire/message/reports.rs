@@ -32,6 +32,14 @@ pub(crate) struct Welcome {
     pub(crate) is_alone: bool,
     #[prost(bool, tag = "9")]
     pub(crate) is_draining: bool,
+    /// The path of its store and the id in that file's header, for a coordinator on the same host.
+    #[prost(bytes = "vec", tag = "10")]
+    pub(crate) store_path: Vec<u8>,
+    #[prost(fixed64, tag = "11")]
+    pub(crate) store_id: u64,
+    /// The most data that a task can return.
+    #[prost(uint64, tag = "12")]
+    pub(crate) max_outcome: u64,
 }
 
 /// A writer refuses a query by these rules, and a coordinator foresees that by the same.
@@ -157,6 +165,9 @@ pub(crate) struct TaskEnding {
     /// The member of its pool that took it.
     #[prost(uint32, optional, tag = "3")]
     pub(crate) worker: Option<u32>,
+    /// How much of the record has come in `EndingPart`s. With 0, any that came are void.
+    #[prost(uint64, tag = "4")]
+    pub(crate) part_bytes: u64,
 }
 
 /// The next bytes of a long outcome record.

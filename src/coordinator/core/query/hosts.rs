@@ -16,20 +16,16 @@ use std::time::Instant;
 use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::contents::Contents;
 use super::wiring::SharedList;
 use crate::Error;
 use crate::coordinator::core::QueryId;
 use crate::coordinator::core::cluster::Cluster;
 use crate::coordinator::host::Host;
 use crate::error::prefix;
-use crate::wire::chunk::HashedPlan;
 use crate::wire::message::{
     Body, GangName, List, Open, Stop, StopMode, Tasks, WireKey, micros_until,
 };
-
-/// A plan up to this size follows its `Open` unasked, which saves a round trip. A larger one waits
-/// until the writer has room and has not got it from someone else.
-const UNASKED_PLAN_BYTES: u64 = 256 << 10;
 
 /// What a query asks of one host.
 #[derive(Clone, Copy, Debug, Default)]
@@ -79,8 +75,7 @@ struct RankedGang {
 #[derive(Debug)]
 pub(super) struct Hosts {
     pub(super) id: QueryId,
-    pub(super) plan: HashedPlan,
-    plan_id: u64,
+    pub(super) contents: Contents,
     key: WireKey,
     job: Option<u64>,
     /// The encoded part of `Open` that is the same for all.
@@ -92,7 +87,7 @@ pub(super) struct Hosts {
 impl Hosts {
     pub(super) fn new(
         cluster: &mut Cluster,
-        (plan, plan_id): (HashedPlan, u64),
+        contents: Contents,
         key: WireKey,
         job: Option<u64>,
         common: Bytes,
@@ -110,8 +105,7 @@ impl Hosts {
 
         Self {
             id: cluster.next_id(),
-            plan,
-            plan_id,
+            contents,
             key,
             job,
             common,
@@ -157,17 +151,14 @@ impl Hosts {
         has_mailboxes: bool,
         deadline: Option<Instant>,
     ) {
-        let lacking = cluster.plans.lease(&self.plan, hosts);
-        let mut sources =
-            cluster
-                .plans
-                .choose_sources(&cluster.peers, self.plan.len(), &lacking, cluster.now);
+        let plan = &self.contents.registered_plan;
+        let deliveries = plan.lease(cluster, hosts);
+        let mut offers = self.contents.lease_broadcasts(cluster, hosts);
 
-        for &host in hosts {
-            let (source_host, source) = sources.remove(&host).unzip();
-            let plan_follows = lacking.binary_search(&host).is_ok()
-                && source.is_none()
-                && self.plan.len() <= UNASKED_PLAN_BYTES;
+        for (&host, delivery) in hosts.iter().zip(deliveries) {
+            let broadcasts = offers.remove(&host).unwrap_or_default();
+            let unasked = broadcasts.iter().filter(|it| it.follows).map(|it| it.id);
+            let unasked = Vec::from_iter(unasked);
 
             // Each opening has a ticket of its own, as the last one's directory may still be going.
             let contact = self.contacts.get_mut(&host).expect("the round names it");
@@ -184,8 +175,9 @@ impl Hosts {
                 query: self.id,
                 common: None,
                 remaining_us: micros_until(deadline, cluster.now),
-                plan_follows,
-                plan_source: source.map(Box::new),
+                plan_follows: delivery.follows,
+                plan_source: delivery.source,
+                broadcasts,
                 widest: contact.demand.widest,
                 tasks: contact.demand.tasks,
                 task_bytes: contact.demand.task_bytes,
@@ -194,10 +186,14 @@ impl Hosts {
             };
 
             let peers = &mut cluster.peers;
-            peers.need_plan(host, self.plan_id, &self.plan, source_host);
             peers.send_with(host, Body::Open(open), &self.common);
-            if plan_follows {
-                peers.send_plan(host, self.plan_id, 0);
+            for id in delivery
+                .follows
+                .then_some(plan.id)
+                .into_iter()
+                .chain(unasked)
+            {
+                peers.send_plan(host, id, 0);
             }
             if let Some(job) = self.job {
                 cluster.jobs.add_host(job, host);
@@ -334,7 +330,7 @@ impl Hosts {
     }
 
     fn let_go_of(&self, cluster: &mut Cluster, host: Host) {
-        cluster.peers.release_plan(host, self.plan_id);
+        self.contents.release(&mut cluster.peers, host);
         cluster
             .peers
             .get(host)

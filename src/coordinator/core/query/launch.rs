@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use prost::Message as _;
 
+use super::contents::{Contents, Registered};
 use super::dealer::{Dealer, Fitness};
 use super::hosts::{ContactState, Demand, Hosts};
 use super::messages::check_message_len;
@@ -21,10 +22,11 @@ use super::wiring::Wiring;
 use super::{QueryPhase, QueryState, RoundContent};
 use crate::coordinator::core::QueryId;
 use crate::coordinator::core::cluster::Cluster;
+use crate::coordinator::core::plans::PreparedPlan;
 use crate::coordinator::host::Host;
 use crate::coordinator::round::{HandleId, Place, Round};
 use crate::error::error;
-use crate::wire::chunk::HashedPlan;
+use crate::plan::encode_broadcasts;
 use crate::wire::message::{Body, Common, Mailboxes, Message, Open, Publish, WireKey};
 use crate::{Error, Key, Result, StageId};
 
@@ -38,7 +40,7 @@ const UNUSUAL_TASKS_PER_HOST: u64 = 350_000;
 /// `cancelled` is the error of a key that was cancelled before it was dispatched.
 pub(in crate::coordinator::core) fn launch(
     cluster: &mut Cluster,
-    plan: HashedPlan,
+    plan: PreparedPlan,
     mut round: Round,
     deadline: Option<Instant>,
     cancelled: Option<Error>,
@@ -60,18 +62,23 @@ pub(in crate::coordinator::core) fn launch(
     let clash = measure_widths(&schedule, round.queue, &mut demands);
     let pools = deal_out_pools(cluster, &round, &schedule, &mut demands)?;
 
-    let plan_id = cluster.next_id();
-    let plan_id = cluster.plans.register(&plan, plan_id);
-    let common = encode_common(cluster, &round, &shape, (&plan, plan_id), key, &widths);
+    for (stage, broadcast) in plan.plan.0.broadcasts.iter() {
+        if round.placement.contains_key(&stage) {
+            round.broadcasts.insert(stage, broadcast);
+        }
+    }
+    let contents = Contents::new(cluster, plan, &round, &schedule)?;
+    let plan = &contents.registered_plan;
+    let common = encode_common(cluster, &round, &shape, plan, key, &widths);
     check_message_len("the round with the widths of its stages", common.len())?;
 
     let refusal = cancelled
         .or(clash.map(|(host, error)| cluster.peers.blame(host, error)))
         .or_else(|| check_twins(cluster, &demands).err());
-    let digest = plan.digest;
-    let span = tracing::info_span!("query", key = %round.key, plan_bytes = plan.len());
+    let digest = plan.outgoing.digest();
+    let span = tracing::info_span!("query", key = %round.key, plan_bytes = plan.outgoing.len());
     let job = round.job.map(|job| job.number);
-    let hosts = Hosts::new(cluster, (plan, plan_id), key, job, common, &demands);
+    let hosts = Hosts::new(cluster, contents, key, job, common, &demands);
     let id = hosts.id;
 
     let locals = schedule
@@ -228,7 +235,7 @@ fn check_parameters(round: &Round) -> Result<()> {
         return Err(error!(
             TooLarge,
             "one task's share of the round is {len} bytes, over the limit of {MAX_PARAMETER_BYTES}; \
-             move what is large from parameters or task parameters into the plan"
+             move what is large from parameters or task parameters into a broadcast"
         ));
     }
     Ok(())
@@ -412,7 +419,7 @@ fn encode_common(
     cluster: &Cluster,
     round: &Round,
     shape: &Shape,
-    (plan, plan_id): (&HashedPlan, u64),
+    plan: &Registered,
     key: WireKey,
     widths: &[u32],
 ) -> Bytes {
@@ -426,9 +433,10 @@ fn encode_common(
     };
     let common = Common {
         key,
-        plan: plan_id,
-        digest: Bytes::copy_from_slice(&plan.digest),
-        plan_len: plan.len(),
+        plan: plan.id,
+        digest: Bytes::copy_from_slice(&plan.outgoing.digest()),
+        plan_len: plan.outgoing.len(),
+        broadcast_table: encode_broadcasts(&round.broadcasts).into(),
         params: round.params.clone(),
         context: round.context.clone(),
         widths: widths.into(),

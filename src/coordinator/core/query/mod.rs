@@ -18,11 +18,13 @@
 //! | `schedule` | The tasks and the barriers |
 //! | `wiring` | The materialized edges |
 //! | `pools`, `dealer` | Which host gets each task of a pool |
+//! | `contents` | The plan and the broadcasts, and which hosts need each |
 //! | `hosts`, `messages` | What each host has been told |
 //!
 //! `shape` checks a round and `launch` makes a query of it. This file then starts its tasks, and
 //! `reports` deals with what comes back.
 
+mod contents;
 mod dealer;
 mod hosts;
 mod launch;
@@ -48,7 +50,7 @@ use crate::coordinator::round::Place;
 use crate::error::error;
 use crate::mailbox::Locations;
 use crate::wire::message::{self, Blob, Body, Gang, StopMode, Withdraw};
-use crate::{Error, ErrorKind, Key, Plan, Result, StageId};
+use crate::{Broadcast, Error, ErrorKind, Key, Plan, Result, StageId};
 pub(super) use hosts::brief;
 use hosts::{ContactState, Hosts};
 pub(crate) use launch::crowded_hosts;
@@ -86,6 +88,7 @@ pub(crate) struct LocalWork {
     pub(crate) stage: StageId,
     pub(crate) index: u32,
     pub(crate) plan: Plan,
+    pub(crate) broadcasts: Vec<Broadcast>,
     pub(crate) round: RoundContent,
     pub(crate) task_params: Blob,
     /// With the task's encoded `Inputs`, and the encoded `PieceList`s that it shares.
@@ -279,7 +282,8 @@ impl QueryState {
             task: number,
             stage,
             index,
-            plan: hosts.plan.plan.clone(),
+            plan: hosts.contents.plan.clone(),
+            broadcasts: hosts.contents.by_stage.of(stage).cloned().collect(),
             round: self.content.clone(),
             task_params: task_params.cloned().unwrap_or_default(),
             mailboxes,

@@ -15,7 +15,8 @@ use crate::coordinator::outcomes::Outcome;
 use crate::coordinator::progress::TaskState;
 use crate::coordinator::round::Place;
 use crate::error::{Unreadable, error};
-use crate::wire::message::{Body, Ended, TaskEnding};
+use crate::store::inbox::MAX_TRAILER_BYTES;
+use crate::wire::message::{Body, Ended, EndingPart, TaskEnding};
 use crate::worker::{Ending, Success};
 use crate::{Error, ErrorKind, Failure, Result};
 
@@ -81,12 +82,7 @@ impl QueryState {
                     }
                 }
             }
-            Body::EndingPart(part) => {
-                if let Some(task) = self.schedule.awaited(host, part.task) {
-                    let record = self.partial_records.entry(task).or_default();
-                    record.extend_from_slice(&part.bytes);
-                }
-            }
+            Body::EndingPart(part) => return self.on_ending_part(cluster, host, &part),
             Body::Ended(ended) if ended.is_released && !self.sends_once() => {
                 let error = error!(Protocol, "it let go of a query that may send it more tasks");
                 return Err(cluster.peers.blame(host, error));
@@ -124,26 +120,54 @@ impl QueryState {
         }
     }
 
+    fn on_ending_part(&mut self, cluster: &Cluster, host: Host, part: &EndingPart) -> Result<()> {
+        let Some(task) = self.schedule.awaited(host, part.task) else {
+            return Ok(());
+        };
+        let record = self.partial_records.entry(task).or_default();
+        let len = record.len() + part.bytes.len();
+
+        let limit = cluster.peers.welcome(host).map_or(0, |it| it.max_outcome);
+        let error = if len as u64 > limit.saturating_add(MAX_TRAILER_BYTES) {
+            error!(Protocol, "its outcome is longer than its host allows")
+        } else if record.try_reserve(part.bytes.len()).is_err() {
+            error!(
+                Full,
+                "the coordinator has no memory for {len} bytes of its outcome; use a mailbox"
+            )
+        } else {
+            record.extend_from_slice(&part.bytes);
+            return Ok(());
+        };
+        Err(self.task_error(cluster, task, error.into()))
+    }
+
     fn on_ended(&mut self, cluster: &mut Cluster, host: Host, ended: Ended) -> Result<()> {
         for TaskEnding {
             task: id,
             mut record,
             worker,
+            part_bytes,
         } in ended.endings
         {
             let Some(task) = self.schedule.awaited(host, id) else {
                 continue;
             };
-            if let Some(mut whole) = self.partial_records.remove(&task) {
-                whole.append(&mut record);
-                record = whole;
+            if part_bytes != 0 {
+                // Unless all the parts have come, nothing is left that could be decoded.
+                let parts = self.partial_records.remove(&task);
+                let parts = parts.filter(|parts| parts.len() as u64 == part_bytes);
+                record = parts.map_or_else(Vec::new, |mut parts| {
+                    parts.append(&mut record);
+                    parts
+                });
             }
             if worker.is_some() {
                 self.schedule.tasks[task].outcome.worker = worker;
             }
 
             let malformed = || Ending::Failed(error!(Protocol, "its outcome is malformed").into());
-            let ending = Ending::decode(&record).unwrap_or_else(malformed);
+            let ending = Ending::decode(record).unwrap_or_else(malformed);
             self.on_returned(cluster, task, true);
             if let Err(error) = self.on_ending(cluster, task, ending) {
                 self.note_release(cluster, host, ended.is_released);

@@ -117,9 +117,12 @@ impl Wiring {
         let positions: HashMap<_, _> = numbered.map(|(at, stage)| (stage.id, at)).collect();
         let is_any_kept = !round.kept.is_empty();
         let of_round = is_any_kept.then(|| [&round.params, &round.context].map(of_blob));
-        let without_edges = |stage: &ScheduledStage| StageEdges {
-            recipe: fingerprint((plan, stage.id, of_round)),
-            ..StageEdges::default()
+        let without_edges = |stage: &ScheduledStage| {
+            let broadcasts = Vec::from_iter(round.broadcasts.of(stage.id).map(|it| it.id()));
+            StageEdges {
+                recipe: fingerprint((plan, stage.id, of_round, broadcasts)),
+                ..StageEdges::default()
+            }
         };
         let mut stages: Vec<_> = schedule.stages.iter().map(without_edges).collect();
         let mut edges = Vec::with_capacity(shape.edges.len());

@@ -1,16 +1,42 @@
 //! The contents that this host has, is getting, or has been told of, and the room that they take.
 //!
-//! A *content* is bytes that are known by their digest, such as a plan. It is known while some
-//! coordinator leases it or some query uses it. It is in the store only as long as there is room:
-//! whoever needs it after an eviction asks for it again.
+//! A *content* is a plan or a broadcast. It is known while some coordinator leases it or some query
+//! uses it. It is in the store only as long as there is room: whoever needs it after an eviction asks
+//! for it again.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::host::core::connections::Peer;
 use crate::host::core::needs::{Needs, SetId, class_of};
 use crate::plan::{Digest, Tag};
-use crate::store::{Cause, EntryRef, HostStore, Request, Room};
+use crate::store::{Cause, EntryRef, HostStore, MIN_DIRECT_BYTES, Regions, Request, Room};
 use crate::{Error, ErrorKind, Keep, Key, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ContentKind {
+    Plan,
+    /// With the type of its bytes.
+    Broadcast(Tag),
+}
+
+/// A content, as one coordinator describes it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Declared {
+    /// What that coordinator calls it.
+    pub(crate) id: u64,
+    pub(crate) digest: Digest,
+    pub(crate) len: u64,
+    pub(crate) kind: ContentKind,
+}
+
+/// What making room for a content has come to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Obtained {
+    /// Someone must now be asked for its bytes.
+    Room,
+    /// It is empty, or its coordinator has put it in the store.
+    Whole,
+}
 
 /// Where a content's bytes are, and so what evicting it makes room in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +51,8 @@ enum Presence<R> {
     Absent,
     Arriving(Box<R>),
     Present(EntryRef, Region),
+    /// A broadcast that is its coordinator's own copy, so that evicting it would free nothing.
+    Borrowed(EntryRef),
 }
 
 /// One coordinator's open queries for a content.
@@ -38,6 +66,7 @@ pub(super) struct User {
 #[derive(Debug)]
 struct Content<R> {
     len: u64,
+    kind: ContentKind,
     presence: Presence<R>,
     /// Whether it came in compressed chunks, and so is worth compressing when it is passed on.
     was_compressed: bool,
@@ -64,7 +93,7 @@ impl<R> Content<R> {
     fn listing(&self) -> Listing {
         let first_waiter = self.waiters.first().copied();
         match (&self.presence, first_waiter) {
-            (Presence::Absent, None) => Listing::None,
+            (Presence::Absent, None) | (Presence::Borrowed(_), _) => Listing::None,
             (Presence::Absent, Some(first_waiter)) => Listing::Missing {
                 first_waiter,
                 len: self.len,
@@ -88,6 +117,7 @@ impl<R> Content<R> {
 pub(super) struct Landed {
     pub(super) entry: EntryRef,
     pub(super) len: u64,
+    pub(super) kind: ContentKind,
     /// How many of its bytes, from the start, are there.
     pub(super) filled: u64,
     pub(super) was_compressed: bool,
@@ -158,10 +188,17 @@ impl<R: Room> Cache<R> {
         self.contents.len()
     }
 
-    /// Records a new query's use of a content, which its coordinator calls `id`.
-    pub(crate) fn add_user(&mut self, digest: Digest, len: u64, peer: Peer, id: u64) {
+    /// Records a new query's use of a content.
+    pub(crate) fn add_user(&mut self, peer: Peer, declared: Declared) {
+        let Declared {
+            id,
+            digest,
+            len,
+            kind,
+        } = declared;
         self.contents.entry(digest).or_insert_with(|| Content {
             len,
+            kind,
             presence: Presence::Absent,
             was_compressed: false,
             leases: 0,
@@ -176,7 +213,7 @@ impl<R: Room> Cache<R> {
         self.change(digest, |content| {
             content.last_used = last_used;
             if matches!(content.presence, Presence::Absent) {
-                content.len = len;
+                (content.len, content.kind) = (len, kind);
             }
 
             let user = content.users.entry(peer).or_insert(User { id, queries: 0 });
@@ -214,10 +251,17 @@ impl<R: Room> Cache<R> {
     /// Forgets a content if nobody leases or uses it any more.
     pub(super) fn remove_if_unwanted(&mut self, store: &impl HostStore, digest: Digest) {
         let content = &self.contents[&digest];
-        if content.leases == 0 && content.users.is_empty() {
-            self.evict(store, digest);
-            self.contents.remove(&digest);
+        if content.leases != 0 || !content.users.is_empty() {
+            return;
         }
+
+        if let (Presence::Present(entry, Region::Overflow), ContentKind::Broadcast(_)) =
+            (&content.presence, content.kind)
+        {
+            store.retire(*entry);
+        }
+        self.evict(store, digest);
+        self.contents.remove(&digest);
     }
 
     /// Notes that `set` is going to need all of `contents` at once.
@@ -301,7 +345,7 @@ impl<R: Room> Cache<R> {
     /// `None` unless the content is whole and published.
     pub(crate) fn entry(&self, digest: Digest) -> Option<EntryRef> {
         match self.contents[&digest].presence {
-            Presence::Present(entry, _) => Some(entry),
+            Presence::Present(entry, _) | Presence::Borrowed(entry) => Some(entry),
             Presence::Absent | Presence::Arriving(_) => None,
         }
     }
@@ -312,33 +356,68 @@ impl<R: Room> Cache<R> {
         let (entry, remaining) = match &content.presence {
             Presence::Absent => return None,
             Presence::Arriving(room) => (room.entry(), room.remaining()),
-            Presence::Present(entry, _) => (*entry, 0),
+            Presence::Present(entry, _) | Presence::Borrowed(entry) => (*entry, 0),
         };
         Some(Landed {
             entry,
             len: content.len,
+            kind: content.kind,
             filled: content.len - remaining as u64,
             was_compressed: content.was_compressed,
         })
     }
 
-    /// Takes room for an absent content, which is then arriving.
+    pub(super) fn kind(&self, digest: Digest) -> ContentKind {
+        self.contents[&digest].kind
+    }
+
+    /// Makes absent those of `contents` whose entries somebody else has closed.
+    pub(crate) fn forget_closed(&mut self, store: &impl HostStore, contents: &[Digest]) {
+        for &digest in contents {
+            if self
+                .entry(digest)
+                .is_some_and(|entry| !store.is_live(entry))
+            {
+                self.evict(store, digest);
+            }
+        }
+    }
+
+    /// Takes room for an absent content, unless it turns out to need none.
     pub(crate) fn make_room_for(
         &mut self,
         store: &impl HostStore<Room = R>,
         digest: Digest,
         demand: Demand<'_>,
-    ) -> Result<(), Obstacle> {
-        let len = self.contents[&digest].len as usize;
-        let keep = Keep::plan();
-        let request = Request::new(Key::from_digest(digest), len, Tag::PLAN, &keep);
-        let room = self.reserve(store, request, demand)?;
+    ) -> Result<Obtained, Obstacle> {
+        let Content { len, kind, .. } = self.contents[&digest];
+        let key = Key::from_digest(digest);
+        let (tag, keep) = match kind {
+            ContentKind::Plan => (Tag::PLAN, Keep::plan()),
+            ContentKind::Broadcast(tag) => (tag, Keep::lease()),
+        };
 
+        if len >= MIN_DIRECT_BYTES as u64
+            && let Some(entry) = store.find_published(key, len, &keep)
+        {
+            let presence = match kind {
+                ContentKind::Plan => Presence::Present(entry, Region::Overflow),
+                ContentKind::Broadcast(_) => Presence::Borrowed(entry),
+            };
+            self.change(digest, |content| content.presence = presence);
+            return Ok(Obtained::Whole);
+        }
+
+        let room = self.reserve(store, Request::new(key, len as usize, tag, &keep), demand)?;
         self.change(digest, |content| {
             content.presence = Presence::Arriving(Box::new(room));
             content.was_compressed = false;
         });
-        Ok(())
+        if len == 0 {
+            self.publish(store, digest)?;
+            return Ok(Obtained::Whole);
+        }
+        Ok(Obtained::Room)
     }
 
     /// The room of an arriving content, for a chunk that may be compressed.
@@ -347,7 +426,7 @@ impl<R: Room> Cache<R> {
         content.was_compressed |= is_compressed;
         match &mut content.presence {
             Presence::Arriving(room) => room,
-            Presence::Absent | Presence::Present(..) => unreachable!("it has a transfer"),
+            _ => unreachable!("it has a transfer"),
         }
     }
 
@@ -393,7 +472,11 @@ impl<R: Room> Cache<R> {
         demand: Demand<'_>,
     ) -> Result<R, Obstacle> {
         let fits_arena = request.len <= store.limits().arena_bytes;
-        request.may_overflow = !fits_arena;
+        request.regions = if fits_arena {
+            Regions::Arena
+        } else {
+            Regions::Either
+        };
 
         loop {
             // An eviction can add to what earlier sets need, so the headroom is worked out each time.
@@ -402,7 +485,7 @@ impl<R: Room> Cache<R> {
                 headroom = self.headroom(place, demand.contents);
                 headroom.extend(demand.earlier_round);
             }
-            if request.may_overflow {
+            if request.regions == Regions::Either {
                 request.unbacked = self.unbacked_bytes();
             }
 
@@ -421,10 +504,10 @@ impl<R: Room> Cache<R> {
             };
 
             // First the arena is cleared of idle contents, and then the overflow is tried.
-            if !request.may_overflow {
+            if request.regions == Regions::Arena {
                 match self.oldest_idle(Region::Arena) {
                     Some(victim) => self.evict(store, victim),
-                    None => request.may_overflow = true,
+                    None => request.regions = Regions::Either,
                 }
                 continue;
             }

@@ -1,8 +1,8 @@
-//! Getting plans into the store, keeping them there, and passing them on.
+//! Getting plans and broadcasts into the store, keeping them there, and passing them on.
 //!
 //! The `cache` knows what is here and what it is needed for, a `transfer` lands one content's chunks,
 //! and the `relay` feeds other writers. [`Plans`] joins them, and chooses each transfer's sender. It
-//! knows nothing of queries: to it a plan is a *content*, which is any bytes with a digest.
+//! knows nothing of queries: to it a plan or a broadcast is a *content*, which is bytes with a digest.
 
 mod cache;
 mod relay;
@@ -22,7 +22,7 @@ use crate::store::{HostStore, Room};
 use crate::wire::frame::{Header, Kind};
 use crate::wire::message::{Body, PlanSource, Pull, Want};
 use crate::{Error, Result};
-pub(super) use cache::{Cache, Demand, Obstacle};
+pub(super) use cache::{Cache, ContentKind, Declared, Demand, Obstacle, Obtained};
 use relay::{MAX_PULLS, Relay};
 use transfer::{Landing, PullFrom, Transfer};
 
@@ -61,10 +61,10 @@ impl<R: Room> Plans<R> {
         }
     }
 
-    /// Fails if `peer` has given `id` to another content.
-    pub(super) fn check_id(&self, peer: Peer, id: u64, digest: Digest) -> Result<()> {
-        match self.ids.get(&(peer, id)) {
-            Some(other) if *other != digest => {
+    /// Fails if `peer` has given a content's id to another.
+    pub(super) fn check_id(&self, peer: Peer, content: &Declared) -> Result<()> {
+        match self.ids.get(&(peer, content.id)) {
+            Some(other) if *other != content.digest => {
                 Err(error!(Protocol, "the peer gave two plans one id"))
             }
             _ => Ok(()),
@@ -72,10 +72,14 @@ impl<R: Room> Plans<R> {
     }
 
     /// Records a new query's use of a content, and its coordinator's lease if that is new.
-    pub(super) fn add_user(&mut self, peer: Peer, id: u64, digest: Digest, len: u64) {
-        self.cache.add_user(digest, len, peer, id);
-        if self.ids.insert((peer, id), digest).is_none() {
-            self.cache.add_lease(digest);
+    pub(super) fn add_user(&mut self, peer: Peer, content: Declared) {
+        self.cache.add_user(peer, content);
+        if self
+            .ids
+            .insert((peer, content.id), content.digest)
+            .is_none()
+        {
+            self.cache.add_lease(content.digest);
         }
     }
 
@@ -138,12 +142,17 @@ impl<R: Room> Plans<R> {
         now: Instant,
     ) {
         let pull = source.and_then(|source| self.begin_pull(connections, digest, source, now));
-        let transfer = Transfer::new(owner, pull, now);
+        let transfer = Transfer::new(self.cache.kind(digest), owner, pull, now);
         self.transfers.insert(digest, Box::new(transfer));
 
         if pull.is_none() && !follows {
             self.ask_coordinator(connections, digest, owner, now);
         }
+    }
+
+    /// Passes on a content that has come into the store without a transfer.
+    pub(super) fn on_found(&mut self, digest: Digest) {
+        self.relay.on_progress(&self.cache, digest);
     }
 
     /// `None` if the source is being asked for all that it would allow.
@@ -325,6 +334,10 @@ impl<R: Room> Plans<R> {
         digest: Digest,
     ) {
         let len = self.cache.landed(digest).map_or(0, |landed| landed.len);
+        let (what, proof) = match self.cache.kind(digest) {
+            ContentKind::Plan => ("plan", "digest"),
+            ContentKind::Broadcast(_) => ("broadcast", "checksums"),
+        };
         let transfer = self.remove_transfer(connections, digest);
         self.cache.evict(store, digest);
 
@@ -332,7 +345,7 @@ impl<R: Room> Plans<R> {
         let fault = if transfer.is_all_from_owner {
             let error = error!(
                 Damaged,
-                "the plan of {len} bytes arrived corrupt: it does not match its digest"
+                "the {what} of {len} bytes arrived corrupt: it does not match its {proof}"
             );
             Some((transfer.owner, error))
         } else {
@@ -340,7 +353,7 @@ impl<R: Room> Plans<R> {
                 writer = transfer
                     .pull
                     .and_then(|it| connections.source_address(it.source)),
-                "a plan from another sender does not match its digest; asking the coordinator"
+                "a {what} from another sender does not match its {proof}; asking the coordinator"
             );
             self.blame_source(connections, digest, transfer.owner);
             None

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::cache::Cache;
+use super::cache::{Cache, ContentKind};
 use crate::Result;
 use crate::error::error;
 use crate::host::core::budget::Budget;
 use crate::host::core::connections::{Connections, Peer};
 use crate::plan::Digest;
 use crate::store::{HostStore, Room};
-use crate::wire::chunk::{chunk_count, compress};
-use crate::wire::frame::{CHUNK_BYTES, Kind};
+use crate::wire::chunk::{Chunk, chunk_count, compress};
+use crate::wire::frame::CHUNK_BYTES;
 use crate::wire::{DueChunk, MAX_WINDOW_BYTES, PacedSender};
 
 /// The most contents that one writer pulls from another at once. It bounds what a puller can cost.
@@ -105,9 +105,9 @@ impl Relay {
 
             let digest = self.feeds[&(puller, due.plan)].digest;
             match read_chunk(store, cache, digest, due) {
-                Ok((kind, body, ends_content)) => {
-                    outbox.send_chunk(kind, due.plan, due.number, &body);
-                    self.sender.on_sent(puller, body.len(), now);
+                Ok((chunk, ends_content)) => {
+                    outbox.send_chunk(due.plan, &chunk);
+                    self.sender.on_sent(puller, chunk.body.len(), now);
                     if ends_content {
                         self.relayed += 1;
                         self.remove(puller, due.plan);
@@ -129,13 +129,13 @@ impl Relay {
     }
 }
 
-/// A chunk's kind and body, and whether it is the content's last.
+/// A chunk, and whether it is the content's last.
 fn read_chunk<S: HostStore>(
     store: &S,
     cache: &Cache<S::Room>,
     digest: Digest,
     due: DueChunk,
-) -> Result<(Kind, bytes::Bytes, bool)> {
+) -> Result<(Chunk, bool)> {
     // The content may have been evicted since the chunk was queued, and even be arriving anew.
     let offset = u64::from(due.number) * CHUNK_BYTES as u64;
     let landed = cache.landed(digest).filter(|landed| offset < landed.filled);
@@ -147,8 +147,10 @@ fn read_chunk<S: HostStore>(
 
     // The coordinator knows whether compressing pays on this network.
     let compressed = landed.was_compressed.then(|| compress(&bytes)).flatten();
-    Ok(match compressed {
-        Some(body) => (Kind::Lz4Chunk, body, end == landed.len),
-        None => (Kind::Chunk, bytes.into(), end == landed.len),
-    })
+    let chunk = Chunk::new(due.number, bytes.into(), compressed);
+    let chunk = match landed.kind {
+        ContentKind::Plan => chunk,
+        ContentKind::Broadcast(_) => chunk.of_broadcast(&digest),
+    };
+    Ok((chunk, end == landed.len))
 }

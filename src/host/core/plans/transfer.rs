@@ -2,7 +2,8 @@
 //!
 //! It comes from a coordinator, or from another writer that the coordinator has named. If the sender
 //! fails or stalls, the transfer keeps its room and its chunks, and a coordinator is asked for the
-//! rest. The digest vouches for the whole, wherever the pieces came from.
+//! rest. A plan's digest vouches for the whole, wherever the pieces came from, and a broadcast's
+//! chunks each have a checksum.
 //!
 //! A chunk counts only if it is the next one of the transfer, and any other is read and dropped. So
 //! either side can abandon or restart a transfer without agreeing on it first.
@@ -10,11 +11,12 @@
 use std::io::Read;
 use std::time::{Duration, Instant};
 
+use super::cache::ContentKind;
 use crate::Result;
 use crate::host::core::connections::Peer;
 use crate::plan::Digest;
 use crate::store::Room;
-use crate::wire::chunk::decompress;
+use crate::wire::chunk::{checksum, decompress};
 use crate::wire::frame::{CHUNK_BYTES, FrameReader, Header, Kind};
 
 /// A coordinator that is silent for this long loses its transfer to another with the same content.
@@ -39,7 +41,7 @@ pub(super) enum Landing {
     /// The rest of the chunk has yet to arrive.
     Incomplete,
     MoreToCome,
-    /// The room is full, and matches the digest.
+    /// The room is full, and its bytes have been verified.
     Whole,
     Corrupt,
     /// The room could not get its memory. Nothing of the chunk has been read.
@@ -60,11 +62,17 @@ pub(super) struct Transfer {
     /// When a byte last came, and when a whole chunk last did.
     moved_at: Instant,
     advanced_at: Instant,
-    hasher: blake3::Hasher,
+    /// `None` for a broadcast.
+    hasher: Option<blake3::Hasher>,
 }
 
 impl Transfer {
-    pub(super) fn new(owner: Peer, pull: Option<PullFrom>, now: Instant) -> Self {
+    pub(super) fn new(
+        kind: ContentKind,
+        owner: Peer,
+        pull: Option<PullFrom>,
+        now: Instant,
+    ) -> Self {
         Self {
             owner,
             pull,
@@ -73,7 +81,7 @@ impl Transfer {
             has_chunk_start: false,
             moved_at: now,
             advanced_at: now,
-            hasher: blake3::Hasher::new(),
+            hasher: (kind == ContentKind::Plan).then(blake3::Hasher::new),
         }
     }
 
@@ -133,29 +141,36 @@ impl Transfer {
             Err(error) => return Ok(Landing::NoRoom(error)),
         };
 
-        if header.kind == Kind::Chunk && header.len == len {
+        // Hashing each chunk as it lands finds it still in the processor's cache.
+        let is_intact = |body: &[u8]| {
+            self.hasher.is_some() || checksum(&digest, header.chunk, body) == header.checksum
+        };
+        let is_good = if header.kind == Kind::Chunk && header.len == len {
             if !reader.body_into(source, target)? {
                 return Ok(Landing::Incomplete);
             }
+            is_intact(target)
         } else {
             let Some(body) = reader.body(source, header.len)? else {
                 return Ok(Landing::Incomplete);
             };
-            if header.kind != Kind::Lz4Chunk || !decompress(&body, target) {
-                return Ok(Landing::Corrupt);
-            }
+            header.kind == Kind::Lz4Chunk && is_intact(&body) && decompress(&body, target)
+        };
+        if !is_good {
+            return Ok(Landing::Corrupt);
+        }
+        if let Some(hasher) = &mut self.hasher {
+            hasher.update(target);
         }
 
-        // Hashing each chunk as it lands finds it still in the processor's cache.
-        self.hasher.update(target);
         room.advance(len);
         self.next_chunk += 1;
         self.has_chunk_start = false;
         self.advanced_at = self.moved_at;
 
-        Ok(match room.remaining() {
-            0 if self.hasher.finalize() == digest => Landing::Whole,
-            0 => Landing::Corrupt,
+        Ok(match (room.remaining(), &self.hasher) {
+            (0, Some(hasher)) if hasher.finalize() != digest => Landing::Corrupt,
+            (0, _) => Landing::Whole,
             _ => Landing::MoreToCome,
         })
     }

@@ -23,10 +23,11 @@ use std::time::Instant;
 
 use super::budget::Budget;
 use super::needs::SetId;
-use super::plans::{Cache, Demand, Obstacle};
+use super::plans::{Cache, Demand, Obstacle, Obtained};
 use super::queries::QueryId;
 use crate::error::error;
 use crate::plan::Digest;
+use crate::store::inbox::OUTCOME_PART_BYTES;
 use crate::store::{Cause, Collected, EntryRef, HostStore, Refusal};
 use crate::wire::message::{Gang, TaskEnding, Welcome, Workers};
 use crate::worker::Ending;
@@ -35,7 +36,7 @@ use admission::{Admission, Applicant};
 use board::{Board, Choice, Precedence, TaskRef};
 pub(crate) use board::{HostPool, Takers};
 use gangs::{GangOrder, GangState, Gangs, HostGang};
-use roster::{Attendance, Roster};
+use roster::{Assigned, Attendance, Roster};
 pub(crate) use task_set::HostTask;
 use task_set::{SetState, TaskSet, TaskSets, TaskState, added_len};
 pub(crate) use terms::Terms;
@@ -52,11 +53,18 @@ pub(crate) enum Event {
         digest: Digest,
         is_prefetch: bool,
     },
+    /// A content has turned out to be in the store.
+    Found(Digest),
     /// Its keyed readers need wait no longer.
     Published,
     Started {
         task: u32,
         worker: u32,
+    },
+    /// The next bytes of a long outcome, whose rest comes with its ending.
+    Part {
+        task: u32,
+        bytes: Vec<u8>,
     },
     /// Unless the ending `is_awaited`, the coordinator can do nothing with it before more have come.
     Ended {
@@ -73,6 +81,18 @@ pub(crate) enum Event {
     Recall(u32),
     /// It waited in vain for the writers' lock, and will try again.
     LockTimedOut,
+}
+
+impl Event {
+    fn of_content(digest: Digest, obtained: Obtained, is_prefetch: bool) -> Self {
+        match obtained {
+            Obtained::Room => Self::Wanted {
+                digest,
+                is_prefetch,
+            },
+            Obtained::Whole => Self::Found(digest),
+        }
+    }
 }
 
 /// What the scheduler borrows for one call.
@@ -176,9 +196,10 @@ impl Scheduler {
         self.queries[&id].keyed.is_some()
     }
 
-    /// Whether anything waits for a worker to come or for room, neither of which rings a bell.
+    /// Whether anything waits for a worker to come, for room or for a coordinator to read, none of
+    /// which rings a bell.
     pub(crate) fn needs_polling(&self) -> bool {
-        !self.board.is_empty() || self.admission.is_waiting()
+        !self.board.is_empty() || self.admission.is_waiting() || self.roster.has_long_outcomes()
     }
 
     pub(crate) fn has_assigned_tasks(&self) -> bool {
@@ -267,31 +288,33 @@ impl Scheduler {
         self.query_mut(id).terms.is_eager = true;
     }
 
-    /// Makes room for a new query's plan if there is some to spare, since its chunks may be next on
-    /// the wire. Otherwise the plan is asked for when a task can start.
-    pub(crate) fn prefetch_plan<S: HostStore>(&mut self, rs: &mut Resources<'_, S>, id: QueryId) {
+    /// Makes room for a new query's contents if there is some to spare, since their chunks may be next
+    /// on the wire. Otherwise they are asked for when a task can start.
+    pub(crate) fn prefetch<S: HostStore>(&mut self, rs: &mut Resources<'_, S>, id: QueryId) {
         let terms = &self.queries[&id].terms;
-        let digest = terms.contents[0];
         let applicant = Applicant {
             set: self.sets.last_id() + 1,
             place: self.sets.last_id() + 1,
             may_wait: terms.may_wait(),
         };
-        if !rs.cache.is_absent(digest) || self.admission.is_behind(applicant) {
-            return;
-        }
 
-        let demand = self.demand(applicant, &terms.contents, false);
-        let event = match rs.cache.make_room_for(rs.store, digest, demand) {
-            Ok(()) => Event::Wanted {
-                digest,
-                is_prefetch: true,
-            },
-            Err(Obstacle::Lock) => Event::LockTimedOut,
-            Err(Obstacle::Full(_) | Obstacle::NotYet(_)) => return,
-            Err(Obstacle::Fatal(error)) => return self.fail(rs, id, error),
-        };
-        self.events.push_back((id, event));
+        for &digest in terms.contents.iter() {
+            if !rs.cache.is_absent(digest) {
+                continue;
+            }
+            if self.admission.is_behind(applicant) {
+                return;
+            }
+
+            let demand = self.demand(applicant, &terms.contents, false);
+            let event = match rs.cache.make_room_for(rs.store, digest, demand) {
+                Ok(obtained) => Event::of_content(digest, obtained, true),
+                Err(Obstacle::Lock) => return self.events.push_back((id, Event::LockTimedOut)),
+                Err(Obstacle::Full(_) | Obstacle::NotYet(_)) => return,
+                Err(Obstacle::Fatal(error)) => return self.fail(rs, id, error),
+            };
+            self.events.push_back((id, event));
+        }
     }
 
     pub(crate) fn add_readers<S: HostStore>(
@@ -613,7 +636,7 @@ impl Scheduler {
     /// Has a task that no worker saw wait for another, at its old place in line.
     fn requeue<S: HostStore>(&mut self, rs: &mut Resources<'_, S>, task: TaskRef) {
         if self.queries[&self.sets[task.set].query].is_halted {
-            return self.end_task(rs, task, None, Ending::Skipped.encode());
+            return self.end_task(rs, task, skipped());
         }
 
         self.sets[task.set].set_task_state(task.index, TaskState::Queued);
@@ -767,17 +790,12 @@ impl Scheduler {
         let demand = self.demand(applicant, &contents, is_urgent);
 
         // All that it lacks is asked for before it waits for any, so that they travel together.
+        rs.cache.forget_closed(rs.store, &contents);
         for &digest in contents.iter() {
             if rs.cache.is_absent(digest) {
-                rs.cache.make_room_for(rs.store, digest, demand)?;
-                let is_prefetch = false;
-                self.events.push_back((
-                    id,
-                    Event::Wanted {
-                        digest,
-                        is_prefetch,
-                    },
-                ));
+                let obtained = rs.cache.make_room_for(rs.store, digest, demand)?;
+                self.events
+                    .push_back((id, Event::of_content(digest, obtained, false)));
             }
         }
         if let Some(&digest) = contents.iter().find(|it| rs.cache.entry(**it).is_none()) {
@@ -1188,55 +1206,104 @@ impl Scheduler {
                 continue;
             };
             has_collected = true;
-            self.board.touch_worker(assigned.worker);
-            if let Some(task) = assigned.task {
-                self.on_collected(rs, task, assigned.worker, collected);
-            }
+            self.on_collected(rs, assigned, collected);
         }
         has_collected
+    }
+
+    /// The position among the assigned tasks of one whose long outcome can go on: its query
+    /// `has_room`, or has ended.
+    pub(crate) fn next_long_outcome(&self, has_room: impl Fn(QueryId) -> bool) -> Option<usize> {
+        if !self.roster.has_long_outcomes() {
+            return None;
+        }
+        self.roster.assigned().iter().position(|assigned| {
+            let query = assigned.task.map(|task| self.sets[task.set].query);
+            assigned.is_long && query.is_none_or(&has_room)
+        })
+    }
+
+    /// Takes one part of a long outcome, and then the rest if that is short enough.
+    pub(crate) fn take_part<S: HostStore>(&mut self, rs: &mut Resources<'_, S>, position: usize) {
+        rs.budget.count_bytes(OUTCOME_PART_BYTES as usize);
+        let part = self.roster.take_part(rs.store, position);
+        if let Some(task) = self.roster.assigned()[position].task {
+            let (query, id) = (self.sets[task.set].query, self.sets.task(task).id);
+            match part {
+                Ok(bytes) => self
+                    .events
+                    .push_back((query, Event::Part { task: id, bytes })),
+                // The rest is dropped as a cancelled task's would be.
+                Err(error) => {
+                    let assigned = &mut self.roster.assigned_mut()[position];
+                    assigned.task = None;
+                    let ending = failed(error, assigned.worker);
+                    self.end_task(rs, task, ending);
+                }
+            }
+        }
+
+        if let Some((assigned, collected)) = self.roster.collect(rs.store, position) {
+            self.on_collected(rs, assigned, collected);
+        }
     }
 
     fn on_collected<S: HostStore>(
         &mut self,
         rs: &mut Resources<'_, S>,
-        task: TaskRef,
-        worker: u32,
+        assigned: Assigned,
         collected: Collected,
     ) {
-        let record = match collected {
-            Collected::Outcome(Ok(record)) => record,
-            Collected::Outcome(Err(error)) => Ending::Failed(error.into()).encode(),
+        let worker = assigned.worker;
+        self.board.touch_worker(worker);
+        let Some(task) = assigned.task else {
+            return;
+        };
+
+        let ending = match collected {
+            Collected::Outcome(Ok(record)) => TaskEnding {
+                record,
+                worker: Some(worker),
+                part_bytes: assigned.taken_bytes,
+                ..TaskEnding::default()
+            },
+            Collected::Outcome(Err(error)) => failed(error, worker),
+            Collected::Long => unreachable!("the roster keeps a task until all its outcome is out"),
             Collected::WorkerGone => {
                 let set = &self.sets[task.set];
                 if self.queries[&set.query].terms.queues && is_untaken(rs.store, set, task.index) {
                     return self.requeue(rs, task);
                 }
-                let error = error!(WorkerDied, "the worker died or closed its inbox");
-                Ending::Failed(error.into()).encode()
+                failed(
+                    error!(WorkerDied, "the worker died or closed its inbox"),
+                    worker,
+                )
             }
         };
-        rs.budget.count_bytes(record.len());
-        self.end_task(rs, task, Some(worker), record);
+        rs.budget.count_bytes(ending.record.len());
+        self.end_task(rs, task, ending);
     }
 
+    /// `ending` lacks the task's id.
     fn end_task<S: HostStore>(
         &mut self,
         rs: &mut Resources<'_, S>,
         task: TaskRef,
-        worker: Option<u32>,
-        record: Vec<u8>,
+        ending: TaskEnding,
     ) {
         let set = &mut self.sets[task.set];
         set.set_task_state(task.index, TaskState::Ended);
 
         let spec = &set.tasks()[task.index];
         let is_awaited = set.outstanding_with(task.index) == 0
-            || Ending::is_failure(&record)
+            || Ending::is_failure(&ending.record)
             || self.queries[&set.query].terms.is_eager;
         let ending = TaskEnding {
             task: spec.id,
-            record,
-            worker: worker.filter(|_| matches!(spec.takers, Takers::Pool(_))),
+            worker: ending
+                .worker
+                .filter(|_| matches!(spec.takers, Takers::Pool(_))),
+            ..ending
         };
         self.events
             .push_back((set.query, Event::Ended { ending, is_awaited }));
@@ -1389,7 +1456,7 @@ impl Scheduler {
             let states = self.sets[set].task_states();
             let queued = Vec::from_iter(states.filter(|(_, state)| *state == TaskState::Queued));
             for (index, _) in queued {
-                self.end_task(rs, TaskRef { set, index }, None, Ending::Skipped.encode());
+                self.end_task(rs, TaskRef { set, index }, skipped());
             }
         }
     }
@@ -1423,6 +1490,21 @@ impl Scheduler {
         query.sets.remove(&id);
         query.backlog_bytes -= set.backlog_bytes;
         self.backlog_bytes -= set.backlog_bytes;
+    }
+}
+
+fn skipped() -> TaskEnding {
+    TaskEnding {
+        record: Ending::Skipped.encode(),
+        ..TaskEnding::default()
+    }
+}
+
+fn failed(error: Error, worker: u32) -> TaskEnding {
+    TaskEnding {
+        record: Ending::Failed(error.into()).encode(),
+        worker: Some(worker),
+        ..TaskEnding::default()
     }
 }
 

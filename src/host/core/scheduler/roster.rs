@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::board::TaskRef;
+use crate::Result;
+use crate::store::inbox::OUTCOME_PART_BYTES;
 use crate::store::{Assignment, Collected, EntryRef, HostStore, InboxState, Refusal};
-use crate::worker::MAX_RECORD_BYTES;
 
 /// A worker that leaves a task untaken for this long counts as stalled. Waking takes microseconds,
 /// and a busy machine's scheduler tens of milliseconds. A mistake only moves one task.
@@ -21,6 +22,9 @@ pub(super) struct Assigned {
     pub(super) task: Option<TaskRef>,
     /// When the worker should have taken it. `None` once it has been seen to.
     pub(super) due: Option<Instant>,
+    /// It has ended with an outcome that is leaving in parts, which have taken this much so far.
+    pub(super) is_long: bool,
+    pub(super) taken_bytes: u64,
 }
 
 /// Whether any of a task's takers can be expected to take it.
@@ -40,6 +44,7 @@ pub(super) struct Roster {
     is_fresh: bool,
     /// No more than the store has slots, so it can be searched.
     assigned: Vec<Assigned>,
+    long_outcomes: usize,
     unwoken: Vec<Assignment>,
     set_aside: FxHashMap<u32, TaskRef>,
     /// How often each worker has been found stalled since it last ended a task. Each time doubles
@@ -117,6 +122,10 @@ impl Roster {
         &self.assigned
     }
 
+    pub(super) fn has_long_outcomes(&self) -> bool {
+        self.long_outcomes != 0
+    }
+
     pub(super) fn assigned_mut(&mut self) -> &mut [Assigned] {
         &mut self.assigned
     }
@@ -139,6 +148,8 @@ impl Roster {
             worker,
             task: Some(task),
             due: now.checked_add(PATIENCE.saturating_mul(2_u32.saturating_pow(stalls))),
+            is_long: false,
+            taken_bytes: 0,
         });
         Ok(())
     }
@@ -152,17 +163,33 @@ impl Roster {
 
     // These take a position among the assigned tasks. When that one goes, the last takes its place.
 
-    /// Takes a task's ending out of its inbox, if it has one.
+    /// Takes a task's ending out of its inbox, if it has one and no more than a part of it is left.
     pub(super) fn collect(
         &mut self,
         store: &impl HostStore,
         position: usize,
     ) -> Option<(Assigned, Collected)> {
-        let collected =
-            store.collect(&self.assigned[position].assignment, MAX_RECORD_BYTES as u64)?;
+        let assigned = &mut self.assigned[position];
+        let collected = store.collect(&assigned.assignment, assigned.taken_bytes)?;
+        if matches!(collected, Collected::Long) {
+            self.long_outcomes += usize::from(!assigned.is_long);
+            assigned.is_long = true;
+            return None;
+        }
+
         let assigned = self.assigned.swap_remove(position);
+        self.long_outcomes -= usize::from(assigned.is_long);
         self.stalls.remove(&assigned.worker);
         Some((assigned, collected))
+    }
+
+    /// Takes the next part of a long outcome. It is empty if the task's query has ended.
+    pub(super) fn take_part(&mut self, store: &impl HostStore, position: usize) -> Result<Vec<u8>> {
+        let assigned = &mut self.assigned[position];
+        let is_wanted = assigned.task.is_some();
+        let part = store.take_part(&assigned.assignment, assigned.taken_bytes, is_wanted);
+        assigned.taken_bytes += OUTCOME_PART_BYTES;
+        part
     }
 
     /// Takes a task back if its worker has not taken it. If that is overdue, the worker is stalled.

@@ -18,6 +18,8 @@ pub(crate) struct Terms {
     pub(crate) key: Key,
     /// What its tasks need in the store. The first is its plan.
     pub(crate) contents: Arc<[Digest]>,
+    /// Tells its tasks which of those are their broadcasts.
+    pub(crate) broadcast_table: Bytes,
     pub(crate) params: Blob,
     pub(crate) context: Blob,
     /// Each stage in ascending order, followed by its number of tasks.
@@ -52,6 +54,7 @@ impl Terms {
             context: self.context.get(),
             widths: &self.widths,
             mailboxes: &self.locations,
+            broadcasts: &self.broadcast_table,
         }
     }
 

@@ -14,6 +14,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::host::core::Peer;
+use crate::host::core::plans::{ContentKind, Declared};
 use crate::simulation::machine::{FakeMachine, FakeRoom};
 use crate::simulation::store::{EntryState, FakeInbox, FakeStore, InboxPhase};
 use crate::store::Room;
@@ -232,6 +233,7 @@ impl Cluster {
                 ..Payload::default()
             }),
             context: Blob::default(),
+            broadcast_table: Bytes::new(),
             widths: Vec::new(),
             locations: Bytes::new(),
             origin: query.coordinator,
@@ -266,11 +268,18 @@ impl Cluster {
 
         self.turn(host, |scheduler, rs| {
             for digest in terms.contents.iter() {
-                rs.cache
-                    .add_user(*digest, CONTENTS[digest[0] as usize], id.0, 0);
+                rs.cache.add_user(
+                    id.0,
+                    Declared {
+                        id: 0,
+                        digest: *digest,
+                        len: CONTENTS[digest[0] as usize],
+                        kind: ContentKind::Plan,
+                    },
+                );
             }
             scheduler.add_query(id, terms);
-            scheduler.prefetch_plan(rs, id);
+            scheduler.prefetch(rs, id);
 
             let backlog_bytes = 1000;
             let new = NewTasks {

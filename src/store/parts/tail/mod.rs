@@ -153,6 +153,19 @@ impl Tail {
         ))
     }
 
+    /// Whether `len` more bytes would still leave `margin` within the overflow's limit, and at least as
+    /// much of the file system free as the overflow then takes.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn has_ample_room(&self, len: u64, margin: u64) -> bool {
+        let file = self.file.as_file();
+        let Ok(backed) = file::backed_bytes(file) else {
+            return false;
+        };
+        let used = backed.saturating_sub(self.start).saturating_add(len);
+        used.saturating_add(margin) <= self.max_bytes
+            && file::check_room(file, len.saturating_add(used)).is_ok()
+    }
+
     /// Takes a range that no record has, and that nobody is about to punch.
     pub(crate) fn take(&self, len: u64) -> Result<Room> {
         let mut unit = self.unit();
