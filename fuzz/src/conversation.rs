@@ -28,9 +28,11 @@ pub fn pieces(input: &[u8]) -> Vec<Vec<u8>> {
         // From the back, because a frame ends where the next begins.
         let mut end = stream.len();
         for start in (0..stream.len()).rev() {
-            if stream[start..].starts_with(b"PCF") && end - start >= 20 {
+            let is_control = stream.get(start + 3) == Some(&0);
+            let header_len = if is_control { 20 } else { 28 };
+            if stream[start..].starts_with(b"PCF") && end - start >= header_len {
                 stream[start + 4..start + 8]
-                    .copy_from_slice(&((end - start - 20) as u32).to_le_bytes());
+                    .copy_from_slice(&((end - start - header_len) as u32).to_le_bytes());
                 end = start;
             }
         }

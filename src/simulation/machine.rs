@@ -136,6 +136,10 @@ impl HostStore for FakeMachine {
         entry.is_some_and(|entry| entry.state == EntryState::Live)
     }
 
+    fn is_freed(&self, entry: EntryRef) -> bool {
+        !self.store().entries.contains_key(&entry.index)
+    }
+
     fn retire(&self, entry: EntryRef) {
         self.close(entry, Cause::LeaseEnded);
     }

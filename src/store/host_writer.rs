@@ -66,6 +66,7 @@ pub(crate) trait HostStore {
     /// An entry of `len` bytes that a coordinator on this host has published as `keep` would.
     fn find_published(&self, key: Key, len: u64, keep: &Keep) -> Option<EntryRef>;
     fn is_live(&self, entry: EntryRef) -> bool;
+    fn is_freed(&self, entry: EntryRef) -> bool;
     /// Copies out of an entry that is being filled or is leased.
     fn read(&self, entry: EntryRef, offset: u64, target: &mut [u8]) -> Result<()>;
     /// Voids an entry's lease and claims, unless it has closed already.
@@ -235,6 +236,11 @@ impl HostStore for HostWriter {
 
     fn is_live(&self, entry: EntryRef) -> bool {
         self.store().entries.live_word(entry).is_some()
+    }
+
+    fn is_freed(&self, entry: EntryRef) -> bool {
+        let word = self.store().entries.word(entry.index);
+        word.generation() != entry.generation || word.state() == State::Free
     }
 
     fn retire(&self, entry: EntryRef) {

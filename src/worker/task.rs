@@ -187,7 +187,8 @@ impl Task {
 
     /// A view of a broadcast that the plan or the round has named for this task's stage. It is the
     /// engine's to keep, also beyond this task, and its bytes start at a multiple of
-    /// [`View::ALIGNMENT`]. [`View::is_kept`] says when no further task will ask for it.
+    /// [`View::ALIGNMENT`]. Once it is no longer [kept](View::is_kept), it has been dropped or
+    /// evicted, and a worker that has cached the view should drop that.
     ///
     /// # Errors
     /// `NotFound` if the stage has no such broadcast; those of [`view`](Self::view); those of

@@ -2,6 +2,7 @@
 //! Real processes and sockets are in `shm-tests`.
 #![cfg(feature = "dispatch")]
 
+mod broadcasts;
 mod crowds;
 mod delivery;
 mod fixture;

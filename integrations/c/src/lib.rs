@@ -36,6 +36,8 @@ mod service;
 mod traffic;
 mod transport;
 
+mod broadcast;
+
 mod host;
 mod job;
 mod progress;

@@ -1,8 +1,9 @@
 //! Building a plan.
 
 use std::mem::MaybeUninit;
+use std::sync::Mutex;
 
-use plancast::{Edge, Plan, StageId};
+use plancast::{Broadcast, Edge, Plan, StageId};
 
 use crate::args::{array, give, invalid, plancast_bytes};
 use crate::status::{call, plancast_status};
@@ -12,7 +13,13 @@ use crate::table::{self, Kind, plancast_handle};
 /// again sends only the round.
 pub type plancast_plan = plancast_handle;
 
-impl Kind for Plan {
+pub(crate) struct PlanObject {
+    pub(crate) plan: Plan,
+    /// C has no builder, so these are named once the plan is built, and given to each round.
+    pub(crate) broadcasts: Mutex<Vec<(StageId, Broadcast)>>,
+}
+
+impl Kind for PlanObject {
     const NAME: &'static str = "a plan";
 }
 
@@ -65,6 +72,11 @@ pub unsafe extern "C" fn plancast_plan_build(
             builder.edge(StageId(edge.from), StageId(edge.to), kind);
         }
 
-        give(plan, || table::insert(builder.build()?))
+        give(plan, || {
+            table::insert(PlanObject {
+                plan: builder.build()?,
+                broadcasts: Mutex::default(),
+            })
+        })
     })
 }

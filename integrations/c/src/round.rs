@@ -4,11 +4,11 @@ use std::mem::{self, MaybeUninit};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use plancast::{Error, ErrorKind, Host, Key, Plan, Result, Round, StageId, WorkerPool};
+use plancast::{Error, ErrorKind, Host, Key, Result, Round, StageId, WorkerPool};
 
 use crate::args::{Growable, array, check_flags, deadline, give, plancast_bytes, plancast_key};
 use crate::coordinator::{CoordinatorObject, HostObject, plancast_coordinator, plancast_host};
-use crate::plan::plancast_plan;
+use crate::plan::{PlanObject, plancast_plan};
 use crate::query::{HostHandles, QueryObject, plancast_query};
 use crate::status::{call, plancast_status};
 use crate::table::{self, Kind, Object, lock, plancast_handle};
@@ -317,15 +317,18 @@ pub extern "C" fn plancast_dispatch(
     call(|| {
         give(query, || {
             let coordinator = &table::get::<CoordinatorObject>(coordinator)?.coordinator;
-            let plan = table::get::<Plan>(plan)?;
+            let plan = table::get::<PlanObject>(plan)?;
             let object = table::get::<RoundObject>(round)?;
 
             let draft = lock(&object.0);
-            let round = draft.round.clone();
+            let mut round = draft.round.clone();
             let hosts = draft.hosts.clone();
             drop(draft);
 
-            let query = coordinator.dispatch(&plan, round, deadline(limit_ms))?;
+            for (stage, broadcast) in lock(&plan.broadcasts).iter() {
+                round = round.broadcast(*stage, broadcast);
+            }
+            let query = coordinator.dispatch(&plan.plan, round, deadline(limit_ms))?;
             table::insert(QueryObject::new(query, hosts))
         })
     })

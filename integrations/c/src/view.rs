@@ -4,7 +4,8 @@ use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
 use plancast::{
-    Doorbell, Error, ErrorKind, Key, LocalTask, Payload, Reader, Result, StageId, Store, Task, View,
+    Broadcast, Doorbell, Error, ErrorKind, Key, LocalTask, Payload, Reader, Result, StageId, Store,
+    Task, View,
 };
 
 use crate::args::{deadline, give, invalid, plancast_bytes, plancast_key};
@@ -38,7 +39,7 @@ const _: () = assert!(PLANCAST_ALIGNMENT == View::ALIGNMENT);
 /// A reader without a name.
 pub const PLANCAST_ANONYMOUS: i64 = -1;
 
-/// The part that is the published bytes, or a plan's common section.
+/// The part that is the published bytes, a broadcast's, or a plan's common section.
 pub const PLANCAST_PART_COMMON: i64 = -1;
 /// The part that is a round's parameters.
 pub const PLANCAST_PART_PARAMS: i64 = -2;
@@ -159,12 +160,17 @@ fn lend_part(handle: u64, part: i64) -> Result<plancast_bytes> {
             Work::Worker(task) => part_of_task(task, part).map(lend),
             Work::Local(task, _) => part_of_local_task(task, part).map(lend),
         })
+    } else if let Some(broadcast) = object.downcast_ref::<Broadcast>() {
+        match part {
+            PLANCAST_PART_COMMON => broadcast.payload().map(lend),
+            _ => Err(invalid("a broadcast has only PLANCAST_PART_COMMON")),
+        }
     } else {
         Err(table::wrong_kind(VIEW_OR_TASK))
     }
 }
 
-/// Gives one part of a view or task, in place. `part` is a stage's number or a PLANCAST_PART_ value.
+/// Gives one part of a view, task or broadcast, in place. `part` is a stage's number or a PLANCAST_PART_ value.
 /// A task in the coordinator has its own stage, the parameters, the context and its task parameters.
 ///
 /// The bytes are read-only, never change, and start at a multiple of PLANCAST_ALIGNMENT, except in a

@@ -141,7 +141,7 @@ fn fail(task: plancast_task, failure: Failure) -> Result<()> {
 }
 
 /// Opens the inbox of the worker with this id, which the engine chooses. `max_outcome` is the most
-/// data that a task may return, up to 16 MiB; 0 means 1 MiB.
+/// data that a task may return, up to the store's plan limit, which is also what 0 means.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_inbox_open(
     store: plancast_store,

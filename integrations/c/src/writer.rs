@@ -3,12 +3,12 @@
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use plancast::{Error, ErrorKind, Keep, Key, Plan, Result, Session, Store, Writer};
+use plancast::{Error, ErrorKind, Keep, Key, Result, Session, Store, Writer};
 
 use crate::args::{
     Growable, Text, array, check_flags, deadline, give, invalid, plancast_bytes, plancast_key,
 };
-use crate::plan::plancast_plan;
+use crate::plan::{PlanObject, plancast_plan};
 use crate::status::{call, plancast_status};
 use crate::store::plancast_store;
 use crate::table::{self, Kind, plancast_handle};
@@ -122,10 +122,10 @@ pub unsafe extern "C" fn plancast_writer_publish_plan(
 ) -> plancast_status {
     call(|| {
         let writer = table::get::<Writer>(writer)?;
-        let plan = table::get::<Plan>(plan)?;
+        let plan = table::get::<PlanObject>(plan)?;
         // SAFETY: the header's contract.
         let keep = unsafe { read_keep(keep) }?;
-        writer.publish(key.into(), &*plan, keep, deadline(timeout_ms))
+        writer.publish(key.into(), &plan.plan, keep, deadline(timeout_ms))
     })
 }
 

@@ -9,6 +9,7 @@ mod shuffler;
 mod wire;
 mod writer;
 
+mod broadcasts;
 mod connections;
 mod credentials;
 mod crowds;
@@ -26,6 +27,7 @@ mod processes;
 mod recovery;
 mod relays;
 mod renewals;
+mod results;
 mod scale;
 mod shapes;
 mod sharing;

@@ -1,11 +1,14 @@
 //! A worker's process, and the plans that tell it what to do: each stage is a list of steps.
 
+use std::cell::Cell;
+use std::hash::{DefaultHasher, Hasher};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use plancast::lookahead::Pool;
 use plancast::{
-    Deadline, Edge, ErrorKind, Failure, Fetcher, Partition, Plan, StageId, Store, Task,
+    BroadcastId, Deadline, Edge, ErrorKind, Failure, Fetcher, Partition, Plan, SharedBytes,
+    StageId, Store, Task, View,
 };
 use serde::{Deserialize, Serialize};
 use shm_tests::{Child, Outcome, Process};
@@ -16,6 +19,10 @@ pub const FIRST: StageId = StageId(0);
 pub const SECOND: StageId = StageId(1);
 pub const THIRD: StageId = StageId(2);
 pub const BATCH_BYTES: usize = 64 << 10;
+
+thread_local! {
+    static KEPT: Cell<Option<SharedBytes>> = const { Cell::new(None) };
+}
 
 /// After its last step a task succeeds, with what the steps have returned.
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -34,6 +41,12 @@ pub enum Step {
     Rank,
     /// Returns this many bytes of [`noise`].
     Return(usize),
+    /// Returns the [`summary`] of the broadcast with this id.
+    ReadBroadcast(u64),
+    /// Keeps a view of that broadcast in the worker, beyond the task.
+    KeepBroadcast(u64),
+    /// Returns the summary of what was kept, and lets go of it.
+    ReadKept,
     /// Returns the most heap that the process has had.
     PeakHeap,
     Fail,
@@ -100,6 +113,13 @@ pub fn noise(len: usize) -> Vec<u8> {
     let mut bytes = block.repeat(len.div_ceil(65_537));
     bytes.truncate(len);
     bytes
+}
+
+/// Tells any two values apart.
+pub fn summary(bytes: &[u8]) -> String {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(bytes);
+    format!("{} bytes, {:x};", bytes.len(), hasher.finish())
 }
 
 pub fn batch(producer: u32, consumer: u32, number: u32) -> Vec<u8> {
@@ -212,6 +232,18 @@ fn perform(
             return Ok(format!("{}/{width}", task.index()).into());
         }
         Step::Return(len) => return Ok(noise(len)),
+        Step::ReadBroadcast(id) => {
+            let view = task.broadcast(BroadcastId(id))?;
+            assert!(
+                view.bytes()?
+                    .as_ptr()
+                    .addr()
+                    .is_multiple_of(View::ALIGNMENT)
+            );
+            return Ok(summary(view.bytes()?).into());
+        }
+        Step::KeepBroadcast(id) => KEPT.set(Some(task.broadcast(BroadcastId(id))?.into_bytes()?)),
+        Step::ReadKept => return Ok(summary(&KEPT.take().unwrap()).into()),
         Step::PeakHeap => return Ok(format!(" {}", crate::heap::peak()).into()),
         Step::Fail | Step::Abandon => {}
         Step::Produce(to, batches) | Step::ProduceHeedlessly(to, batches) => {

@@ -26,7 +26,8 @@ pub fn enter(site: &Site, purpose: u8) -> UnixStream {
 }
 
 pub fn header(kind: u8, len: u32) -> Vec<u8> {
-    [&b"PCF"[..], &[kind], &len.to_le_bytes(), &[0; 12]].concat()
+    let rest = vec![0; if kind == 0 { 12 } else { 20 }];
+    [&b"PCF"[..], &[kind], &len.to_le_bytes(), &rest].concat()
 }
 
 pub fn control(message: &[u8]) -> Vec<u8> {

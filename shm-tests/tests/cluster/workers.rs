@@ -58,13 +58,6 @@ fn an_outcome_may_have_one_mebibyte_and_no_more() -> Outcome {
         .start(&plan(&[Return(MIB)]), cluster.everywhere())
         .wait()?;
     assert!(outcomes.tasks.len() == 3 && outcomes.tasks.iter().all(|task| task.data == noise(MIB)));
-
-    let oversized = cluster.start(&plan(&[Return(MIB + 1)]), cluster.on(0, 0));
-    assert_fails(
-        oversized.wait(),
-        ErrorKind::TooLarge,
-        "1048577 bytes, over the limit of 1048576",
-    );
     Ok(())
 }
 

@@ -350,7 +350,8 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
     fn tick(&mut self) {
         self.ticked_at = self.now;
         self.schedule(|scheduler, rs| scheduler.tick(rs));
-        self.plans.tick(&mut self.connections, self.now);
+        self.plans
+            .tick(&self.store, &mut self.connections, self.now);
 
         // Successes that wait for slower tasks go now, so that a deadline blames only those.
         while let Some(id) = self.queries.first_with_news() {

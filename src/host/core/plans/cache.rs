@@ -5,12 +5,17 @@
 //! for it again.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, Instant};
 
 use crate::host::core::connections::Peer;
 use crate::host::core::needs::{Needs, SetId, class_of};
 use crate::plan::{Digest, Tag};
 use crate::store::{Cause, EntryRef, HostStore, MIN_DIRECT_BYTES, Regions, Request, Room};
 use crate::{Error, ErrorKind, Keep, Key, Result};
+
+/// Workers cache their views of broadcasts, and take a moment to see that one has gone. For this
+/// long, its room counts as on its way back.
+const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ContentKind {
@@ -168,6 +173,8 @@ pub(crate) struct Cache<R> {
     idle: BTreeMap<(Region, u64), Digest>,
     /// Present contents that queries use but none holds, by region and how soon they are needed.
     unpinned: BTreeSet<(Region, SetId, Digest)>,
+    /// Broadcasts that have gone and are still viewed, each with the first tick that saw it so.
+    lingering: Vec<(EntryRef, Option<Instant>)>,
 }
 
 /// Who leases and uses what.
@@ -181,6 +188,7 @@ impl<R: Room> Cache<R> {
             arriving: BTreeSet::new(),
             idle: BTreeMap::new(),
             unpinned: BTreeSet::new(),
+            lingering: Vec::new(),
         }
     }
 
@@ -456,9 +464,24 @@ impl<R: Room> Cache<R> {
     pub(crate) fn evict(&mut self, store: &impl HostStore, digest: Digest) {
         let take =
             |content: &mut Content<R>| std::mem::replace(&mut content.presence, Presence::Absent);
-        if let Presence::Present(entry, _) = self.change(digest, take) {
-            store.close(entry, Cause::LeaseEnded);
+        let entry = match self.change(digest, take) {
+            Presence::Present(entry, _) => {
+                store.close(entry, Cause::LeaseEnded);
+                entry
+            }
+            Presence::Borrowed(entry) => entry,
+            Presence::Absent | Presence::Arriving(_) => return,
+        };
+        if self.kind(digest) != ContentKind::Plan && !store.is_freed(entry) {
+            self.lingering.push((entry, None));
         }
+    }
+
+    /// Stops counting on the room of broadcasts that stay viewed.
+    pub(super) fn tick(&mut self, store: &impl HostStore, now: Instant) {
+        self.lingering.retain_mut(|(entry, since)| {
+            now < *since.get_or_insert(now) + LINGER && !store.is_freed(*entry)
+        });
     }
 
     /// Reserves room for a content or a round, and evicts what it must.
@@ -522,6 +545,7 @@ impl<R: Room> Cache<R> {
             match self.choose_victim(arena_helps, demand) {
                 Some(victim) => self.evict(store, victim),
                 None if lacks_only_headroom => return Err(Obstacle::NotYet(lack)),
+                None if !self.lingering.is_empty() => return Err(Obstacle::NotYet(lack)),
                 None => return Err(Obstacle::Full(lack)),
             }
         }

@@ -256,7 +256,14 @@ impl<R: Room> Plans<R> {
     }
 
     /// Finds other senders for the contents that have stopped coming, and closes idle connections.
-    pub(super) fn tick(&mut self, connections: &mut Connections, now: Instant) {
+    pub(super) fn tick(
+        &mut self,
+        store: &impl HostStore,
+        connections: &mut Connections,
+        now: Instant,
+    ) {
+        self.cache.tick(store, now);
+
         let stalled = self.transfers.iter().filter(|(_, it)| it.is_stalled(now));
         let stalled = Vec::from_iter(stalled.map(|(digest, it)| (*digest, it.owner, it.pull)));
 
