@@ -61,7 +61,7 @@ impl Source {
         let output = self.take_output();
         let mut rest = &output[..];
         let mut count = 0;
-        while let Some((header, body)) = rest.split_first_chunk::<20>() {
+        while let Some((header, body)) = rest.split_first_chunk::<28>() {
             rest = &body[u32::from_le_bytes(*header[4..].first_chunk().unwrap()) as usize..];
             count += 1;
         }

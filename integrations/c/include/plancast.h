@@ -245,7 +245,7 @@ typedef char plancast_bool_must_be_one_byte[sizeof(bool) == 1 ? 1 : -1];
 #define PLANCAST_ANONYMOUS -1
 
 /**
- * The part that is the published bytes, or a plan's common section.
+ * The part that is the published bytes, a broadcast's, or a plan's common section.
  */
 #define PLANCAST_PART_COMMON -1
 
@@ -810,6 +810,19 @@ typedef struct plancast_traffic {
 typedef plancast_handle plancast_peer;
 
 /**
+ * A value that each host gets once, when it runs a stage for which a plan or a round names it. Hosts
+ * keep it until this handle and those plans, rounds and their queries have been released, and then
+ * until its last view has. One of 2 MiB or more goes straight into the store of a host that is the
+ * coordinator's own machine; making it waits up to 100 ms for that host to connect.
+ */
+typedef plancast_handle plancast_broadcast;
+
+/**
+ * Room for a broadcast that is being written in place.
+ */
+typedef plancast_handle plancast_broadcast_room;
+
+/**
  * What a coordinator knows of a host just now.
  */
 typedef struct plancast_host_info {
@@ -1273,14 +1286,16 @@ plancast_status plancast_reader_wait(plancast_reader reader,
                                      plancast_view *view);
 
 /**
- * Gives one part of a view or task, in place. `part` is a stage's number or a PLANCAST_PART_ value.
+ * Gives one part of a view, task or broadcast, in place. `part` is a stage's number or a PLANCAST_PART_ value.
  * A task in the coordinator has its own stage, the parameters, the context and its task parameters.
  *
  * The bytes are read-only, never change, and start at a multiple of PLANCAST_ALIGNMENT, except in a
  * task in the coordinator. They are valid until the handle is released or the task
  * ends, and not in a forked child.
  */
-plancast_status plancast_read(plancast_handle handle, int64_t part, struct plancast_bytes *bytes);
+plancast_status plancast_read(plancast_handle handle,
+                              int64_t part,
+                              struct plancast_bytes *bytes);
 
 /**
  * How many stages the plan of a view or task has.
@@ -1352,7 +1367,7 @@ plancast_status plancast_cache_clear(plancast_cache cache);
 
 /**
  * Opens the inbox of the worker with this id, which the engine chooses. `max_outcome` is the most
- * data that a task may return, up to 16 MiB; 0 means 1 MiB.
+ * data that a task may return, up to the store's plan limit, which is also what 0 means.
  */
 plancast_status plancast_inbox_open(plancast_store store,
                                     uint32_t worker,
@@ -1705,6 +1720,64 @@ plancast_status plancast_receive(plancast_handle handle,
  * and what it transmits next is for a new peer.
  */
 plancast_status plancast_link_reset(plancast_host link, const char* reason);
+
+/**
+ * Copies `bytes` into a broadcast.
+ */
+plancast_status plancast_broadcast_new(plancast_coordinator coordinator,
+                                       struct plancast_bytes bytes,
+                                       plancast_broadcast *broadcast);
+
+/**
+ * Takes room for a broadcast of `len` bytes, to be written at `bytes`. They start as zeroes, at a
+ * multiple of PLANCAST_ALIGNMENT, and may be written until the room is committed or released, but not
+ * in a forked child.
+ */
+plancast_status plancast_broadcast_reserve(plancast_coordinator coordinator,
+                                           size_t len,
+                                           uint8_t **bytes,
+                                           plancast_broadcast_room *room);
+
+/**
+ * Makes a broadcast of what has been written, and releases the room.
+ */
+plancast_status plancast_broadcast_commit(plancast_broadcast_room room,
+                                          plancast_broadcast *broadcast);
+
+/**
+ * What tasks ask for a broadcast by. It is random, so put it in the stage or the parameters.
+ */
+plancast_status plancast_broadcast_id(plancast_broadcast broadcast, uint64_t *id);
+
+/**
+ * Lets the tasks of `stage` read a broadcast, in every later round of the plan.
+ */
+plancast_status plancast_plan_broadcast(plancast_plan plan,
+                                        uint32_t stage,
+                                        plancast_broadcast broadcast);
+
+/**
+ * Lets the tasks of `stage` read a broadcast in this round. One host can get up to 1,024 for a round.
+ */
+plancast_status plancast_round_broadcast(plancast_round round,
+                                         uint32_t stage,
+                                         plancast_broadcast broadcast);
+
+/**
+ * Gives a view of one of the broadcasts of the task's stage, which is the engine's to keep, also beyond
+ * the task. plancast_read() has its bytes as PLANCAST_PART_COMMON, at a multiple of PLANCAST_ALIGNMENT.
+ * A task in the coordinator gets a plancast_broadcast, which is read in the same way.
+ * PLANCAST_NOT_FOUND if neither the plan nor the round has named it for that stage.
+ */
+plancast_status plancast_task_broadcast(plancast_task task,
+                                        uint64_t id,
+                                        plancast_view *view);
+
+/**
+ * Says whether a view's entry is still kept for further readers. If not, only its views keep it in
+ * memory, so a worker that has cached this one should release it.
+ */
+plancast_status plancast_view_is_kept(plancast_view view, bool *is_kept);
 
 /**
  * A host's address, and the state of the connection to it. The pointers in `info` are valid until

@@ -274,6 +274,55 @@ static void a_lost_connection_ends_the_query_at_both_ends(void) {
     FAILS(plancast_service_step(service, &next_ms), PLANCAST_FINISHED, "drained");
 }
 
+static void broadcasts_of_a_plan_and_of_a_round_outlive_their_task(void) {
+    plancast_broadcast copied, written;
+    plancast_broadcast_room room;
+    plancast_view views[2];
+    plancast_bytes found;
+    uint64_t ids[2];
+    uint8_t *bytes;
+    bool is_kept;
+    link_up();
+
+    OK(plancast_broadcast_new(coordinator, text("25 nations"), &copied));
+    OK(plancast_broadcast_reserve(coordinator, 9, &bytes, &room));
+    memcpy(bytes, "5 regions", 9);
+    OK(plancast_broadcast_commit(room, &written));
+    FAILS(plancast_broadcast_commit(room, &views[0]), PLANCAST_INVALID_INPUT, "released");
+    OK(plancast_broadcast_id(copied, &ids[0]));
+    OK(plancast_broadcast_id(written, &ids[1]));
+
+    plancast_round round = scan_round(1, 0);
+    FAILS(plancast_plan_broadcast(plan, 2, copied), PLANCAST_NOT_FOUND, "no stage 2");
+    OK(plancast_plan_broadcast(plan, SCAN, copied));
+    OK(plancast_round_broadcast(round, SCAN, written));
+    plancast_query query = dispatch(round);
+    plancast_release(round);
+    plancast_release(copied);
+    plancast_release(written);
+
+    plancast_task task = next_task();
+    FAILS(plancast_task_broadcast(task, ~ids[0], &views[0]), PLANCAST_NOT_FOUND, "no broadcast");
+    OK(plancast_task_broadcast(task, ids[0], &views[0]));
+    OK(plancast_task_broadcast(task, ids[1], &views[1]));
+    OK(plancast_task_succeed(task, text("")));
+    OK(end_of(query));
+
+    /* Only the plan still names one. */
+    do {
+        step_both();
+        OK(plancast_view_is_kept(views[1], &is_kept));
+    } while (is_kept);
+    OK(plancast_view_is_kept(views[0], &is_kept));
+    REQUIRE(is_kept);
+
+    OK(plancast_read(views[0], PLANCAST_PART_COMMON, &found));
+    REQUIRE(found.size == 10 && memcmp(found.data, "25 nations", 10) == 0);
+    OK(plancast_read(views[1], PLANCAST_PART_COMMON, &found));
+    REQUIRE(found.size == 9 && memcmp(found.data, "5 regions", 9) == 0);
+    REQUIRE((uintptr_t)found.data % PLANCAST_ALIGNMENT == 0);
+}
+
 static plancast_query dispatch_over_tcp(const plancast_tcp_options *ours,
                                         const plancast_tcp_options *theirs) {
     const char *address;
@@ -315,6 +364,7 @@ int main(void) {
     RUN(the_end_of_a_slice_differs_from_the_querys_limit);
     RUN(a_staged_local_stage_waits_for_its_producer);
     RUN(a_lost_connection_ends_the_query_at_both_ends);
+    RUN(broadcasts_of_a_plan_and_of_a_round_outlive_their_task);
     RUN(a_wrong_token_is_denied);
     RUN(a_coordinator_with_a_thread_dispatches_over_tls);
 }

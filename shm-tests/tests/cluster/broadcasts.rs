@@ -244,6 +244,7 @@ fn a_query_waits_a_moment_for_room_that_a_dropped_broadcasts_views_still_take() 
     };
     let cluster = Cluster::with(setup, &[2]);
     let old = cluster.coordinator.broadcast(&noise(LARGE))?;
+    let new = cluster.coordinator.broadcast(&noise(LARGE + 1))?;
     cluster.run(
         &plan(&[KeepBroadcast(old.id().0)]),
         cluster.on(0, 0).broadcast(FIRST, &old),
@@ -251,7 +252,6 @@ fn a_query_waits_a_moment_for_room_that_a_dropped_broadcasts_views_still_take() 
     drop(old);
 
     // A view that is never dropped does not make the query wait until its deadline.
-    let new = cluster.coordinator.broadcast(&noise(LARGE + 1))?;
     let start = || cluster.start(&reading(&new), cluster.on(0, 1).broadcast(FIRST, &new));
     let query = start();
     query.set_deadline(BRIEFLY);

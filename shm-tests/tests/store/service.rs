@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use plancast::{
-    Coordinator, Inbox, Link, Outcomes, Peer, Plan, Query, Result, Round, Service, Store, Task,
+    Coordinator, Inbox, Link, Outcomes, Peer, Plan, Query, Result, Round, Service, StageId, Store,
+    Task,
 };
 use shm_tests::{KEY, PATIENCE, content, eventually};
 
@@ -54,13 +55,24 @@ impl Rig {
     pub fn dispatch(&mut self, worker: u32, stage_len: usize, common_len: usize) -> Result<Query> {
         let mut plan = Plan::builder();
         plan.common(&content(KEY, common_len))?;
-        let stage = plan.stage(&content(KEY, stage_len))?;
+        plan.stage(&content(KEY, stage_len))?;
+        self.start(&plan.build()?, worker)
+    }
 
+    /// Gives `worker` a task with a new broadcast of `len` bytes, which goes with the query.
+    #[cfg(crash_points)]
+    pub fn broadcast(&mut self, worker: u32, len: usize) -> Result<Query> {
+        let mut plan = Plan::builder();
+        let stage = plan.stage("")?;
+        plan.broadcast(stage, &self.coordinator.broadcast(&content(KEY, len))?);
+        self.start(&plan.build()?, worker)
+    }
+
+    fn start(&mut self, plan: &Plan, worker: u32) -> Result<Query> {
         self.queries += 1;
         let round = Round::new(self.coordinator.key(1, self.queries, 0));
-        let round = round.place(stage, self.link.host(), [worker]).queue();
-        self.coordinator
-            .dispatch(&plan.build()?, round, 2 * PATIENCE)
+        let round = round.place(StageId(0), self.link.host(), [worker]).queue();
+        self.coordinator.dispatch(plan, round, 2 * PATIENCE)
     }
 
     /// Steps until this process's own inbox has a task.

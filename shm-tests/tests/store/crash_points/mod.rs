@@ -17,7 +17,7 @@ use libc::{SIGKILL, SIGSTOP};
 use plancast::crash;
 use shm_tests::*;
 
-use common::{ENTRIES, MAX_OVERFLOW, STORE_BYTES};
+use common::{ENTRIES, MAX_OVERFLOW, MAX_PLAN, STORE_BYTES};
 use tours::TOURS;
 use witness::Witness;
 
@@ -38,7 +38,7 @@ impl Trial {
     /// Returns `None` if the fault struck, and otherwise the points that the victim passed.
     fn run(&self) -> Result<Option<Vec<String>>, Panics> {
         let options = small_store().size(STORE_BYTES).entries(ENTRIES).slots(16);
-        let scene = Scene::with(options.max_overflow(MAX_OVERFLOW));
+        let scene = Scene::with(options.max_plan(MAX_PLAN).max_overflow(MAX_OVERFLOW));
         let mut witness = Witness::new(&scene)?;
         let tour = &TOURS[self.tour];
         let store = scene.store();

@@ -81,6 +81,18 @@ pub fn serve(store: &Store, arm: &dyn Fn()) -> Outcome {
     Ok(echo(task)?)
 }
 
+/// The second broadcast takes the entry of the first, and some of its memory.
+pub fn broadcast(store: &Store, arm: &dyn Fn()) -> Outcome {
+    let mut rig = Rig::new(store)?;
+    let first = rig.broadcast(PARTNER, 400_000)?;
+    rig.finish(first)?;
+
+    arm();
+    let second = rig.broadcast(PARTNER, 300_000)?;
+    rig.finish(second)?;
+    Ok(())
+}
+
 pub fn keep_working(store: &Store, is_done: &dyn Fn() -> bool) -> Result<()> {
     let mut inbox = store.inbox(PARTNER)?;
     while !is_done() {

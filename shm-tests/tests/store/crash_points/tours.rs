@@ -7,7 +7,7 @@ use std::time::Duration;
 use plancast::{Cache, Keep, Key, Lookup, Session, Store, Writer};
 use shm_tests::*;
 
-use super::common::{KEYS, MAX_OVERFLOW, STORE_BYTES, leave_a_corpse};
+use super::common::{KEYS, MAX_PLAN, STORE_BYTES, leave_a_corpse};
 use super::tasks;
 use crate::actors::{SMALL, tolerate};
 
@@ -21,7 +21,7 @@ pub struct Tour {
     pub partner: Option<Partner>,
 }
 
-pub const TOURS: [Tour; 11] = [
+pub const TOURS: [Tour; 12] = [
     Tour {
         name: "create",
         victim: create,
@@ -68,6 +68,11 @@ pub const TOURS: [Tour; 11] = [
         partner: Some(tasks::keep_serving),
     },
     Tour {
+        name: "broadcast",
+        victim: tasks::broadcast,
+        partner: Some(tasks::keep_working),
+    },
+    Tour {
         name: "serve",
         victim: tasks::serve,
         partner: Some(tasks::keep_working),
@@ -111,8 +116,10 @@ fn publish(store: &Store, arm: &dyn Fn()) -> Outcome {
         PATIENCE,
     )));
     put(&writer, key(2), SMALL, Keep::lease());
-    let all_the_overflow = writer.reserve(key(3), MAX_OVERFLOW as usize, Keep::lease(), PATIENCE);
-    drop(tolerate(all_the_overflow));
+
+    // The overflow has room for only one of these.
+    let reserve = |key| tolerate(writer.reserve(key, MAX_PLAN as usize, Keep::lease(), PATIENCE));
+    drop([key(3), Key::from_digest([3; 32])].map(reserve));
     Ok(writer.own_store()?)
 }
 
