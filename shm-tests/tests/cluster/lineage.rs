@@ -398,6 +398,25 @@ fn a_stage_that_is_run_with_other_parameters_keeps_nothing_of_the_run_before() -
 }
 
 #[test]
+fn a_stage_that_is_run_with_other_selections_keeps_nothing_of_the_run_before() -> Outcome {
+    let cluster = cluster_of(1);
+    let plan = pipeline(3);
+    let kept = two_by_two::<2>(&cluster);
+    let join = |task| stage_round(&cluster, 1, &kept).only_tasks(SECOND, [task]);
+    cluster.run(&plan, stage_round(&cluster, 0, &kept));
+    cluster.run(&plan, join(0));
+
+    // The second task reads the partition that the first has read.
+    let swapped = join(1).select(FIRST, SECOND, 0, Selection::partitions(1..2));
+    cluster.run(
+        &plan,
+        swapped.select(FIRST, SECOND, 1, Selection::partitions(0..1)),
+    );
+    assert_eq!(kept[1].missing()?, [0]);
+    Ok(())
+}
+
+#[test]
 fn a_kept_file_that_is_deleted_becomes_missing_and_its_producer_is_named() -> Outcome {
     let cluster = cluster_of(3);
     let plan = pipeline(2);

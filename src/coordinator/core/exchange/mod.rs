@@ -3,9 +3,9 @@
 //! A task that runs again need not write what it wrote before. If some consumers read its old
 //! output and some the new, rows would be lost and doubled. Four rules prevent that:
 //!
-//! 1. **All the outputs of an exchange were made the same way**: by one *recipe* (plan, stage and
-//!    parameters), from one *basis* (the digests of all their inputs). A round that brings another
-//!    makes the outputs missing, and the late successes of earlier rounds no longer count.
+//! 1. **All the outputs of an exchange were made the same way**: by one *recipe* (plan, stage,
+//!    parameters and selections), from one *basis* (the digests of all their inputs). A round that
+//!    brings another makes the outputs missing, and the late successes of earlier rounds no longer count.
 //! 2. **An output that comes back with another digest makes missing all that was built on it**, in
 //!    every exchange downstream. One with the same digest changes nothing.
 //! 3. **Consumers read a [`Snapshot`]**, so nothing is replaced under them.
@@ -41,7 +41,7 @@ struct Producer {
     output: Option<Arc<Committed>>,
     /// The digest of its latest output, which is remembered when that is lost.
     digest: Option<u64>,
-    /// The fingerprint of what its task alone was given: its parameters and selections.
+    /// The fingerprint of what its task alone was given: its own parameters.
     share: Option<u64>,
 }
 

@@ -146,10 +146,14 @@ impl Wiring {
             if let Some(producer) = producer {
                 stages[producer].outputs.push(edges.len());
             }
+            let selections = Vec::from_iter(round.selections_of(from, to));
             if let Some(consumer) = consumer {
-                stages[consumer].inputs.push(edges.len());
+                // Selections divide the rows among all its tasks, even those that do not run now.
+                let stage = &mut stages[consumer];
+                stage.recipe = fingerprint((stage.recipe, &selections));
+                stage.inputs.push(edges.len());
             }
-            let selections = round.selections_of(from, to);
+            let selections = selections.into_iter();
             edges.push(RoundEdge {
                 from,
                 to,
@@ -182,10 +186,8 @@ impl Wiring {
             };
             let share = |task: &ScheduledTask| {
                 let index = task.outcome.index;
-                let inputs = self.stages[stage].inputs.iter();
-                let selections = inputs.map(|input| self.edges[*input].selections.get(&index));
                 let params = round.task_params.get(&(edge.from, index)).map(of_blob);
-                (index, fingerprint((params, Vec::from_iter(selections))))
+                (index, fingerprint(params))
             };
             let tasks = &schedule.tasks[schedule.stages[stage].tasks.clone()];
             let shares: Vec<_> = tasks.iter().map(share).collect();
