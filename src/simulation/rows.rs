@@ -38,7 +38,7 @@ pub(super) fn assert_each_row_once(mut rows: Vec<Row>, tasks: u32) {
     );
 }
 
-/// A task that a worker is about to end.
+/// A task that a worker has taken.
 pub(super) struct Work<'a> {
     pub(super) query: usize,
     pub(super) host: usize,
@@ -50,7 +50,14 @@ pub(super) struct Work<'a> {
 }
 
 impl World {
-    pub(super) fn work(&mut self, work: &Work<'_>) -> Ending {
+    /// The rows of a task that reads as soon as it starts, unless it cannot.
+    pub(super) fn read_early(&mut self, work: &Work<'_>) -> Option<Vec<Row>> {
+        let locations = Locations::decode(work.round.mailboxes().unwrap()).ok()?;
+        self.read_rows(work, &locations).ok()
+    }
+
+    /// `read` is what the task has [read early](Self::read_early).
+    pub(super) fn work(&mut self, work: &Work<'_>, read: Option<Vec<Row>>) -> Ending {
         let data = |rows: &[Row]| -> Vec<u8> {
             let numbers = [work.run].into_iter().chain(rows.iter().copied());
             numbers.flat_map(u32::to_le_bytes).collect()
@@ -60,7 +67,7 @@ impl World {
             encoded => Locations::decode(encoded).unwrap(),
         };
 
-        let mut rows = match self.read_rows(work, &locations) {
+        let mut rows = match read.map_or_else(|| self.read_rows(work, &locations), Ok) {
             Ok(rows) => rows,
             Err(failure) => return Ending::Failed(failure),
         };

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::judge::TaskId;
-use super::rows::Work;
+use super::rows::{Row, Work};
 use super::store::{EntryState, FakeInbox, Halt, InboxPhase};
 use super::world::World;
 use crate::error::error;
@@ -32,6 +32,8 @@ struct RunningTask {
     entry: usize,
     position: u32,
     ends_at: Instant,
+    /// What it read as it started.
+    rows: Option<Vec<Row>>,
 }
 
 impl World {
@@ -175,13 +177,30 @@ impl World {
         if self.workers[number].is_broken && spec.avoids_broken_workers() {
             duration = Duration::ZERO;
         }
+        let is_straggler = spec.meets_late_loss && self.rng.u8(..4) == 0;
         let task_id = (task.stage.0, task.index);
-        let run = self.judge.on_start(query, task_id, task.attempt, host, id);
+        let attempt = task.attempt;
+        let run = self.judge.on_start(query, task_id, attempt, host, id);
+
+        // A straggler reads at once, and may succeed after its input has been lost and made again.
+        let mut rows = None;
+        if is_straggler {
+            duration += Duration::from_millis(50);
+            rows = self.read_early(&Work {
+                query,
+                host,
+                run,
+                round: view,
+                task,
+                is_cut_short: false,
+            });
+        }
 
         Some(RunningTask {
             query,
             id: task_id,
-            attempt: task.attempt,
+            attempt,
+            rows,
             run,
             entry: round.index,
             position,
@@ -189,7 +208,7 @@ impl World {
         })
     }
 
-    /// A task reads and writes as it ends, so all that has happened while it ran can be in its way.
+    /// Most tasks read and write as they end, so all that has happened meanwhile can be in their way.
     fn end_task(&mut self, number: usize, task: RunningTask) {
         let Worker {
             host,
@@ -219,14 +238,15 @@ impl World {
             })
         } else {
             let round = RoundView(&bytes);
-            self.work(&Work {
+            let work = Work {
                 query: task.query,
                 host,
                 run: task.run,
                 round,
                 task: round.task(task.position).unwrap(),
                 is_cut_short: halt.is_some(),
-            })
+            };
+            self.work(&work, task.rows)
         };
 
         let mut store = self.hosts[host].store.borrow_mut();
