@@ -409,6 +409,7 @@ impl Dealer {
         is_running: impl Fn(usize) -> bool,
         now: Instant,
     ) -> Vec<usize> {
+        // A host stands still if it has had a task for a whole interval, and has run none.
         let overdue = ..=std::mem::replace(&mut self.reviewed, self.last_dealt);
         for position in 0..self.members.len() {
             // Short tasks end without ever being known to run.
@@ -421,6 +422,7 @@ impl Dealer {
             }
         }
 
+        // No more are asked back than idle workers could start at once.
         let idle = |member: &Member| match member.fitness {
             Fitness::Fit | Fitness::Stuck => member.capacity().saturating_sub(member.held.len()),
             Fitness::Draining | Fitness::Out => 0,

@@ -17,7 +17,7 @@ use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::contents::Contents;
-use super::wiring::SharedList;
+use super::reading::SharedList;
 use crate::Error;
 use crate::coordinator::core::QueryId;
 use crate::coordinator::core::cluster::Cluster;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::Message as _;
 
-use super::wiring::SharedList;
+use super::reading::SharedList;
 use crate::Result;
 use crate::coordinator::host::Host;
 use crate::error::error;

@@ -16,7 +16,7 @@
 //! | Part | Owns |
 //! | --- | --- |
 //! | `schedule` | The tasks and the barriers |
-//! | `wiring` | The materialized edges |
+//! | `wiring`, `reading` | The materialized edges, and the lists that tell consumers of them |
 //! | `pools`, `dealer` | Which host gets each task of a pool |
 //! | `contents` | The plan and the broadcasts, and which hosts need each |
 //! | `hosts`, `messages` | What each host has been told |
@@ -30,6 +30,7 @@ mod hosts;
 mod launch;
 mod messages;
 mod pools;
+mod reading;
 mod reports;
 mod schedule;
 mod selections;
@@ -445,6 +446,7 @@ impl QueryState {
                 |stage| wiring.lacking(cluster, &self.schedule, stage, is_waiting, is_missing);
             let missing: Vec<_> = stages.clone().flat_map(of_stage).collect();
 
+            // The group stays held, and is ready again when these producers' groups are complete.
             for output in &missing {
                 match output.task {
                     // It has several outputs, and has been found for another.
@@ -457,6 +459,7 @@ impl QueryState {
                 return Ok(());
             }
 
+            // A stage that has nothing left to run keeps the basis that its results have.
             for stage in stages {
                 let tasks = &self.schedule.tasks[self.schedule.stages[stage].tasks.clone()];
                 if tasks.iter().all(|task| task.state == TaskState::Done) {

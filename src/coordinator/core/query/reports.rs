@@ -467,6 +467,7 @@ impl QueryState {
         let mut survives = Ok(());
         let hosts = self.hosts.as_mut().expect("the caller picks open queries");
 
+        // First come the tasks that the host had, and then the outputs, which may be an earlier round's.
         if let Some(contact) = hosts.get(host) {
             let was_out = !matches!(contact.state, ContactState::Open);
             let was_open = contact.is_open();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::reading::Area;
 use crate::coordinator::core::exchange::Snapshot;
 use crate::coordinator::round::Round;
 use crate::error::error;
@@ -16,9 +17,6 @@ pub(super) struct Written<'a> {
     /// What they hold, if the round does not write them.
     pub(super) snapshot: Option<&'a Snapshot>,
 }
-
-/// Some partitions of some producers.
-type Area = (Range<u32>, Range<u32>);
 
 pub(super) fn check_selections(
     round: &Round,

@@ -1,47 +1,34 @@
-//! A query's materialized edges: what its producers commit, and what its consumers are told.
+//! A query's materialized edges: what its producers commit, and which copies its consumers read.
+//!
+//! Each time that a stage's group is released:
+//!
+//! 1. `lacking` finds the inputs that must be made again first.
+//! 2. `begin_reading` takes a snapshot of each input. Their digests are the stage's *basis*. If its
+//!    earlier tasks had another, the query starts the whole stage anew.
+//! 3. `begin_writing` gives that basis to the stage's outputs, which drop what was built on another.
+//! 4. `commit` takes each success that still has that basis, and names the stages that have read
+//!    another copy of it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message as _;
 use twox_hash::XxHash3_64;
 
-use super::messages::check_message_len;
+use super::reading::{Area, ListIds, Reading, SharedList, TaskLists};
 use super::schedule::{Schedule, ScheduledStage, ScheduledTask};
 use super::shape::Shape;
 use crate::coordinator::core::cluster::Cluster;
-use crate::coordinator::core::exchange::{
-    Committed, EdgeFiles, EdgePath, ExchangeId, Snapshot, fingerprint,
-};
+use crate::coordinator::core::exchange::{Committed, EdgeFiles, EdgePath, ExchangeId, fingerprint};
 use crate::coordinator::host::Host;
 use crate::coordinator::outcomes::{EdgeSizes, PartitionSize};
 use crate::coordinator::round::{Round, Selection};
 use crate::error::error;
-use crate::mailbox::records::{Commits, Input, Inputs, PieceList};
+use crate::mailbox::records::Commits;
 use crate::plan::Digest;
-use crate::wire::message::{Blob, Body, List, Message};
+use crate::wire::message::Blob;
 use crate::{Error, Result, StageId};
-
-/// Pieces that several tasks read. Each host gets them once.
-#[derive(Clone, Debug)]
-pub(super) struct SharedList {
-    pub(super) id: u32,
-    /// An encoded `PieceList`, and the encoded `List` message that ends with those bytes.
-    pub(super) pieces: Bytes,
-    pub(super) message: Bytes,
-}
-
-/// What a stage's tasks are told of one edge, from when their group is released.
-#[derive(Debug)]
-struct Reading {
-    snapshot: Arc<Snapshot>,
-    /// The sources that its tasks' own lists leave out, if they do.
-    sources: Option<SharedList>,
-    broadcasts: Option<SharedList>,
-    selected: HashMap<Selection, Option<SharedList>>,
-}
 
 #[derive(Debug)]
 struct RoundEdge {
@@ -64,11 +51,26 @@ struct RoundEdge {
 
 impl RoundEdge {
     /// The partitions and the producers that the consumer's task with this index reads.
-    fn ranges(&self, index: u32, producers: u32) -> (Range<u32>, Range<u32>) {
+    fn area(&self, cluster: &Cluster, index: u32) -> Area {
+        let producers = cluster.exchanges.get(self.exchange).producers();
         match self.selections.get(&index) {
             Some(selection) => selection.ranges(producers),
             None => (index..index + 1, 0..producers),
         }
+    }
+
+    /// The copy of a producer's output that the consumers read, or would if they began now.
+    fn output<'a>(&'a self, cluster: &'a Cluster, producer: u32) -> Option<&'a Committed> {
+        match &self.reading {
+            Some(reading) => reading.snapshot.output(producer),
+            None => cluster.exchanges.get(self.exchange).output(producer),
+        }
+    }
+
+    /// The same, of all its producers.
+    fn outputs<'a>(&'a self, cluster: &'a Cluster) -> impl Iterator<Item = &'a Committed> {
+        let producers = cluster.exchanges.get(self.exchange).producers();
+        (0..producers).filter_map(move |producer| self.output(cluster, producer))
     }
 }
 
@@ -101,7 +103,7 @@ pub(super) struct Wiring {
     /// By the stages' positions in the schedule.
     stages: Vec<StageEdges>,
     pub(super) quota: u64,
-    lists_made: u32,
+    list_ids: ListIds,
 }
 
 impl Wiring {
@@ -173,7 +175,7 @@ impl Wiring {
             edges,
             stages,
             quota: round.mailbox_quota,
-            lists_made: 0,
+            list_ids: ListIds::default(),
         }
     }
 
@@ -289,22 +291,17 @@ impl Wiring {
         let mut lacking = Vec::new();
 
         for edge in self.stages[stage].inputs.iter().map(|it| &self.edges[*it]) {
-            let exchange = cluster.exchanges.get(edge.exchange);
-            let output = |producer| match &edge.reading {
-                Some(reading) => reading.snapshot.output(producer),
-                None => exchange.output(producer),
-            };
-
             // Each producer is looked at once, however many tasks read it.
             let counted = tasks.iter().filter(|task| is_counted(task));
-            let read = counted.map(|task| edge.ranges(task.outcome.index, exchange.producers()).1);
+            let read = counted.map(|task| edge.area(cluster, task.outcome.index).1);
             let mut read: Vec<_> = read.collect();
             read.sort_unstable_by_key(|range| range.start);
             let mut next = 0;
             for range in read {
                 let producers = range.start.max(next)..range.end;
                 next = next.max(range.end);
-                let producers = producers.filter(|producer| is_lacking(output(*producer)));
+                let producers =
+                    producers.filter(|producer| is_lacking(edge.output(cluster, *producer)));
                 lacking.extend(producers.map(|producer| name(edge, schedule, producer)));
             }
         }
@@ -390,14 +387,8 @@ impl Wiring {
         if !edge.is_kept {
             edge.sizes = Some(snapshot.sizes());
         }
-        let broadcasts = snapshot.broadcast_list(edge.from.0, &cluster.peers);
-        let sources = snapshot.source_list(edge.from.0, &cluster.peers);
-        edge.reading = Some(Reading {
-            sources: share(sources, &mut self.lists_made)?,
-            broadcasts: share(broadcasts, &mut self.lists_made)?,
-            selected: HashMap::new(),
-            snapshot,
-        });
+        let reading = Reading::new(snapshot, edge.from.0, &cluster.peers, &mut self.list_ids)?;
+        edge.reading = Some(reading);
         Ok(())
     }
 
@@ -405,8 +396,7 @@ impl Wiring {
     pub(super) fn has_inputs(&self, cluster: &Cluster, task: &ScheduledTask) -> bool {
         self.stages[task.stage].inputs.iter().all(|input| {
             let edge = &self.edges[*input];
-            let producers = cluster.exchanges.get(edge.exchange).producers();
-            let (_, producers) = edge.ranges(task.outcome.index, producers);
+            let (_, producers) = edge.area(cluster, task.outcome.index);
             let reading = edge.reading.as_ref();
             reading.is_some_and(|it| it.snapshot.missing(&producers).is_empty())
         })
@@ -419,46 +409,19 @@ impl Wiring {
         task: &ScheduledTask,
     ) -> Result<(Bytes, Vec<SharedList>)> {
         let index = task.outcome.index;
-        let mut inputs = Inputs::default();
-        let mut shared = Vec::new();
+        let mut lists = TaskLists::default();
 
         for &input in &self.stages[task.stage].inputs {
             let edge = &mut self.edges[input];
-            let producers = cluster.exchanges.get(edge.exchange).producers();
-            let (partitions, producers) = edge.ranges(index, producers);
+            let area = edge.area(cluster, index);
             let reading = edge.reading.as_mut().expect("its group is released");
-            let list = || {
-                reading
-                    .snapshot
-                    .list(edge.from.0, &partitions, &producers, &cluster.peers)
-            };
-
-            // Many tasks may have one selection, as when a shuffle is turned into a broadcast.
-            match edge.selections.get(&index) {
-                None if reading.sources.is_some() => {
-                    let snapshot = &reading.snapshot;
-                    inputs
-                        .lists
-                        .extend(snapshot.bare_list(edge.from.0, &partitions, &producers));
-                    shared.extend(reading.sources.clone());
-                }
-                None => inputs.lists.extend(list()),
-                Some(selection) => {
-                    if !reading.selected.contains_key(selection) {
-                        let list = share(list(), &mut self.lists_made)?;
-                        reading.selected.insert(selection.clone(), list);
-                    }
-                    shared.extend(reading.selected[selection].clone());
-                }
+            if edge.selections.contains_key(&index) {
+                reading.add_selection(&mut lists, area, &cluster.peers, &mut self.list_ids)?;
+            } else {
+                reading.add_partition(&mut lists, area, &cluster.peers);
             }
-            shared.extend(reading.broadcasts.clone());
-            inputs.stages.push(Input {
-                stage: edge.from.0,
-                producers: producers.into(),
-                partitions: partitions.into(),
-            });
         }
-        Ok((inputs.encode_to_vec().into(), shared))
+        Ok((lists.own.encode_to_vec().into(), lists.shared))
     }
 
     /// Has a stage's next tasks read whatever this round's producers have written by then. Outputs
@@ -514,10 +477,7 @@ impl Wiring {
             (output.producer, output.attempt, output.files.path.ticket)
                 == (report.producer, report.attempt, report.ticket)
         };
-        let output = match &edge.reading {
-            Some(reading) => reading.snapshot.output(report.producer),
-            None => cluster.exchanges.get(edge.exchange).output(report.producer),
-        };
+        let output = edge.output(cluster, report.producer);
         let name = name(edge, schedule, report.producer);
         let Some(output) = output.filter(is_it) else {
             return Some((name, None));
@@ -526,9 +486,7 @@ impl Wiring {
         let host = output.host();
         output.mark_unreadable();
         if report.is_whole_host {
-            let outputs = inputs
-                .clone()
-                .flat_map(|edge| self.outputs_read(cluster, edge));
+            let outputs = inputs.clone().flat_map(|edge| edge.outputs(cluster));
             outputs
                 .filter(|it| it.host() == host)
                 .for_each(Committed::mark_unreadable);
@@ -546,20 +504,8 @@ impl Wiring {
     #[cfg(feature = "net")]
     pub(super) fn reads_from(&self, cluster: &Cluster, host: Host) -> bool {
         let read = self.edges.iter().filter(|edge| edge.consumer.is_some());
-        let mut outputs = read.flat_map(|edge| self.outputs_read(cluster, edge));
+        let mut outputs = read.flat_map(|edge| edge.outputs(cluster));
         outputs.any(|output| output.host() == host)
-    }
-
-    fn outputs_read<'a>(
-        &self,
-        cluster: &'a Cluster,
-        edge: &'a RoundEdge,
-    ) -> impl Iterator<Item = &'a Committed> {
-        let exchange = cluster.exchanges.get(edge.exchange);
-        (0..exchange.producers()).filter_map(move |producer| match &edge.reading {
-            Some(reading) => reading.snapshot.output(producer),
-            None => exchange.output(producer),
-        })
     }
 }
 
@@ -776,26 +722,4 @@ fn files_on<'a>(
             to: edge.to.0,
         })
     })
-}
-
-/// Encodes a list once, for all the hosts that will get it.
-fn share(list: Option<PieceList>, lists_made: &mut u32) -> Result<Option<SharedList>> {
-    let Some(list) = list else {
-        return Ok(None);
-    };
-    let bytes = Bytes::from(list.encode_to_vec());
-    let len = bytes.len();
-    check_message_len("the list of one task's inputs", len)?;
-
-    let tail = List {
-        bytes,
-        ..List::default()
-    };
-    let message = Bytes::from(Message::from(Body::List(tail)).encode_to_vec());
-    *lists_made += 1;
-    Ok(Some(SharedList {
-        id: *lists_made,
-        pieces: message.slice(message.len() - len..),
-        message,
-    }))
 }
