@@ -198,6 +198,9 @@ impl World {
                 round = round.only_tasks(stage, only.clone());
             }
         }
+        if let Some((stage, broadcast)) = &spec.broadcast {
+            round = round.broadcast(*stage, broadcast);
+        }
         for host in &spec.keyed_hosts {
             round = round.readers(coordinator.hosts[*host], Keep::lease());
         }

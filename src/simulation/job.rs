@@ -109,6 +109,8 @@ impl World {
             attempts: 2,
             is_staged: true,
             varies: true,
+            // A second copy, for which nobody waits, may end when its inputs are long out of date.
+            has_stragglers: job.awaited == usize::MAX,
             failure_odds: if stage == LAST_STAGE { 3 } else { 0 },
             only: Some(tasks.into()),
             ..Spec::new(job.plan.clone())

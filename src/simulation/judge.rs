@@ -1,10 +1,13 @@
 //! What each query was asked to do, what its workers did, and the invariants that join the two.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use super::actions::padding;
 use super::rows::{assert_each_row_once, decode_outcome};
-use crate::{Error, ErrorKind, Key, Outcomes, Plan, Result};
+use crate::store::inbox::OUTCOME_PART_BYTES;
+use crate::{Broadcast, Error, ErrorKind, Key, Outcomes, Plan, Result, StageId};
 
 /// A task: stage and index.
 pub(super) type TaskId = (u32, u32);
@@ -26,6 +29,10 @@ pub(super) struct Spec {
     pub(super) session: u64,
     pub(super) plan: Plan,
     pub(super) params_len: usize,
+    /// What the tasks of one stage read beside the plan.
+    pub(super) broadcast: Option<(StageId, Broadcast)>,
+    /// Whether the first task of each stage has an outcome that travels in parts.
+    pub(super) has_long_outcomes: bool,
     pub(super) tasks: BTreeMap<TaskId, TaskSpec>,
     /// The indexes of the tasks that run, in a round of one stage. `None` for all.
     pub(super) only: Option<Vec<u32>>,
@@ -36,6 +43,8 @@ pub(super) struct Spec {
     pub(super) varies: bool,
     /// Whether a host loses files once the first task of its last stage has returned rows.
     pub(super) meets_late_loss: bool,
+    /// Whether some of its tasks read as they start, and end much later.
+    pub(super) has_stragglers: bool,
     /// How many tasks of its last stage return each row.
     pub(super) copies: usize,
     /// Whether none of its tasks can end before all have started.
@@ -66,12 +75,15 @@ impl Spec {
             session: 0,
             plan,
             params_len: 0,
+            broadcast: None,
+            has_long_outcomes: false,
             tasks: BTreeMap::new(),
             only: None,
             pool: Vec::new(),
             keyed_hosts: Vec::new(),
             varies: false,
             meets_late_loss: false,
+            has_stragglers: false,
             copies: 1,
             streams: false,
             is_staged: false,
@@ -103,6 +115,16 @@ impl Spec {
             TaskSpec::Anywhere => None,
         });
         of_tasks.chain(self.keyed_hosts.iter().chain(&self.pool).copied())
+    }
+
+    /// What follows the rows in the outcome of the task with this index.
+    pub(super) fn outcome_tail(&self, index: u32) -> &'static [u8] {
+        static TAIL: LazyLock<Vec<u8>> =
+            LazyLock::new(|| padding(OUTCOME_PART_BYTES as usize + 100, 1));
+        match self.has_long_outcomes && index == 0 {
+            true => TAIL.as_slice(),
+            false => &[],
+        }
     }
 
     fn task_count(&self) -> usize {
@@ -171,6 +193,8 @@ impl Coverage {
             "pool recovered",
             "lineage redone",
             "broken worker",
+            "broadcast",
+            "long outcome",
             "NotFound",
             "relayed",
             "drained",
@@ -303,6 +327,9 @@ impl Judge {
                 if record.spec.must_survive() && record.excuses.contains(&ErrorKind::Unreachable) {
                     self.coverage.note("pool recovered");
                 }
+                if record.spec.has_long_outcomes {
+                    self.coverage.note("long outcome");
+                }
                 if record.has_repeated_a_result {
                     self.coverage.note("lineage redone");
                 }
@@ -369,7 +396,10 @@ fn check_success(record: &Record, outcomes: &Outcomes) {
         }
 
         let run = run.unwrap_or_else(|| panic!("task {task:?} succeeded without running"));
-        let (number, returned) = decode_outcome(&outcome.data);
+        let data = outcome
+            .data
+            .strip_suffix(record.spec.outcome_tail(outcome.index));
+        let (number, returned) = decode_outcome(data.expect("a long outcome comes whole"));
         assert_eq!((number, outcome.worker), (run.number, Some(run.worker)));
         rows.extend(returned);
     }

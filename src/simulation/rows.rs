@@ -58,9 +58,13 @@ impl World {
 
     /// `read` is what the task has [read early](Self::read_early).
     pub(super) fn work(&mut self, work: &Work<'_>, read: Option<Vec<Row>>) -> Ending {
+        let spec = &self.judge.records[work.query].spec;
+        let tail = spec.outcome_tail(work.task.index);
         let data = |rows: &[Row]| -> Vec<u8> {
             let numbers = [work.run].into_iter().chain(rows.iter().copied());
-            numbers.flat_map(u32::to_le_bytes).collect()
+            let mut data: Vec<u8> = numbers.flat_map(u32::to_le_bytes).collect();
+            data.extend_from_slice(tail);
+            data
         };
         let locations = match work.round.mailboxes().unwrap() {
             [] => return Ending::Succeeded(Success::new(&data(&[]))),

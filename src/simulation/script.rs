@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bytes::Bytes;
 use fastrand::Rng;
 
 use super::actions::{Action, SESSIONS, WORKERS, chain, padding};
 use super::judge::{Spec, TaskSpec};
 use super::world::{Hardware, World};
-use crate::{Edge, Plan, Relay};
+use crate::plan::Tag;
+use crate::{Broadcast, Edge, Plan, Relay, StageId};
 
 /// All queries and faults begin within this.
 const BUSY_TIME_MS: u64 = 40;
@@ -41,6 +43,20 @@ pub(super) fn random_world(seed: u64) -> World {
 
     let moment = |rng: &mut Rng| Duration::from_micros(rng.u64(..BUSY_TIME_MS * 1000));
     let mut plans = BTreeMap::new();
+
+    // The larger one is sent only when a host asks, and is passed on, if it fits beside any plan.
+    let lens = [
+        100,
+        if hardware.bytes > 1 << 20 {
+            300_000
+        } else {
+            3000
+        },
+    ];
+    let broadcasts = lens.map(|len| {
+        let bytes = Bytes::from(padding(len, 4));
+        Broadcast::new(*blake3::hash(&bytes).as_bytes(), Tag::OPAQUE, bytes).unwrap()
+    });
     let queries = rng.usize(2..10);
     for _ in 0..queries {
         let mut spec = random_query(&mut rng, &world, &mut plans);
@@ -49,6 +65,14 @@ pub(super) fn random_world(seed: u64) -> World {
         }
         // A fault at a random moment rarely falls between two results, where lineage matters most.
         spec.meets_late_loss = has_faults && spec.is_staged && spec.attempts > 1 && rng.bool();
+        spec.has_stragglers = spec.meets_late_loss;
+
+        if hardware.entries >= 3 && rng.u8(..4) == 0 {
+            let (stage, _) = rng.choice(spec.tasks.keys()).unwrap();
+            let broadcast = rng.choice(&broadcasts).unwrap();
+            spec.broadcast = Some((StageId(*stage), broadcast.clone()));
+        }
+        spec.has_long_outcomes = rng.u8(..100) == 0;
 
         // Half of them come all at once.
         let at = if rng.bool() {

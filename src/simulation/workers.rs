@@ -168,16 +168,29 @@ impl World {
         );
 
         let bytes = entry.bytes.clone();
-        drop(store);
         let view = RoundView(&bytes);
         let task = view.task(position).unwrap();
+        if let Some((stage, broadcast)) = &spec.broadcast
+            && *stage == task.stage
+        {
+            let key = view.broadcast(*stage, broadcast.id()).unwrap();
+            let mut entries = store.entries.values();
+            let entry = entries.find(|it| it.key == key && it.state == EntryState::Live);
+            let entry = entry.expect("a task started without its broadcast");
+            assert!(
+                entry.bytes == broadcast.payload().unwrap().bytes(),
+                "a worker was shown a wrong broadcast"
+            );
+            self.judge.coverage.note("broadcast");
+        }
+        drop(store);
         assert_eq!(view.params().unwrap().bytes().len(), spec.params_len);
 
         let mut duration = spec.task_time.mul_f32(0.5 + self.rng.f32()) * self.hosts[host].slowness;
         if self.workers[number].is_broken && spec.avoids_broken_workers() {
             duration = Duration::ZERO;
         }
-        let is_straggler = spec.meets_late_loss && self.rng.u8(..4) == 0;
+        let is_straggler = spec.has_stragglers && self.rng.u8(..4) == 0;
         let task_id = (task.stage.0, task.index);
         let attempt = task.attempt;
         let run = self.judge.on_start(query, task_id, attempt, host, id);
@@ -185,7 +198,7 @@ impl World {
         // A straggler reads at once, and may succeed after its input has been lost and made again.
         let mut rows = None;
         if is_straggler {
-            duration += Duration::from_millis(50);
+            duration += Duration::from_millis(self.rng.u64(10..70));
             rows = self.read_early(&Work {
                 query,
                 host,
