@@ -148,6 +148,7 @@ impl World {
                 if let Some(end) = self.rng.choice(self.network.ends()) {
                     self.judge.excuse(ErrorKind::Unreachable, |_| true);
                     self.judge.has_lost_files = true;
+                    self.judge.has_cut_links = true;
                     self.network.cut(end, &mut self.rng, self.now);
                 }
             }

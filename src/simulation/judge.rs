@@ -227,6 +227,7 @@ pub(super) struct Judge {
     last_run: u32,
     /// Whether the script has taken any host's files, so that a consumer may not find them.
     pub(super) has_lost_files: bool,
+    pub(super) has_cut_links: bool,
     /// A scenario that expects a refusal judges the errors itself.
     pub(super) is_lenient: bool,
     pub(super) coverage: Coverage,
@@ -367,10 +368,8 @@ impl Judge {
             }
 
             // A host that has not noticed a cut yet can hear of a session's end on a new connection.
-            let was_cut_off = result
-                .as_ref()
-                .is_err_and(|it| it.kind() == ErrorKind::Unreachable);
-            if was_cut_off && told == "the session ended" {
+            // The cause that was sent on the old one is lost.
+            if self.has_cut_links && told == "the session ended" {
                 continue;
             }
 
