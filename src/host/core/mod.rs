@@ -927,8 +927,9 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
             return;
         }
 
+        // The parts of a long outcome may be waiting, however promptly the coordinator reads.
         let unread = self.connections.outbox(peer).len();
-        if unread / UNREAD_FACTOR > self.options.backlog_limit {
+        if unread / UNREAD_FACTOR > self.options.backlog_limit.max(OUTCOME_PART_BYTES as usize) {
             let error = error!(
                 Busy,
                 "the coordinator has left {unread} bytes of outcomes unread; step it more often, \
