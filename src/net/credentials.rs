@@ -164,8 +164,7 @@ impl Credentials {
     /// peer has shown only what is no longer accepted gets no new query, and closes after its last.
     ///
     /// ```
-    /// # let dir = tempfile::tempdir()?;
-    /// # let path = dir.path().join("token");
+    /// # let path = tempfile::NamedTempFile::new()?.into_temp_path();
     /// # std::fs::write(&path, "3fa85f6457174562b3fc2c963f66afa6")?;
     /// let credentials = plancast::Credentials::new().token_file(&path)?;
     /// let coordinator = plancast::Coordinator::builder().credentials(credentials.clone()).build()?;
