@@ -5,13 +5,17 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use nix::mount::{MsFlags, mount};
 use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::unistd::{ForkResult, Pid};
 use plancast::{
     Coordinator, Credentials, Deadline, ErrorKind, LocalHost, LocalHostBuilder, Plan, Round, Store,
     Worker,
 };
-use shm_tests::{Child, Outcome, PATIENCE, Scene, assert_fails, command, eventually, small_store};
+use shm_tests::{
+    Child, Namespace, Outcome, PATIENCE, Scene, assert_fails, command, eventually, privileged,
+    small_store,
+};
 
 /// Answers each task with its id and process id, unless the stage says otherwise.
 fn work() -> Outcome {
@@ -170,6 +174,34 @@ fn a_host_that_cannot_start_says_why_and_leaves_nothing() {
     sleeper.arg("600");
     let silent = builder(scene.dir(), sleeper, 1).start(Duration::from_millis(50));
     assert_fails(silent, ErrorKind::TimedOut, "worker 0 to attach");
+    assert_eq!(files(&scene), 0);
+}
+
+#[test]
+fn a_host_that_could_not_be_cleaned_up_after_a_kill_does_not_start() {
+    if !privileged() {
+        return;
+    }
+    let scene = Scene::empty();
+    let bare = scene.spawn_in(&[Namespace::Mount], |me| {
+        let hide = |path| {
+            mount(
+                Some("/dev/null"),
+                path,
+                None::<&str>,
+                MsFlags::MS_BIND,
+                None::<&str>,
+            )
+        };
+        let start = || builder(me.dir(), command(work), 0).start(PATIENCE);
+
+        hide("/bin/rm")?;
+        assert_fails(start(), ErrorKind::Unsupported, "finds no `rm`");
+        hide("/bin/sh")?;
+        assert_fails(start(), ErrorKind::Denied, "/bin/sh");
+        Ok(())
+    });
+    bare.join();
     assert_eq!(files(&scene), 0);
 }
 
