@@ -213,28 +213,34 @@ find_changed_slots(void)
 	return slots;
 }
 
-/* All that a transaction can change after this is its own temporary tables. */
+/* The list must be in the transaction's memory. */
 static void
-on_transaction_event(XactEvent event, void *argument)
+mark_as_committing(List *slots)
 {
-	MemoryContext caller_context;
-	List	   *slots;
 	ListCell   *cell;
 
-	if (event != XACT_EVENT_PRE_COMMIT)
-		return;
-
-	caller_context = MemoryContextSwitchTo(TopTransactionContext);
-	slots = find_changed_slots();
-	MemoryContextSwitchTo(caller_context);
 	if (slots == NIL)
 		return;
 
 	LWLockAcquire(changes->lock, LW_EXCLUSIVE);
 	foreach(cell, slots)
 		changes->slots[lfirst_int(cell)].committing++;
-	committing_slots = slots;
+	committing_slots = list_concat(committing_slots, slots);
 	LWLockRelease(changes->lock);
+}
+
+/* All that a transaction can change after this is its own temporary tables. */
+static void
+on_transaction_event(XactEvent event, void *argument)
+{
+	MemoryContext caller_context;
+
+	if (event != XACT_EVENT_PRE_COMMIT)
+		return;
+
+	caller_context = MemoryContextSwitchTo(TopTransactionContext);
+	mark_as_committing(find_changed_slots());
+	MemoryContextSwitchTo(caller_context);
 }
 
 /* This is the only callback that comes after the messages. It also comes after an abort. */
@@ -344,6 +350,16 @@ changes_catch_up(void)
 		server_reset_orca_metadata();
 	caught_up_at = now;
 	return now;
+}
+
+/* From now until this transaction ends, everything counts as changing. */
+void
+changes_begin_unknown_commit(void)
+{
+	MemoryContext caller_context = MemoryContextSwitchTo(TopTransactionContext);
+
+	mark_as_committing(list_make1_int(EVERYTHING_SLOT));
+	MemoryContextSwitchTo(caller_context);
 }
 
 /* Makes every plan stale, those that are being made included. */

@@ -266,6 +266,7 @@ extern void changes_install(void);
 extern const char *changes_epoch(void);
 extern Moment changes_catch_up(void);
 extern bool changes_since(Moment moment, const List *relations);
+extern void changes_begin_unknown_commit(void);
 extern void changes_declare_everything(void);
 
 /* plankey.c */

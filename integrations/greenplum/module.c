@@ -71,10 +71,18 @@ on_subtransaction_event(SubXactEvent event, SubTransactionId id, SubTransactionI
 }
 
 static void
-discard_slices(void)
+on_utility(const Node *statement)
 {
-	slices_discard();
-	publish_flush();
+	if (IsA(statement, DiscardStmt))
+	{
+		slices_discard();
+		publish_flush();
+	}
+
+	/* A coordinator allows this only in utility mode. It has no callback, and may change anything. */
+	if (IsA(statement, TransactionStmt) && Gp_role == GP_ROLE_UTILITY && IS_QUERY_DISPATCHER() &&
+		((const TransactionStmt *) statement)->kind == TRANS_STMT_COMMIT_PREPARED)
+		changes_begin_unknown_commit();
 }
 
 void
@@ -101,7 +109,7 @@ _PG_init(void)
 	stats_install();
 	dispatch_install();
 	idle_install();
-	server_on_discard(discard_slices);
+	server_on_utility(on_utility);
 
 	/* A standby is among these, since it may be promoted. */
 	if (IS_QUERY_DISPATCHER())

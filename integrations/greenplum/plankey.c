@@ -265,7 +265,11 @@ is_unread(const char *name)
 	return strncmp(name, "plancast.", strlen("plancast.")) == 0;
 }
 
-/* Sessions that have loaded different libraries have different settings, so defaults are left out. */
+/*
+ * Sessions that have loaded different libraries have different settings, so
+ * defaults are left out. Placeholders count, since folding a function can load
+ * the library that reads one.
+ */
 static void
 append_settings(StringInfo material)
 {
@@ -277,9 +281,8 @@ append_settings(StringInfo material)
 		const struct config_generic *setting = settings[i];
 		plancast_bytes value;
 
-		/* The epoch stands for the first two. Only current_setting(), which is stable, reads the last. */
-		if (setting->context == PGC_INTERNAL || setting->context == PGC_POSTMASTER ||
-			(setting->flags & GUC_CUSTOM_PLACEHOLDER) != 0)
+		/* The epoch stands for these. */
+		if (setting->context == PGC_INTERNAL || setting->context == PGC_POSTMASTER)
 			continue;
 
 		value = changed_value(setting);

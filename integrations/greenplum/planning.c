@@ -89,6 +89,22 @@ on_message(void *argument)
 	MemoryContextSwitchTo(caller_context);
 }
 
+/* The server marks some functions immutable that read the catalogs, or change the session. */
+static bool
+is_administrative(const char *name)
+{
+	static const char *const prefixes[] = {
+		"__gp_", "gp_", "pg_", "disable_xform", "enable_xform", "satisfies_hash_partition",
+	};
+
+	for (size_t i = 0; i < lengthof(prefixes); i++)
+	{
+		if (strncmp(name, prefixes[i], strlen(prefixes[i])) == 0)
+			return true;
+	}
+	return false;
+}
+
 /* A user's function in SQL or a procedural language may read tables, whatever it is declared. */
 static bool
 always_does_the_same(Oid function)
@@ -101,7 +117,7 @@ always_does_the_same(Oid function)
 		return false;
 
 	form = (Form_pg_proc) GETSTRUCT(row);
-	is_same = form->provolatile == PROVOLATILE_IMMUTABLE &&
+	is_same = form->provolatile == PROVOLATILE_IMMUTABLE && !is_administrative(NameStr(form->proname)) &&
 		(function < FirstNormalObjectId || form->prolang == ClanguageId ||
 		 form->prolang == INTERNALlanguageId);
 	ReleaseSysCache(row);

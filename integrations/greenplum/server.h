@@ -7,6 +7,10 @@
  * a plan an executor (QE) looks at, and what ORCA reads and locks. What
  * Greenplum 6 and 7 share of that is in server.c. The rest is in server6.h,
  * server6.c and idle6.c, or in server7.h and server7.c.
+ *
+ * It also takes it that outfast.c writes each field of a query that ORCA reads,
+ * and each field of ORCA's plans that changes a result. A port must read it for
+ * that, since plancast.share_plans = compare cannot see what it leaves out.
  */
 #ifndef GP_PLANCAST_SERVER_H
 #define GP_PLANCAST_SERVER_H
@@ -84,7 +88,7 @@ extern void server_reset_orca_metadata(void);
 extern void server_request_lock(void);
 extern LWLock *server_assign_lock(void);
 extern void server_set_worker_main(BackgroundWorker *worker, void (*main) (Datum), const char *name);
-extern void server_on_discard(void (*callback) (void));
+extern void server_on_utility(void (*callback) (const Node *statement));
 
 /* server6.c or server7.c: cutting a plan */
 extern List *server_slices(const SliceTable *table);

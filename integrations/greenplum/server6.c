@@ -25,7 +25,7 @@ typedef struct ScanMover
 } ScanMover;
 
 static ProcessUtility_hook_type next_process_utility;
-static void (*discard_callback) (void);
+static void (*utility_callback) (const Node *statement);
 
 void
 server_request_lock(void)
@@ -49,17 +49,15 @@ static void
 process_utility(Node *statement, const char *text, ProcessUtilityContext context,
 				ParamListInfo params, DestReceiver *receiver, char *tag)
 {
-	bool		is_discard = IsA(statement, DiscardStmt);
-
+	utility_callback(statement);
 	next_process_utility(statement, text, context, params, receiver, tag);
-	if (is_discard)
-		discard_callback();
 }
 
+/* The callback comes before each utility statement. */
 void
-server_on_discard(void (*callback) (void))
+server_on_utility(void (*callback) (const Node *statement))
 {
-	discard_callback = callback;
+	utility_callback = callback;
 	next_process_utility = ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
 	ProcessUtility_hook = process_utility;
 }

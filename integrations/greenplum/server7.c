@@ -13,7 +13,7 @@
 #include "utils/syscache.h"
 
 static ProcessUtility_hook_type next_process_utility;
-static void (*discard_callback) (void);
+static void (*utility_callback) (const Node *statement);
 
 void
 server_request_lock(void)
@@ -43,17 +43,14 @@ static void
 process_utility(PlannedStmt *statement, const char *text, ProcessUtilityContext context,
 				ParamListInfo params, QueryEnvironment *environment, DestReceiver *receiver, char *tag)
 {
-	bool		is_discard = IsA(statement->utilityStmt, DiscardStmt);
-
+	utility_callback(statement->utilityStmt);
 	next_process_utility(statement, text, context, params, environment, receiver, tag);
-	if (is_discard)
-		discard_callback();
 }
 
 void
-server_on_discard(void (*callback) (void))
+server_on_utility(void (*callback) (const Node *statement))
 {
-	discard_callback = callback;
+	utility_callback = callback;
 	next_process_utility = ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
 	ProcessUtility_hook = process_utility;
 }

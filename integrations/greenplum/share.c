@@ -4,12 +4,13 @@
  *
  * The coordinator host's store is a cache of ORCA's plans. A session that misses
  * gets the key's vacancy, plans, and fills it. Those that come meanwhile wait
- * for that, and if it fails, one of them gets the vacancy. Nothing that goes
- * wrong here fails a statement: the session plans for itself.
+ * for that. If it fails, one of them gets the vacancy, and the rest plan for
+ * themselves. So does a session for which anything here goes wrong.
  */
 #include "gp_plancast.h"
 
 #include "miscadmin.h"
+#include "nodes/nodeFuncs.h"
 #include "optimizer/planner.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
@@ -67,13 +68,23 @@ release_handles(Request *request)
 	request->vacancy = 0;
 }
 
-/* The lock may be this session's, and the server's deadlock detector cannot see a wait for a plan. */
+/* Whether to go on waiting for the vacancy's holder. `awaited` is the first that was seen, or NULL. */
 static bool
-planner_waits_for_lock(const Request *request)
+is_worth_waiting(const Request *request, const volatile PGPROC **awaited)
 {
 	const volatile PGPROC *planner = planners[request->key.bytes[0]];
 
-	return planner != NULL && planner->waitLock != NULL;
+	if (planner == NULL)
+		return true;
+	if (*awaited == NULL)
+		*awaited = planner;
+
+	/* If the first published nothing, the next may not either, and all would plan in single file. */
+	if (planner != *awaited)
+		return false;
+
+	/* The lock may be this session's, and the server's deadlock detector cannot see a wait for a plan. */
+	return planner->waitLock == NULL;
 }
 
 /*
@@ -85,6 +96,7 @@ look_up(Request *request, Planning *found)
 {
 	TimestampTz began = GetCurrentTimestamp();
 	plancast_cache cache = entry_cache(false);
+	const volatile PGPROC *awaited = NULL;
 	bool		has_waited = false;
 	bool		was_stale = false;
 
@@ -96,7 +108,7 @@ look_up(Request *request, Planning *found)
 		if (status == PLANCAST_TIMED_OUT)
 		{
 			CHECK_FOR_INTERRUPTS();
-			if (planner_waits_for_lock(request) ||
+			if (!is_worth_waiting(request, &awaited) ||
 				TimestampDifferenceExceeds(began, GetCurrentTimestamp(), plan_wait_ms))
 				return PRIVATE_WAIT_ENDED;
 			has_waited = true;
@@ -134,11 +146,7 @@ plan_and_publish(Request *request)
 	if (changes_since(planning.began, planning.relations))
 		planning.origin = PRIVATE_CHANGING;
 	else if (!entry_publish(request->vacancy, &planning) && planning.origin == PUBLISHED_NEW)
-	{
-		/* There may be room to tell the others not to wait for each other. */
 		planning.origin = PRIVATE_NO_ROOM;
-		(void) entry_publish(request->vacancy, &planning);
-	}
 
 	if (planning.origin != PUBLISHED_NEW)
 		request->origin = planning.origin;
@@ -197,6 +205,22 @@ lock_and_check(const Planning *found)
 	return false;
 }
 
+/*
+ * Stops the walk at a query that the role may not run. ORCA checks the rights to
+ * each query's relations, and the executor only those that are left in the plan.
+ */
+static bool
+lacks_rights(Node *node, void *context)
+{
+	if (node == NULL)
+		return false;
+	if (!IsA(node, Query))
+		return expression_tree_walker(node, lacks_rights, context);
+
+	return !ExecCheckRTPerms(((Query *) node)->rtable, false) ||
+		query_tree_walker((Query *) node, lacks_rights, context, 0);
+}
+
 /* Plans again, and returns the shared plan if that is the same. A change meanwhile excuses it. */
 static PlannedStmt *
 compare(Request *request, const Planning *found, PlannedStmt *shared)
@@ -233,7 +257,7 @@ find_or_plan(Request *request)
 
 	if (plan == NULL)
 		return plan_alone(request, found.origin);
-	if (!lock_and_check(&found))
+	if (lacks_rights((Node *) request->query, NULL) || !lock_and_check(&found))
 		return plan_alone(request, PRIVATE_CHANGING);
 	return sharing_setting == SHARING_COMPARE ? compare(request, &found, plan) : plan;
 }

@@ -174,7 +174,7 @@ slices_abort_query(void)
 	return forgot_any;
 }
 
-/* Forgets every slice. No dispatch is under way when a utility statement ends. */
+/* Forgets every slice. No dispatch is under way when a utility statement begins. */
 void
 slices_discard(void)
 {

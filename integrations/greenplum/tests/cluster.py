@@ -156,9 +156,9 @@ class Cluster:
     def __init__(
         self, segments: int = 3, segment_hosts: int = 0, settings: Mapping[str, str] = {}
     ) -> None:
-        self.network = Network(segment_hosts)
         self.directory = Path(tempfile.mkdtemp(dir=template_directory().parent))
         shutil.chown(self.directory, "nobody")
+        self.network = Network(segment_hosts)
 
         hosts = self.network.segment_hosts or [self.network.coordinator]
         self.hosts = [self.network.coordinator, *self.network.segment_hosts]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import compare
 import queries
+from cluster import is_greenplum_6
 from hosts import wait_for
 from libpq import Row, ServerError, Session
 from scenario import Scenario, stopped
@@ -19,6 +20,7 @@ NEW = "published (new)"
 FOUND = "shared (found)"
 CHANGED = "published (catalog changed)"
 FUNCTION = "private (function ran or was inlined)"
+GAVE_UP = "private (gave up waiting)"
 MESSAGE = "private (planning sent a message)"
 
 TABLES = """
@@ -162,6 +164,7 @@ class Sharing(SharingScenario):
             "SET timezone = 'Asia/Tokyo'",
             "SELECT disable_xform('CXformLeftOuterJoin2NLJoin')",
             "SET search_path = shop",
+            "SET library_not_loaded.setting = on",
         ]:
             self.session.run(change)
             self.check(TOTAL, NEW)
@@ -188,6 +191,7 @@ class Sharing(SharingScenario):
             ("SELECT count(*) FROM small WHERE id < shop.lying()", FUNCTION),
             ("SELECT sum(shop.inlined(id)) FROM small", FUNCTION),
             ("SELECT count(*) FROM small WHERE tag < now()::text", FUNCTION),
+            ("SELECT enable_xform('CXformLeftOuterJoin2NLJoin') FROM small LIMIT 1", FUNCTION),
             ("SELECT count(id::shop.positive) FROM small", "private (kind of statement)"),
             ("SELECT count('(1,2)'::shop.pair) FROM small", "private (kind of statement)"),
             ("SELECT count(*) FROM mine", "private (kind of table)"),
@@ -267,6 +271,56 @@ class Sharing(SharingScenario):
         self.assertEqual(self.observer.run(listing), [])
         self.assertEqual(self.count_entries(), 0)
 
+    def test_a_right_that_is_taken_away_gives_stocks_error(self) -> None:
+        self.observer.run(
+            "CREATE ROLE ann RESOURCE QUEUE pg_default; GRANT USAGE ON SCHEMA shop TO ann;"
+            "CREATE ROLE staff RESOURCE QUEUE pg_default;"
+            "CREATE VIEW shop.kinds AS SELECT kind FROM shop.items"
+        )
+        self.addCleanup(self.observer.run, "DROP OWNED BY ann, staff; DROP ROLE ann, staff")
+        self.session.run("SET ROLE ann")
+
+        sql = "SELECT sum(kind) FROM shop.kinds"
+        for grant, revoke in [
+            ("GRANT SELECT ON shop.kinds TO ann", "REVOKE ALL ON shop.kinds FROM ann"),
+            ("GRANT SELECT(kind) ON shop.kinds TO ann", "REVOKE ALL(kind) ON shop.kinds FROM ann"),
+            ("GRANT SELECT ON shop.kinds TO staff; GRANT staff TO ann", "REVOKE staff FROM ann"),
+            ("ALTER ROLE ann SUPERUSER", "ALTER ROLE ann NOSUPERUSER"),
+        ]:
+            with self.subTest(revoke):
+                self.observer.run(grant)
+                self.session.run(sql)
+                self.check(sql, FOUND)
+                self.observer.run(revoke)
+                self.assertRaisesRegex(ServerError, "permission denied", self.session.run, sql)
+
+    def test_row_security_applies_once_it_is_turned_on(self) -> None:
+        if is_greenplum_6():
+            self.skipTest("Greenplum 6 has no row security")
+        self.observer.run(
+            "CREATE ROLE ann RESOURCE QUEUE pg_default; GRANT USAGE ON SCHEMA shop TO ann;"
+            "GRANT SELECT ON shop.items TO ann; CREATE POLICY few ON shop.items USING (id < 3)"
+        )
+        self.addCleanup(self.observer.run, "DROP OWNED BY ann; DROP ROLE ann")
+        self.session.run("SET ROLE ann")
+
+        sql = "SELECT count(*) FROM shop.items"
+        self.assertEqual(self.check(sql, NEW), [("20",)])
+        self.observer.run("ALTER TABLE shop.items ENABLE ROW LEVEL SECURITY")
+        self.assertEqual(self.check(sql, "private (kind of statement)"), [("2",)])
+
+    def test_a_prepared_transaction_of_utility_mode_makes_the_plan_stale(self) -> None:
+        with self.cluster.coordinator.connect_directly() as direct:
+            direct.run("BEGIN; GRANT SELECT ON small TO PUBLIC")
+            # The server refuses it only in the simple protocol.
+            direct.prepare("", "PREPARE TRANSACTION 'later'")
+            direct.execute("")
+            self.check(TOTAL, NEW)
+            direct.run("COMMIT PREPARED 'later'")
+            self.check(TOTAL, CHANGED)
+            self.check(TOTAL, FOUND)
+            direct.run("REVOKE SELECT ON small FROM PUBLIC")
+
     def test_a_session_follows_the_writer_to_a_new_store(self) -> None:
         self.check(TOTAL, NEW)
         [writer] = self.cluster.workers(self.cluster.hosts[0])
@@ -329,6 +383,22 @@ class Waiting(SharingScenario):
             self.session.rows()
             self.assertEqual(self.origin(self.session), NEW)
 
+    def test_waiters_do_not_plan_in_single_file_while_no_plan_can_be_kept(self) -> None:
+        planner = self.start_planner()
+        waiters = [self.reporting() for _ in range(3)]
+        with stopped(planner.pid):
+            for waiter in waiters:
+                waiter.run("SET plancast.plan_wait = '5min'")
+                waiter.send(f"EXPLAIN {SLOW}")
+
+            # By the end of this, each waiter has seen whom it waits for.
+            self.session.run(f"SET plancast.plan_wait = 500; EXPLAIN {SLOW}")
+            self.observer.run("SELECT plancast_forget_plans()")
+
+        for session in [planner, *waiters]:
+            session.rows()
+        self.assertEqual(sorted(map(self.origin, waiters)), [GAVE_UP, GAVE_UP, NEW])
+
     def test_the_wait_for_a_stopped_planner_has_a_limit_and_a_cancel_ends_it(self) -> None:
         planner = self.start_planner()
         with stopped(planner.pid):
@@ -339,7 +409,7 @@ class Waiting(SharingScenario):
             self.session.run("RESET statement_timeout")
             self.session.run("SET plancast.plan_wait = 100")
             self.session.run(f"EXPLAIN {SLOW}")
-            self.assertEqual(self.origin(self.session), "private (gave up waiting)")
+            self.assertEqual(self.origin(self.session), GAVE_UP)
         planner.rows()
 
     def test_nobody_waits_for_a_planner_that_waits_for_a_lock(self) -> None:
@@ -354,7 +424,7 @@ class Waiting(SharingScenario):
         wait_for("the wait", lambda: self.observer.run("SELECT 1 FROM pg_locks WHERE NOT granted"))
 
         self.assertEqual(self.session.run(sql), [("4",)])
-        self.assertEqual(self.origin(self.session), "private (gave up waiting)")
+        self.assertEqual(self.origin(self.session), GAVE_UP)
         self.session.run("SELECT pg_advisory_unlock(7)")
         self.assertEqual(planner.rows(), [("4",)])
 
@@ -365,6 +435,28 @@ class Waiting(SharingScenario):
         planner.rows()
         self.assertEqual(self.origin(planner), "private (catalog changing)")
         self.assertEqual(self.count_entries(), 0)
+
+
+class Crash(Scenario):
+    settings = {"optimizer": "on"}
+
+    def test_no_plan_and_no_vacancy_outlives_a_killed_planner(self) -> None:
+        self.session.run(queries.TRIVIAL)
+        self.session.send(f"EXPLAIN {SLOW}")
+        host = self.cluster.coordinator.host
+        wait_for("the vacancy", lambda: len(self.cluster.store(host)["entries"]) > 1)
+
+        # The coordinator then ends every session, and starts again with new shared memory.
+        os.kill(self.session.pid, signal.SIGKILL)
+        self.assertRaises(ServerError, self.observer.run, "SELECT pg_sleep(60)")
+        self.setUp()
+        self.cluster.wait_for_writers()
+
+        self.observer.run("SET optimizer = off")
+        for sql in [queries.TRIVIAL, f"EXPLAIN {SLOW}"]:
+            self.session.run(sql)
+        shared = self.observer.run("SELECT * FROM plancast_plannings WHERE plan <> 'private'")
+        self.assertEqual(shared, [("published", "new", "2")])
 
 
 class SmallStore(SharingScenario):
