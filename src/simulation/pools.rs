@@ -239,6 +239,47 @@ fn ten_times_the_tasks_or_hosts_cost_at_most_twelve_times_the_bytes() {
 }
 
 #[test]
+fn producers_that_are_dealt_in_turn_to_two_hosts_cost_bytes_in_line_with_their_number() {
+    let bytes = |producers: usize| {
+        let mut world = cluster(2);
+        let mut spec = Spec {
+            is_staged: true,
+            ..Spec::new(chain(2, Edge::Materialized, b""))
+        };
+        for (stage, index) in (0..2).flat_map(|stage| (0..producers).map(move |it| (stage, it))) {
+            spec.place(stage, index % 2, &[0, 1, 2]);
+        }
+        let query = world.dispatch(spec);
+        world.run_to_success(query);
+        world.coordinators[0].dispatcher.stats().bytes_sent
+    };
+
+    let [few, many] = [bytes(200), bytes(2000)];
+    assert!(many <= 12 * few, "{few}, {many}");
+}
+
+#[test]
+fn a_finish_succeeds_at_any_moment_of_a_recovery() {
+    for (delay, is_loss_first) in (0..20).flat_map(|it| [(ms(3 * it), false), (ms(3 * it), true)]) {
+        let mut world = cluster(3);
+        let query = world.dispatch(Spec {
+            varies: true,
+            ..on_pool(&world, chain(3, Edge::Materialized, b""), &[9, 9, 36], 4)
+        });
+        world.run_until_stage_starts(query, 2);
+
+        let mut actions = [Action::Finish(query), Action::KillWriter(1)];
+        if is_loss_first {
+            actions.reverse();
+        }
+        let [first, second] = actions;
+        world.perform(first);
+        world.after(delay, second);
+        world.run_to_success(query);
+    }
+}
+
+#[test]
 fn a_shuffle_that_is_turned_into_a_broadcast_is_listed_once_for_each_host() {
     let bytes = |selects_all: bool| {
         let mut world = cluster(2);

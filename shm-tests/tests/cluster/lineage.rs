@@ -564,6 +564,9 @@ fn a_key_that_was_cancelled_never_runs_even_on_a_host_that_did_not_hear_of_it() 
     let coordinator = Coordinator::builder().build()?;
     let key = coordinator.key(1, 1, 0);
     coordinator.cancel(key, "the client left")?;
+    for other in 2..10_000 {
+        coordinator.cancel(coordinator.key(1, other, 0), "another left")?;
+    }
 
     let round = Round::new(key).place(FIRST, coordinator.host(&cluster[0].address)?, [0]);
     let query = coordinator.dispatch(&pipeline(1), round, PATIENCE)?;
