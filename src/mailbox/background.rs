@@ -11,12 +11,14 @@
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 use std::{mem, thread};
 
+use crate::Deadline;
 use crate::lookahead::Spawner;
 use crate::sys::sync::unpoisoned;
 
-type Read<T> = Box<dyn FnOnce() -> T + Send>;
+type Read<T> = Box<dyn FnOnce(Deadline) -> T + Send>;
 
 pub(super) struct BackgroundRead<T>(Arc<Shared<T>>);
 
@@ -42,7 +44,7 @@ enum Phase<T> {
 struct Job<T>(Weak<Shared<T>>);
 
 impl<T: Send + 'static> BackgroundRead<T> {
-    pub(super) fn new(read: impl FnOnce() -> T + Send + 'static) -> Self {
+    pub(super) fn new(read: impl FnOnce(Deadline) -> T + Send + 'static) -> Self {
         let state = State {
             phase: Phase::Queued(Box::new(read)),
             waker: None,
@@ -72,18 +74,20 @@ impl<T: Send + 'static> BackgroundRead<T> {
         }
     }
 
-    /// Blocks until there is a result. A panic of the read resumes here.
-    pub(super) fn finish(self) -> T {
+    /// Blocks until there is a result, or gives the read back if the spawner is still at it when
+    /// `deadline` passes. A panic of the read resumes here.
+    pub(super) fn finish(self, deadline: Deadline) -> Result<T, Self> {
         let state = unpoisoned(self.0.state.lock());
         let is_running = |state: &mut State<T>| matches!(state.phase, Phase::Running);
-        let mut state = unpoisoned(self.0.done.wait_while(state, is_running));
+        let longest = deadline.remaining().unwrap_or(Duration::MAX);
+        let (mut state, _) = unpoisoned(self.0.done.wait_timeout_while(state, longest, is_running));
         let phase = mem::replace(&mut state.phase, Phase::Running);
         drop(state);
 
         match phase {
-            Phase::Queued(read) | Phase::Refused(read) => read(),
-            Phase::Done(result) => result.unwrap_or_else(|panic| panic::resume_unwind(panic)),
-            Phase::Running => unreachable!("that has been waited out"),
+            Phase::Queued(read) | Phase::Refused(read) => Ok(read(deadline)),
+            Phase::Done(result) => Ok(result.unwrap_or_else(|panic| panic::resume_unwind(panic))),
+            Phase::Running => Err(self),
         }
     }
 }
@@ -120,7 +124,8 @@ impl<T> Job<T> {
             && let Some(read) = shared.take_queued()
         {
             // The source is dropped with the panic, so nobody sees its broken state.
-            shared.settle(Phase::Done(panic::catch_unwind(AssertUnwindSafe(read))));
+            let result = panic::catch_unwind(AssertUnwindSafe(|| read(Deadline::NEVER)));
+            shared.settle(Phase::Done(result));
         }
     }
 }

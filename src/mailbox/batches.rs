@@ -132,8 +132,8 @@ impl Batches {
             State::Reading(mut source) => {
                 let mut batch = mem::take(&mut self.batch);
                 let context = Arc::clone(&self.context);
-                self.state = State::Spawned(BackgroundRead::new(move || {
-                    let step = read(&mut source, &mut batch, &context, Deadline::NEVER);
+                self.state = State::Spawned(BackgroundRead::new(move |deadline| {
+                    let step = read(&mut source, &mut batch, &context, deadline);
                     (source, batch, step)
                 }));
 
@@ -159,7 +159,7 @@ impl Batches {
         self.begin_call()?;
         let step = match &mut self.state {
             State::Reading(source) => read(source, &mut self.batch, &self.context, deadline),
-            State::Spawned(_) => self.finish_spawned(),
+            State::Spawned(_) => self.finish_spawned(deadline),
             State::Ended => return Ok(None),
             State::Failed(failure) => return Err(self.context.note(failure.clone())),
         };
@@ -199,17 +199,24 @@ impl Batches {
         self.has_timed_out = has_timed_out;
     }
 
-    fn finish_spawned(&mut self) -> Result<Step, ReadError> {
+    fn finish_spawned(&mut self, deadline: Deadline) -> Result<Step, ReadError> {
         // This state stays only if the read has panicked.
         let broken = State::Failed(error!(Failed, "an earlier read of these batches panicked"));
         let State::Spawned(read) = mem::replace(&mut self.state, broken) else {
             unreachable!("the caller has seen that state");
         };
 
-        let (source, batch, step) = read.finish();
-        self.state = State::Reading(source);
-        self.batch = batch;
-        step
+        match read.finish(deadline) {
+            Ok((source, batch, step)) => {
+                self.state = State::Reading(source);
+                self.batch = batch;
+                step
+            }
+            Err(running) => {
+                self.state = State::Spawned(running);
+                Ok(Step::Waiting)
+            }
+        }
     }
 }
 

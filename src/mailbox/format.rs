@@ -13,6 +13,7 @@
 
 use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 use std::{fmt, io};
 
 use twox_hash::XxHash3_64;
@@ -307,6 +308,13 @@ pub(super) fn disk_error(doing: impl fmt::Display, cause: io::Error) -> Error {
         _ => return Error::os(doing, cause),
     };
     error!(Full, "cannot {doing}: {cause}: {remedy}").caused_by(cause)
+}
+
+/// Logs a failure to remove `path`, unless that is gone already.
+pub(super) fn log_failed_removal(path: &Path, cause: &io::Error) {
+    if cause.kind() != io::ErrorKind::NotFound {
+        tracing::warn!(path = %path.display(), %cause, "cannot remove mailboxes");
+    }
 }
 
 /// Says that a file has failed a check.

@@ -13,7 +13,8 @@ use std::{fmt, mem};
 
 use super::context::{Claim, TaskContext};
 use super::format::{
-    Chain, FRAME_BYTES, FileId, MAX_BATCH_BYTES, Run, add_run_list, disk_error, is_shared, mix,
+    Chain, FRAME_BYTES, FileId, MAX_BATCH_BYTES, Run, add_run_list, disk_error, is_shared,
+    log_failed_removal, mix,
 };
 use super::records::{BROADCAST, Commit, Piece};
 use crate::error::error;
@@ -425,9 +426,12 @@ impl PendingFile {
 
 impl Drop for PendingFile {
     fn drop(&mut self) {
-        if !self.is_kept && !self.context.fork.inherited() {
-            // If this fails, the file still goes with its directory.
-            let _ = fs::remove_file(&self.path);
+        // If this fails, the file still goes with its directory.
+        if !self.is_kept
+            && !self.context.fork.inherited()
+            && let Err(cause) = fs::remove_file(&self.path)
+        {
+            log_failed_removal(&self.path, &cause);
         }
     }
 }

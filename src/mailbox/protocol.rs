@@ -105,6 +105,16 @@ impl ReplyHeader {
         let (kind, len) = (bytes.get_u32_le(), bytes.get_u32_le());
         let refusal = (kind != 0).then(|| ErrorKind::from_number(kind));
 
+        // An engine takes these for news of its own task, and would succeed or ask again for ever.
+        if let Some(kind @ (ErrorKind::Finished | ErrorKind::Forked | ErrorKind::TimedOut)) =
+            refusal
+        {
+            return Err(error!(
+                Protocol,
+                "the writer refused a read as {kind:?}, which no writer does"
+            ));
+        }
+
         let is_valid = match refusal {
             Some(_) => len as usize <= MAX_MESSAGE_BYTES,
             None => len == asked,

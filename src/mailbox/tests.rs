@@ -1,11 +1,14 @@
 //! Producers, consumers and a writer's end of fetching, joined by hand in one process.
 
 use std::fs;
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Waker};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -460,6 +463,81 @@ fn a_reading_that_is_left_after_a_timeout_costs_the_task_its_success() {
     let tally = input.0.context.end();
     assert_eq!(tally.error.unwrap().kind(), ErrorKind::TimedOut);
     assert_eq!(tally.unreadable, None);
+}
+
+#[test]
+fn a_deadline_holds_for_a_read_that_a_dropped_future_has_left_behind() {
+    for has_started in [false, true] {
+        let mut shuffle = Shuffle::new(2);
+        shuffle.produce_batches(1, 1, 10);
+        shuffle.hosts[1].pause();
+        let input = shuffle.input();
+        let mut batches = fetcher().read(&input).unwrap();
+
+        let (hold, held) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        let holder = move |read| hold.send(read).unwrap();
+        let context = &mut Context::from_waker(Waker::noop());
+        assert!(
+            pin!(batches.next_batch_async(&holder))
+                .poll(context)
+                .is_pending()
+        );
+        if has_started {
+            thread::spawn(held.recv().unwrap());
+            while shuffle.hosts[1].connections() == 0 {
+                thread::yield_now();
+            }
+        }
+
+        let waited = batches.next_batch_until(Duration::from_millis(5));
+        assert_eq!(waited.unwrap_err().kind(), ErrorKind::TimedOut);
+        shuffle.hosts[1].shared.is_paused.store(false, Relaxed);
+        assert!(batches.next_batch().unwrap().unwrap().bytes == batch(0, 0, 10));
+        assert!(input.0.context.end().error.is_none());
+    }
+}
+
+#[test]
+fn no_refusal_passes_for_the_end_of_the_query_or_for_a_timeout() {
+    for (kind, is_accepted) in [
+        (ErrorKind::NotFound, true),
+        (ErrorKind::Finished, false),
+        (ErrorKind::Forked, false),
+        (ErrorKind::TimedOut, false),
+    ] {
+        let mut reply = Vec::new();
+        protocol::encode_refusal(&crate::Error::new(kind, "no"), &mut reply);
+        let header = protocol::ReplyHeader::decode(*reply.first_chunk().unwrap(), 100);
+        let found = header.map(|it| it.refusal).map_err(|error| error.kind());
+        assert_eq!(
+            found,
+            is_accepted.then_some(Some(kind)).ok_or(ErrorKind::Protocol)
+        );
+    }
+}
+
+#[test]
+fn a_loopback_address_that_fails_is_named_as_the_likely_cause() {
+    let mut shuffle = Shuffle::new(2);
+    shuffle.produce_batches(1, 1, 10);
+
+    // The port stays this test's own, and nothing listens there.
+    let unused = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    unused
+        .bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into())
+        .unwrap();
+    let address = unused.local_addr().unwrap().as_socket().unwrap();
+    shuffle.sources[1].address = address.to_string();
+
+    let fetcher = Fetcher::new(Credentials::new().token(&[b'7'; 32]).unwrap());
+    let error = fetcher
+        .read(&shuffle.input())
+        .unwrap()
+        .next_batch()
+        .unwrap_err();
+    let cause = format!("the address {address} leads to the consumer's own machine");
+    assert_eq!(error.kind(), ErrorKind::Unreachable);
+    assert!(error.to_string().contains(&cause), "{error}");
 }
 
 #[test]

@@ -286,6 +286,31 @@ fn a_consumer_may_stop_early_but_cannot_succeed_past_an_error() -> Outcome {
     Ok(())
 }
 
+#[test]
+fn only_an_output_that_was_never_started_can_be_skipped() -> Outcome {
+    let cluster = Cluster::new(&[0]);
+    let mut inbox = cluster[0].store.inbox(0)?;
+    for is_started in [false, true] {
+        let query = cluster.start(&chain(&[&[], &[]]), cluster.relay(&[0, 0]));
+        let producer = inbox.next(PATIENCE)?;
+        if is_started {
+            producer.output(SECOND)?.write(0, b"rows")?;
+        }
+        producer.skip_outputs()?;
+        producer.succeed(b"")?;
+        if is_started {
+            assert_fails(query.wait(), ErrorKind::Failed, "without committing");
+            continue;
+        }
+
+        let consumer = inbox.next(PATIENCE)?;
+        assert_eq!(consumer.input(FIRST)?.partitions().count(), 0);
+        consumer.succeed(b"")?;
+        query.wait()?;
+    }
+    Ok(())
+}
+
 /// So it goes when the producer's writer has restarted, or its address is another machine's loopback.
 #[test]
 fn a_fetch_that_reaches_another_writer_is_a_loss_that_names_the_address() {

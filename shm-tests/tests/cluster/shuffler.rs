@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use nix::sys::resource::{Resource, setrlimit};
 use plancast::{Fetcher, Task};
 use serde::{Deserialize, Serialize};
 use shm_tests::Child;
@@ -20,6 +21,8 @@ pub struct Job {
     pub broadcasts: bool,
     /// Whether task 0 pauses while it has everything open.
     pub pauses: bool,
+    /// What the worker lowers its limit on descriptors to.
+    pub descriptor_limit: Option<u64>,
 }
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -97,6 +100,9 @@ fn label(producer: u32, consumer: Option<u32>, number: u32) -> Vec<u8> {
 
 fn run_job(me: &Child, task: &Task, setup: &Setup) -> plancast::Result<u32> {
     let job: Job = serde_json::from_slice(task.payload()?.bytes()).unwrap();
+    if let Some(limit) = job.descriptor_limit {
+        setrlimit(Resource::RLIMIT_NOFILE, limit, limit).unwrap();
+    }
     let pause = || {
         if job.pauses && task.index() == 0 {
             me.pause();

@@ -107,6 +107,21 @@ fn a_producer_with_more_consumers_than_descriptors_or_slots_takes_few_descriptor
     assert_few_descriptors(&cluster);
 }
 
+#[test]
+fn an_input_may_be_on_more_hosts_than_its_consumer_has_descriptors() {
+    const HOSTS: usize = 34;
+    let cluster = cluster_of(HOSTS, Setup::unix());
+    for reading in [Reading::AtOnce, Reading::InTurn] {
+        let consumer = Job {
+            descriptor_limit: Some(32),
+            ..Job::reading(reading)
+        };
+        let plan = pipeline(&[Job::writing(1, 100), consumer]);
+        let query = cluster.start(&plan, placed(&cluster, &[&[2; HOSTS], &[1]]));
+        assert_eq!(batches_read(query) as usize, 2 * HOSTS);
+    }
+}
+
 /// 300 × 300 with `PLANCAST_LONG_TESTS=1`.
 #[test]
 fn a_square_shuffle_has_a_file_for_each_producer() {

@@ -21,8 +21,12 @@ use crate::{Deadline, Result};
 
 /// How long a wait lasts, so that its caller notices a cancel.
 const WAIT: Duration = Duration::from_millis(10);
-/// The most that a process keeps for later tasks: a quarter of the usual limit on descriptors.
-const MAX_CONNECTIONS: usize = 256;
+
+/// The most that a process keeps for later, and the most on which one input is asked for ahead. The
+/// rest of its descriptors are the engine's, however many hosts there are.
+pub(super) fn max_connections() -> usize {
+    (crate::sys::file::descriptor_limit() / 4) as usize
+}
 
 pub(super) struct SharedConnection {
     /// Never held across a system call that could take long.
@@ -53,7 +57,7 @@ impl SharedConnection {
                 Some(found) if !found.1.inherited() => found,
                 slot => slot.insert((Pool::default(), ForkGuard::new()?)),
             };
-            pool.connection(peer)
+            pool.connection(peer, max_connections())
         })
     }
 
@@ -190,14 +194,14 @@ struct Pooled {
 }
 
 impl Pool {
-    fn connection(&mut self, peer: Peer) -> Result<Arc<SharedConnection>> {
+    fn connection(&mut self, peer: Peer, capacity: usize) -> Result<Arc<SharedConnection>> {
         let mut kept = self.0.get_mut(&peer.address).into_iter().flatten();
         if let Some(kept) = kept.find(|kept| kept.peer == peer) {
             kept.used_at = Instant::now();
             return Ok(Arc::clone(&kept.connection));
         }
 
-        self.make_room();
+        self.make_room(capacity);
         let connection = SharedConnection::new(Socket::new(peer.clone())?);
         self.0
             .entry(peer.address.clone())
@@ -212,9 +216,9 @@ impl Pool {
 
     /// Forgets those that their writers have closed by now, and the longest unused if there are too
     /// many. One that is forgotten stays open for those who still read from it.
-    fn make_room(&mut self) {
+    fn make_room(&mut self, capacity: usize) {
         let times = self.0.values().flatten().map(|kept| kept.used_at);
-        let is_full = times.clone().count() >= MAX_CONNECTIONS;
+        let is_full = times.clone().count() >= capacity;
         let evicted = times.min().filter(|_| is_full);
 
         self.0.retain(|_, kept| {
@@ -242,28 +246,29 @@ mod tests {
     #[test]
     fn a_connection_is_shared_only_for_one_address_and_equal_credentials() {
         let mut pool = Pool::default();
-        let first = pool.connection(peer("/a", b'1')).unwrap();
+        let first = pool.connection(peer("/a", b'1'), 10).unwrap();
         assert!(!Arc::ptr_eq(
             &first,
-            &pool.connection(peer("/a", b'2')).unwrap()
+            &pool.connection(peer("/a", b'2'), 10).unwrap()
         ));
         assert!(!Arc::ptr_eq(
             &first,
-            &pool.connection(peer("/b", b'1')).unwrap()
+            &pool.connection(peer("/b", b'1'), 10).unwrap()
         ));
         assert!(Arc::ptr_eq(
             &first,
-            &pool.connection(peer("/a", b'1')).unwrap()
+            &pool.connection(peer("/a", b'1'), 10).unwrap()
         ));
     }
 
     #[test]
     fn the_pool_stays_within_its_bound() {
         let mut pool = Pool::default();
-        for host in 0..MAX_CONNECTIONS + 10 {
-            pool.connection(peer(&format!("/{host}"), b'1')).unwrap();
+        for host in 0..20 {
+            pool.connection(peer(&format!("/{host}"), b'1'), 10)
+                .unwrap();
         }
-        assert!(pool.0.len() <= MAX_CONNECTIONS);
+        assert!(pool.0.len() <= 10);
         assert!(!pool.0.contains_key("/0"));
     }
 }

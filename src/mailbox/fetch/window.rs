@@ -5,13 +5,14 @@
 //! that it is at. The other half goes to the pieces that come next, on whatever host, so that they
 //! take no round trip of their own.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io::{self, Read};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use super::connection::SharedConnection;
+use super::connection::{SharedConnection, max_connections};
 use super::socket::{Call, Peer};
 use crate::mailbox::context::TaskContext;
 use crate::mailbox::format::stored_len;
@@ -49,11 +50,15 @@ pub(in crate::mailbox) struct Window {
 /// The remote pieces that no reader has started, by their places in the input.
 struct ReadAhead {
     secrets: ClientSecrets,
-    /// By writer. They are held here so that the process's pool cannot drop them between two pieces.
-    connections: HashMap<u64, Arc<SharedConnection>>,
+    /// By writer. Only requests and the process's pool keep them open, as an input may have more
+    /// hosts than the process has descriptors.
+    connections: HashMap<u64, Weak<SharedConnection>>,
     unasked: BTreeSet<usize>,
     asked: HashMap<usize, Requests>,
     asked_cost: u64,
+    /// How many of the asked pieces each writer has, if any, and how many writers may have some.
+    asked_of: HashMap<u64, usize>,
+    max_writers: usize,
     /// The connections whose requests have not all left, as they are being dialled.
     unsent: Vec<Arc<SharedConnection>>,
 }
@@ -88,7 +93,8 @@ impl Window {
     /// Withdraws the requests of a task that has ended.
     pub(in crate::mailbox) fn close(&self) {
         let ahead = unpoisoned(self.ahead.lock()).take();
-        for connection in ahead.iter().flat_map(|it| it.connections.values()) {
+        let connections = ahead.iter().flat_map(|it| it.connections.values());
+        for connection in connections.filter_map(Weak::upgrade) {
             connection.drop_abandoned();
         }
     }
@@ -151,6 +157,8 @@ impl ReadAhead {
             unasked: remote_places(input),
             asked: HashMap::new(),
             asked_cost: 0,
+            asked_of: HashMap::new(),
+            max_writers: max_connections(),
             unsent: Vec::new(),
         }
     }
@@ -164,7 +172,13 @@ impl ReadAhead {
         self.unasked.remove(&place);
 
         let asked = self.asked.remove(&place);
-        self.asked_cost -= asked.as_ref().map_or(0, Requests::cost);
+        if let Some(requests) = &asked {
+            self.asked_cost -= requests.cost();
+            match self.asked_of.entry(requests.next.writer) {
+                Entry::Occupied(last) if *last.get() == 1 => _ = last.remove(),
+                others => _ = others.and_modify(|count| *count -= 1),
+            }
+        }
         match asked {
             // A failure from before the piece was needed may be long past.
             Some(requests) if !requests.calls.iter().any(|call| call.has_failed()) => Ok(requests),
@@ -181,6 +195,7 @@ impl ReadAhead {
         }
         while self.asked_cost < WINDOW_BYTES / 2
             && self.unsent.len() < MAX_UNSENT
+            && self.asked_of.len() < self.max_writers
             && let Some(&next) = self.unasked.range(place..).chain(&self.unasked).next()
         {
             self.unasked.remove(&next);
@@ -188,6 +203,7 @@ impl ReadAhead {
             // An error will come again when the piece is needed.
             if let Ok(requests) = self.ask(input, next) {
                 self.asked_cost += requests.cost();
+                *self.asked_of.entry(requests.next.writer).or_default() += 1;
                 self.asked.insert(next, requests);
             }
         }
@@ -219,8 +235,8 @@ impl ReadAhead {
 
     fn connect(&mut self, input: &SharedInput, place: usize) -> Result<Arc<SharedConnection>> {
         let source = &input.pieces[place].source;
-        if let Some(connection) = self.connections.get(&source.writer) {
-            return Ok(Arc::clone(connection));
+        if let Some(connection) = self.connections.get(&source.writer).and_then(Weak::upgrade) {
+            return Ok(connection);
         }
         let connection = SharedConnection::to(Peer {
             address: source.address.clone(),
@@ -228,7 +244,7 @@ impl ReadAhead {
             timeout: input.context.locations.peer_timeout,
         })?;
         self.connections
-            .insert(source.writer, Arc::clone(&connection));
+            .insert(source.writer, Arc::downgrade(&connection));
         Ok(connection)
     }
 }

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use rustix::process::geteuid;
 
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::mailbox::format::{disk_error, is_shared};
+use crate::mailbox::format::{disk_error, is_shared, log_failed_removal};
 
 const PREFIX: &str = "plancast-spool-";
 const PRIVATE: u32 = 0o700;
@@ -197,12 +197,18 @@ pub(super) fn sweep(root: &Path, only_boot: Option<u32>) -> io::Result<()> {
     for entry in fs::read_dir(root)? {
         let entry = entry?;
         let path = entry.path();
-        if let Some(boot) = entry.file_name().to_str().and_then(boot_of_spool)
-            && only_boot.is_none_or(|only| only == boot)
-            && let Ok(Some(_lock)) = try_lock(&path)
-        {
-            tracing::info!(spool = %path.display(), "removing the mailboxes of a dead writer");
-            remove_spool(&path);
+        let boot = entry.file_name().to_str().and_then(boot_of_spool);
+        if boot.is_none() || only_boot.is_some_and(|only| Some(only) != boot) {
+            continue;
+        }
+
+        match try_lock(&path) {
+            Ok(Some(_lock)) => {
+                tracing::info!(spool = %path.display(), "removing the mailboxes of a dead writer");
+                remove_spool(&path);
+            }
+            Ok(None) => {}
+            Err(cause) => log_failed_removal(&path, &cause),
         }
     }
     Ok(())
@@ -238,18 +244,11 @@ pub(super) fn remove_shut(path: &Path) -> bool {
         match fs::remove_dir_all(path) {
             Err(e) if e.kind() == io::ErrorKind::DirectoryNotEmpty && attempt < ATTEMPTS => {}
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                log_failure(path, &cause);
+                log_failed_removal(path, &cause);
                 return false;
             }
             _ => break,
         }
     }
     true
-}
-
-/// Logs a failure to remove `path`, unless that is gone already.
-pub(super) fn log_failure(path: &Path, cause: &io::Error) {
-    if cause.kind() != io::ErrorKind::NotFound {
-        tracing::warn!(path = %path.display(), %cause, "cannot remove mailboxes");
-    }
 }

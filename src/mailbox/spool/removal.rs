@@ -7,8 +7,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 
-use super::directories::{log_failure, remove_shut};
-use crate::mailbox::format::edge_of_file;
+use super::directories::remove_shut;
+use crate::mailbox::format::{edge_of_file, log_failed_removal};
 
 /// Freeing a file takes time for each of its pages, so a larger one is cut down by this much at a
 /// time.
@@ -78,7 +78,7 @@ impl Removal {
             // While it is open, unlinking frees nothing. If this process dies, the kernel does.
             self.shrinking = open_if_large(&path);
             if let Err(cause) = fs::remove_file(&path) {
-                log_failure(&path, &cause);
+                log_failed_removal(&path, &cause);
             }
         }
         true
@@ -87,10 +87,10 @@ impl Removal {
 
 /// What is in `dir`, as far as that can be read.
 fn list(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = fs::read_dir(dir).inspect_err(|cause| log_failure(dir, cause));
+    let entries = fs::read_dir(dir).inspect_err(|cause| log_failed_removal(dir, cause));
     let dir = dir.to_owned();
     let path = move |entry: io::Result<fs::DirEntry>| {
-        let entry = entry.inspect_err(|cause| log_failure(&dir, cause));
+        let entry = entry.inspect_err(|cause| log_failed_removal(&dir, cause));
         Some(entry.ok()?.path())
     };
     entries.into_iter().flatten().map_while(path)
