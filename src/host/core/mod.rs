@@ -638,8 +638,9 @@ impl<S: HostStore, D: Disk> HostCore<S, D> {
     /// As [`Self::direct`], for a command that takes memory.
     fn extend(&mut self, id: QueryId, command: impl FnOnce(&mut Self, QueryId) -> Result<()>) {
         self.direct(id, |core, id| {
+            let queued_bytes = core.scheduler.backlog_bytes_of(id);
             core.queries
-                .check_room_in(id, core.scheduler.backlog_bytes_of(id))?;
+                .check_room_in(id, queued_bytes, core.backlog_bytes())?;
             command(core, id)
         });
     }

@@ -110,6 +110,8 @@ pub(super) struct OpenQuery {
     own_bytes: usize,
     list_bytes: usize,
     promised_bytes: usize,
+    /// What it was promised when it was let in.
+    declared_bytes: usize,
 }
 
 impl OpenQuery {
@@ -147,6 +149,7 @@ impl OpenQuery {
                 + size_of_val(&common.widths[..]),
             list_bytes: 0,
             promised_bytes: promised as usize,
+            declared_bytes: promised as usize,
         })
     }
 
@@ -305,7 +308,7 @@ impl Queries {
     }
 
     /// Fails unless the backlog, which takes `backlog_bytes` in all, has room for a new query and
-    /// all the tasks that it declares. Having let it in, the writer refuses it nothing for others' sake.
+    /// all the tasks that it declares. Having let it in, the writer refuses it none of those.
     pub(super) fn check_room_for(&self, query: &OpenQuery, backlog_bytes: usize) -> Result<()> {
         self.check_own_size(query.promised_bytes)?;
 
@@ -322,10 +325,31 @@ impl Queries {
         Ok(())
     }
 
-    /// Fails if a query, whose tasks take `queued_bytes` in the scheduler, has by itself no room for
+    /// Fails if a query, whose tasks take `queued_bytes` of the `backlog_bytes`, has no room for
     /// another message. That takes inputs, which it could not declare.
-    pub(super) fn check_room_in(&self, id: QueryId, queued_bytes: usize) -> Result<()> {
-        self.check_own_size(queued_bytes + self[id].list_bytes)
+    pub(super) fn check_room_in(
+        &self,
+        id: QueryId,
+        queued_bytes: usize,
+        backlog_bytes: usize,
+    ) -> Result<()> {
+        let bytes = queued_bytes + self[id].list_bytes;
+        self.check_own_size(bytes)?;
+
+        // Any two queries fit under the ceiling. Above it no new one is let in, so the shares of those
+        // that are open add up to it once more at most.
+        let ceiling = self.task_limit_bytes().saturating_mul(2);
+        let undeclared = bytes.saturating_sub(self[id].declared_bytes);
+        if backlog_bytes > ceiling && undeclared > ceiling / self.len() {
+            return Err(error!(
+                Busy,
+                "the writer's open queries take {backlog_bytes} bytes, far past its limit of {}, and \
+                 this one's inputs take {undeclared}; run fewer wide shuffles at once, or raise the \
+                 writer's backlog limit",
+                self.limit_bytes
+            ));
+        }
+        Ok(())
     }
 
     fn check_own_size(&self, bytes: usize) -> Result<()> {
