@@ -304,6 +304,7 @@ impl HostStore for FakeMachine {
         let inbox = &mut self.store().inboxes[slot];
         inbox.phase = InboxPhase::Assigned(round, position);
         inbox.is_woken = false;
+        inbox.is_stalled = false;
         inbox.halt = None;
         Ok(Assignment { slot })
     }
@@ -350,6 +351,10 @@ impl HostStore for FakeMachine {
             inbox.is_stalled = is_stalled;
         }
         is_untaken
+    }
+
+    fn probe(&self, slot: usize) {
+        self.store().inboxes[slot].is_stalled = true;
     }
 
     fn stop_task(&self, assignment: &Assignment, gracefully: bool) {

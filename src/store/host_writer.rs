@@ -117,6 +117,8 @@ pub(crate) trait HostStore {
     /// Takes the task back if the worker has not started it, and returns true. With `is_stalled`,
     /// the inbox says so until its worker next looks.
     fn withdraw(&self, assignment: &Assignment, is_stalled: bool) -> bool;
+    /// Wakes the idle worker in `slot`. It counts as stalled until it looks, which rings the doorbell.
+    fn probe(&self, slot: usize);
     /// Tells the worker of a running task to stop. The ending is still to be collected.
     fn stop_task(&self, assignment: &Assignment, gracefully: bool);
     /// Whether `round` is live, and no worker has started its task at `position`.
@@ -351,6 +353,10 @@ impl HostStore for HostWriter {
 
     fn withdraw(&self, assignment: &Assignment, is_stalled: bool) -> bool {
         self.assigner().withdraw(assignment, is_stalled)
+    }
+
+    fn probe(&self, slot: usize) {
+        self.assigner().probe(slot);
     }
 
     fn stop_task(&self, assignment: &Assignment, gracefully: bool) {

@@ -116,7 +116,7 @@ impl Inbox {
                 .slice(WAIT_SLICE)
                 .ok_or_else(|| error!(TimedOut, "timed out waiting for a task"))?;
             attachment.sleep_on_inbox(slice, || {
-                attachment.has_assignment() || attachment.check_present().is_err()
+                attachment.is_called_for() || attachment.check_present().is_err()
             });
         }
     }

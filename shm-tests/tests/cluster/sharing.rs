@@ -135,6 +135,46 @@ fn the_gangs_of_two_coordinators_do_not_deadlock() -> Outcome {
     Ok(())
 }
 
+/// If each began with one stopped worker, they would hold the other two between them.
+#[test]
+fn two_gangs_that_meet_stopped_workers_at_once_take_turns_on_the_others() -> Outcome {
+    let cluster = Cluster::with(Setup::unix(), &[4]);
+    let (site, other) = (&cluster[0], coordinator(&cluster.setup));
+    for coordinator in [&cluster.coordinator, &other, &cluster.coordinator] {
+        probe(coordinator, &site.address)?;
+    }
+
+    let plan = graph(&[&[Pause], &[Pause]], &[(0, 1, Edge::Streaming)]);
+    let dispatch = |coordinator: &Coordinator, session| {
+        let host = coordinator.host(&site.address)?;
+        let round = Round::new(coordinator.key(session, 1, 0))
+            .place_on_any(FIRST, host, 0..4, 1)
+            .place_on_any(SECOND, host, 0..4, 1);
+        coordinator.dispatch(&plan, round, PATIENCE)
+    };
+
+    let [stopped, running] = [[0, 2], [1, 3]].map(|ids| ids.map(|id| &site.workers[id]));
+    stopped.iter().for_each(|worker| worker.stop());
+    site.writer.stop();
+    let queries = [dispatch(&cluster.coordinator, 3)?, dispatch(&other, 4)?];
+    site.writer.resume();
+
+    // A whole query ends each time, so it had both workers.
+    for ended in 1..=2 {
+        running.iter().for_each(|worker| worker.paused());
+        running.iter().for_each(|worker| worker.proceed());
+        let is_done = |query: &&Query| query.wait_done(Duration::ZERO).unwrap();
+        eventually("another gang has ended", || {
+            queries.iter().filter(is_done).count() == ended
+        });
+    }
+    stopped.iter().for_each(|worker| worker.resume());
+    for query in queries {
+        query.wait()?;
+    }
+    Ok(())
+}
+
 #[test]
 fn a_huge_newcomer_is_refused_and_the_open_query_goes_on() -> Outcome {
     let cluster = Cluster::new(&[1]);

@@ -12,7 +12,7 @@ use crate::simulation::store::{FakeInbox, FakeStore, InboxPhase};
 use crate::wire::Outbox;
 use crate::wire::chunk::Chunk;
 use crate::wire::frame::{FrameReader, Unblocked};
-use crate::wire::message::{Cancel, Discard, Mailboxes, Message, Pool, Task, WireKey};
+use crate::wire::message::{Cancel, Discard, Gang, Mailboxes, Message, Pool, Task, WireKey};
 use crate::worker::{Ending, Success};
 
 const PLAN: &[u8] = b"a plan";
@@ -424,6 +424,61 @@ fn a_newcomer_is_refused_for_what_an_open_query_has_declared_and_that_for_nobody
     }
     let heard = rig.say(peer, [tasks(1, 1000..1001, |_| ())]);
     assert_eq!(kind_in(heard), Some(ErrorKind::TooLarge));
+}
+
+#[test]
+fn the_inputs_of_many_queries_are_bounded_together_and_a_modest_one_goes_on() {
+    let mut rig = Rig::new();
+    let (peer, _) = rig.connect();
+    rig.say(peer, (0..20).map(|query| open(query, 100, |_| ())));
+
+    let mut refused = Vec::new();
+    for id in 0..15 {
+        for query in 1..20 {
+            let inputs = vec![0; LIMIT / 8].into();
+            let sent = tasks(query, id..id + 1, |it| it.tasks[0].inputs = inputs);
+            refused.extend(kind_in(rig.say(peer, [sent])));
+        }
+    }
+    assert_eq!(refused, [ErrorKind::Busy; 19]);
+    assert!((4 * LIMIT..6 * LIMIT).contains(&rig.writer.stats().backlog_bytes));
+
+    for ids in [0..50, 50..100] {
+        assert_eq!(kind_in(rig.say(peer, [tasks(0, ids, |_| ())])), None);
+    }
+}
+
+#[test]
+fn a_ranked_gang_counts_on_a_silent_worker_only_if_its_pool_has_no_other() {
+    for width in [2, 3] {
+        let mut rig = Rig::new();
+        let (peer, _) = rig.connect();
+        let gang = Some(Gang {
+            number: 0,
+            tasks: width,
+            rank: Some(1),
+        });
+        rig.say(
+            peer,
+            [open(1, 3, |_| ()), tasks(1, 0..width, |it| it.gang = gang)],
+        );
+        let is_promised = |rig: &mut Rig| {
+            assert_eq!([rig.take(1), rig.take(2)], [None, None]);
+            rig.hear(peer)
+                .iter()
+                .any(|it| matches!(it, Body::SetAside(_)))
+        };
+
+        // Worker 0 never looks.
+        assert!(!is_promised(&mut rig));
+        rig.tick();
+        assert!(is_promised(&mut rig));
+
+        let (query, number) = (1, 0);
+        rig.say(peer, [Body::Go(GangName { query, number })]);
+        let taken = [0, 1, 2].map(|worker| rig.take(worker).is_some());
+        assert_eq!(taken, [width == 3, true, true]);
+    }
 }
 
 #[test]

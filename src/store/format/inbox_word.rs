@@ -26,7 +26,7 @@ impl InboxWord {
     pub(crate) const FINISH: u64 = 1 << 5;
     /// The task's writer is gone.
     pub(crate) const ORPHAN: u64 = 1 << 6;
-    /// The worker left its last task untaken for long, and has not looked at the inbox since.
+    /// The inbox is IDLE, and its worker has not looked at it since a writer began to doubt it.
     pub(crate) const STALLED: u64 = 1 << 7;
 
     const PHASE: u64 = 7;
@@ -50,7 +50,7 @@ impl InboxWord {
         self.0 & flags != 0
     }
 
-    /// The slot of the writer that assigned the task.
+    /// The slot of the writer that assigned the task, or that set [`Self::STALLED`].
     #[inline]
     pub(crate) fn writer(self) -> usize {
         (self.0 >> 8 & 0xffff) as usize
@@ -87,6 +87,13 @@ impl InboxWord {
     /// An IDLE word's successor: FILLING, for a task of the writer in this slot.
     #[cfg(feature = "dispatch")]
     pub(crate) fn next_task(self, writer: usize) -> Self {
-        Self(self.0.wrapping_add(Self::SEQUENCE_ONE) | (writer as u64) << 8 | Phase::Filling as u64)
+        let next = self.without_task().0.wrapping_add(Self::SEQUENCE_ONE);
+        Self(next | (writer as u64) << 8 | Phase::Filling as u64)
+    }
+
+    /// IDLE, with the writer in this slot waiting to hear that the worker has looked.
+    #[cfg(feature = "dispatch")]
+    pub(crate) fn stalled(self, writer: usize) -> Self {
+        Self(self.without_task().0 | (writer as u64) << 8 | Self::STALLED)
     }
 }

@@ -18,7 +18,7 @@ pub(crate) struct Assignment {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct InboxState {
     pub(crate) is_busy: bool,
-    /// Its worker left a task untaken for long, and has not looked at the inbox since.
+    /// Its worker left a task untaken for long, or was probed, and has not looked at the inbox since.
     pub(crate) is_stalled: bool,
     /// Its worker is of release 0.1, which can attach to the store but not read today's rounds.
     pub(crate) is_old: bool,
@@ -146,8 +146,18 @@ impl Assigner<'_> {
 
     /// Takes the task back if the worker has not started it, and returns true; that frees the inbox.
     pub(crate) fn withdraw(self, assignment: &Assignment, is_stalled: bool) -> bool {
-        let flags = if is_stalled { InboxWord::STALLED } else { 0 };
-        self.0.store.inboxes.withdraw(assignment.slot, flags)
+        let doubter = is_stalled.then(|| self.0.slot());
+        self.0
+            .store
+            .inboxes
+            .reset(assignment.slot, Phase::Assigned, doubter)
+    }
+
+    /// Marks the idle worker in `slot` as stalled, and wakes it to show otherwise.
+    pub(crate) fn probe(self, slot: usize) {
+        let store = &self.0.store;
+        store.inboxes.reset(slot, Phase::Idle, Some(self.0.slot()));
+        store.wake_workers(&[slot]);
     }
 
     /// Tells the worker of a running task to stop. The ending is still to be collected.

@@ -81,9 +81,11 @@ impl Attachment {
         waking.prefetch();
     }
 
+    /// Whether a writer waits for a call of [`start_task`](Self::start_task).
     #[inline]
-    pub(crate) fn has_assignment(&self) -> bool {
-        self.inbox_word().phase() == Phase::Assigned
+    pub(crate) fn is_called_for(&self) -> bool {
+        let word = self.inbox_word();
+        word.phase() == Phase::Assigned || word.has(InboxWord::STALLED)
     }
 
     #[inline]
@@ -95,7 +97,14 @@ impl Attachment {
     /// `Some`, the worker owes a `report`, also if the round could not be had.
     #[inline(always)]
     pub(crate) fn start_task(self: &Arc<Self>) -> Option<Result<(View, u32)>> {
-        let (round, position) = self.store.inboxes.start(self.slot())?;
+        let store = &*self.store;
+        let Some((round, position)) = store.inboxes.start(self.slot()) else {
+            // Merely looking shows that the worker is not stalled.
+            if let Some(writer) = store.inboxes.stir(self.slot()) {
+                store.bells.ring(writer);
+            }
+            return None;
+        };
         Some(
             self.view_round(round, position)
                 .map(|view| (view, position)),

@@ -61,7 +61,7 @@ fn a_task_wakes_its_worker() {
             w,
             {
                 while !w.run_task(&worker) {
-                    worker.sleep_on_inbox(Duration::MAX, || worker.has_assignment());
+                    worker.sleep_on_inbox(Duration::MAX, || worker.is_called_for());
                 }
                 None
             },

@@ -206,17 +206,9 @@ impl Inboxes {
     /// Starts the assigned task, if there is one. Gives its round, and its position there.
     #[inline(always)]
     pub(crate) fn start(&self, slot: usize) -> Option<(EntryRef, u32)> {
-        // Merely looking shows that the worker is not stalled.
-        let before = self.change_word(slot, |word| {
-            let seen = word.without_flags(InboxWord::STALLED);
-            match word.phase() {
-                Phase::Assigned => Some(seen.with_phase(Phase::Running)),
-                _ => (seen != word).then_some(seen),
-            }
+        self.change_word(slot, |word| {
+            (word.phase() == Phase::Assigned).then_some(word.with_phase(Phase::Running))
         })?;
-        if before.phase() != Phase::Assigned {
-            return None;
-        }
         crash_point!("inbox.running");
 
         // Relaxed: published by ASSIGNED, and stable until the inbox is IDLE again.
@@ -226,6 +218,16 @@ impl Inboxes {
             generation: inbox.generation.load(Relaxed),
         };
         Some((round, inbox.position.load(Relaxed)))
+    }
+
+    /// Shows that the worker is not stalled. Returns the slot of the writer that thought so, if any.
+    #[inline]
+    pub(crate) fn stir(&self, slot: usize) -> Option<usize> {
+        let before = self.change_word(slot, |word| {
+            word.has(InboxWord::STALLED).then(|| word.without_task())
+        });
+        crash_point!("inbox.stirred");
+        before.map(InboxWord::writer)
     }
 
     /// Ends the running task with the outcome that `data` and `trailer` make up, and returns its
@@ -391,13 +393,14 @@ impl Inboxes {
         crash_point!("inbox.collected");
     }
 
-    /// Takes back a task that has not started, and leaves `flags` on the inbox. False if it has.
-    pub(crate) fn withdraw(&self, slot: usize, flags: u64) -> bool {
-        let next = |word: InboxWord| {
-            (word.phase() == Phase::Assigned).then(|| word.without_task().with_flags(flags))
-        };
-        let before = self.change_word(slot, next);
-        crash_point!("inbox.withdrawn");
+    /// Leaves an open inbox IDLE if it is in the phase `from`, which takes back a task that has not
+    /// started, and returns true. Given a writer's slot, it also marks the worker as stalled.
+    pub(crate) fn reset(&self, slot: usize, from: Phase, doubter: Option<usize>) -> bool {
+        let before = self.change_word(slot, |word| {
+            let next = doubter.map_or(word.without_task(), |writer| word.stalled(writer));
+            (word.phase() == from && word.has(InboxWord::OPEN)).then_some(next)
+        });
+        crash_point!("inbox.reset");
         before.is_some()
     }
 

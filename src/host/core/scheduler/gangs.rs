@@ -13,6 +13,9 @@
 //!     │                   what it holds: Recall  ▼             │ on its way
 //!     └───────────────── Yield ────────────── Recalled ────────┘
 //! ```
+//!
+//! A gang that has begun gives nothing back. Two that each began with a stopped worker could hold
+//! the rest of their pool between them, so a pool's worker counts only once it has answered a probe.
 
 use std::collections::BTreeSet;
 

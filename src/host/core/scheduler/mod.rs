@@ -155,7 +155,7 @@ pub(crate) struct Scheduler {
     /// Set-aside workers that other tasks want, and gangs that may have all their workers. Both are
     /// dealt with at the end of a pass.
     contested: BTreeSet<u32>,
-    gathered: Vec<SetId>,
+    gathered: BTreeSet<SetId>,
 
     /// Whether the last tick found a task for a worker that is absent or stalled. If not, no query's
     /// backlog need be searched for one.
@@ -199,7 +199,10 @@ impl Scheduler {
     /// Whether anything waits for a worker to come, for room or for a coordinator to read, none of
     /// which rings a bell.
     pub(crate) fn needs_polling(&self) -> bool {
-        !self.board.is_empty() || self.admission.is_waiting() || self.roster.has_long_outcomes()
+        !self.board.is_empty()
+            || self.admission.is_waiting()
+            || self.roster.has_long_outcomes()
+            || self.roster.has_probes()
     }
 
     pub(crate) fn has_assigned_tasks(&self) -> bool {
@@ -511,7 +514,7 @@ impl Scheduler {
             }
         }
 
-        while let Some(set) = self.gathered.pop() {
+        while let Some(set) = self.gathered.pop_first() {
             self.promise_if_gathered(set);
         }
         self.roster.wake(rs.store);
@@ -554,7 +557,7 @@ impl Scheduler {
             .is_some_and(GangOrder::is_tentative)
         {
             self.board.take(worker, choice);
-            self.set_aside(task, worker);
+            self.set_aside(rs, task, worker, slot);
         } else if self.assign(rs, task, worker, slot).is_ok() {
             self.board.take(worker, choice);
         }
@@ -903,12 +906,62 @@ impl Scheduler {
 
 /// Tentative gangs gather their workers, as [`gangs`] describes.
 impl Scheduler {
-    fn set_aside(&mut self, task: TaskRef, worker: u32) {
+    fn set_aside<S: HostStore>(
+        &mut self,
+        rs: &Resources<'_, S>,
+        task: TaskRef,
+        worker: u32,
+        slot: usize,
+    ) {
+        if matches!(self.sets.task(task).takers, Takers::Pool(_)) {
+            self.roster.probe(rs.store, (worker, slot), rs.now);
+        }
         self.roster.set_aside(worker, task);
         self.sets[task.set].set_task_state(task.index, TaskState::SetAside(worker));
         if self.sets[task.set].queued() == 0 {
-            self.gathered.push(task.set);
+            self.gathered.insert(task.set);
         }
+    }
+
+    /// Deals with the probes that are over. Returns whether there were any.
+    fn collect_probes<S: HostStore>(&mut self, rs: &mut Resources<'_, S>) -> bool {
+        let ended = self.roster.end_probes(rs.store, rs.now);
+        for &(worker, has_answered) in &ended {
+            // Its gang may have let it go meanwhile, and it could not be offered anything else.
+            self.board.touch_worker(worker);
+            let Some(task) = self.roster.set_aside_for(worker) else {
+                continue;
+            };
+
+            if has_answered || self.is_irreplaceable(rs.store, task, worker) {
+                self.gathered.insert(task.set);
+            } else {
+                self.roster.release(worker);
+                self.requeue(rs, task);
+            }
+        }
+        !ended.is_empty()
+    }
+
+    /// Whether a gang must wait for a stalled worker, as it would if that were named for the task.
+    /// Its engine may be waiting in another inbox first, for a task of this very gang.
+    fn is_irreplaceable(&mut self, store: &impl HostStore, task: TaskRef, worker: u32) -> bool {
+        let is_spare = |other: &u32| {
+            self.roster
+                .set_aside_for(*other)
+                .is_none_or(|it| it.set != task.set)
+        };
+        let spare = Vec::from_iter(
+            self.sets
+                .task(task)
+                .takers
+                .ids()
+                .iter()
+                .copied()
+                .filter(is_spare),
+        );
+        self.roster.find(store, worker).is_some()
+            && self.roster.attendance(store, spare) != Attendance::Present
     }
 
     /// The tasks of a set for which workers are set aside, and those workers.
@@ -925,6 +978,10 @@ impl Scheduler {
     fn promise_if_gathered(&mut self, id: SetId) {
         // It may have been halted, or lost a worker, since it was noted.
         if self.sets.get(id).is_some_and(|set| set.queued() == 0)
+            && !self
+                .set_aside_of(id)
+                .iter()
+                .any(|(_, worker)| self.roster.is_probed(*worker))
             && let query = self.sets[id].query
             && let Some(gang) = &mut self.sets[id].gang
             && let GangState::Gathering(rank) = gang.state
@@ -1042,7 +1099,7 @@ impl Scheduler {
         for (_, worker) in self.set_aside_of(set) {
             self.board.touch_worker(worker);
         }
-        self.gathered.push(set);
+        self.gathered.insert(set);
         Ok(())
     }
 }
@@ -1196,9 +1253,10 @@ impl Scheduler {
 
 /// Tasks and queries end.
 impl Scheduler {
-    /// Takes the endings of tasks out of their inboxes. Returns whether there were any.
+    /// Takes the endings of tasks, and the answers to probes, out of the inboxes. Returns whether
+    /// there were any.
     pub(crate) fn collect<S: HostStore>(&mut self, rs: &mut Resources<'_, S>) -> bool {
-        let mut has_collected = false;
+        let mut has_collected = self.roster.has_probes() && self.collect_probes(rs);
         let mut position = 0;
         while position < self.roster.assigned().len() && !(has_collected && rs.budget.is_spent()) {
             let Some((assigned, collected)) = self.roster.collect(rs.store, position) else {

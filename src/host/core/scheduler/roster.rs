@@ -47,6 +47,8 @@ pub(super) struct Roster {
     long_outcomes: usize,
     unwoken: Vec<Assignment>,
     set_aside: FxHashMap<u32, TaskRef>,
+    /// The workers that have yet to answer a probe, and when they should have.
+    probed: FxHashMap<u32, Option<Instant>>,
     /// How often each worker has been found stalled since it last ended a task. Each time doubles
     /// the patience, so that one which looks at its inbox only now and then still gets work.
     stalls: FxHashMap<u32, u32>,
@@ -97,7 +99,9 @@ impl Roster {
         let mut attendance = Attendance::Absent;
         for worker in workers {
             match self.find(store, worker) {
-                Some((_, inbox)) if inbox.is_stalled => attendance = Attendance::Stalled,
+                Some((_, inbox)) if inbox.is_stalled && !self.is_probed(worker) => {
+                    attendance = Attendance::Stalled;
+                }
                 Some(_) => return Attendance::Present,
                 None => {}
             }
@@ -116,6 +120,61 @@ impl Roster {
     /// The task that `worker` is kept free for.
     pub(super) fn set_aside_for(&self, worker: u32) -> Option<TaskRef> {
         self.set_aside.get(&worker).copied()
+    }
+
+    /// Asks a free worker for a sign of life.
+    pub(super) fn probe(
+        &mut self,
+        store: &impl HostStore,
+        (worker, slot): (u32, usize),
+        now: Instant,
+    ) {
+        store.probe(slot);
+        self.probed.insert(worker, self.due(worker, now));
+    }
+
+    pub(super) fn is_probed(&self, worker: u32) -> bool {
+        self.probed.contains_key(&worker)
+    }
+
+    pub(super) fn has_probes(&self) -> bool {
+        !self.probed.is_empty()
+    }
+
+    /// Ends the probes that have been answered or are overdue. Returns their workers in ascending
+    /// order, each with whether it has answered.
+    pub(super) fn end_probes(&mut self, store: &impl HostStore, now: Instant) -> Vec<(u32, bool)> {
+        let mut ended = Vec::new();
+        for (&worker, due) in &self.probed {
+            match self.check(store, worker) {
+                Some((_, inbox)) if !inbox.is_stalled => ended.push((worker, true)),
+                Some(_) if due.is_none_or(|due| now < due) => {}
+                _ => ended.push((worker, false)),
+            }
+        }
+
+        ended.sort_unstable();
+        for &(worker, has_answered) in &ended {
+            self.probed.remove(&worker);
+            if !has_answered {
+                self.note_stall(worker);
+            }
+        }
+        ended
+    }
+
+    /// When `worker` should have looked at its inbox, if it is woken now.
+    fn due(&self, worker: u32, now: Instant) -> Option<Instant> {
+        let stalls = self.stalls.get(&worker).copied().unwrap_or(0);
+        now.checked_add(PATIENCE.saturating_mul(2_u32.saturating_pow(stalls)))
+    }
+
+    fn note_stall(&mut self, worker: u32) {
+        tracing::info!(
+            worker,
+            "a worker does not look at its inbox; it may be stopped"
+        );
+        *self.stalls.entry(worker).or_default() += 1;
     }
 
     pub(super) fn assigned(&self) -> &[Assigned] {
@@ -140,14 +199,14 @@ impl Roster {
         now: Instant,
     ) -> Result<(), Refusal> {
         let assignment = store.assign(slot, worker, round, position)?;
-        let stalls = self.stalls.get(&worker).copied().unwrap_or(0);
+        let due = self.due(worker, now);
 
         self.unwoken.push(assignment);
         self.assigned.push(Assigned {
             assignment,
             worker,
             task: Some(task),
-            due: now.checked_add(PATIENCE.saturating_mul(2_u32.saturating_pow(stalls))),
+            due,
             is_long: false,
             taken_bytes: 0,
         });
@@ -206,11 +265,7 @@ impl Roster {
         }
 
         if is_stalled {
-            tracing::info!(
-                worker = assigned.worker,
-                "a worker has not taken its task; it may be stopped"
-            );
-            *self.stalls.entry(assigned.worker).or_default() += 1;
+            self.note_stall(assigned.worker);
         }
         Some(self.assigned.swap_remove(position))
     }

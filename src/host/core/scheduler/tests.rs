@@ -78,8 +78,8 @@ struct Cluster {
     links: BTreeMap<(u64, usize, bool), VecDeque<(usize, Note)>>,
     /// The last query that each worker of each host has had from each session of each coordinator.
     last_started: HashMap<(usize, u32, u64, u64), usize>,
-    /// The last worker of the first host never looks at its inbox.
-    has_stopped_worker: bool,
+    /// How many of each host's workers, the last ones, never look at their inboxes.
+    stopped: u32,
     recalls: usize,
     promotions: usize,
 }
@@ -116,7 +116,7 @@ impl Cluster {
             queries: Vec::new(),
             links: BTreeMap::new(),
             last_started: HashMap::new(),
-            has_stopped_worker: rng.u8(..5) == 0,
+            stopped: rng.choice([0, 0, 0, 1, 2]).unwrap(),
             recalls: 0,
             promotions: 0,
             rng,
@@ -136,7 +136,7 @@ impl Cluster {
 
         let mut tasks = Vec::new();
         for host in 0..self.hosts.len() {
-            let mut workers = Vec::from_iter(0..WORKERS - u32::from(self.has_stopped_worker));
+            let mut workers = Vec::from_iter(0..WORKERS - self.stopped);
             rng.shuffle(&mut workers);
             let count =
                 rng.usize(usize::from(tasks.is_empty())..=if is_gang { workers.len() } else { 9 });
@@ -344,7 +344,7 @@ impl Cluster {
 
     /// Has a worker take its task or, if the rest of its gang has started, end it.
     fn run_worker(&mut self, host: usize, worker: u32) {
-        if self.has_stopped_worker && (host, worker) == (0, WORKERS - 1) {
+        if worker >= WORKERS - self.stopped {
             return;
         }
         let state = &mut self.hosts[host];
@@ -390,7 +390,7 @@ impl Cluster {
 
         // A pool's task that has lost its worker finds the others further on or, if the rest of its
         // gang is running, goes before their tasks.
-        let may_have_lost_worker = self.has_stopped_worker || query.rank.is_some();
+        let may_have_lost_worker = self.stopped != 0 || query.rank.is_some();
         if !(matches!(takers, Takers::Pool(_)) && may_have_lost_worker) {
             let lane = (host, worker, query.coordinator, query.session);
             let last = self.last_started.insert(lane, number);
@@ -410,12 +410,10 @@ impl Cluster {
         let sessions = self.rng.choice([1, 2, 20]).unwrap();
         let count = self.rng.usize(2..40);
 
-        // The first coordinator may believe for a while that it is alone. A gang that begins with a
-        // stopped worker can then find the rest of its pool held by one that cannot give it back.
-        let alone_until = match (coordinators, self.has_stopped_worker) {
-            (1, _) => count,
-            (_, true) => 0,
-            (_, false) => self.rng.usize(..count),
+        // The first coordinator may believe for a while that it is alone.
+        let alone_until = match coordinators {
+            1 => count,
+            _ => self.rng.usize(..count),
         };
 
         for step in 0..200_000 {
@@ -451,11 +449,7 @@ impl Cluster {
             }
         }
 
-        panic!(
-            "the cluster hangs:
-{}",
-            self.describe()
-        );
+        panic!("the cluster hangs:\n{}", self.describe());
     }
 
     fn describe(&self) -> String {
@@ -491,10 +485,7 @@ impl Cluster {
                 }));
             }
         }
-        lines.join(
-            "
-",
-        )
+        lines.join("\n")
     }
 
     fn assert_empty(&self) {
