@@ -52,13 +52,14 @@ pub fn run(effort: Effort, report: &Report) -> Result<()> {
         for _ in 0..effort.times(3) {
             progress(format_args!("shuffle: {name}"));
             query += 1;
+            settle(effort, shuffle.total_bytes())?;
             let began = Instant::now();
             network
                 .coordinator()
                 .run(|| probe::shuffle(&cluster, shuffle, query))?;
             ours.push(began.elapsed());
 
-            thread::sleep(effort.size(REST, Duration::ZERO));
+            settle(effort, shuffle.total_bytes())?;
             copy.push(plain_copy(network.hosts(), shuffle.total_bytes())?);
         }
 
@@ -71,6 +72,14 @@ pub fn run(effort: Effort, report: &Report) -> Result<()> {
         ]);
     }
     report.print(&table)
+}
+
+/// Gives each contender the same start. A virtual machine may hand memory that has been free for a
+/// moment back to its host, and whoever touches it next would take half as long again.
+fn settle(effort: Effort, total_bytes: u64) -> Result<()> {
+    thread::sleep(effort.size(REST, Duration::ZERO));
+    let scratch = Scratch::new()?;
+    write(&scratch.on_disk("warm"), total_bytes)
 }
 
 type Step<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
