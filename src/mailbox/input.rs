@@ -60,7 +60,7 @@ impl DecodedList {
         let pieces = Listed::unpack(&list.pieces)?;
         let has_source = |it: &Listed| (it.source as usize) < sources.len();
         let is_sound = pieces.is_sorted_by_key(|it| it.producer) && pieces.iter().all(has_source);
-        is_sound.then(|| Self {
+        is_sound.then_some(Self {
             stage: list.stage,
             sources,
             pieces,
