@@ -7,10 +7,11 @@ use bytes::Bytes;
 
 use super::core::PreparedPlan;
 use super::handle::Coordinator;
+use super::host::Host;
 use super::round::Round;
 use crate::error::error;
 use crate::plan::{BroadcastMemory, Digest, Private, Tag};
-use crate::store::{HomeReservation, MIN_DIRECT_BYTES};
+use crate::store::{HomeReservation, MIN_DIRECT_BYTES, StoreIdentity};
 use crate::{Broadcast, Content, Error, Key, Result, View};
 
 /// The longest wait for a writer on this machine to name its store. One that runs needs a millisecond.
@@ -82,16 +83,7 @@ impl Coordinator {
         let host = self
             .0
             .with(|dispatcher| is_large.then(|| dispatcher.own_host()))?;
-        let Some(host) = host.flatten() else {
-            return Ok(None);
-        };
-
-        let connections = self.0.with(|dispatcher| dispatcher.greet(&[host]))?;
-        self.0
-            .block_on(None, WELCOME_TIMEOUT.into(), |dispatcher| {
-                dispatcher.poll_welcomed(&connections)
-            })?;
-        let Some(store) = self.0.with(|dispatcher| dispatcher.store_of(host))? else {
+        let Some(store) = self.store_of(host.flatten())? else {
             return Ok(None);
         };
 
@@ -100,17 +92,15 @@ impl Coordinator {
         Ok(reserved.inspect_err(note_detour).ok())
     }
 
-    /// Copies a large plan into the store of a host of `round` that is this machine, and is connected.
+    /// Copies a large plan into the store of a host of `round` that is this machine.
     pub(super) fn publish_on_own_host(&self, plan: &mut PreparedPlan, round: &Round) -> Result<()> {
         if plan.plan.size() < MIN_DIRECT_BYTES {
             return Ok(());
         }
-        let store = self.0.with(|dispatcher| {
-            let host = dispatcher.own_host_lacking(plan, round)?;
-            dispatcher.store_of(host)
-        })?;
-
-        if let Some(store) = store {
+        let host = self
+            .0
+            .with(|dispatcher| dispatcher.own_host_lacking(plan, round))?;
+        if let Some(store) = self.store_of(host)? {
             let key = Key::from_digest(plan.outgoing.digest());
             let published = self
                 .0
@@ -119,6 +109,19 @@ impl Coordinator {
             plan.home_lease = published.inspect_err(note_detour).ok();
         }
         Ok(())
+    }
+
+    /// The store of a host on this machine, to which it connects if it has not yet.
+    fn store_of(&self, host: Option<Host>) -> Result<Option<StoreIdentity>> {
+        let Some(host) = host else {
+            return Ok(None);
+        };
+        let connections = self.0.with(|dispatcher| dispatcher.greet(&[host]))?;
+        self.0
+            .block_on(None, WELCOME_TIMEOUT.into(), |dispatcher| {
+                dispatcher.poll_welcomed(&connections)
+            })?;
+        self.0.with(|dispatcher| dispatcher.store_of(host))
     }
 }
 

@@ -159,7 +159,9 @@ impl Coordinator {
     }
 
     /// Starts a round of `plan`. `deadline` covers the whole query. It waits for no host, unless it
-    /// has over 100,000 tasks for one that has yet to say how many it can queue.
+    /// has over 100,000 tasks for one that has yet to say how many it can queue. With a plan of 2 MiB
+    /// or more, it also gives a host on this machine 100 ms to connect, and copies the plan straight
+    /// into its store.
     ///
     /// # Errors
     /// `InvalidInput` if the round is empty, has a digest for its key, does not fit the plan, has
@@ -264,6 +266,8 @@ impl Coordinator {
     /// `TimedOut`, naming a host that has not answered.
     pub fn close(&self, deadline: impl Into<Deadline>) -> Result<()> {
         self.0.with(|dispatcher| dispatcher.close())?;
+        self.0.home.close();
+
         let mut late = String::new();
         let answered = self.0.block_on(None, deadline.into(), |dispatcher| {
             match dispatcher.unanswered_goodbye() {

@@ -50,6 +50,7 @@ pub(crate) trait BroadcastMemory: Send + Sync {
 /// a stage for which a [plan](crate::PlanBuilder::broadcast) or a [round](crate::Round::broadcast) names
 /// it. They keep it until the last clone is dropped or the coordinator ends, and then until its last
 /// view is. A host that is short of room evicts it, and asks for it again when it is next needed.
+/// A round's tasks start on a host when all the broadcasts that the round needs there have come.
 ///
 /// ```
 /// # use plancast::{BroadcastId, Plan, Round};

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::attachment::{Attachment, Pace, Purpose, Request};
-use super::format::Cause;
+use super::format::{Cause, EntryWord, State};
 use super::handles::{Reservation, Store, View, Writer};
 use super::keep::Keep;
 use super::lock::Regions;
@@ -53,6 +53,28 @@ impl HomeStore {
     pub(crate) fn expire_spares(&self) {
         if let Some(spares) = &self.spares {
             spares.expire();
+        }
+    }
+
+    /// Ends the coordinator's leases. The handles of its broadcasts keep their views.
+    pub(crate) fn close(&self) {
+        let attachment = unpoisoned(self.attachment.lock()).upgrade();
+        let Some(attachment) = attachment else {
+            return;
+        };
+
+        let entries = &attachment.store.entries;
+        for index in 0..entries.len() {
+            let word = entries.word(index);
+            let is_bound = word.state() == State::Live && word.has(EntryWord::BOUND);
+            if is_bound && word.writer() == attachment.slot() {
+                attachment
+                    .settler()
+                    .close_if_open(EntryRef::new(index, word), Cause::LeaseEnded);
+            }
+        }
+        if let Some(spares) = &self.spares {
+            spares.clear();
         }
     }
 
@@ -100,7 +122,11 @@ impl HomeStore {
 
         // The writer cannot make the coordinator give room back, so that takes none that could be
         // missed: nothing of the arena, and only a part of the overflow.
-        if !attachment.store.has_ample_room(request.len) {
+        let has_room = || attachment.store.has_ample_room(request.len);
+        if let Some(spares) = self.spares.as_ref().filter(|_| !has_room()) {
+            spares.clear();
+        }
+        if !has_room() {
             return Err(error!(Full, "the store has too little room to spare"));
         }
         let request = Request {

@@ -292,7 +292,7 @@ impl Task {
     ///
     /// # Errors
     /// `TooLarge` past the [inbox's limit](crate::Inbox::set_max_outcome), or `Full` if the store has
-    /// no room for the data. The first error that the task got in reading or writing a mailbox, since
+    /// no room for the data even when other outcomes have left it, which it waits for. The first error that the task got in reading or writing a mailbox, since
     /// rows are then missing. In each case the task is reported as failed, with that cause.
     #[inline]
     pub fn succeed(mut self, data: &[u8]) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use plancast::{Credentials, Deadline, Failure, Fetcher, Task, Worker};
+use plancast::{BroadcastId, Credentials, Deadline, Failure, Fetcher, Task, Worker};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,7 @@ pub enum Job {
     Typed,
     /// Decodes and walks its stage, and acknowledges.
     Opaque,
-    /// Reads the [`ends`] of the plan's common section, and acknowledges.
+    /// Reads the [`ends`] of the broadcast that its stage names, if any, and acknowledges.
     Ends,
     /// Does nothing.
     Empty,
@@ -93,7 +93,13 @@ impl HostWorker {
                 let stage = Node::decode(task.payload()?.bytes())?;
                 acknowledge(stage.walk().wrapping_add(common.walk()))
             }
-            Job::Ends => acknowledge(ends(task.view()?.bytes()?)),
+            Job::Ends => match task.payload()?.bytes().try_into() {
+                Ok(id) => {
+                    let view = task.broadcast(BroadcastId(u64::from_le_bytes(id)))?;
+                    acknowledge(ends(view.bytes()?))
+                }
+                Err(_) => acknowledge(0),
+            },
             Job::Empty => 0,
             Job::Sleep(time) => {
                 let start = sys::now();

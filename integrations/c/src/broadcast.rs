@@ -153,5 +153,10 @@ pub extern "C" fn plancast_view_is_kept(
     view: plancast_view,
     is_kept: Option<&mut MaybeUninit<bool>>,
 ) -> plancast_status {
-    call(|| give(is_kept, || Ok(table::get::<View>(view)?.is_kept())))
+    let look = || match table::get::<Broadcast>(view) {
+        // That is what a task in the coordinator has for a view, and it keeps itself.
+        Ok(_) => Ok(true),
+        Err(_) => Ok(table::get::<View>(view)?.is_kept()),
+    };
+    call(|| give(is_kept, look))
 }

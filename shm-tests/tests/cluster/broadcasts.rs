@@ -269,7 +269,9 @@ fn a_broadcast_whose_entry_is_cancelled_is_sent_from_the_coordinators_view() -> 
     let cluster = connected(roomy(), &[1]);
     let value = noise(LARGE);
     let broadcast = cluster.coordinator.broadcast(&value)?;
-    let key = cluster[0].store.stat()?.entries[0].key;
+    let is_large = |entry: &plancast::EntryStat| entry.bytes == LARGE as u64;
+    let entry = cluster[0].store.stat()?.entries.into_iter().find(is_large);
+    let key = entry.unwrap().key;
     read(&cluster, &broadcast, cluster.on(0, 0));
 
     cluster[0]
@@ -280,6 +282,52 @@ fn a_broadcast_whose_entry_is_cancelled_is_sent_from_the_coordinators_view() -> 
         read(&cluster, &broadcast, cluster.on(0, 0)),
         [summary(&value)]
     );
+    Ok(())
+}
+
+#[test]
+fn broadcasts_that_the_arena_holds_only_one_of_are_each_sent_once() -> Outcome {
+    let scene = Scene::with(Store::options().size(5 << 20));
+    let mut service = plancast::Service::builder().build(&scene.store())?;
+    let _inbox = scene.store().inbox(0)?;
+    let coordinator = Coordinator::builder().threadless().build()?;
+    let (link, peer) = (coordinator.link("far")?, service.connect());
+
+    let plan = plan(&[]);
+    let broadcasts = [0, 1].map(|more| coordinator.broadcast(&noise(2 * MIB + more)).unwrap());
+    for query in 0..4 {
+        let round = Round::new(coordinator.key(1, query, 0)).place(FIRST, link.host(), [0]);
+        let round = round.broadcast(FIRST, &broadcasts[query as usize % 2]);
+        let _query = coordinator.dispatch(&plan, round, PATIENCE)?;
+
+        loop {
+            let (down, mut up) = (crate::wire::pending(&link), Vec::new());
+            service.receive(peer, &down)?;
+            service.transmit(peer, &mut up)?;
+            link.receive(&up)?;
+            if down.is_empty() {
+                break;
+            }
+        }
+    }
+    assert_eq!(service.stats().plans_received, 3);
+    Ok(())
+}
+
+#[test]
+fn a_broadcast_stops_being_kept_when_its_coordinator_closes() -> Outcome {
+    let cluster = connected(roomy(), &[1]);
+    let broadcast = cluster.coordinator.broadcast(&noise(LARGE))?;
+    let is_large = |entry: &plancast::EntryStat| entry.bytes == LARGE as u64;
+    let entry = cluster[0].store.stat()?.entries.into_iter().find(is_large);
+    let view = cluster[0]
+        .store
+        .reader()?
+        .wait(entry.unwrap().key, PATIENCE)?;
+
+    cluster.coordinator.close(PATIENCE)?;
+    assert!(!view.is_kept());
+    assert!(broadcast.payload()?.bytes() == noise(LARGE));
     Ok(())
 }
 

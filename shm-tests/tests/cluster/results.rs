@@ -73,3 +73,25 @@ fn an_outcome_that_nobody_reads_holds_up_no_other_query_and_goes_with_its_own() 
     assert_eq!(backed_bytes(&cluster[0]), before);
     Ok(())
 }
+
+#[test]
+fn outcomes_that_fit_the_store_one_at_a_time_wait_for_each_other() -> Outcome {
+    let setup = Setup {
+        max_overflow: 15 << 20,
+        ..roomy()
+    };
+    let cluster = Cluster::with(setup, &[4]);
+    let outcomes = cluster
+        .start(&plan(&[Return(10 * MIB)]), cluster.everywhere())
+        .wait()?;
+    assert!(
+        outcomes
+            .tasks
+            .iter()
+            .all(|task| task.data == noise(10 * MIB))
+    );
+
+    let hopeless = cluster.start(&plan(&[Return(16 * MIB)]), cluster.everywhere());
+    assert_fails(hopeless.wait(), ErrorKind::Full, "higher overflow limit");
+    Ok(())
+}

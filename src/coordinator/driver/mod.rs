@@ -395,6 +395,7 @@ impl std::fmt::Debug for Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         if !self.waker.fork().inherited() {
+            self.home.close();
             self.waker.poller().wake_by_ref();
         }
     }

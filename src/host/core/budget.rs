@@ -28,6 +28,11 @@ impl Budget {
         self.spent_bytes += CALL_BYTES;
     }
 
+    /// Taking room for a content backs its first huge page, which is quicker than copying one.
+    pub(crate) fn count_room(&mut self, len: u64) {
+        self.spent_bytes += CALL_BYTES + len.min(TURN_BYTES as u64) as usize / 4;
+    }
+
     pub(crate) fn count_look(&mut self) {
         self.spent_bytes += LOOK_BYTES;
     }

@@ -12,7 +12,10 @@ use crate::store::handles::View;
 use crate::store::mapped::MappedStore;
 use crate::store::parts::EntryRef;
 use crate::sys::sync::{SeqCst, fence};
-use crate::{Error, Key, Result};
+use crate::{Error, ErrorKind, Key, Result};
+
+/// How soon a worker looks again for room for its outcome. A writer takes out megabytes in this time.
+const ROOM_POLL: Duration = Duration::from_millis(2);
 
 /// Why a running task should stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,7 +174,10 @@ impl Attachment {
     #[inline]
     pub(crate) fn report(&self, data: &[u8], trailer: &[u8], is_urgent: bool) -> Result<()> {
         let store = &*self.store;
-        let writer = store.inboxes.finish(self.slot(), data, trailer)?;
+        let writer = match store.inboxes.finish(self.slot(), data, trailer) {
+            Ok(writer) => writer,
+            Err(error) => self.finish_when_others_have_left(data, trailer, error)?,
+        };
 
         // The writer sends successes in batches, so they wake it only when there are enough to end
         // some group. A long one is best begun on at once.
@@ -181,6 +187,44 @@ impl Attachment {
             store.bells.ring(writer);
         }
         Ok(())
+    }
+
+    /// After `error`, tries again for as long as other outcomes take room, which they give back as
+    /// they are read. A cancel ends the wait, and so does the query's deadline.
+    #[cold]
+    fn finish_when_others_have_left(
+        &self,
+        data: &[u8],
+        trailer: &[u8],
+        mut error: Error,
+    ) -> Result<usize> {
+        let store = &*self.store;
+        let is_leaving = |slot: usize| {
+            let word = store.inboxes.word(slot);
+            let has_task = matches!(word.phase(), Phase::Running | Phase::Done);
+            slot != self.slot() && has_task && store.inboxes.long_outcome(slot, word).is_some()
+        };
+
+        // The last of them may have left since the refusal, so one try follows the last look.
+        let mut were_others_there = true;
+        while error.kind() == ErrorKind::Full && were_others_there {
+            were_others_there = store.slots.used().any(is_leaving);
+            if were_others_there {
+                // Workers whose pauses differ do not get in each other's way again.
+                std::thread::sleep(ROOM_POLL * (1 + self.slot() as u32 % 8));
+                self.sweep_if_due();
+                self.check_present()?;
+            }
+            if matches!(self.halt(), Some(Halt::Cancel | Halt::WriterGone)) {
+                break;
+            }
+
+            match store.inboxes.finish(self.slot(), data, trailer) {
+                Ok(writer) => return Ok(writer),
+                Err(again) => error = again,
+            }
+        }
+        Err(error)
     }
 
     #[inline]

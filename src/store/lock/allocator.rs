@@ -218,19 +218,21 @@ impl Allocator {
         regions: Regions,
         headroom: &[u64],
     ) -> Result<()> {
-        let mut wanted = vec![(len, regions != Regions::Arena)];
-        wanted.extend(headroom.iter().map(|len| (*len, true)));
+        let mut wanted = vec![(len, regions)];
+        wanted.extend(headroom.iter().map(|len| (*len, Regions::Either)));
         let free_entries = self.state.queue_len.load(Relaxed) as usize;
         let mut overflow = self.state.overflow_bytes.load(Relaxed);
 
         let mut marked = Vec::new();
         let mut fitted = 0;
-        for &(len, may_overflow) in wanted.iter().take(free_entries) {
+        for &(len, regions) in wanted.iter().take(free_entries) {
             let blocks = len.div_ceil(BLOCK_BYTES) as usize;
-            if let Some(first) = self.first_fit(blocks) {
+            if regions != Regions::Overflow
+                && let Some(first) = self.first_fit(blocks)
+            {
                 self.mark_blocks(first..first + blocks, Change::Take);
                 marked.push(first..first + blocks);
-            } else if may_overflow
+            } else if regions != Regions::Arena
                 && overflow.saturating_add(len) <= self.geometry.limits.max_overflow
             {
                 overflow = overflow.saturating_add(len.next_multiple_of(REGION_ALIGNMENT));

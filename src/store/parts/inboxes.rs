@@ -284,7 +284,11 @@ impl Inboxes {
         let copied = self.copy_to_tail(data, trailer, extent, padding);
         if copied.is_err() {
             self.tail.punch(self.tail.range_of(extent, padding));
+
+            // Other workers would wait for this room, and the next try records another range.
+            inbox.outcome_len.store(0, Release); // Pairs with `long_outcome`.
         }
+        crash_point!("outcome.copied");
         copied
     }
 

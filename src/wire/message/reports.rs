@@ -87,7 +87,7 @@ impl Welcome {
             return Err(error!(
                 TooLarge,
                 "the round has {tasks} tasks for this host, whose writer can queue {limit}; give \
-                 each more to do, place them on a `WorkerPool`, or raise the writer's backlog limit"
+                 each more to do, place them on a pool of hosts, or raise the writer's backlog limit"
             ));
         }
         Ok(())

@@ -14,8 +14,8 @@ use crate::store::{Cause, EntryRef, HostStore, MIN_DIRECT_BYTES, Regions, Reques
 use crate::{Error, ErrorKind, Keep, Key, Result};
 
 /// Workers cache their views of broadcasts, and take a moment to see that one has gone. For this
-/// long, its room counts as on its way back.
-const LINGER: Duration = Duration::from_secs(1);
+/// long, its room counts as on its way back. That also outlasts a coordinator's spare.
+const LINGER: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ContentKind {
@@ -375,6 +375,10 @@ impl<R: Room> Cache<R> {
         })
     }
 
+    pub(crate) fn len_of(&self, digest: Digest) -> u64 {
+        self.contents[&digest].len
+    }
+
     pub(super) fn kind(&self, digest: Digest) -> ContentKind {
         self.contents[&digest].kind
     }
@@ -416,7 +420,12 @@ impl<R: Room> Cache<R> {
             return Ok(Obtained::Whole);
         }
 
-        let room = self.reserve(store, Request::new(key, len as usize, tag, &keep), demand)?;
+        let mut request = Request::new(key, len as usize, tag, &keep);
+        // Large broadcasts would drive each other, and every plan, out of the arena.
+        if kind != ContentKind::Plan && len >= MIN_DIRECT_BYTES as u64 {
+            request.regions = Regions::Overflow;
+        }
+        let room = self.reserve(store, request, demand)?;
         self.change(digest, |content| {
             content.presence = Presence::Arriving(Box::new(room));
             content.was_compressed = false;
@@ -487,7 +496,8 @@ impl<R: Room> Cache<R> {
     /// Reserves room for a content or a round, and evicts what it must.
     ///
     /// Idle contents are evicted before anything spills out of the arena: sending one again costs
-    /// less than mapping overflow in every reader of every query.
+    /// less than mapping overflow in every reader of every query. A request for the overflow tries
+    /// that before anything is evicted, and is then like any other.
     pub(crate) fn reserve(
         &mut self,
         store: &impl HostStore<Room = R>,
@@ -495,11 +505,14 @@ impl<R: Room> Cache<R> {
         demand: Demand<'_>,
     ) -> Result<R, Obstacle> {
         let fits_arena = request.len <= store.limits().arena_bytes;
-        request.regions = if fits_arena {
+        let usual_regions = if fits_arena {
             Regions::Arena
         } else {
             Regions::Either
         };
+        if request.regions != Regions::Overflow {
+            request.regions = usual_regions;
+        }
 
         loop {
             // An eviction can add to what earlier sets need, so the headroom is worked out each time.
@@ -508,7 +521,7 @@ impl<R: Room> Cache<R> {
                 headroom = self.headroom(place, demand.contents);
                 headroom.extend(demand.earlier_round);
             }
-            if request.regions == Regions::Either {
+            if request.regions != Regions::Arena {
                 request.unbacked = self.unbacked_bytes();
             }
 
@@ -525,6 +538,11 @@ impl<R: Room> Cache<R> {
                 ErrorKind::TimedOut => return Err(Obstacle::Lock),
                 _ => return Err(Obstacle::Fatal(lack)),
             };
+
+            if request.regions == Regions::Overflow {
+                request.regions = usual_regions;
+                continue;
+            }
 
             // First the arena is cleared of idle contents, and then the overflow is tried.
             if request.regions == Regions::Arena {

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::budget::Budget;
-use super::connections::{Connections, Peer};
+use super::connections::{Connections, Peer, Role};
 use crate::error::error;
 use crate::plan::Digest;
 use crate::store::{HostStore, Room};
@@ -295,7 +295,17 @@ impl<R: Room> Plans<R> {
         source: &mut impl Read,
         now: Instant,
     ) -> Result<bool> {
-        let reader = &mut connections.get_mut(peer)?.reader;
+        // A source's contents take turns, so a chunk of any shows that none has been forgotten.
+        let connection = connections.get_mut(peer)?;
+        if connection.role == Role::Source {
+            for (_, digest) in self.ids.range((peer, 0)..=(peer, u64::MAX)) {
+                if let Some(transfer) = self.transfers.get_mut(digest) {
+                    transfer.on_source_heard(now);
+                }
+            }
+        }
+
+        let reader = &mut connection.reader;
         let wanted = self.ids.get(&(peer, header.plan)).and_then(|digest| {
             let transfer = self.transfers.get_mut(digest)?;
             let counts = transfer.wants(peer, header, reader.is_at_body_start(), now);

@@ -107,6 +107,10 @@ impl Transfer {
         }
     }
 
+    pub(super) fn on_source_heard(&mut self, now: Instant) {
+        self.moved_at = now;
+    }
+
     /// Notes that `peer` is sending a chunk of the content, and returns whether it counts.
     pub(super) fn wants(
         &mut self,

@@ -317,6 +317,11 @@ impl Scheduler {
                 Err(Obstacle::Fatal(error)) => return self.fail(rs, id, error),
             };
             self.events.push_back((id, event));
+
+            rs.budget.count_room(rs.cache.len_of(digest));
+            if rs.budget.is_spent() {
+                return;
+            }
         }
     }
 
@@ -799,6 +804,12 @@ impl Scheduler {
                 let obtained = rs.cache.make_room_for(rs.store, digest, demand)?;
                 self.events
                     .push_back((id, Event::of_content(digest, obtained, false)));
+
+                // The rest are asked for when this one has come.
+                rs.budget.count_room(rs.cache.len_of(digest));
+                if obtained == Obtained::Room && rs.budget.is_spent() {
+                    break;
+                }
             }
         }
         if let Some(&digest) = contents.iter().find(|it| rs.cache.entry(**it).is_none()) {

@@ -137,13 +137,13 @@ impl Tail {
         file::largest_page(self.file.as_file()).max(REGION_ALIGNMENT)
     }
 
-    /// Fails unless the overflow's limit leaves `len` bytes, by the memory that the file takes. It
-    /// is for outcomes, whose workers cannot ask the allocator, since they take no lock.
+    /// Fails unless the overflow's limit and the file system leave `len` bytes, by the memory that the
+    /// file takes. It is for outcomes, whose workers cannot ask the allocator, since they take no lock.
     pub(crate) fn check_limit(&self, len: u64) -> Result<()> {
         let used = file::backed_bytes(self.file.as_file())?.saturating_sub(self.start);
         let free = self.max_bytes.saturating_sub(used);
         if len <= free {
-            return Ok(());
+            return file::check_room(self.file.as_file(), len);
         }
         Err(error!(
             Full,
@@ -243,9 +243,7 @@ impl Tail {
     fn is_worth_backing(&self, extent: Extent, rest: Range<u64>) -> bool {
         let padding_bytes = (rest.end - extent.offset).saturating_sub(extent.len);
         let len = rest.end - rest.start;
-        padding_bytes <= extent.len / MIN_LEN_PER_PADDING
-            && self.check_limit(len).is_ok()
-            && file::check_room(self.file.as_file(), len).is_ok()
+        padding_bytes <= extent.len / MIN_LEN_PER_PADDING && self.check_limit(len).is_ok()
     }
 
     /// Backs as much of `range` with huge pages as the kernel will. Small pages would cost the
