@@ -57,9 +57,12 @@ impl ServiceBuilder {
     /// task, and 3 KiB for each query. The default is 64 MiB.
     ///
     /// A new query counts with all the tasks that it will have here. If it would pass the limit it
-    /// gets `Busy`, unless no other is open, and once it is in, it is refused nothing for the sake of
-    /// others. It gets `TooLarge` if its own tasks, with their parameters and lists of inputs, take
-    /// more than twice the limit and more than 1 MiB: by default, past 349,525 tasks.
+    /// gets `Busy`, unless no other is open, and once it is in, those tasks have their room. It gets
+    /// `TooLarge` if its own tasks, with their parameters and lists of inputs, take more than twice
+    /// the limit and more than 1 MiB: by default, past 349,525 tasks.
+    ///
+    /// Lists of inputs are not known in advance. If they take the backlog past four times the limit,
+    /// an open query whose lists have more than an equal share of that gets `Busy` too.
     pub fn backlog_limit(self, bytes: usize) -> Self {
         Self {
             backlog_limit: Some(bytes),
