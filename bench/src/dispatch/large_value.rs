@@ -197,8 +197,9 @@ fn memory(hosts: Hosts, value: &Value) -> Result<Table> {
 
     let before = used()?;
     let broadcast = cluster.coordinator.broadcast(&value[..])?;
-    hosts.testbed.board.expect(WORKERS);
+    let countdown = hosts.testbed.board.expect(WORKERS);
     run_plan(&cluster, 1, Some(&broadcast), workers_sum(value))?;
+    hosts.testbed.board.wait(countdown);
     let growth = used()?.saturating_sub(before);
 
     let mut table = Table::new("Memory of the coordinator's host", &["Contender", "Copies"]);
