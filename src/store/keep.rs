@@ -28,8 +28,7 @@ impl Keep {
     /// Longer than any wait for a reader to start, and short enough that a lost one costs little.
     const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
-    /// Until `readers` views have been taken and released. The entry outlives its writer, though one
-    /// that was killed only [until another attaches](crate::Store::writer).
+    /// Until `readers` views have been taken and released. The entry outlives its writer.
     #[inline]
     pub fn claims(readers: u32) -> Self {
         Self {
@@ -42,8 +41,7 @@ impl Keep {
     }
 
     /// Until each of these [named readers](crate::Store::named_reader) has taken and released one
-    /// view. Names are below the store's number of slots. The entry outlives its writer as with
-    /// [`claims`](Self::claims).
+    /// view. Names are below the store's number of slots. The entry outlives its writer.
     pub fn named(readers: impl IntoIterator<Item = u32>) -> Self {
         Self {
             names: readers.into_iter().collect(),

@@ -1198,9 +1198,6 @@ plancast_status plancast_store_usage(plancast_store store, struct plancast_usage
 /**
  * Attaches a writer. A writer's timeouts bound the wait for space and for the writers' lock, which
  * is held for microseconds unless its holder is stopped.
- *
- * From then on, what killed publishers have left unread under keys of origin 0 gives
- * PLANCAST_WRITER_DIED, since this may be one of them, about to use its keys again.
  */
 plancast_status plancast_writer_open(plancast_store store, plancast_writer *writer);
 

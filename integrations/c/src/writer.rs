@@ -79,9 +79,6 @@ pub(crate) unsafe fn read_keep(keep: *const plancast_keep) -> Result<Keep> {
 
 /// Attaches a writer. A writer's timeouts bound the wait for space and for the writers' lock, which
 /// is held for microseconds unless its holder is stopped.
-///
-/// From then on, what killed publishers have left unread under keys of origin 0 gives
-/// PLANCAST_WRITER_DIED, since this may be one of them, about to use its keys again.
 #[unsafe(no_mangle)]
 pub extern "C" fn plancast_writer_open(
     store: plancast_store,

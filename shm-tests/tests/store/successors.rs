@@ -148,28 +148,3 @@ fn a_restarted_publisher_replaces_what_its_killed_predecessor_left_unread() -> O
     }
     Ok(())
 }
-
-#[test]
-fn a_reader_that_comes_between_a_publishers_restart_and_its_publish_gets_no_old_plan() -> Outcome {
-    const OF_ONE_LIFE: Key = KEY.with_origin(42);
-    let scene = Scene::new();
-    let reader = scene.store().reader()?;
-    let old = scene.spawn(|me| {
-        let writer = me.store().writer()?;
-        publish(&writer, KEY, HUGE, 2);
-        publish(&writer, OF_ONE_LIFE, SMALL, 1);
-        me.pause();
-        Ok(())
-    });
-    old.paused();
-    old.kill();
-    assert_eq!(verify(&reader.wait(KEY, PATIENCE)?), HUGE);
-
-    let restarted = scene.store().writer()?;
-    assert_fails(reader.try_view(KEY), ErrorKind::WriterDied, "writer died");
-    assert_eq!(verify(&reader.wait(OF_ONE_LIFE, PATIENCE)?), SMALL);
-
-    publish(&restarted, KEY, SMALL, 1);
-    assert_eq!(verify(&reader.wait(KEY, PATIENCE)?), SMALL);
-    Ok(())
-}

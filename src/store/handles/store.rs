@@ -128,17 +128,11 @@ impl Store {
 
     /// Attaches a writer. It takes a slot until it, its clones and its reservations are dropped.
     ///
-    /// It may be a killed publisher that has restarted, and is about to use the same keys. So what
-    /// such publishers have left unread gives `WriterDied` from now on, unless its key is a digest or
-    /// has an [origin](crate::Key::with_origin).
-    ///
     /// # Errors
     /// `Full` if every slot is attached; `Removed`; `Unsupported` before Linux 4.14, or under
     /// gVisor.
     pub fn writer(&self) -> Result<Writer> {
-        let writer = Writer::attach(&self.0, Pace::AtOnce)?;
-        writer.attachment.sweeper().close_reusable_orphans();
-        Ok(writer)
+        Writer::attach(&self.0, Pace::AtOnce)
     }
 
     /// Attaches a reader that takes anonymous claims. It takes a slot until it, its clones and its

@@ -3,7 +3,6 @@
 //! Every step can be repeated, and run by several processes at once, so a sweeper that is killed
 //! or stopped needs no recovering: the slot stays dirty, and the next sweep starts again.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::settler::Settler;
@@ -52,18 +51,13 @@ impl<'a> Sweeper<'a> {
         store.notice_removal();
 
         for slot in store.probe_files.unproven(store.slots.used()) {
-            self.reap_if_dead(slot);
+            if store.slots.word(slot).has(SlotWord::DIRTY) && !store.slots.is_locked(slot) {
+                self.reap(slot);
+            }
         }
         store.owners.recount_dead();
 
         self.settle_all();
-    }
-
-    fn reap_if_dead(self, slot: usize) {
-        let slots = &self.settler.store.slots;
-        if slots.word(slot).has(SlotWord::DIRTY) && !slots.is_locked(slot) {
-            self.reap(slot);
-        }
     }
 
     /// Undoes all that the dead handle in `slot` has left.
@@ -85,7 +79,7 @@ impl<'a> Sweeper<'a> {
         if word.has(SlotWord::WRITER) {
             self.disown_work(slot, Cause::WriterDied);
 
-            // What it published stays for its readers, until a successor could use the key again.
+            // What it published stays for its readers, unless a successor uses the key again.
             for index in 0..store.entries.len() {
                 store
                     .entries
@@ -102,33 +96,6 @@ impl<'a> Sweeper<'a> {
         if word.has(SlotWord::OWNS) {
             store.owners.recount_dead();
             store.wake_everyone();
-        }
-    }
-
-    /// Closes what killed publishers have left under keys that a successor could use again. A reader
-    /// that came before the new publish would take the old plan for it.
-    pub(crate) fn close_reusable_orphans(self) {
-        let store = self.settler.store;
-        let is_reusable = |(index, word): &(usize, EntryWord)| {
-            let session = || store.entries.key(*index).session();
-            word.state() == State::Live
-                && !word.has(EntryWord::BOUND)
-                && session().is_some_and(|session| session.origin() == 0)
-        };
-        let all = (0..store.entries.len()).map(|index| (index, store.entries.word(index)));
-        let reusable = Vec::from_iter(all.filter(is_reusable));
-
-        // The death may be more recent than the last sweep.
-        let publishers = BTreeSet::from_iter(reusable.iter().map(|(_, word)| word.writer()));
-        for slot in store.slots.used().filter(|slot| publishers.contains(slot)) {
-            self.reap_if_dead(slot);
-        }
-
-        // If an entry has moved on since its word was read, closing it fails.
-        for (index, word) in reusable {
-            if store.entries.publisher_incarnation(index).is_none() {
-                self.settler.close(index, word, Cause::WriterDied);
-            }
         }
     }
 
