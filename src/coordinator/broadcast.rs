@@ -4,6 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
+use memmap2::{Advice, MmapMut};
 
 use super::core::PreparedPlan;
 use super::handle::Coordinator;
@@ -12,7 +13,7 @@ use super::round::Round;
 use crate::error::error;
 use crate::plan::{BroadcastMemory, Digest, Private, Tag};
 use crate::store::{HomeReservation, MIN_DIRECT_BYTES, StoreIdentity};
-use crate::{Broadcast, Content, Error, Key, Result, View};
+use crate::{Broadcast, Content, Error, Key, Result};
 
 /// The longest wait for a writer on this machine to name its store. One that runs needs a millisecond.
 const WELCOME_TIMEOUT: Duration = Duration::from_millis(100);
@@ -62,7 +63,7 @@ impl Coordinator {
         let digest = random_digest()?;
         let place = match self.reserve_on_own_host(digest, len, tag)? {
             Some(home) => Place::Store(home),
-            None => Place::Heap(HeapBytes::with_room_for(len)?),
+            None => Place::Own(OwnMemory::zeroed(len)?),
         };
         Ok(BroadcastReservation {
             digest,
@@ -162,7 +163,7 @@ pub struct BroadcastReservation {
 
 enum Place {
     Store(HomeReservation),
-    Heap(HeapBytes),
+    Own(OwnMemory),
 }
 
 impl BroadcastReservation {
@@ -182,11 +183,7 @@ impl BroadcastReservation {
         let was_overrun = std::mem::replace(&mut self.is_overrun, true);
         let result = match &mut self.place {
             Place::Store(home) => home.room.fill(len, write)?,
-            Place::Heap(heap) => {
-                let start = heap.buffer.len();
-                heap.buffer.resize(start + len, 0);
-                write(&mut heap.buffer[start..])
-            }
+            Place::Own(own) => write(own.next(self.remaining, len)),
         };
         self.is_overrun = was_overrun;
         self.remaining -= len;
@@ -197,7 +194,7 @@ impl BroadcastReservation {
         self.check_fits(bytes.len())?;
         match &mut self.place {
             Place::Store(home) => home.room.append(bytes)?,
-            Place::Heap(heap) => heap.buffer.extend_from_slice(bytes),
+            Place::Own(own) => own.next(self.remaining, bytes.len()).copy_from_slice(bytes),
         }
         self.remaining -= bytes.len();
         Ok(())
@@ -235,7 +232,7 @@ impl BroadcastReservation {
 
         match self.place {
             Place::Store(home) => Broadcast::new(self.digest, self.tag, home.commit()?),
-            Place::Heap(heap) => Broadcast::new(self.digest, self.tag, heap),
+            Place::Own(own) => Broadcast::new(self.digest, self.tag, own),
         }
     }
 }
@@ -257,36 +254,33 @@ impl std::fmt::Debug for BroadcastReservation {
     }
 }
 
-/// Bytes that are aligned as in a store. Unlike an aligned vector's, their allocation can fail.
-struct HeapBytes {
-    /// It has room for all of them from the start, so it never moves.
-    buffer: Vec<u8>,
-    padding: usize,
-}
+/// This process's own memory. Unlike a vector's it is aligned as in a store, and can be refused.
+struct OwnMemory(MmapMut);
 
-impl HeapBytes {
-    fn with_room_for(len: usize) -> Result<Self> {
-        let mut buffer = Vec::<u8>::new();
-        if buffer
-            .try_reserve_exact(len.saturating_add(View::ALIGNMENT))
-            .is_err()
-        {
-            return Err(error!(
+impl OwnMemory {
+    fn zeroed(len: usize) -> Result<Self> {
+        let memory = MmapMut::map_anon(len).map_err(|cause| {
+            error!(
                 Full,
-                "this process has no memory for a broadcast of {len} bytes"
-            ));
-        }
+                "this process has no memory for a broadcast of {len} bytes: {cause}"
+            )
+        })?;
 
-        let address = buffer.as_ptr().addr();
-        let padding = address.next_multiple_of(View::ALIGNMENT) - address;
-        buffer.resize(padding, 0);
-        Ok(Self { buffer, padding })
+        // Faulting in small pages takes longer than the copy does. A refusal only costs that time.
+        let _ = memory.advise(Advice::HugePage);
+        Ok(Self(memory))
+    }
+
+    /// The first `len` of its last `remaining` bytes.
+    fn next(&mut self, remaining: usize, len: usize) -> &mut [u8] {
+        let start = self.0.len() - remaining;
+        &mut self.0[start..start + len]
     }
 }
 
-impl BroadcastMemory for HeapBytes {
+impl BroadcastMemory for OwnMemory {
     fn bytes(&self) -> Result<&[u8]> {
-        Ok(&self.buffer[self.padding..])
+        Ok(&self.0)
     }
 }
 

@@ -91,11 +91,15 @@ impl Spares {
         // The excess goes before the record stops covering it.
         attachment.check_present()?;
         store.tail.punch(excess(&spare));
+        let backed = store.entries.extent(spare.entry().index).len;
         let reissued = Publisher::lock(attachment, deadline)?.reissue(&spare, request);
         drop(spare);
 
-        let open = |pin| Ok(Reservation::new(request.key, Unpublished::open(pin)?));
-        reissued.map(open).transpose()
+        let Some(pin) = reissued else {
+            return Ok(None);
+        };
+        let bytes = Unpublished::open_backed(pin, backed)?;
+        Ok(Some(Reservation::new(request.key, bytes)))
     }
 
     /// Lets go of those that have had their time.

@@ -259,6 +259,12 @@ impl Unpublished {
     /// `pin` comes straight from `Publisher::insert`, which hands out one per generation.
     #[inline(always)]
     pub(crate) fn open(pin: Pin) -> Result<Self> {
+        Self::open_backed(pin, 0)
+    }
+
+    /// The same for a reissued entry, whose first `backed` bytes have kept their memory.
+    #[inline(always)]
+    pub(crate) fn open_backed(pin: Pin, backed: u64) -> Result<Self> {
         let mut reserved = Reserved {
             pin,
             cause: Cause::Withdrawn,
@@ -279,7 +285,7 @@ impl Unpublished {
                     Purpose::Writer(pace) => pace,
                     Purpose::Reader | Purpose::Worker(_) => Pace::AtOnce,
                 };
-                (Some(WriteWindow::open(store, index, pace)?), 0)
+                (Some(WriteWindow::open(store, index, pace, backed)?), 0)
             }
         };
 

@@ -39,8 +39,14 @@ pub(super) struct WriteWindow {
 }
 
 impl WriteWindow {
+    /// The extent's first `backed` bytes have memory already.
     #[cold]
-    pub(super) fn open(store: &MappedStore, index: usize, pace: Pace) -> Result<Box<Self>> {
+    pub(super) fn open(
+        store: &MappedStore,
+        index: usize,
+        pace: Pace,
+        backed: u64,
+    ) -> Result<Box<Self>> {
         let extent = store.entries.extent(index);
         check_in_tail(store, extent)?;
         file::check_size_limit(extent.offset.saturating_add(extent.len))?;
@@ -51,7 +57,9 @@ impl WriteWindow {
             Pace::Stepwise => 0..len.min(STEP_BYTES),
         };
         let padding = store.entries.padding(index);
-        store.tail.back(extent, padding, 0..first_step.end as u64)?;
+        if backed < first_step.end as u64 {
+            store.tail.back(extent, padding, 0..first_step.end as u64)?;
+        }
         Ok(Box::new(Self {
             extent,
             padding,
