@@ -56,9 +56,14 @@ pub fn run(effort: Effort, report: &Report) -> Result<()> {
         race(title("another"), trials, value, effort)
     })?)?;
 
-    let (without, with) = (start_hosts()?, start_hosts()?);
+    let (without, viewing) = (start_hosts()?, start_hosts()?);
+    let keeping = Hosts::on(network.hosts(), WORKERS, Job::KeptEnds)?;
     report.print(&network.coordinator().run(|| {
-        let trials = vec![replanning(without, None)?, replanning(with, Some(value))?];
+        let trials = vec![
+            replanning("The plan alone", without, None)?,
+            replanning("Workers keep their view", keeping, Some(value))?,
+            replanning("Each task takes a view", viewing, Some(value))?,
+        ];
         let title = "A new plan for 16 workers of another host, which has the value already";
         race(title.into(), trials, value, effort)
     })?)
@@ -164,7 +169,7 @@ struct Replanner {
     sum: u64,
 }
 
-fn replanning(hosts: Hosts, value: Option<&Value>) -> Result<Trial<Value>> {
+fn replanning(name: &'static str, hosts: Hosts, value: Option<&Value>) -> Result<Trial<Value>> {
     let cluster = hosts.join()?;
     let broadcast = value.map(|value| cluster.coordinator.broadcast(&value[..]));
     let sender = Replanner {
@@ -172,7 +177,6 @@ fn replanning(hosts: Hosts, value: Option<&Value>) -> Result<Trial<Value>> {
         sum: value.map_or(0, |value| workers_sum(value)),
         cluster,
     };
-    let name = value.map_or("The plan alone", |_| "It names the broadcast");
     Ok(Trial::new(name, hosts.testbed, sender))
 }
 

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use plancast::{BroadcastId, Credentials, Deadline, Failure, Fetcher, Task, Worker};
+use plancast::{
+    BroadcastId, Credentials, Deadline, ErrorKind, Failure, Fetcher, Task, View, Worker,
+};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +28,8 @@ pub enum Job {
     Opaque,
     /// Reads the [`ends`] of the broadcast that its stage names, if any, and acknowledges.
     Ends,
+    /// The same, but keeps its view of the one broadcast that there is, as an engine's cache would.
+    KeptEnds,
     /// Does nothing.
     Empty,
     /// Sleeps for this long, and gives the nanoseconds that it took.
@@ -62,10 +66,14 @@ impl Role for HostWorker {
         let board = Board::open(&self.paths)?;
         let fetcher = Fetcher::new(credentials(&self.paths)?);
         let mut worker = Worker::attach()?.context("no host started this worker")?;
+        let mut kept = None;
 
         loop {
-            let task = worker.inbox.next(Deadline::NEVER)?;
-            match self.work(&task, &board, &fetcher)? {
+            let task = match worker.inbox.next(Deadline::NEVER) {
+                Err(error) if error.kind() == ErrorKind::Removed => return Ok(()),
+                task => task?,
+            };
+            match self.work(&task, &board, &fetcher, &mut kept)? {
                 Some(result) => task.succeed(&result.to_le_bytes())?,
                 None => task.fail(Failure::new(1, "as it was asked to").retryable())?,
             }
@@ -75,7 +83,13 @@ impl Role for HostWorker {
 
 impl HostWorker {
     /// Gives `None` if the task is to be tried again.
-    fn work(&self, task: &Task, board: &Board, fetcher: &Fetcher) -> Result<Option<u64>> {
+    fn work(
+        &self,
+        task: &Task,
+        board: &Board,
+        fetcher: &Fetcher,
+        kept: &mut Option<View>,
+    ) -> Result<Option<u64>> {
         let acknowledge = |sum| {
             board.acknowledge(sum);
             sum
@@ -93,13 +107,17 @@ impl HostWorker {
                 let stage = Node::decode(task.payload()?.bytes())?;
                 acknowledge(stage.walk().wrapping_add(common.walk()))
             }
-            Job::Ends => match task.payload()?.bytes().try_into() {
-                Ok(id) => {
-                    let view = task.broadcast(BroadcastId(u64::from_le_bytes(id)))?;
-                    acknowledge(ends(view.bytes()?))
-                }
-                Err(_) => acknowledge(0),
+            Job::Ends => match broadcast(task)? {
+                Some(view) => acknowledge(ends(view.bytes()?)),
+                None => acknowledge(0),
             },
+            Job::KeptEnds => {
+                if kept.is_none() {
+                    *kept = broadcast(task)?;
+                }
+                let view = kept.as_ref().context("the stage names no broadcast")?;
+                acknowledge(ends(view.bytes()?))
+            }
             Job::Empty => 0,
             Job::Sleep(time) => {
                 let start = sys::now();
@@ -109,6 +127,14 @@ impl HostWorker {
             Job::Shuffle => return Shuffle::of(task)?.perform(task, fetcher),
         }))
     }
+}
+
+/// The broadcast whose id is the task's stage, unless that is empty.
+fn broadcast(task: &Task) -> Result<Option<View>> {
+    let Ok(id) = task.payload()?.bytes().try_into() else {
+        return Ok(None);
+    };
+    Ok(Some(task.broadcast(BroadcastId(u64::from_le_bytes(id)))?))
 }
 
 /// The sum of the first word and the last.
