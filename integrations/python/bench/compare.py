@@ -1,7 +1,7 @@
 """The executor beside its peers, with 16 warm workers each. `scripts/test-python bench` runs it.
 
 The contenders of a measure take turns, and each figure is the median of its turns. Every answer is
-checked. Making the new data is not timed, and sharing it is.
+checked. Sharing new data is timed. Making it is not, nor is freeing it.
 """
 
 import contextlib
@@ -27,6 +27,8 @@ WORKERS = 16
 Array = npt.NDArray[np.float64]
 # Takes the turn's input, and returns its answer.
 Contender = Callable[[Any], object]
+# What is to be cleared away once the turn has been timed.
+after_turn = contextlib.ExitStack()
 
 
 def nothing() -> None:
@@ -60,10 +62,10 @@ def on_all(pool: Executor, function: Callable[..., object], *args: object) -> li
 
 
 def through_file(pool: Executor, array: Array) -> list[object]:
-    with tempfile.NamedTemporaryFile(dir="/dev/shm", suffix=".npy") as file:
-        np.save(file, array)
-        file.flush()
-        return on_all(pool, touch_file, file.name)
+    file = after_turn.enter_context(tempfile.NamedTemporaryFile(dir="/dev/shm"))  # noqa: SIM115
+    np.save(file, array)
+    file.flush()
+    return on_all(pool, touch_file, file.name)
 
 
 def measure(
@@ -77,6 +79,7 @@ def measure(
             began = time.perf_counter()
             answer = contender(given)
             times[name].append(time.perf_counter() - began)
+            after_turn.close()
             if answer != expected:
                 sys.exit(f"{name} gave a wrong answer in: {title}")
 
@@ -85,6 +88,19 @@ def measure(
     for name, median in medians.items():
         ratio = median / medians["plancast"]
         print(f"  {name:22}{median * 1e3:10.3f} ms{ratio:8.2f}x", flush=True)
+
+
+def start_up() -> None:
+    def starting(kind: Callable[[int], Executor]) -> Contender:
+        return lambda _: on_all(after_turn.enter_context(kind(WORKERS)), nothing)
+
+    measure(
+        "starting, and a first task for each worker",
+        3,
+        lambda: (None, [None] * WORKERS),
+        plancast=starting(plancast.Executor),
+        ProcessPoolExecutor=starting(ProcessPoolExecutor),
+    )
 
 
 def small_tasks(ours: plancast.Executor, pool: Executor) -> None:
@@ -105,6 +121,19 @@ def small_tasks(ours: plancast.Executor, pool: Executor) -> None:
         plancast=lambda numbers: list(ours.map(increment, numbers)),
         ProcessPoolExecutor=lambda numbers: list(pool.map(increment, numbers)),
         with_chunksize_1000=lambda numbers: list(pool.map(increment, numbers, chunksize=1000)),
+    )
+
+
+def large_result(ours: plancast.Executor, pool: Executor) -> None:
+    def fetching(executor: Executor) -> Contender:
+        return lambda count: touch(executor.submit(np.ones, count).result())
+
+    measure(
+        "a result of 50 MB",
+        10,
+        lambda: (50_000_000 // 8, touch(np.ones(50_000_000 // 8))),
+        plancast=fetching(ours),
+        ProcessPoolExecutor=fetching(pool),
     )
 
 
@@ -137,6 +166,22 @@ def shared_data(ours: plancast.Executor, pool: Executor) -> None:
             file_in_dev_shm=lambda array: through_file(pool, array),
             joblib=lambda array: parallel(joblib.delayed(touch)(array) for _ in range(WORKERS)),
         )
+
+
+def cold_memory(ours: plancast.Executor, pool: Executor) -> None:
+    handles = []
+
+    def keeping(array: Array) -> object:
+        handles.append(ours.broadcast(array))
+        return ours.run_on_each(touch, handles[-1]).result()
+
+    measure(
+        "the same, with no dropped array whose memory could be used again",
+        10,
+        new_array,
+        plancast=keeping,
+        file_in_dev_shm=lambda array: through_file(pool, array),
+    )
 
 
 def copies(ours: plancast.Executor) -> None:
@@ -200,6 +245,9 @@ def main(parts: list[str]) -> None:
     if unknown := set(parts) - {"small", "shared"}:
         sys.exit(f"the parts are small and shared, not {', '.join(unknown)}")
 
+    if "small" in parts:
+        start_up()
+
     # The pool forks, so it goes first, while this process has one thread.
     with ProcessPoolExecutor(WORKERS) as pool:
         on_all(pool, time.sleep, 0.1)
@@ -210,6 +258,8 @@ def main(parts: list[str]) -> None:
                 ours.run_on_each(touch, np.zeros(1)).result()
                 copies(ours)
                 shared_data(ours, pool)
+                cold_memory(ours, pool)
+                large_result(ours, pool)
 
 
 if __name__ == "__main__":

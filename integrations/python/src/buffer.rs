@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 enum Owner {
     Entry(SharedBytes),
     Batch(#[expect(dead_code, reason = "it keeps the bytes")] OwnedBatch),
+    Outcome(#[expect(dead_code, reason = "it keeps the bytes")] Vec<u8>),
 }
 
 /// Read-only bytes in place. Whatever Python makes of them refers to this, and so keeps them.
@@ -39,6 +40,14 @@ impl Buffer {
             address: batch.as_ptr().expose_provenance(),
             len: batch.len(),
             owner: Owner::Batch(batch),
+        }
+    }
+
+    pub fn of_outcome(data: Vec<u8>) -> Self {
+        Self {
+            address: data.as_ptr().expose_provenance(),
+            len: data.len(),
+            owner: Owner::Outcome(data),
         }
     }
 }

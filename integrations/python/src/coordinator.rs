@@ -1,20 +1,16 @@
 //! Sending requests to workers, and collecting their replies. Each request is a query of its own,
 //! so that nothing that befalls one can touch another.
 
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use plancast::{Deadline, Edge, Host, Plan, Round, StageId, WorkerPool};
+use plancast::{Broadcast, Deadline, Edge, Host, Outcomes, Plan, Round, StageId, WorkerPool};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::buffer::Pieces;
+use crate::buffer::{Buffer, Pieces};
 use crate::credentials::CredentialFiles;
-use crate::error::Result;
+use crate::error::{Result, exception};
 use crate::queries::{Queries, Ticket};
-use crate::reply;
-use crate::shared::{self, Shared};
 
 /// The session of the requests' keys.
 const SESSION: u64 = 1;
@@ -24,9 +20,38 @@ const GREETING_TIME: Duration = Duration::from_secs(30);
 /// ten seconds between two starts of one.
 const ABSENCE_LIMIT: Duration = Duration::from_secs(60);
 
+/// Bytes that each host gets once, when a task there needs them.
+#[pyclass(frozen, module = "plancast._native")]
+pub struct Shared(Broadcast);
+
+#[pymethods]
+impl Shared {
+    #[getter]
+    fn id(&self) -> u64 {
+        self.0.id().0
+    }
+}
+
+/// What a worker is asked: a header, a body, and the shared values that it may read.
+#[derive(FromPyObject)]
+struct Request<'py>(
+    Bound<'py, PyBytes>,
+    Bound<'py, PyBytes>,
+    Vec<Bound<'py, Shared>>,
+);
+
+impl Request<'_> {
+    /// Adds all but the body to a round.
+    fn add_to(&self, round: Round, stage: StageId) -> Round {
+        let round = round.context(self.0.as_bytes());
+        let needs = self.2.iter();
+        needs.fold(round, |round, it| round.broadcast(stage, &it.get().0))
+    }
+}
+
 /// A stage's request, how many tasks it has, and the positions of the stages that it reads.
 #[derive(FromPyObject)]
-struct Stage<'py>(Bound<'py, PyBytes>, u32, Vec<u32>);
+struct Stage<'py>(Request<'py>, u32, Vec<u32>);
 
 #[pyclass(module = "plancast._native")]
 pub struct Coordinator {
@@ -37,11 +62,6 @@ pub struct Coordinator {
     /// The plan of every request but a graph of stages. Its one stage is empty.
     plain: (Plan, StageId),
     queries: Queries,
-    /// The id of the next shared value. Relaxed: it orders nothing.
-    shares: AtomicU64,
-    /// Of the store of the only host, if that is on this machine.
-    writer: Option<plancast::Writer>,
-    reader: Option<plancast::Reader>,
 }
 
 #[pymethods]
@@ -59,9 +79,6 @@ impl Coordinator {
             pool: WorkerPool::new(),
             plain: (plan.build()?, stage),
             queries: Queries::default(),
-            shares: AtomicU64::new(0),
-            writer: None,
-            reader: None,
         })
     }
 
@@ -81,37 +98,25 @@ impl Coordinator {
         Ok(())
     }
 
-    /// Has large values go straight through the store of the only host, which is on this machine.
-    fn use_store(&mut self, path: PathBuf) -> Result<()> {
-        let store = plancast::Store::open(path)?;
-        self.writer = Some(store.writer()?);
-        self.reader = Some(store.reader()?);
-        Ok(())
-    }
-
     fn share(&self, pieces: Pieces, py: Python<'_>) -> Result<Shared> {
-        let id = self.shares.fetch_add(1, Relaxed);
-        let key = shared::key(self.coordinator.origin(), id);
-        match &self.writer {
-            Some(writer) => Shared::in_store(py, writer, key, &pieces),
-            None => {
-                let hosts = self.hosts.iter().map(|&(host, _)| host);
-                Shared::on_hosts(py, &self.coordinator, hosts, key, &pieces)
-            }
-        }
+        py.detach(|| {
+            let mut room = self.coordinator.reserve_broadcast(pieces.len())?;
+            pieces.write_to(&mut room)?;
+            Ok(Shared(room.commit()?))
+        })
     }
 
     /// Has any one worker take `request`.
-    fn call(&self, ticket: Ticket, request: &[u8], attempts: u32) -> Result<()> {
+    fn call(&self, ticket: Ticket, request: Request<'_>, attempts: u32) -> Result<()> {
         let (plan, stage) = &self.plain;
-        let round = self.round(ticket, attempts).params(request);
-        self.dispatch(ticket, plan, self.place(round, *stage, 1))
+        let round = self.plain_round(ticket, &request, attempts);
+        self.dispatch(ticket, plan, round.place_on_pool(*stage, &self.pool, 1))
     }
 
     /// Has any one worker of the host at `address`, as errors give it, take `request`.
-    fn call_on(&self, ticket: Ticket, request: &[u8], address: &str) -> Result<()> {
+    fn call_on(&self, ticket: Ticket, request: Request<'_>, address: &str) -> Result<()> {
         let (plan, stage) = &self.plain;
-        let mut round = self.round(ticket, 1).params(request);
+        let mut round = self.plain_round(ticket, &request, 1);
         for &(host, workers) in &self.hosts {
             if self.coordinator.host_info(host)?.address == address {
                 round = round.place_on_any(*stage, host, 0..workers, 1);
@@ -121,9 +126,9 @@ impl Coordinator {
     }
 
     /// Has every worker take `request`.
-    fn call_each(&self, ticket: Ticket, request: &[u8], attempts: u32) -> Result<()> {
+    fn call_each(&self, ticket: Ticket, request: Request<'_>, attempts: u32) -> Result<()> {
         let (plan, stage) = &self.plain;
-        let mut round = self.round(ticket, attempts).params(request);
+        let mut round = self.plain_round(ticket, &request, attempts);
         for &(host, workers) in &self.hosts {
             round = round.place(*stage, host, 0..workers);
         }
@@ -131,15 +136,17 @@ impl Coordinator {
     }
 
     /// Runs stages, each of which comes after those that it reads. The last one's tasks reply.
+    /// Their headers are all the same.
     fn run_stages(&self, ticket: Ticket, stages: Vec<Stage<'_>>, attempts: u32) -> Result<()> {
         let mut plan = Plan::builder();
         let mut round = self.round(ticket, attempts).staged();
         for Stage(request, tasks, inputs) in stages {
-            let stage = plan.stage(request.as_bytes())?;
+            let stage = plan.stage(request.1.as_bytes())?;
             for input in inputs {
                 plan.edge(StageId(input), stage, Edge::Materialized);
             }
-            round = self.place(round, stage, tasks);
+            round = request.add_to(round, stage);
+            round = round.place_on_pool(stage, &self.pool, tasks);
         }
         self.dispatch(ticket, &plan.build()?, round)
     }
@@ -148,7 +155,7 @@ impl Coordinator {
     fn collect<'py>(&self, py: Python<'py>) -> PyResult<Vec<(Ticket, Bound<'py, PyAny>)>> {
         let ended = py.detach(|| self.queries.wait()).into_iter();
         ended
-            .map(|(ticket, result)| Ok((ticket, reply::all(py, result, self.reader.as_ref())?)))
+            .map(|(ticket, result)| Ok((ticket, replies(py, result)?)))
             .collect()
     }
 
@@ -174,8 +181,9 @@ impl Coordinator {
             .absent_worker_timeout(ABSENCE_LIMIT)
     }
 
-    fn place(&self, round: Round, stage: StageId, tasks: u32) -> Round {
-        round.place_on_pool(stage, &self.pool, tasks)
+    fn plain_round(&self, ticket: Ticket, request: &Request<'_>, attempts: u32) -> Round {
+        let round = self.round(ticket, attempts).params(request.1.as_bytes());
+        request.add_to(round, self.plain.1)
     }
 
     fn dispatch(&self, ticket: Ticket, plan: &Plan, round: Round) -> Result<()> {
@@ -183,4 +191,21 @@ impl Coordinator {
         self.queries.add(ticket, query);
         Ok(())
     }
+}
+
+/// The replies of a query's last stage, or an exception. A task that failed with a reply gives just
+/// that one.
+fn replies(py: Python<'_>, result: plancast::Result<Outcomes>) -> PyResult<Bound<'_, PyAny>> {
+    let replies: Vec<_> = match result {
+        Ok(Outcomes { tasks, .. }) => {
+            let last = tasks.last().map(|task| task.stage);
+            let tasks = tasks.into_iter().filter(|task| Some(task.stage) == last);
+            tasks.map(|task| Buffer::of_outcome(task.data)).collect()
+        }
+        Err(error) => match error.failure().map(|failure| failure.data()) {
+            None | Some([]) => return exception(py, &error),
+            Some(reply) => vec![Buffer::of_outcome(reply.into())],
+        },
+    };
+    replies.into_pyobject(py)
 }

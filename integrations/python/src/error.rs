@@ -42,7 +42,7 @@ impl From<Error> for PyErr {
 /// The `plancast.Error` for one of the library's.
 pub fn exception<'py>(py: Python<'py>, error: &plancast::Error) -> PyResult<Bound<'py, PyAny>> {
     let kind = format!("{:?}", error.kind());
-    let arguments = (error.to_string(), kind, error.host());
+    let arguments = (error.to_string(), kind, error.host(), error.worker());
     py.import("plancast._errors")?
         .call_method1("from_library", arguments)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -17,7 +17,8 @@ use crate::error::{Result, misuse, unless_timed_out};
 const STORE_BYTES: u64 = 8 << 20;
 /// More than a machine has, so that only the file system limits a value.
 const MAX_VALUE_BYTES: u64 = 1 << 42;
-/// A worker takes three slots. These are for the writer, the executor and tools.
+/// A worker takes one slot, and the executor takes its own only while a quarter are free. These are
+/// for the writer and tools.
 const SPARE_SLOTS: u32 = 64;
 
 #[pyclass(module = "plancast._native")]
@@ -42,7 +43,7 @@ impl Host {
         let store = Store::options()
             .size(STORE_BYTES)
             .max_plan(MAX_VALUE_BYTES)
-            .slots(workers.saturating_mul(3).saturating_add(SPARE_SLOTS));
+            .slots(workers.saturating_mul(2).saturating_add(SPARE_SLOTS));
         let mut host = LocalHost::builder(command, workers)
             .store(store)
             .store_dir(store_dir);
@@ -56,10 +57,6 @@ impl Host {
 
     fn address(&self) -> Result<&str> {
         Ok(self.host()?.address())
-    }
-
-    fn store_path(&self) -> Result<&Path> {
-        Ok(self.host()?.store().path())
     }
 
     /// Returns whether every worker has attached.

@@ -9,8 +9,6 @@ mod credentials;
 mod error;
 mod host;
 mod queries;
-mod reply;
-mod shared;
 mod store;
 mod worker;
 
@@ -21,9 +19,8 @@ mod _native {
     #[pymodule_export]
     use crate::{
         buffer::Buffer,
-        coordinator::Coordinator,
+        coordinator::{Coordinator, Shared},
         host::Host,
-        shared::Shared,
         store::Store,
         worker::{Batches, Inbox, Task},
     };

@@ -7,14 +7,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use plancast::{Failure, Fetcher, Output, Reader, StageId, Writer};
+use plancast::{BroadcastId, Failure, Fetcher, Output, SharedBytes, StageId};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::buffer::{Buffer, Pieces};
 use crate::credentials::CredentialFiles;
 use crate::error::{Result, misuse, unless_timed_out};
-use crate::{lock, reply, shared};
+use crate::lock;
 
 #[pyclass(module = "plancast._native")]
 pub struct Inbox {
@@ -25,9 +25,6 @@ pub struct Inbox {
     worker: u32,
     inbox: plancast::Inbox,
     fetcher: Fetcher,
-    reader: Reader,
-    /// For long replies, if the coordinator is on this machine.
-    writer: Option<Writer>,
 }
 
 #[pymethods]
@@ -35,18 +32,14 @@ impl Inbox {
     /// Joins the host that started this process. The credentials are for other hosts' mailboxes.
     #[new]
     fn new(credentials: Option<CredentialFiles>) -> Result<Self> {
-        let is_private = credentials.is_none();
         let fetcher = Fetcher::new(credentials.unwrap_or_default().load()?);
-        let mut worker =
+        let worker =
             plancast::Worker::attach()?.ok_or_else(|| misuse("no host has started this worker"))?;
-        worker.inbox.set_max_outcome(reply::MAX_OUTCOME_BYTES)?;
         Ok(Self {
             directory: worker.store.path().with_file_name(""),
             worker: worker.id,
             inbox: worker.inbox,
             fetcher,
-            reader: worker.store.reader()?,
-            writer: is_private.then(|| worker.store.writer()).transpose()?,
         })
     }
 
@@ -59,8 +52,6 @@ impl Inbox {
             running: Mutex::new(Some(Running { task, output: None })),
             fetcher: self.fetcher.clone(),
             trouble: Arc::default(),
-            reader: self.reader.clone(),
-            writer: self.writer.clone(),
         }))
     }
 }
@@ -79,8 +70,6 @@ pub struct Task {
     running: Mutex<Option<Running>>,
     fetcher: Fetcher,
     trouble: Trouble,
-    reader: Reader,
-    writer: Option<Writer>,
 }
 
 struct Running {
@@ -90,22 +79,22 @@ struct Running {
 
 #[pymethods]
 impl Task {
-    fn request<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyBytes>> {
+    /// The request's header, and its body in place.
+    fn request<'py>(&self, py: Python<'py>) -> Result<(Bound<'py, PyBytes>, Buffer)> {
         self.with(|Running { task, .. }| {
-            let request = match task.params()?.bytes() {
-                [] => task.payload()?.bytes(),
-                params => params,
+            let body = match task.params()?.bytes() {
+                [] => task.keep_payload()?,
+                _ => SharedBytes::new(task.keep_view()?, |it| Ok(it.round()?.params()?.bytes()))?,
             };
-            Ok(PyBytes::new(py, request))
+            Ok((
+                PyBytes::new(py, task.context()?.bytes()),
+                Buffer::of_entry(body),
+            ))
         })
     }
 
     fn shared(&self, id: u64) -> Result<Buffer> {
-        let view = self.reader.try_view(shared::key(self.origin, id))?;
-        let view = view.ok_or_else(|| {
-            let message = "this host has restarted, and lost what was shared; make a new executor";
-            plancast::Error::new(plancast::ErrorKind::NotFound, message)
-        })?;
+        let view = self.with(|it| it.task.broadcast(BroadcastId(id)))?;
         Ok(Buffer::of_entry(view.into_bytes()?))
     }
 
@@ -147,7 +136,7 @@ impl Task {
         py.detach(|| {
             self.end(
                 |Running { task, output }| match output.map_or(Ok(()), Output::commit) {
-                    Ok(()) => reply::succeed(task, reply, self.writer.as_ref()),
+                    Ok(()) => task.succeed(reply),
                     Err(error) => task.fail(error),
                 },
             );

@@ -50,6 +50,11 @@ def test_a_handle_arrives_as_its_value_wherever_it_is(executor):
     assert list(executor.map(lambda a, b: a * ten + b, [1, 2], [ten, ten])) == [20, 30]
 
 
+def test_each_item_of_a_map_can_have_a_handle_of_its_own(executor):
+    handles = [executor.broadcast(n) for n in range(1500)]
+    assert list(executor.map(abs, handles)) == list(range(1500))
+
+
 def test_a_handle_is_for_its_own_executor_only(executor):
     with plancast.Executor(1) as other:
         foreign = other.broadcast(1)

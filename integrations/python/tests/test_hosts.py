@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import tally, wait_until
+from support import die, tally, wait_until
 
 import plancast
 from plancast import Stage
@@ -84,6 +84,41 @@ def test_stages_survive_a_lost_host_and_later_calls_pass_it_over(start, token):
         assert executor.run_stages(last, attempts=5).result() == [list(range(8))] * 4
         assert doomed.wait() == -signal.SIGKILL
         assert list(executor.map(abs, range(100))) == list(range(100))
+
+
+def test_a_host_that_restarts_is_used_again_with_all_that_was_shared(start, token):
+    first, address = start("--workers=1", "--token-file", token)
+    with connect(token, address, initializer=tally, initargs=[token.with_name("starts")]) as it:
+        ones = it.broadcast(np.ones(1000))
+        assert it.submit(np.sum, ones).result() == 1000
+
+        first.kill()
+        first.wait()
+        assert it.submit(np.sum, ones).exception().kind == "Unreachable"
+
+        start("--workers=1", "--token-file", token, "--listen", address)
+        wait_until(lambda: not it.submit(abs, 1).exception())
+        assert it.submit(np.sum, ones).result() == 1000
+    assert token.with_name("starts").read_text() == ".."
+
+
+def test_a_result_from_another_host_can_be_large(start, token):
+    _, address = start("--workers=1", "--token-file", token)
+    with connect(token, address) as executor:
+        result = executor.submit(np.arange, 5_000_000).result()
+    assert np.array_equal(result, np.arange(5_000_000))
+
+
+def test_a_kill_on_another_host_costs_a_map_only_its_own_call(start, token):
+    addresses = [start("--workers=1", "--token-file", token)[1] for _ in range(2)]
+
+    def work(n):
+        tally(token.with_name("calls"))
+        return die() if n == 700 and tally(token.with_name("tries")) == 1 else n
+
+    with connect(token, *addresses, attempts=2) as executor:
+        assert list(executor.map(work, range(2000))) == list(range(2000))
+    assert token.with_name("calls").stat().st_size == 2001
 
 
 def test_executors_that_share_a_host_each_run_their_own_initializer(start, token):

@@ -116,6 +116,39 @@ def test_maps_at_once_each_see_the_globals_that_they_were_given(script):
     )
 
 
+def test_a_function_that_is_called_again_shows_every_change(script):
+    assert (
+        script("""
+        import random, xml
+        from math import floor as rounded
+
+        scale, offsets, draw = 1, [0], random.Random(1).random
+
+        def constant(n=1): return rounded(scale * n + 0.5)
+        def listed(): return offsets[0]
+        def drawn(): return draw()
+        def late(): return hasattr(xml, "dom") and xml.dom.__name__
+        def read(): return globals().get("note")
+        def write(then):
+            global note
+            note = "noted"
+            return then()
+
+        with plancast.Executor(1) as executor:
+            call = lambda *args: executor.submit(*args).result()
+            seen = [call(constant), call(listed), call(late), call(read), call(drawn) == drawn()]
+            scale, offsets[0] = 2, 7
+            import xml.dom
+            seen += call(constant), call(listed), call(late), call(drawn) == drawn()
+            constant.__defaults__ = (3,)
+            seen.append(call(constant))
+            from math import ceil as rounded
+            print(*seen, call(constant), call(write, read), call(read))
+    """)
+        == "1 0 False None True 2 7 xml.dom True 6 7 noted noted"
+    )
+
+
 def test_a_call_amid_a_map_does_not_change_the_maps_classes(script):
     assert (
         script("""
@@ -222,7 +255,7 @@ def test_a_small_dev_shm_works_and_says_what_to_do_when_it_is_full(script):
     assert (
         script(
             """
-        import tempfile
+        import tempfile, time
         import numpy as np
 
         def remedy(future):
@@ -235,6 +268,10 @@ def test_a_small_dev_shm_works_and_says_what_to_do_when_it_is_full(script):
                 assert executor.run_on_each(np.max, table).result() == [n, n]
                 del table
             assert sum(executor.map(len, [bytes(20_000_000)] * 8)) == 160_000_000
+
+            # Only one fits at a time, and the other waits longer than the writer would let it.
+            slow = lambda data: time.sleep(1.5) or len(data)
+            assert sum(executor.map(slow, [bytes(35_000_000)] * 2)) == 70_000_000
 
             print(*remedy(executor.submit(len, bytes(100_000_000))))
             print(*remedy(executor.submit(bytes, 100_000_000)))

@@ -7,7 +7,6 @@ works as in any process pool, and so does `Settings.model = load()`.
 """
 
 import enum
-import gc
 import pickle
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -24,6 +23,9 @@ Filling: TypeAlias = tuple[Callable[[Any, Any], object], object]
 # The classes that this process has sent or received by value. cloudpickle gives the same class
 # again when one of them arrives, and would overwrite its attributes.
 known_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+# More than a program calls by turns. It only bounds what generated code would leave behind.
+MAX_KEPT_FUNCTIONS = 256
 
 
 @dataclass
@@ -65,14 +67,14 @@ class Session:
         # Those that came with the initializer, which what it has made still refers to.
         self.namespaces: list[_Namespace] = []
         self.decoded: dict[int, _Decoded] = {}
+        # Those that depend on nothing that changes, by their pickles.
+        self.functions: dict[bytes, tuple[Any, list[_Namespace]]] = {}
 
-    def forget_dropped(self) -> None:
-        """Lets go of the broadcasts whose handles are gone."""
+    def forget_dropped(self) -> int:
+        """Drops the broadcasts that the host has dropped, and returns how many bytes linger."""
         dropped = [id for id, decoded in self.decoded.items() if not decoded.buffer.is_kept()]
         buffers = [weakref.ref(self.decoded.pop(id).buffer) for id in dropped]
-        # A function and its globals make a cycle, and an idle process would never collect it.
-        if any(buffer() is not None for buffer in buffers):
-            gc.collect()
+        return sum(memoryview(buffer() or b"").nbytes for buffer in buffers)
 
 
 class Arrival:
@@ -101,7 +103,7 @@ class Arrival:
         for namespace, before in self._in_use.values():
             self._keep_assigned(namespace, before)
 
-    def loads(self, pickled: bytes | memoryview) -> Any:
+    def loads(self, pickled: bytes | _native.Buffer) -> Any:
         return self._unpickle(pickle.loads, pickled)[0]
 
     def broadcast(self, id: int) -> Any:
@@ -121,6 +123,16 @@ class Arrival:
         # They also belong to any broadcast that this one is in.
         self._arriving += decoded.namespaces
         return decoded.value
+
+    def function(self, pickled: bytes) -> Any:
+        functions = self._session.functions
+        kept = functions.get(pickled)
+        if kept is None:
+            if len(functions) >= MAX_KEPT_FUNCTIONS:
+                functions.clear()
+            kept = functions[pickled] = self._unpickle(pickle.loads, pickled)
+        self._use(kept[1])
+        return kept[0]
 
     def adopt(self) -> None:
         """Makes the worker's own all the data that has arrived, which tasks may change in place."""
@@ -153,7 +165,8 @@ class Arrival:
     def _use(self, namespaces: list[_Namespace]) -> None:
         for namespace in namespaces:
             if id(namespace.owner) not in self._in_use:
-                namespace.update(self._session.own.get(namespace.key, {}))
+                if own := self._session.own.get(namespace.key):
+                    namespace.update(own)
                 self._in_use[id(namespace.owner)] = namespace, dict(namespace.names())
 
     def _keep_assigned(self, namespace: _Namespace, before: Names) -> None:
@@ -161,6 +174,8 @@ class Arrival:
         for name, value in dict(namespace.names()).items():
             if name not in before or value is not before[name]:
                 self._session.own.setdefault(namespace.key, {})[name] = value
+                # They would keep what the name held before.
+                self._session.functions.clear()
 
 
 def _is_data(name: str, value: object) -> bool:
@@ -193,6 +208,10 @@ def fill(definition: FunctionType | type, filling: Filling) -> None:
 
 def broadcast(id: int) -> object:
     return _current[-1].broadcast(id)
+
+
+def function(pickled: bytes) -> object:
+    return _current[-1].function(pickled)
 
 
 def definition(number: int) -> object:

@@ -18,7 +18,7 @@ class Broadcast(Generic[T]):
         self, owner: _native.Coordinator, shared: _native.Shared, inner: set[_native.Shared]
     ) -> None:
         self._owner = owner
-        self._id = shared.id()
+        self._id = shared.id
         # What a task needs in order to read it: itself, and the broadcasts within it.
         self._needs = {shared, *inner}
 

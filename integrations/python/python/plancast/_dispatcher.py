@@ -13,7 +13,6 @@ from concurrent.futures.process import BrokenProcessPool
 
 from . import _native
 from ._errors import Error
-from ._link import despite_full_store
 from ._work import InitializerFailed, Postponed, Query, Result, Work
 
 # How long a wait for the host lasts between two looks at whether to give it up.
@@ -48,8 +47,8 @@ class Dispatcher:
         self._queue: deque[Work] = deque()
         self._out: dict[int, Query] = {}
         self._max_out = 0
-        # Whether a query waits for the room that those that are out will give back.
-        self._is_store_full = False
+        # The addresses of queries that found a store full. Until they end, one is out at a time.
+        self._postponed: set[int] = set()
         self._is_closing = False
         self._cancels_queue = False
         self.broken: BaseException | None = None
@@ -153,39 +152,32 @@ class Dispatcher:
             return not self.broken and not (self._is_closing and is_idle)
 
     def _has_room(self) -> bool:
-        return len(self._out) < (1 if self._is_store_full else self._max_out)
+        return len(self._out) < (1 if self._postponed else self._max_out)
 
     def _send(self, ticket: int, query: Query) -> None:
-        is_alone = len(self._out) == 1
         try:
-            if is_alone:
-                despite_full_store(lambda: query.send(ticket))
-            else:
-                query.send(ticket)
+            query.send(ticket)
         except BaseException as error:
-            if not is_alone and isinstance(error, Error) and error.kind == "Full":
-                self._postpone(ticket)
-            else:
-                self._finish(ticket, error)
+            self._finish(ticket, error)
             self._coordinator.interrupt()
             if not isinstance(error, Exception):
                 raise
 
-    def _postpone(self, ticket: int) -> None:
-        with self._lock:
-            if query := self._out.pop(ticket, None):
-                self._queue.appendleft(Postponed(query))
-                self._is_store_full = True
-
     def _receive(self) -> None:
         for ticket, result in self._coordinator.collect():
-            self._is_store_full = False
-            self._finish(ticket, result)
+            query = self._out.get(ticket)
+            if query and _lacked_room(query, result) and id(query) not in self._postponed:
+                with self._lock:
+                    self._postponed.add(id(query))
+                    self._queue.appendleft(Postponed(self._out.pop(ticket)))
+            else:
+                self._finish(ticket, result)
 
     def _finish(self, ticket: int, result: Result) -> None:
         query = self._out.pop(ticket, None)
         if query is None:
             return
+        self._postponed.discard(id(query))
         try:
             more = query.finish(result)
         except InitializerFailed as failed:
@@ -211,6 +203,12 @@ class Dispatcher:
             while self._queue:
                 self._queue.popleft().abandon(self.broken)
         _running.discard(self)
+
+
+def _lacked_room(query: Query, result: Result) -> bool:
+    """Whether a full store has kept all of a query from running."""
+    is_full = isinstance(result, Error) and result.kind == "Full" and result.worker is None
+    return is_full and query.is_one_task
 
 
 @atexit.register

@@ -7,13 +7,16 @@ class Error(Exception):
     """A failure of plancast, as opposed to one of your function.
 
     `kind` names the cause, such as "Full", "Denied", "Unreachable" or "Cancelled". `host` is the
-    address of the host where it happened, if that is known.
+    address of the host where it happened, and `worker` the one that had taken the task, if any.
     """
 
-    def __init__(self, message: str, kind: str = "Failed", host: str | None = None) -> None:
+    def __init__(
+        self, message: str, kind: str = "Failed", host: str | None = None, worker: int | None = None
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.host = host
+        self.worker = worker
 
 
 class WorkerDied(Error, BrokenProcessPool):
@@ -24,11 +27,12 @@ class TimedOut(Error, TimeoutError):
     """A wait ran out of time."""
 
 
-def from_library(message: str, kind: str, host: str | None) -> Error:
+def from_library(message: str, kind: str, host: str | None, worker: int | None) -> Error:
     """Makes the exception for an error of the Rust library, which calls this."""
     if kind == "Full":
         message += (
             "\nIf /dev/shm is too small, enlarge it (Docker: --shm-size), or give the executor or"
             " host a store_dir on a larger file system."
         )
-    return {"WorkerDied": WorkerDied, "TimedOut": TimedOut}.get(kind, Error)(message, kind, host)
+    make = {"WorkerDied": WorkerDied, "TimedOut": TimedOut}.get(kind, Error)
+    return make(message, kind, host, worker)

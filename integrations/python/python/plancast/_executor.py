@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, TypeVar
 
-from . import _arrival, _hosts, _stages
+from . import _arrival, _calls, _hosts, _stages
 from ._broadcast import Broadcast
 from ._hosts import Credentials, Path
 from ._map import Map
@@ -129,22 +129,19 @@ class Executor(concurrent.futures.Executor):
         """
         _check_counts(attempts=attempts)
         link, steps = self._open().link, _stages.flatten(last)
-        pickler = RequestPickler(link.coordinator)
+        stages = []
         try:
-            stages = [
-                (link.request("stage", pickler.dumps(step.call)), step.tasks, step.inputs)
-                for step in steps
-            ]
+            for step in steps:
+                pickler = RequestPickler(link.coordinator)
+                request = link.request("stage", pickler.dumps(step.call), pickler.needs)
+                stages.append((request, step.tasks, step.inputs))
         except Exception as error:
             return _failed(error)
 
-        needs = link.needs(pickler.needs)
-
-        def send(ticket: int) -> object:
+        def send(ticket: int) -> None:
             link.coordinator.run_stages(ticket, stages, attempts)
-            return needs
 
-        return self._add(Call(send, is_list=True))
+        return self._add(Call(send, is_one_task=False))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more work, and ends this machine's workers once the rest is done.
@@ -191,16 +188,18 @@ class Executor(concurrent.futures.Executor):
         return self._start()
 
     def _call(self, call: tuple[object, object, object], on_each: bool) -> Future[Any]:
-        link = self._open().link
-        pickler = RequestPickler(link.coordinator)
+        link, attempts = self._open().link, self._attempts
         try:
-            request = link.request("call", pickler.dumps(call))
+            body, needs = _calls.dumps(link.coordinator, call)
         except Exception as error:
             return _failed(error)
 
         how = link.coordinator.call_each if on_each else link.coordinator.call
-        needs, attempts = pickler.needs, self._attempts
-        return self._add(Call(lambda it: link.send(how, it, request, needs, attempts), on_each))
+
+        def send(ticket: int) -> None:
+            how(ticket, link.request("call", body, needs), attempts)
+
+        return self._add(Call(send, is_one_task=not on_each))
 
     def _add(self, call: Call) -> Future[Any]:
         self._open().dispatcher.add(call, is_one_query=True)

@@ -6,10 +6,11 @@ its own, so that chunks change neither what a call sees nor where a failure show
 worker's death too: its journal has the replies before the call that it died in.
 """
 
+import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,8 @@ from ._work import InitializerFailed, Query, Reply, Result, Work, load
 
 # Beyond this, a longer chunk saves under a tenth of a microsecond for each item.
 _MAX_CHUNK_ITEMS = 4096
+# All the broadcasts of a chunk must be in a store at once, so items bring in few.
+_MAX_CHUNK_BROADCASTS = 4
 # The kinds of error that leave it unknown which of a chunk's calls have run.
 _LOSSES = ("WorkerDied", "WriterDied", "Unreachable")
 
@@ -97,9 +100,11 @@ class Map:
         size = 0
         try:
             while len(items) < length and size < MAX_INLINE_BYTES // 2:
-                item = pickler.dumps(self._items.popleft())
+                item = pickler.item(self._items.popleft())
                 items.append(item)
                 size += len(item)
+                if len(pickler.needs) > _MAX_CHUNK_BROADCASTS:
+                    break
         except BaseException as error:
             self._deliver(position + len(items), error)
 
@@ -107,7 +112,7 @@ class Map:
         definitions = pickler.definitions
         return _Chunk(self, position, function._id, definitions, items, needs, self._attempts)
 
-    def _await_chunk(self, position: int, until: float | None) -> list[Reply]:
+    def _await_chunk(self, position: int, until: float | None) -> Sequence[Reply]:
         timeout = None if until is None else until - time.monotonic()
         with self._changed:
             if not self._changed.wait_for(lambda: position in self._done, timeout):
@@ -174,6 +179,7 @@ class _Chunk:
     ticket: int = 0
     # If its worker has died, what it asks for is only that worker's journal.
     death: WorkerDied | None = None
+    is_one_task = True
 
     def part(self, start: int, length: int) -> "_Chunk":
         items = self.items[start : start + length]
@@ -182,12 +188,12 @@ class _Chunk:
     def send(self, ticket: int) -> None:
         link = self.map._link
         if self.death:
-            request = link.request("salvage", self.ticket)
+            request = link.request("salvage", pickle.dumps(self.ticket))
             link.coordinator.call_on(ticket, request, self.death.host or "")
         else:
             self.ticket = ticket
-            request = link.request("chunk", (self.function, self.definitions, self.items))
-            self._needs = link.send(link.coordinator.call, ticket, request, self.needs, 1)
+            body = pickle.dumps((self.function, self.definitions, self.items))
+            link.coordinator.call(ticket, link.request("chunk", body, self.needs), 1)
 
     def finish(self, result: Result) -> Work | None:
         return self.map._finish(self, result)

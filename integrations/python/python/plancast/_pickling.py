@@ -2,6 +2,7 @@
 
 import functools
 import io
+import marshal
 import multiprocessing.context
 import multiprocessing.reduction
 import multiprocessing.synchronize
@@ -22,6 +23,8 @@ from . import _arrival, _native, _values
 from ._broadcast import Broadcast
 
 _CACHED_FUNCTION = type(functools.cache(len))
+# cloudpickle adds nothing to these, and takes five times as long.
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -35,6 +38,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._file, 5, self._buffers.append if in_place else None)
 
     def dumps(self, value: object) -> bytes:
+        if type(value) in ATOMS:
+            return pickle.dumps(value, 5)
         try:
             self.dump(value)
             return self._file.getvalue()
@@ -53,7 +58,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _make_exception, (kind, value.args), vars(value)
         if kind is CodeType:
             # cloudpickle leaves out the file's name, which a traceback needs.
-            return _make_code, (*self.dispatch_table[CodeType](value), value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
         if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
             return _make_cached, (value.__wrapped__, value.cache_parameters())
         if self._in_place and kind is getattr(sys.modules.get("numpy"), "ndarray", None):
@@ -104,10 +109,6 @@ def _make_exception(kind: type[BaseException], args: tuple[object, ...]) -> Base
     return error
 
 
-def _make_code(make: Callable[..., CodeType], args: tuple[object, ...], file: str) -> CodeType:
-    return make(*args).replace(co_filename=file)
-
-
 def _make_cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
 
@@ -150,6 +151,9 @@ class ItemPickler(RequestPickler):
         self.definitions: dict[int, bytes] = {}
         # Keeps the numbers, which are addresses, from being used again.
         self._defined: list[object] = []
+
+    def item(self, args: tuple[object, ...]) -> bytes:
+        return pickle.dumps(args, 5) if ATOMS.issuperset(map(type, args)) else self.dumps(args)
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, type | FunctionType) or value.__module__ != "__main__":

@@ -40,7 +40,6 @@ class Pool:
 
         def connect() -> int:
             coordinator.add_host(host.address(), workers)
-            coordinator.use_store(host.store_path())
             return workers
 
         return Pool(coordinator, host, connect, start)

@@ -1,7 +1,7 @@
 """What an executor has been asked to do, as requests to send and replies to deliver."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, Protocol, TypeAlias
 
@@ -10,7 +10,7 @@ from ._pickling import Raised
 
 Reply: TypeAlias = bytes | _native.Buffer
 # A query's replies, or why there are none.
-Result: TypeAlias = list[Reply] | BaseException
+Result: TypeAlias = Sequence[Reply] | BaseException
 
 
 class InitializerFailed(Exception):
@@ -19,6 +19,9 @@ class InitializerFailed(Exception):
 
 class Query(Protocol):
     """One request."""
+
+    @property
+    def is_one_task(self) -> bool: ...
 
     def send(self, ticket: int) -> None: ...
 
@@ -63,10 +66,10 @@ class Postponed:
 class Call:
     """One query, whose result is a future's."""
 
-    def __init__(self, send: Callable[[int], object], is_list: bool) -> None:
+    def __init__(self, send: Callable[[int], None], is_one_task: bool) -> None:
         self.future: Future[Any] = Future()
+        self.is_one_task = is_one_task
         self._send = send
-        self._is_list = is_list
         self._is_taken = False
 
     def next_query(self) -> Query | None:
@@ -82,11 +85,11 @@ class Call:
             self.future.set_exception(error)
 
     def send(self, ticket: int) -> None:
-        self._needs = self._send(ticket)
-        del self._send
+        self._send(ticket)
 
     def finish(self, result: Result) -> None:
-        self._needs = None
+        # The arguments must be gone by the time that the result shows.
+        self._send = lambda _: None
         try:
             if isinstance(result, BaseException):
                 raise result
@@ -97,4 +100,4 @@ class Call:
             # A traceback through this frame would tie the error to its future in a cycle.
             self.future.set_exception(error.with_traceback(None))
         else:
-            self.future.set_result(values if self._is_list else values[0])
+            self.future.set_result(values[0] if self.is_one_task else values)

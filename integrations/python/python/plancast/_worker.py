@@ -1,12 +1,12 @@
 """A worker process.
 
-A request is the pickle of `(start, kind, body)`, where `start` is the id of what the executor
-shares for its whole life: its initializer. The kind is "call", "stage", a "chunk" of a map,
-"salvage" for a chunk whose worker has died, or "shared" for a long request whose body is only its
-id.
+A request's header is the pickle of `(start, kind, shared)`. `start` is the id of what the executor
+shares for its whole life: its initializer. The body is a pickle too, and `shared` is its id if it
+is too long to come with the request. The kind is "call", "stage", a "chunk" of a map, or "salvage"
+with the ticket of a chunk whose worker has died.
 """
 
-import contextlib
+import gc
 import json
 import multiprocessing
 import os
@@ -23,8 +23,12 @@ from ._hosts import SETTINGS_VARIABLE, Credentials
 from ._journal import Journal
 from ._pickling import ReplyPickler
 
-# How often a worker looks for broadcasts that it can let go of.
-_TIDY_SECONDS = 0.1
+# How often an idle worker looks for broadcasts that it can let go of. A busy one does so sooner,
+# since the next broadcast is twice as fast in the memory of the last.
+_IDLE_TIDY_SECONDS = 0.1
+_BUSY_TIDY_SECONDS = 0.002
+# A collection takes about as long as sharing this much.
+_MAX_LINGERING_BYTES = 16 << 20
 # A chunk of a map stops after this long, and the rest of it is dealt out again. That is some
 # hundred times a round trip's cost, and too short to leave others idle.
 _CHUNK_SECONDS = 0.05
@@ -42,13 +46,14 @@ class _Worker:
         # By the origins of their coordinators.
         self._sessions: dict[int, Session] = {}
         self._pickler = ReplyPickler()
+        self._lingering_bytes = 0
 
     def serve(self) -> None:
         pid = os.getpid()
         tidied = time.monotonic()
         while self._calls_left > 0:
             try:
-                task = self._inbox.next(_TIDY_SECONDS)
+                task = self._inbox.next(_IDLE_TIDY_SECONDS)
             except Error as error:
                 if error.kind == "Removed":
                     return
@@ -58,18 +63,19 @@ class _Worker:
                 self._run(task)
             if os.getpid() != pid:
                 os._exit(0)  # A task has forked, and its child has returned.
-            if time.monotonic() - tidied >= _TIDY_SECONDS:
-                self._tidy()
+            if time.monotonic() - tidied >= _BUSY_TIDY_SECONDS:
+                self._tidy(is_idle=task is None)
                 tidied = time.monotonic()
 
     def _run(self, task: _native.Task) -> None:
         end, kind = task.succeed, None
         try:
-            start, kind, body = pickle.loads(task.request())
-            if kind == "shared":
-                start, kind, body = pickle.loads(task.shared(body))
+            header, body = task.request()
+            start, kind, shared = pickle.loads(header)
+            body = body if shared is None else task.shared(shared)
             if kind == "salvage":
-                reply = pickle.dumps(self._journal.salvage(_chunk_name(task.origin, body)))
+                chunk = _chunk_name(task.origin, pickle.loads(body))
+                reply = pickle.dumps(self._journal.salvage(chunk))
             else:
                 reply = self._answer(task, self._session(task, start), kind, body)
         except BaseException as error:
@@ -81,15 +87,17 @@ class _Worker:
 
         # What the task has printed comes before its result, and survives a kill.
         for stream in sys.stdout, sys.stderr:
-            with contextlib.suppress(AttributeError, OSError, ValueError):
+            try:  # noqa: SIM105 (`suppress` takes ten times as long)
                 stream.flush()
+            except (AttributeError, OSError, ValueError):
+                pass
         end(reply)
         self._journal.end()
 
     def _answer(self, task: _native.Task, session: Session, kind: str, body: Any) -> bytes:
         with Arrival(task, session) as arrival:
             if kind == "chunk":
-                function, arrival.pickled_definitions, items = body
+                function, arrival.pickled_definitions, items = pickle.loads(body)
                 self._journal.begin(_chunk_name(task.origin, task.ticket))
                 return self._run_chunk(arrival, arrival.broadcast(function), items)
 
@@ -133,12 +141,18 @@ class _Worker:
         self._sessions[task.origin] = session
         return session
 
-    def _tidy(self) -> None:
+    def _tidy(self, is_idle: bool) -> None:
         for origin, session in list(self._sessions.items()):
             if not session.start.is_kept():
                 del self._sessions[origin]
                 session.own.clear()
-            session.forget_dropped()
+            self._lingering_bytes += session.forget_dropped()
+
+        # A function and its globals make a cycle, which may be all that holds a broadcast. Python
+        # would collect that only after many allocations, and never in an idle process.
+        if self._lingering_bytes > (0 if is_idle else _MAX_LINGERING_BYTES):
+            self._lingering_bytes = 0
+            gc.collect()
 
 
 def _chunk_name(origin: int, ticket: int) -> str:
