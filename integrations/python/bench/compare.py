@@ -1,11 +1,13 @@
 """The executor beside its peers, with 16 warm workers each. `scripts/test-python bench` runs it.
 
-The contenders of a measure take turns, and each figure is the median of its turns. Every answer is
+The contenders of a measure alternate. Each has several turns in a row, so that what it still does
+after a turn falls mostly on itself. A figure is the median of its turns, and every answer is
 checked. Sharing new data is timed. Making it is not, nor is freeing it.
 """
 
 import contextlib
 import functools
+import itertools
 import os
 import socket
 import statistics
@@ -24,6 +26,8 @@ import numpy.typing as npt
 import plancast
 
 WORKERS = 16
+# How often each contender of a measure has its turns.
+ROUNDS = 3
 Array = npt.NDArray[np.float64]
 # Takes the turn's input, and returns its answer.
 Contender = Callable[[Any], object]
@@ -71,10 +75,10 @@ def through_file(pool: Executor, array: Array) -> list[object]:
 def measure(
     title: str, turns: int, case: Callable[[], tuple[object, object]], **contenders: Contender
 ) -> None:
-    """`case` makes a new input and its answer. The first turn warms up."""
+    """`case` makes a new input and its answer. A contender's very first turn only warms up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + turns):
-        for name, contender in contenders.items():
+    for _ in range(ROUNDS):
+        for (name, contender), _ in itertools.product(contenders.items(), range(turns)):
             given, expected = case()
             began = time.perf_counter()
             answer = contender(given)
@@ -96,7 +100,7 @@ def start_up() -> None:
 
     measure(
         "starting, and a first task for each worker",
-        3,
+        1,
         lambda: (None, [None] * WORKERS),
         plancast=starting(plancast.Executor),
         ProcessPoolExecutor=starting(ProcessPoolExecutor),
@@ -109,14 +113,14 @@ def small_tasks(ours: plancast.Executor, pool: Executor) -> None:
 
     measure(
         "100 round trips of an empty task",
-        30,
+        10,
         lambda: (100, [None] * 100),
         plancast=round_trips(ours),
         ProcessPoolExecutor=round_trips(pool),
     )
     measure(
         "map of 100,000 small tasks",
-        2,
+        1,
         lambda: (range(100_000), list(range(1, 100_001))),
         plancast=lambda numbers: list(ours.map(increment, numbers)),
         ProcessPoolExecutor=lambda numbers: list(pool.map(increment, numbers)),
@@ -130,7 +134,7 @@ def large_result(ours: plancast.Executor, pool: Executor) -> None:
 
     measure(
         "a result of 50 MB",
-        10,
+        4,
         lambda: (50_000_000 // 8, touch(np.ones(50_000_000 // 8))),
         plancast=fetching(ours),
         ProcessPoolExecutor=fetching(pool),
@@ -151,7 +155,7 @@ def shared_data(ours: plancast.Executor, pool: Executor) -> None:
     with ray_actors() as through_ray, joblib.Parallel(WORKERS) as parallel:
         measure(
             "a new function with 100 KB of data, on every worker",
-            100,
+            50,
             new_function,
             plancast=lambda function: ours.run_on_each(function).result(),
             ProcessPoolExecutor=lambda function: on_all(pool, function),
@@ -159,7 +163,7 @@ def shared_data(ours: plancast.Executor, pool: Executor) -> None:
         )
         measure(
             "a new 50 MB array, on every worker",
-            20,
+            10,
             new_array,
             plancast=lambda array: ours.run_on_each(touch, ours.broadcast(array)).result(),
             Ray=lambda array: through_ray(touch, array),
@@ -177,7 +181,7 @@ def cold_memory(ours: plancast.Executor, pool: Executor) -> None:
 
     measure(
         "the same, with no dropped array whose memory could be used again",
-        10,
+        5,
         new_array,
         plancast=keeping,
         file_in_dev_shm=lambda array: through_file(pool, array),

@@ -7,9 +7,10 @@ works as in any process pool, and so does `Settings.model = load()`.
 """
 
 import enum
+import operator
 import pickle
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, TypeAlias
@@ -28,18 +29,20 @@ known_classes: weakref.WeakSet[type] = weakref.WeakSet()
 MAX_KEPT_FUNCTIONS = 256
 
 
-@dataclass
 class _Namespace:
-    """A copy of `__main__`'s globals, or the attributes of a function or class."""
+    """A copy of `__main__`'s globals, or the attributes of a function or class.
 
-    owner: Names | FunctionType | type
-    # What copies of the same namespace have in common.
-    key: Hashable
-    # A class's attributes as they arrived.
-    filling: Filling | None = None
+    `key` is what copies of the same namespace have in common. `filling` has a class's attributes as
+    they arrived.
+    """
 
-    def names(self) -> Mapping[str, Any]:
-        return self.owner if isinstance(self.owner, dict) else vars(self.owner)
+    def __init__(
+        self, owner: Names | FunctionType | type, key: Hashable, filling: Filling | None = None
+    ) -> None:
+        self.owner = owner
+        self.names: Any = owner if isinstance(owner, dict) else vars(owner)
+        self.key = key
+        self.filling = filling
 
     def update(self, names: Names) -> None:
         if isinstance(self.owner, dict):
@@ -95,7 +98,8 @@ class Arrival:
 
     def __enter__(self) -> "Arrival":
         _current.append(self)
-        self._use(self._session.namespaces)
+        if self._session.namespaces:
+            self._use(self._session.namespaces)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -140,7 +144,7 @@ class Arrival:
             self._session.namespaces.append(namespace)
             # An enum's members cannot be assigned.
             if not isinstance(namespace.owner, enum.EnumType):
-                data = {name: it for name, it in namespace.names().items() if _is_data(name, it)}
+                data = {name: it for name, it in namespace.names.items() if _is_data(name, it)}
                 self._session.own.setdefault(namespace.key, {}).update(data)
 
     def _unpickle(self, load: Callable[[Any], Any], source: object) -> tuple[Any, list[_Namespace]]:
@@ -167,11 +171,15 @@ class Arrival:
             if id(namespace.owner) not in self._in_use:
                 if own := self._session.own.get(namespace.key):
                     namespace.update(own)
-                self._in_use[id(namespace.owner)] = namespace, dict(namespace.names())
+                self._in_use[id(namespace.owner)] = namespace, namespace.names.copy()
 
     def _keep_assigned(self, namespace: _Namespace, before: Names) -> None:
         # A copy, since a thread that the task has left running may assign more.
-        for name, value in dict(namespace.names()).items():
+        now = namespace.names.copy()
+        if now.keys() == before.keys() and all(map(operator.is_, now.values(), before.values())):
+            return
+
+        for name, value in now.items():
             if name not in before or value is not before[name]:
                 self._session.own.setdefault(namespace.key, {})[name] = value
                 # They would keep what the name held before.

@@ -23,9 +23,9 @@ from ._hosts import SETTINGS_VARIABLE, Credentials
 from ._journal import Journal
 from ._pickling import ReplyPickler
 
-# How often an idle worker looks for broadcasts that it can let go of. A busy one does so sooner,
-# since the next broadcast is twice as fast in the memory of the last.
-_IDLE_TIDY_SECONDS = 0.1
+# How often a worker looks for what it can let go of. One that has broadcasts and is busy looks
+# sooner, since the next broadcast is much faster in the memory of the last.
+_TIDY_SECONDS = 0.1
 _BUSY_TIDY_SECONDS = 0.002
 # A collection takes about as long as sharing this much.
 _MAX_LINGERING_BYTES = 16 << 20
@@ -47,13 +47,13 @@ class _Worker:
         self._sessions: dict[int, Session] = {}
         self._pickler = ReplyPickler()
         self._lingering_bytes = 0
+        self._tidy_at = 0.0
 
     def serve(self) -> None:
         pid = os.getpid()
-        tidied = time.monotonic()
         while self._calls_left > 0:
             try:
-                task = self._inbox.next(_IDLE_TIDY_SECONDS)
+                task = self._inbox.next(_TIDY_SECONDS)
             except Error as error:
                 if error.kind == "Removed":
                     return
@@ -63,9 +63,8 @@ class _Worker:
                 self._run(task)
             if os.getpid() != pid:
                 os._exit(0)  # A task has forked, and its child has returned.
-            if time.monotonic() - tidied >= _BUSY_TIDY_SECONDS:
+            if task is None or time.monotonic() >= self._tidy_at:
                 self._tidy(is_idle=task is None)
-                tidied = time.monotonic()
 
     def _run(self, task: _native.Task) -> None:
         end, kind = task.succeed, None
@@ -92,7 +91,8 @@ class _Worker:
             except (AttributeError, OSError, ValueError):
                 pass
         end(reply)
-        self._journal.end()
+        if kind == "chunk":
+            self._journal.end()
 
     def _answer(self, task: _native.Task, session: Session, kind: str, body: Any) -> bytes:
         with Arrival(task, session) as arrival:
@@ -153,6 +153,9 @@ class _Worker:
         if self._lingering_bytes > (0 if is_idle else _MAX_LINGERING_BYTES):
             self._lingering_bytes = 0
             gc.collect()
+
+        has_broadcasts = any(session.decoded for session in self._sessions.values())
+        self._tidy_at = time.monotonic() + (_BUSY_TIDY_SECONDS if has_broadcasts else _TIDY_SECONDS)
 
 
 def _chunk_name(origin: int, ticket: int) -> str:
