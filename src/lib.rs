@@ -112,7 +112,7 @@ mod simulation;
 pub mod fuzzing;
 
 // This has the guide's fragments compiled with the other doctests.
-#[cfg(all(doctest, feature = "net"))]
+#[cfg(all(doctest, feature = "tls-no-provider"))]
 #[doc = include_str!("../docs/guide.md")]
 mod guide {}
 
