@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use memmap2::{Advice, MmapMut};
 
-use super::core::PreparedPlan;
+use super::core::{Dispatcher, PreparedPlan};
 use super::handle::Coordinator;
 use super::host::Host;
 use super::round::Round;
@@ -107,7 +107,10 @@ impl Coordinator {
                 .0
                 .home
                 .publish_plan(&store, key, plan.outgoing.as_ref());
-            plan.home_lease = published.inspect_err(note_detour).ok();
+            if let Ok(lease) = published.inspect_err(note_detour) {
+                plan.home_lease = Some(lease);
+                self.0.with(Dispatcher::count_direct_transfer)?;
+            }
         }
         Ok(())
     }

@@ -50,6 +50,11 @@ impl Dispatcher {
         self.cluster.peers.own_host(lacks)
     }
 
+    /// Counts a plan that has gone straight into a host's store.
+    pub(crate) fn count_direct_transfer(&mut self) {
+        self.cluster.peers.traffic.plan_transfers += 1;
+    }
+
     /// `None` unless the host's writer has answered.
     pub(crate) fn store_of(&self, host: Host) -> Option<StoreIdentity> {
         let welcome = self

@@ -25,7 +25,8 @@ const PACING_CHECK: Duration = Duration::from_millis(20);
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CoordinatorStats {
-    /// How many times a whole plan or broadcast has been sent to a host.
+    /// How many times a whole plan or broadcast has been sent to a host. A plan that is copied
+    /// straight into the store of the coordinator's own host counts too.
     pub plan_transfers: u64,
     /// Protocol bytes written, to all hosts.
     pub bytes_sent: u64,
