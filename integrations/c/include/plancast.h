@@ -773,6 +773,8 @@ typedef struct plancast_service_options {
    * The most bytes that open queries may take in this process: their parameters, 384 for
    * each task and 3 KiB for each query. The default is 64 MiB. A new query that would
    * pass it gets PLANCAST_BUSY, unless it is the only one.
+   * Lists of inputs are not known in advance: if they take the backlog past four times the
+   * limit, an open query with more than an equal share of them gets PLANCAST_BUSY too.
    */
   size_t backlog_limit;
 } plancast_service_options;

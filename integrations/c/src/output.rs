@@ -1,7 +1,7 @@
 //! Writing a task's mailboxes.
 
 use std::mem::MaybeUninit;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, Weak};
 
 use plancast::{Error, Output, Result, StageId};
 
@@ -20,6 +20,7 @@ struct OutputObject {
     output: Mutex<Option<Output>>,
     to: u32,
     slips: Slips,
+    task: Weak<TaskObject>,
 }
 
 impl Kind for OutputObject {
@@ -27,7 +28,7 @@ impl Kind for OutputObject {
 }
 
 fn committed() -> Error {
-    invalid("the output has been committed")
+    invalid("the output has been committed and released")
 }
 
 /// Hands `batch` to `write`, if it is valid.
@@ -80,6 +81,7 @@ pub extern "C" fn plancast_output_open(
                 output: Mutex::new(Some(task.slips.settle(Rows::Output(to), Ok(output))?)),
                 to,
                 slips: task.slips.clone(),
+                task: Arc::downgrade(&task),
             })
         })
     })
@@ -148,8 +150,13 @@ pub extern "C" fn plancast_output_broadcast(
 pub extern "C" fn plancast_output_commit(output: plancast_output) -> plancast_status {
     call(|| {
         let object = table::get::<OutputObject>(output)?;
-        table::remove(output);
-        let taken = lock(&object.output).take();
-        taken.ok_or_else(committed)?.commit()
+        let taken = lock(&object.output).take().ok_or_else(committed)?;
+        let result = taken.commit();
+
+        match object.task.upgrade().filter(|_| result.is_ok()) {
+            Some(task) => task.keep_committed(output),
+            None => drop(table::remove(output)),
+        }
+        result
     })
 }

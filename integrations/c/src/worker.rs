@@ -82,6 +82,16 @@ pub(crate) struct TaskObject {
     /// `None` once some thread has ended it.
     work: Mutex<Option<Work>>,
     pub(crate) slips: Slips,
+    /// The handles of its committed outputs.
+    committed: Mutex<Vec<plancast_handle>>,
+}
+
+impl Drop for TaskObject {
+    fn drop(&mut self) {
+        for output in std::mem::take(&mut *lock(&self.committed)) {
+            table::remove(output);
+        }
+    }
 }
 
 impl Kind for TaskObject {
@@ -93,7 +103,14 @@ impl TaskObject {
         Self {
             work: Mutex::new(Some(work)),
             slips: Slips::default(),
+            committed: Mutex::default(),
         }
+    }
+
+    /// Leaves a committed output in the table for as long as the task, so that a write to it is known
+    /// to have lost this task's rows.
+    pub(crate) fn keep_committed(&self, output: plancast_handle) {
+        lock(&self.committed).push(output);
     }
 
     pub(crate) fn local(task: LocalTask, key: Key) -> Self {

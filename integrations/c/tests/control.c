@@ -130,12 +130,16 @@ static void a_producer_that_goes_on_after_a_refusal_cannot_succeed(void) {
     plancast_output output;
     start((plancast_service_options){0});
 
-    for (int slip = 0; slip < 3; slip++) {
+    for (int slip = 0; slip < 4; slip++) {
         plancast_query query = scan_and_two_sums(0);
         plancast_task task = next_task(inbox);
         if (slip == 0) {
             OK(plancast_task_release_view(task));
             REQUIRE(plancast_output_open(task, SUM, &output) == PLANCAST_INVALID_INPUT);
+        } else if (slip == 3) {
+            OK(plancast_output_open(task, SUM, &output));
+            OK(plancast_output_commit(output));
+            FAILS(plancast_output_write(output, 0, text("late")), PLANCAST_INVALID_INPUT, "committed");
         } else {
             OK(plancast_output_open(task, SUM, &output));
             plancast_bytes batch = slip == 1 ? text("rows") : (plancast_bytes){NULL, 4};
