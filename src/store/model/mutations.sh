@@ -7,7 +7,7 @@
 
 # Dropped fences.
 mutation 'no fence after pinning' entries::an_acquire attachment/pin.rs \
-    '«fence(SeqCst)»;' ''
+    '«fence(SeqCst)»; // Pairs with the fences in `settle`' ''
 mutation 'no fence before settling' entries::an_acquire lifecycle/settler.rs \
     '«fence(SeqCst)»; // Pairs with the fence in `Pin::new`, and with itself' ''
 mutation 'no fence between seeing CLOSED and the holders' entries::the_last_release \
@@ -50,7 +50,7 @@ mutation 'looking for rounds before holders' entries::a_round_that_races lifecyc
     'entries.rounds_of(index).next().is_some() || entries.is_held(index, EntryWord(0), slots)'
 mutation 'unpinning the plan before linking to it' entries::a_round_that_races \
     attachment/publish.rs '«allocator.collect_freed()»;
-        if request' 'plan_pin = None; allocator.collect_freed()'
+        if !request' 'plan_pin = None; allocator.collect_freed()'
 
 # Missing steps.
 mutation 'no settle after an unpin' entries::one_claim attachment/pin.rs \

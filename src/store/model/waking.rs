@@ -60,9 +60,12 @@ fn the_last_release_wakes_a_writer_that_waits_for_space() {
 #[test]
 fn of_two_writers_of_one_key_the_second_is_woken_and_refused() {
     explore(2, 3, |w| {
+        // It must not detach during the race. Loom does not know that the kernel's release of its lock
+        // orders that, and would let a sweep take it for dead.
         let second = w.store.writer().unwrap();
+        let same = second.clone();
         let got = race!(w, { w.publish(KEY, Keep::claims(1)) }, {
-            w.publish_with(&second, KEY, Keep::claims(1))
+            w.publish_with(&same, KEY, Keep::claims(1))
         });
         let refused = Err(ErrorKind::AlreadyExists);
         assert!(got.contains(&Ok(true)) && got.contains(&refused), "{got:?}");
