@@ -258,14 +258,16 @@ class Cluster:
 
     def wait_for_processes(self, words: str, at_most: int) -> list[int]:
         """Waits until few enough have `words` in their title, and those that exited are reaped."""
+        found: list[int] = []
 
-        def remaining() -> list[int] | None:
+        def few_remain() -> bool:
             titles = dict(process_titles())
-            found = [pid for pid, title in titles.items() if words in title]
+            found[:] = [pid for pid, title in titles.items() if words in title]
             # A process has no title from its exit until its parent has waited for it.
-            return found if len(found) <= at_most and all(titles.values()) else None
+            return len(found) <= at_most and all(titles.values())
 
-        return wait_for("processes to exit", remaining)
+        wait_for("processes to exit", few_remain)
+        return found
 
     def store(self, host: Host) -> dict[str, Any]:
         """What `plancast stat` says of a host's store."""

@@ -269,6 +269,11 @@ def measure_statement(cluster: Cluster, pooled: Session, sql: str, rounds: int) 
             pooled.run(f"SET plancast.route = {route}")
             samples[route]["pooled_ms"].append(time_ms(pooled, sql))
 
+            # To stock, every statement is new.
+            if route == "stock":
+                samples[route]["first_ms"] = samples[route]["pooled_ms"]
+                continue
+
             # A setting that means nothing here gives the statement a key that has not been seen.
             pooled.run(f"SET vacuum_freeze_min_age = {number}")
             samples[route]["first_ms"].append(time_ms(pooled, sql))

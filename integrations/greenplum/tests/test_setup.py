@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import compare
+import measure
+import queries
 from cluster import STORE, Cluster, program, release, work_directory
 from hosts import AS_SERVER_USER, Host, wait_for
 from scenario import JOIN, Scenario
@@ -172,6 +174,18 @@ class OtherRelease(unittest.TestCase):
             cluster.start()
             with cluster.connect() as session:
                 self.assertEqual(session.reported("plancast.protocol"), "other")
+
+
+class Measuring(unittest.TestCase):
+    def test_a_files_statement_is_timed_as_found_and_as_new(self) -> None:
+        with Cluster(1) as cluster, cluster.connect() as session:
+            session.run(queries.SMALL_TABLE)
+            session.run("SELECT plancast_reset_dispatches()")
+            timings = measure.measure_statement(cluster, session, queries.TRIVIAL, rounds=2)
+            counts = session.run("SELECT * FROM plancast_plannings WHERE plan <> 'private'")
+
+        self.assertEqual(list(timings), measure.FILE_ROUTES)
+        self.assertEqual(counts, [("shared", "found", "4"), ("published", "new", "3")])
 
 
 class Comparing(unittest.TestCase):
