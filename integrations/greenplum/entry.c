@@ -184,15 +184,35 @@ entry_read_plan(plancast_view view)
 	return plan;
 }
 
+/* The plan as text, without positions in the statement. ORCA keeps those of some casts. */
+static char *
+text_without_locations(const PlannedStmt *plan)
+{
+	static const char label[] = ":location ";
+	char	   *rest = nodeToString(plan);
+	char	   *field;
+	StringInfoData text;
+
+	initStringInfo(&text);
+	while ((field = strstr(rest, label)) != NULL)
+	{
+		appendBinaryStringInfo(&text, rest, field - rest);
+		(void) strtol(field + strlen(label), &rest, 10);
+	}
+
+	appendStringInfoString(&text, rest);
+	return text.data;
+}
+
 /*
- * The plan as text. ORCA copies eight bytes for a constant of four, such as a
- * date, so this leaves out what lies beyond each constant's length.
+ * That text, without what lies beyond each constant's length. ORCA copies eight
+ * bytes for a constant of four, such as a date.
  */
 static char *
 text_without_padding(const PlannedStmt *plan)
 {
 	static const char label[] = ":constvalue ";
-	char	   *rest = nodeToString(plan);
+	char	   *rest = text_without_locations(plan);
 	char	   *value;
 	StringInfoData text;
 

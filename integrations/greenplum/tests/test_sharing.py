@@ -312,11 +312,11 @@ class Sharing(SharingScenario):
     def test_a_prepared_transaction_of_utility_mode_makes_the_plan_stale(self) -> None:
         with self.cluster.coordinator.connect_directly() as direct:
             direct.run("BEGIN; GRANT SELECT ON small TO PUBLIC")
-            # The server refuses it only in the simple protocol.
-            direct.prepare("", "PREPARE TRANSACTION 'later'")
+            # The server refuses it only in the simple protocol, and 6 needs a name of this form.
+            direct.prepare("", "PREPARE TRANSACTION '1-0000000001'")
             direct.execute("")
             self.check(TOTAL, NEW)
-            direct.run("COMMIT PREPARED 'later'")
+            direct.run("COMMIT PREPARED '1-0000000001'")
             self.check(TOTAL, CHANGED)
             self.check(TOTAL, FOUND)
             direct.run("REVOKE SELECT ON small FROM PUBLIC")
@@ -337,6 +337,12 @@ class Sharing(SharingScenario):
         for other in [TOTAL, SLOW.partition(" JOIN small t4")[0], queries.TRIVIAL]:
             self.session.run(other)
             self.check(sql, FOUND)
+
+    def test_the_comparison_ignores_where_a_cast_is_in_the_text(self) -> None:
+        self.session.run("SET plancast.share_plans = compare")
+        sql = "SELECT count(*) FROM small WHERE length(id::text) = 1"
+        self.check(sql, NEW)
+        self.check(f"/* further on */ {sql}", FOUND)
 
     def test_every_shape_of_plan_is_the_same_when_it_is_found(self) -> None:
         self.observer.run("CREATE ROLE guest RESOURCE QUEUE pg_default")
