@@ -14,7 +14,7 @@ pub const ONE_SECOND: Duration = Duration::from_secs(1);
 pub type Outcome = Result<(), Panics>;
 
 /// Makes `?` panic where it stands. An error that was returned would be hidden by the complaint of
-/// the [`Scene`] that it leaves unfinished.
+/// the [`Scene`](crate::Scene) that it leaves unfinished.
 #[derive(Debug)]
 pub enum Panics {}
 
