@@ -1,4 +1,4 @@
-//! Python's buffer protocol, in both directions. All the crate's `unsafe` is here.
+//! Python's buffer protocol, in both directions.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -10,6 +10,8 @@ use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
+
+use crate::alias::Alias;
 
 enum Owner {
     Entry(SharedBytes),
@@ -64,14 +66,70 @@ impl Buffer {
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        let start = std::ptr::with_exposed_provenance_mut(this.get().address);
-        let len = this.get().len.cast_signed();
-        // SAFETY: Python passes a `view` to fill. It gets a reference to `this`, whose owner keeps
-        // the bytes where they are, outside itself. The call refuses a request to write.
-        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 1, flags) } {
-            0 => Ok(()),
-            _ => Err(PyErr::fetch(this.py())),
-        }
+        let Self { address, len, .. } = *this.get();
+        // SAFETY: Python passes a `view` to fill. The owner keeps the bytes, outside itself.
+        unsafe { export(this.as_any(), address, len, view, flags) }
+    }
+}
+
+/// The bytes of a `Buffer` in a store, at addresses that can be made safe for a fork.
+#[pyclass(frozen, weakref, module = "plancast._native")]
+pub struct AliasBuffer {
+    alias: Alias,
+    /// A worker tells from this one's life whether a task has kept an array.
+    original: Py<Buffer>,
+}
+
+#[pymethods]
+impl AliasBuffer {
+    #[new]
+    fn new(original: Py<Buffer>) -> PyResult<Self> {
+        let Owner::Entry(bytes) = &original.get().owner else {
+            return Err(PyBufferError::new_err("the buffer is not in a store"));
+        };
+        Ok(Self {
+            alias: Alias::new(bytes.clone())?,
+            original,
+        })
+    }
+
+    fn make_private(&self, py: Python<'_>) -> io::Result<()> {
+        py.detach(|| self.alias.make_private())
+    }
+
+    fn revoke(&self) -> io::Result<()> {
+        self.alias.revoke()
+    }
+
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let (address, len) = (this.get().alias.address(), this.get().original.get().len);
+        // SAFETY: Python passes a `view` to fill. The alias keeps the bytes at that address.
+        unsafe { export(this.as_any(), address, len, view, flags) }
+    }
+}
+
+/// Gives `view` read-only bytes, and a reference to their owner. A request to write is refused.
+///
+/// # Safety
+/// `view` is one that Python has asked to have filled, and the bytes last as long as `owner`.
+unsafe fn export(
+    owner: &Bound<'_, PyAny>,
+    address: usize,
+    len: usize,
+    view: *mut ffi::Py_buffer,
+    flags: c_int,
+) -> PyResult<()> {
+    let start = std::ptr::with_exposed_provenance_mut(address);
+    // SAFETY: the caller's.
+    match unsafe {
+        ffi::PyBuffer_FillInfo(view, owner.as_ptr(), start, len.cast_signed(), 1, flags)
+    } {
+        0 => Ok(()),
+        _ => Err(PyErr::fetch(owner.py())),
     }
 }
 

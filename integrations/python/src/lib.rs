@@ -3,6 +3,7 @@
 //! It is private, and `_native.pyi` has its types. No thread of the library ever takes the GIL, so
 //! short calls keep it. Every wait lets go of it.
 
+mod alias;
 mod buffer;
 mod coordinator;
 mod credentials;
@@ -18,7 +19,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 mod _native {
     #[pymodule_export]
     use crate::{
-        buffer::Buffer,
+        buffer::{AliasBuffer, Buffer},
         coordinator::{Coordinator, Shared},
         host::Host,
         store::Store,

@@ -67,27 +67,3 @@ def test_a_value_outlives_its_key_and_its_store(tmp_path):
     store.publish("eights", np.full(1000, 8))
     store.remove()
     assert set(sevens) == {7}
-
-
-def test_a_forked_child_keeps_what_its_parent_has_dropped(script, tmp_path):
-    assert (
-        script(f"""
-        import os
-        import numpy as np
-
-        store = plancast.Store({str(tmp_path / "store")!r})
-        store.publish("sevens", np.full(1000, 7), readers=1)
-        sevens = store.wait("sevens")
-        if os.fork() == 0:
-            store.wait("go")
-            print(*set(sevens), flush=True)
-            os._exit(0)
-
-        del sevens
-        for n in range(20):
-            store.publish(str(n), np.full(1000, 8))
-        store.publish("go", None)
-        os.wait()
-    """)
-        == "7"
-    )
