@@ -110,7 +110,12 @@ impl Coordinator {
     fn call(&self, ticket: Ticket, request: Request<'_>, attempts: u32) -> Result<()> {
         let (plan, stage) = &self.plain;
         let round = self.plain_round(ticket, &request, attempts);
-        self.dispatch(ticket, plan, round.place_on_pool(*stage, &self.pool, 1))
+        let round = match self.hosts[..] {
+            // A host must be told when a pool's query has ended, which costs its writer a wake-up.
+            [(host, workers)] => round.place_on_any(*stage, host, 0..workers, 1),
+            _ => round.place_on_pool(*stage, &self.pool, 1),
+        };
+        self.dispatch(ticket, plan, round)
     }
 
     /// Has any one worker of the host at `address`, as errors give it, take `request`.
