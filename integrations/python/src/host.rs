@@ -11,12 +11,11 @@ use pyo3::prelude::*;
 
 use crate::credentials::CredentialFiles;
 use crate::error::{Result, misuse, unless_timed_out};
+use crate::store::MAX_VALUE_BYTES;
 
 /// What a store reserves. It holds small requests, and leaves most of the 64 MiB that Docker gives
 /// `/dev/shm` for large values, which borrow their memory.
 const STORE_BYTES: u64 = 8 << 20;
-/// More than a machine has, so that only the file system limits a value.
-const MAX_VALUE_BYTES: u64 = 1 << 42;
 /// A worker takes one slot, and the executor takes its own only while a quarter are free. These are
 /// for the writer and tools.
 const SPARE_SLOTS: u32 = 64;

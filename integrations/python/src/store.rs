@@ -3,11 +3,35 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use plancast::{Keep, Key, Reader, Writer};
+use plancast::{ErrorKind, Keep, Key, Reader, StoreOptions, Writer};
 use pyo3::prelude::*;
 
 use crate::buffer::{Buffer, Pieces};
 use crate::error::{Result, interruptibly};
+
+/// More than a machine has, so that only the file system limits a value.
+pub const MAX_VALUE_BYTES: u64 = 1 << 42;
+
+/// A store's size, entries and slots, where the user has chosen them.
+#[derive(FromPyObject)]
+struct Limits(Option<u64>, Option<u32>, Option<u32>);
+
+impl Limits {
+    fn options(&self) -> StoreOptions {
+        let Self(size, entries, slots) = *self;
+        let mut options = plancast::Store::options();
+        if let Some(size) = size {
+            options = options.size(size);
+        }
+        if let Some(entries) = entries {
+            options = options.entries(entries);
+        }
+        if let Some(slots) = slots {
+            options = options.slots(slots);
+        }
+        options
+    }
+}
 
 /// The four numbers of a key that is used once. A digest's key may be published again, and its
 /// readers would then get either value.
@@ -29,13 +53,15 @@ pub struct Store {
 #[pymethods]
 impl Store {
     #[new]
-    fn new(name: PathBuf, create: bool, py: Python<'_>) -> Result<Self> {
+    fn new(name: PathBuf, create: bool, limits: Limits, py: Python<'_>) -> Result<Self> {
         py.detach(|| {
-            let options = plancast::Store::options();
-            let store = if create {
-                options.open_or_create(name)?
-            } else {
-                options.open(name)?
+            // A store that another program has made keeps its own limit for a value.
+            let store = match limits.options().open(&name) {
+                Err(error) if create && error.kind() == ErrorKind::NotFound => {
+                    let options = limits.options().max_plan(MAX_VALUE_BYTES);
+                    options.open_or_create(name)?
+                }
+                opened => opened?,
             };
             Ok(Self {
                 writer: store.writer()?,

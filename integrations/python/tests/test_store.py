@@ -67,3 +67,17 @@ def test_a_value_outlives_its_key_and_its_store(tmp_path):
     store.publish("eights", np.full(1000, 8))
     store.remove()
     assert set(sevens) == {7}
+
+
+def test_a_store_that_runs_out_of_entries_can_be_made_with_more(tmp_path):
+    store = plancast.Store(tmp_path / "small", entries=10)
+    with pytest.raises(plancast.Error, match=r"all 10 entries.*more entries"):
+        for n in range(11):
+            store.publish(str(n), n)
+    with pytest.raises(plancast.Error, match="is 10, not 6000"):
+        plancast.Store(store.name, entries=6000)
+
+    store = plancast.Store(tmp_path / "large", entries=6000)
+    for n in range(5000):
+        store.publish(str(n), n)
+    assert plancast.Store(store.name).wait("4999") == 4999

@@ -31,8 +31,9 @@ def from_library(message: str, kind: str, host: str | None, worker: int | None) 
     """Makes the exception for an error of the Rust library, which calls this."""
     if kind == "Full":
         message += (
-            "\nIf /dev/shm is too small, enlarge it (Docker: --shm-size), or give the executor or"
-            " host a store_dir on a larger file system."
+            "\nIf /dev/shm is too small, enlarge it (Docker: --shm-size), or use another file"
+            " system: give an executor a store_dir, or a Store a path. If it lacks entries, have"
+            " tasks keep fewer broadcasts, or pass a Store more."
         )
     make = {"WorkerDied": WorkerDied, "TimedOut": TimedOut}.get(kind, Error)
     return make(message, kind, host, worker)

@@ -11,6 +11,7 @@ __version__: str
 _Path: TypeAlias = str | PathLike[str]
 _Pieces: TypeAlias = Iterable[bytes | memoryview]
 _Request: TypeAlias = tuple[bytes, bytes, list[Shared]]
+_Limits: TypeAlias = tuple[int | None, int | None, int | None]
 _Key: TypeAlias = tuple[int, int, int, int]
 
 @final
@@ -87,7 +88,7 @@ class Batches:
 
 @final
 class Store:
-    def __new__(cls, name: _Path, create: bool) -> Store: ...
+    def __new__(cls, name: _Path, create: bool, limits: _Limits) -> Store: ...
     def publish(self, key: _Key, value: _Pieces, readers: int | None) -> None: ...
     def wait(self, key: _Key, seconds: float | None) -> Buffer: ...
     def cancel(self, key: _Key, reason: str) -> None: ...

@@ -19,12 +19,24 @@ class Store:
     `name` stands for `/dev/shm/plancast.NAME`, or is a path if it has a slash. The store is created
     if there is none, and lasts until `remove` or a reboot. Other processes get it by its name, by
     pickle, or by fork. Any of them may be killed at any moment.
+
+    A new store reserves `size` bytes, by default 32 MiB, and borrows more for large values. It has
+    4,864 `entries`, each for one key, and 1,152 `slots`, of which a handle takes two.
     """
 
-    def __init__(self, name: Path, *, create: bool = True) -> None:
+    def __init__(
+        self,
+        name: Path,
+        *,
+        create: bool = True,
+        size: int | None = None,
+        entries: int | None = None,
+        slots: int | None = None,
+    ) -> None:
+        limits = size, entries, slots
         text = os.fspath(name)
         self.name = os.path.abspath(text) if "/" in text else text
-        self._attached: _native.Store | None = _native.Store(self.name, create)
+        self._attached: _native.Store | None = _native.Store(self.name, create, limits)
         self._pid = os.getpid()
 
     def publish(self, key: str, value: object, *, readers: int | None = None) -> None:
@@ -74,7 +86,8 @@ class Store:
         if self._attached is None:
             raise ValueError("the store has been closed")
         if self._pid != os.getpid():
-            self._attached, self._pid = _native.Store(self.name, False), os.getpid()
+            self._attached = _native.Store(self.name, False, (None, None, None))
+            self._pid = os.getpid()
         return self._attached
 
 
