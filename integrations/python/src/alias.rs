@@ -1,7 +1,4 @@
 //! A second mapping of bytes in a store, which a private copy can replace at the same addresses.
-//!
-//! A forked child inherits Python's arrays, and no hold on their memory. Arrays cannot be moved or
-//! taken back, so it is the pages under them that change.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;

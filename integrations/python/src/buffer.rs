@@ -11,7 +11,7 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::alias::Alias;
+use crate::forks::ForkSafe;
 
 enum Owner {
     Entry(SharedBytes),
@@ -72,10 +72,10 @@ impl Buffer {
     }
 }
 
-/// The bytes of a `Buffer` in a store, at addresses that can be made safe for a fork.
-#[pyclass(frozen, weakref, module = "plancast._native")]
+/// The bytes of a `Buffer` in a store, at addresses that stay valid in a forked child.
+#[pyclass(frozen, module = "plancast._native")]
 pub struct AliasBuffer {
-    alias: Alias,
+    alias: ForkSafe,
     /// A worker tells from this one's life whether a task has kept an array.
     original: Py<Buffer>,
 }
@@ -83,22 +83,14 @@ pub struct AliasBuffer {
 #[pymethods]
 impl AliasBuffer {
     #[new]
-    fn new(original: Py<Buffer>) -> PyResult<Self> {
+    fn new(original: Py<Buffer>, py: Python<'_>) -> PyResult<Self> {
         let Owner::Entry(bytes) = &original.get().owner else {
             return Err(PyBufferError::new_err("the buffer is not in a store"));
         };
         Ok(Self {
-            alias: Alias::new(bytes.clone())?,
+            alias: ForkSafe::new(bytes.clone(), py)?,
             original,
         })
-    }
-
-    fn make_private(&self, py: Python<'_>) -> io::Result<()> {
-        py.detach(|| self.alias.make_private())
-    }
-
-    fn revoke(&self) -> io::Result<()> {
-        self.alias.revoke()
     }
 
     unsafe fn __getbuffer__(

@@ -111,8 +111,9 @@ impl Coordinator {
         let (plan, stage) = &self.plain;
         let round = self.plain_round(ticket, &request, attempts);
         let round = match self.hosts[..] {
-            // A host must be told when a pool's query has ended, which costs its writer a wake-up.
-            [(host, workers)] => round.place_on_any(*stage, host, 0..workers, 1),
+            // Only a pool's query outlasts its host. But the host must be told when that has ended,
+            // which costs its writer a wake-up.
+            [(host, workers)] if attempts == 1 => round.place_on_any(*stage, host, 0..workers, 1),
             _ => round.place_on_pool(*stage, &self.pool, 1),
         };
         self.dispatch(ticket, plan, round)

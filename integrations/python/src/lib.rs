@@ -8,6 +8,7 @@ mod buffer;
 mod coordinator;
 mod credentials;
 mod error;
+mod forks;
 mod host;
 mod queries;
 mod store;
@@ -29,6 +30,11 @@ mod _native {
     #[pymodule_export]
     #[expect(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::forks::register_hooks(module.py())
+    }
 }
 
 /// A panic reaches Python as an exception, and leaves nothing behind these locks half changed.

@@ -1,5 +1,8 @@
 """An array in a store keeps its values in a forked child, whatever becomes of the parent."""
 
+import subprocess
+import sys
+
 import pytest
 
 # In the store's reserved memory, and in memory that it borrows.
@@ -71,7 +74,7 @@ def test_a_child_crashes_if_no_copy_could_be_made_for_it(script, tmp_path):
         import numpy as np
 
         store = plancast.Store({str(tmp_path / "store")!r})
-        store.publish("sevens", np.full({LENGTHS[1]}, 7))
+        store.publish("sevens", np.full({LENGTHS[-1]}, 7))
         sevens = store.wait("sevens")
 
         with open("/proc/self/statm") as file:
@@ -84,3 +87,42 @@ def test_a_child_crashes_if_no_copy_could_be_made_for_it(script, tmp_path):
         print(os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGSEGV, sevens[0])
     """
     assert script(source) == "MemoryError\nTrue 7"
+
+
+def test_a_child_gets_an_array_that_arrives_in_the_middle_of_its_fork(tmp_path):
+    # Hooks run in the reverse of their order, so this one comes after the package's.
+    source = f"""if True:
+        import os
+        os.register_at_fork(before=lambda: arrays.append(store.wait("sevens")))
+        import numpy as np, plancast
+
+        store, arrays = plancast.Store({str(tmp_path / "store")!r}), []
+        store.publish("sevens", np.full({LENGTHS[0]}, 7))
+        if os.fork() == 0:
+            os._exit(int(arrays[0][-1]))
+        raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert subprocess.run([sys.executable, "-c", source]).returncode == 7
+
+
+def test_signals_during_the_copy_do_not_harm_the_child(script, tmp_path):
+    source = f"""
+        import os, signal
+        import numpy as np
+
+        store = plancast.Store({str(tmp_path / "store")!r})
+        store.publish("sevens", np.full({LENGTHS[-1]}, 7))
+        arrays = [store.wait("sevens") for _ in range(3)]
+
+        def interrupt(_, frame):
+            if "plancast" in frame.f_globals["__name__"]:
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        if os.fork() == 0:
+            os._exit(int(sum(array[-1] for array in arrays)))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert script(source) == "21"

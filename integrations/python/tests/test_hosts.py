@@ -102,6 +102,24 @@ def test_a_host_that_restarts_is_used_again_with_all_that_was_shared(start, toke
     assert token.with_name("starts").read_text() == ".."
 
 
+def test_a_call_with_attempts_outlasts_the_restart_of_its_only_host(start, token):
+    first, address = start("--workers=1", "--token-file", token)
+    tries = token.with_name("tries")
+
+    def work():
+        if tally(tries) == 1:
+            signal.pause()
+        return "done"
+
+    with connect(token, address, attempts=3) as executor:
+        future = executor.submit(work)
+        wait_until(lambda: tries.exists() and tries.stat().st_size)
+        first.kill()
+        first.wait()
+        start("--workers=1", "--token-file", token, "--listen", address)
+        assert future.result() == "done"
+
+
 def test_a_result_from_another_host_can_be_large(start, token):
     _, address = start("--workers=1", "--token-file", token)
     with connect(token, address) as executor:

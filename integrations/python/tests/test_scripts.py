@@ -344,3 +344,12 @@ def test_the_example_survives_its_kill_and_agrees_with_one_process(tmp_path):
 
     assert lines[0].startswith("killing worker")
     assert lines[11:] == ["one process gives the same answer"]
+
+
+def test_a_worker_that_is_still_starting_at_shutdown_prints_nothing(script):
+    source = """
+        for _ in range(5):
+            with plancast.Executor(2, max_tasks_per_child=1) as executor:
+                print(executor.submit(abs, -1).result(), end="")
+    """
+    assert script(source) == "11111"

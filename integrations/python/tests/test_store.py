@@ -81,3 +81,11 @@ def test_a_store_that_runs_out_of_entries_can_be_made_with_more(tmp_path):
     for n in range(5000):
         store.publish(str(n), n)
     assert plancast.Store(store.name).wait("4999") == 4999
+
+
+def test_waits_for_one_small_value_share_a_mapping(store):
+    store.publish("sevens", np.full(4, 7))
+    arrays = [store.wait("sevens") for _ in range(3)]
+    assert len({array.ctypes.data for array in arrays}) == 1
+    del arrays[:2]
+    assert list(arrays[0]) == [7] * 4

@@ -32,8 +32,16 @@ def from_library(message: str, kind: str, host: str | None, worker: int | None) 
     if kind == "Full":
         message += (
             "\nIf /dev/shm is too small, enlarge it (Docker: --shm-size), or use another file"
-            " system: give an executor a store_dir, or a Store a path. If it lacks entries, have"
-            " tasks keep fewer broadcasts, or pass a Store more."
+            " system: give an executor a store_dir, or a Store a path. An executor that runs out of"
+            " entries has tasks that keep too many broadcasts."
         )
     make = {"WorkerDied": WorkerDied, "TimedOut": TimedOut}.get(kind, Error)
     return make(message, kind, host, worker)
+
+
+def check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and not hasattr(count, "__index__"):
+            raise TypeError(f"{name} must be an integer")
+        if count is not None and count < 1:
+            raise ValueError(f"{name} must be greater than 0")

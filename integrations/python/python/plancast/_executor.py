@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from . import _arrival, _calls, _hosts, _stages
 from ._broadcast import Broadcast
+from ._errors import check_counts
 from ._hosts import Credentials, Path
 from ._map import Map
 from ._pickling import RequestPickler
@@ -50,7 +51,7 @@ class Executor(concurrent.futures.Executor):
         hosts: Sequence[str] | None = None,
         credentials: Credentials | None = None,
     ) -> None:
-        _check_counts(
+        check_counts(
             max_workers=max_workers, max_tasks_per_child=max_tasks_per_child, attempts=attempts
         )
         if initializer is not None and not callable(initializer):
@@ -95,7 +96,7 @@ class Executor(concurrent.futures.Executor):
         Chunks size themselves, so `chunksize` has no effect. The iterables are read at once, unless
         `buffersize` limits how many calls may be ahead of the results that have been taken.
         """
-        _check_counts(chunksize=chunksize, buffersize=buffersize)
+        check_counts(chunksize=chunksize, buffersize=buffersize)
         pool = self._open()
         until = None if timeout is None else time.monotonic() + timeout
         items = zip(*iterables, strict=False)
@@ -127,7 +128,7 @@ class Executor(concurrent.futures.Executor):
         A task runs up to so many times, if its worker, its host or its output is lost. An exception
         ends the whole run.
         """
-        _check_counts(attempts=attempts)
+        check_counts(attempts=attempts)
         link, steps = self._open().link, _stages.flatten(last)
         stages = []
         try:
@@ -204,14 +205,6 @@ class Executor(concurrent.futures.Executor):
     def _add(self, call: Call) -> Future[Any]:
         self._open().dispatcher.add(call, is_one_query=True)
         return call.future
-
-
-def _check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and not hasattr(count, "__index__"):
-            raise TypeError(f"{name} must be an integer")
-        if count is not None and count < 1:
-            raise ValueError(f"{name} must be greater than 0")
 
 
 def _check_hosts(

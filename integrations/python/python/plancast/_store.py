@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from . import _native, _values
-from ._errors import Error
+from ._errors import Error, check_counts
 from ._hosts import Path
 from ._pickling import Pickler
 
@@ -20,8 +20,8 @@ class Store:
     if there is none, and lasts until `remove` or a reboot. Other processes get it by its name, by
     pickle, or by fork. Any of them may be killed at any moment.
 
-    A new store reserves `size` bytes, by default 32 MiB, and borrows more for large values. It has
-    4,864 `entries`, each for one key, and 1,152 `slots`, of which a handle takes two.
+    A new store reserves `size` bytes, and borrows more for large values. At the default of 32 MiB
+    it has 4,864 `entries`, each for one key, and 1,152 `slots`, of which a handle takes two.
     """
 
     def __init__(
@@ -33,6 +33,7 @@ class Store:
         entries: int | None = None,
         slots: int | None = None,
     ) -> None:
+        check_counts(size=size, entries=entries, slots=slots)
         limits = size, entries, slots
         text = os.fspath(name)
         self.name = os.path.abspath(text) if "/" in text else text
@@ -45,8 +46,7 @@ class Store:
         The value stays for so many `readers`, for up to ten minutes. Without a number, it stays for
         any until it is cancelled, or this handle is closed or dropped, or its process ends.
         """
-        if readers is not None and readers < 1:
-            raise ValueError("readers must be greater than 0")
+        check_counts(readers=readers)
         with _naming(key) as numbers:
             self._attachment().publish(numbers, Pickler(in_place=True).pieces(value), readers)
 

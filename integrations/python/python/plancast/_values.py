@@ -8,7 +8,7 @@ import pickle
 import struct
 from typing import Any
 
-from . import _forks, _native
+from . import _native
 
 _ALIGNMENT = 64
 
@@ -42,7 +42,7 @@ def load(buffer: _native.Buffer | _native.AliasBuffer) -> Any:
 
 
 def load_shared(buffer: _native.Buffer) -> Any:
-    """Like `load`, for a value in a store."""
+    """Like `load`, for a value in a store, whose arrays must outlast a fork."""
     (count,) = struct.unpack_from("<Q", memoryview(buffer))
     has_arrays = count > 1
-    return load(_forks.alias(buffer) if has_arrays else buffer)
+    return load(_native.AliasBuffer(buffer) if has_arrays else buffer)

@@ -168,4 +168,11 @@ def main() -> None:
     multiprocessing.current_process().authkey = bytes.fromhex(settings["authkey"])
 
     credentials = settings["credentials"] and Credentials(**settings["credentials"])
-    _Worker(_native.Inbox(credentials), settings["max_calls"] or float("inf")).serve()
+    try:
+        inbox = _native.Inbox(credentials)
+    except Error as error:
+        # The host has ended while this one was starting.
+        if error.kind in ("NotFound", "Removed"):
+            return
+        raise
+    _Worker(inbox, settings["max_calls"] or float("inf")).serve()
