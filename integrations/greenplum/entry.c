@@ -45,8 +45,15 @@ enum
 {
 	LIST_RELATIONS,
 	LIST_LOCKS,
-	LIST_FUNCTION_HASHES
+	LIST_FUNCTION_HASHES,
+	LIST_SHARED_SCAN_ENTRIES
 };
+
+typedef struct SharedScans
+{
+	plan_tree_base_prefix base;
+	List	   *found;
+} SharedScans;
 
 PG_FUNCTION_INFO_V1(gp_plancast_shared_plans);
 PG_FUNCTION_INFO_V1(gp_plancast_forget_plans);
@@ -83,6 +90,38 @@ function_hashes(const PlannedStmt *plan)
 	return hashes;
 }
 
+static bool
+shared_scans_walker(Node *node, SharedScans *scans)
+{
+	if (node == NULL)
+		return false;
+	if (IsA(node, ShareInputScan))
+		scans->found = lappend(scans->found, node);
+	return walk_plan(node, shared_scans_walker, scans);
+}
+
+static List *
+shared_scans(PlannedStmt *plan)
+{
+	SharedScans scans = {.found = NIL};
+
+	exec_init_plan_tree_base(&scans.base, plan);
+	shared_scans_walker((Node *) plan->planTree, &scans);
+	return scans.found;
+}
+
+/* EXPLAIN names a Shared Scan's columns by its range table entry, which the serializer leaves out too. */
+static List *
+shared_scan_entries(PlannedStmt *plan)
+{
+	List	   *entries = NIL;
+	ListCell   *cell;
+
+	foreach(cell, shared_scans(plan))
+		entries = lappend_int(entries, ((Scan *) lfirst(cell))->scanrelid);
+	return entries;
+}
+
 static void
 append_node(StringInfo entry, void *node)
 {
@@ -115,8 +154,9 @@ entry_publish(plancast_vacancy vacancy, const Planning *planning)
 
 	initStringInfo(&entry);
 	appendStringInfoSpaces(&entry, sizeof(header));
-	append_node(&entry, list_make3(planning->relations, planning->locks,
-								   has_plan ? function_hashes(planning->plan) : NIL));
+	append_node(&entry, list_make4(planning->relations, planning->locks,
+								   has_plan ? function_hashes(planning->plan) : NIL,
+								   has_plan ? shared_scan_entries(planning->plan) : NIL));
 	header.lists_size = entry.len - sizeof(header);
 	memcpy(entry.data, &header, sizeof(header));
 	if (has_plan)
@@ -171,7 +211,15 @@ entry_read_plan(plancast_view view)
 	List	   *lists = (List *) readNodeFromBinaryString(body.data, header.lists_size);
 	PlannedStmt *plan = (PlannedStmt *) readNodeFromBinaryString((const char *) body.data + header.lists_size,
 																 body.size - header.lists_size);
+	List	   *entries = list_nth(lists, LIST_SHARED_SCAN_ENTRIES);
+	ListCell   *scan;
 	ListCell   *cell;
+
+	if (entries != NIL)
+	{
+		forboth(scan, shared_scans(plan), cell, entries)
+			((Scan *) lfirst(scan))->scanrelid = lfirst_int(cell);
+	}
 
 	foreach(cell, (List *) list_nth(lists, LIST_FUNCTION_HASHES))
 	{

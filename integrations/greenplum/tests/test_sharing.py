@@ -82,6 +82,14 @@ class Sharing(SharingScenario):
         other.run("SET application_name = another")
         self.check(f"/* someone else */ {TOTAL.replace(' ', '  ').lower()}", FOUND, other)
 
+    def test_explain_of_a_found_plan_names_a_shared_scans_columns(self) -> None:
+        sql = (
+            "EXPLAIN VERBOSE WITH k AS (SELECT id, max(kind) AS kind FROM shop.items GROUP BY id)"
+            " SELECT * FROM k a JOIN k b ON a.id = b.kind"
+        )
+        self.check(sql, NEW)
+        self.assertIn("share0_ref2.", str(self.check(sql, FOUND)))
+
     def test_route_stock_shares_nothing(self) -> None:
         self.connect("stock").run(TOTAL)
         self.assertEqual(self.origins(), {})
