@@ -177,14 +177,17 @@ static Gang *
 create_gang(List *segments, SegmentType type)
 {
 	List	   *slices = NIL;
+	List	   *later_slices = NIL;
 	PlannedStmt *stub = NULL;
 	Gang	   *gang;
 
 	if (starting.query != NULL && !is_dispatching)
-		slices = server_slices_at_last_gang(starting.query, segments);
+		slices = server_slices_at_gang(starting.query, segments, &later_slices);
+	if (later_slices != NIL && route_setting != ROUTE_STOCK)
+		gangs_start_ahead(segments, type, later_slices);
 
 	/* What can fail comes first: an error would leak a gang that the server has not been given. */
-	if (slices != NIL)
+	if (slices != NIL && later_slices == NIL)
 	{
 		idle_check_plan_is_whole();
 		stub = begin_dispatch(slices);
@@ -207,6 +210,7 @@ create_gang(List *segments, SegmentType type)
 	}
 
 	list_free(slices);
+	list_free(later_slices);
 	return gang;
 }
 

@@ -11,6 +11,7 @@
  * plan into slices, publish.c puts the large ones in the hosts' stores, and
  * send.c tells each executor (QE) of its own. On a segment, receive.c gets that
  * slice, stub.c makes a statement of it, and writer.c serves the host's store.
+ * Whether or not a plan is cut, gangs.c starts its new QEs together.
  *
  * A file calls only those that are declared above it here, and server.h's.
  */
@@ -318,6 +319,9 @@ extern int64 publish_flush(void);
 /* send.c */
 extern void send_slice(Dispatch *dispatch, CdbDispatcherState *state, int slice_index);
 extern void send_finish(Dispatch *dispatch, CdbDispatcherState *state);
+
+/* gangs.c */
+extern void gangs_start_ahead(const List *segments, SegmentType type, const List *later_slices);
 
 /* dispatch.c */
 extern void dispatch_install(void);

@@ -121,20 +121,22 @@ server_replace_steps(DispatcherSteps steps)
 }
 
 /*
- * If a gang on `segments` is the last that a dispatch of this query lacks,
- * returns the Slices that will be dispatched. Otherwise returns NIL.
+ * If a gang on `segments` is for a dispatch of this query, returns the Slices
+ * that will be dispatched, and in `later` those that will still lack a gang.
+ * Otherwise both are NIL.
  *
  * Commands ask for gangs too while a query starts: the snapshot command of a
  * cursor, for one. Only a plan's dispatch passes a slice's very own list.
  */
 List *
-server_slices_at_last_gang(QueryDesc *query, const List *segments)
+server_slices_at_gang(QueryDesc *query, const List *segments, List **later)
 {
 	List	   *slices = NIL;
 	ListCell   *cell;
 	bool		is_for_plan = false;
 	int			root;
 
+	*later = NIL;
 	if (query->estate == NULL || query->estate->es_sliceTable == NULL)
 		return NIL;
 
@@ -150,18 +152,87 @@ server_slices_at_last_gang(QueryDesc *query, const List *segments)
 		if (slice->primaryGang != NULL)
 			continue;
 
-		/* It is the last gang only if no other slice is without one. */
-		is_for_plan = !is_for_plan && slice->segments == segments;
-		if (!is_for_plan)
+		if (!is_for_plan && slice->segments == segments)
+			is_for_plan = true;
+		else
+			*later = lappend(*later, slice);
+	}
+
+	if (is_for_plan)
+		return slices;
+
+	list_free(slices);
+	list_free(*later);
+	*later = NIL;
+	return NIL;
+}
+
+/*
+ * A node is known if its executor code has been read for what it looks up. A
+ * ForeignScan is not, since its wrapper may look at anything.
+ */
+NodeNeeds
+server_node_needs(Plan *node)
+{
+	NodeNeeds	needs = {.is_known = true};
+
+	switch (nodeTag(node))
+	{
+		case T_BitmapHeapScan:
+		case T_BitmapIndexScan:
+		case T_DynamicBitmapHeapScan:
+		case T_DynamicBitmapIndexScan:
+		case T_DynamicIndexScan:
+		case T_DynamicSeqScan:
+		case T_FunctionScan:
+		case T_IndexOnlyScan:
+		case T_IndexScan:
+		case T_SeqScan:
+		case T_ShareInputScan:
+		case T_SubqueryScan:
+		case T_TableFunctionScan:
+		case T_TidScan:
+		case T_ValuesScan:
+		case T_WorkTableScan:
+			needs.entries = list_make1_int(((Scan *) node)->scanrelid);
+			break;
+
+		case T_LockRows:
+		case T_ModifyTable:
+			needs.writes_rows = true;
+			break;
+
+		case T_Agg:
+		case T_Append:
+		case T_AssertOp:
+		case T_BitmapAnd:
+		case T_BitmapOr:
+		case T_Hash:
+		case T_HashJoin:
+		case T_Limit:
+		case T_Material:
+		case T_MergeAppend:
+		case T_MergeJoin:
+		case T_Motion:
+		case T_NestLoop:
+		case T_PartitionSelector:
+		case T_RecursiveUnion:
+		case T_Result:
+		case T_Sequence:
+		case T_SetOp:
+		case T_Sort:
+		case T_SplitUpdate:
+		case T_Unique:
+		case T_WindowAgg:
+			break;
+
+		default:
+			needs.is_known = false;
 			break;
 	}
 
-	if (!is_for_plan)
-	{
-		list_free(slices);
-		return NIL;
-	}
-	return slices;
+	server_add_own_needs(node, &needs);
+	return needs;
 }
 
 /*

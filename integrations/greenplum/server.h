@@ -69,7 +69,8 @@ typedef struct NodeNeeds
 extern DispatcherSteps stock_steps;
 extern bool server_is_usable(const char *allowed_release);
 extern void server_replace_steps(DispatcherSteps steps);
-extern List *server_slices_at_last_gang(QueryDesc *query, const List *segments);
+extern List *server_slices_at_gang(QueryDesc *query, const List *segments, List **later);
+extern NodeNeeds server_node_needs(Plan *node);
 extern List *server_hide_peers(SliceTable *table);
 extern void server_show_peers(SliceTable *table, const List *hidden);
 extern char *server_serialize_peers(const SliceTable *table, const Slice *slice, int *size);
@@ -94,7 +95,7 @@ extern void server_on_utility(void (*callback) (const Node *statement));
 extern List *server_slices(const SliceTable *table);
 extern int	server_last_motion_id(const PlannedStmt *statement);
 extern bool server_has_motions(const PlannedStmt *statement);
-extern NodeNeeds server_node_needs(Plan *node);
+extern void server_add_own_needs(Plan *node, NodeNeeds *needs);
 extern List *server_opened_entries(const PlannedStmt *statement);
 extern bool server_divides_memory_on_segments(const PlannedStmt *statement);
 extern bool server_has_partition_rules(const PlannedStmt *statement);

@@ -81,82 +81,37 @@ server_has_motions(const PlannedStmt *statement)
 	return statement->nMotionNodes > 0;
 }
 
-/* A node is known if its executor code has been read for what it looks up. */
-NodeNeeds
-server_node_needs(Plan *node)
+/* Adds to server_node_needs() the nodes, and the needs, that only this version has. */
+void
+server_add_own_needs(Plan *node, NodeNeeds *needs)
 {
-	NodeNeeds	needs = {.is_known = true,.is_external = IsA(node, ExternalScan)};
-
 	switch (nodeTag(node))
 	{
-		case T_BitmapHeapScan:
-		case T_BitmapIndexScan:
-		case T_IndexOnlyScan:
-		case T_IndexScan:
-		case T_SeqScan:
-		case T_DynamicBitmapHeapScan:
-		case T_DynamicBitmapIndexScan:
-		case T_DynamicIndexScan:
-		case T_DynamicSeqScan:
 		case T_ExternalScan:
-		case T_FunctionScan:
-		case T_ShareInputScan:
-		case T_SubqueryScan:
-		case T_TableFunctionScan:
-		case T_TidScan:
-		case T_ValuesScan:
-		case T_WorkTableScan:
-			needs.entries = list_make1_int(((Scan *) node)->scanrelid);
+			needs->entries = list_make1_int(((Scan *) node)->scanrelid);
+			needs->is_external = true;
 			break;
 
 		case T_DML:
-			needs.entries = list_make1_int(((DML *) node)->scanrelid);
-			needs.writes_rows = true;
-			break;
-
-		case T_LockRows:
-		case T_ModifyTable:
-			needs.writes_rows = true;
+			needs->entries = list_make1_int(((DML *) node)->scanrelid);
+			needs->writes_rows = true;
 			break;
 
 		case T_PartitionSelector:
 			/* A static selector carries its answer. */
 			if (!((PartitionSelector *) node)->staticSelection)
-				needs.partition_root = ((PartitionSelector *) node)->relid;
+				needs->partition_root = ((PartitionSelector *) node)->relid;
 			break;
 
-		case T_Agg:
-		case T_Append:
-		case T_AssertOp:
-		case T_BitmapAnd:
-		case T_BitmapOr:
-		case T_Hash:
-		case T_HashJoin:
-		case T_Limit:
-		case T_Material:
-		case T_MergeAppend:
-		case T_MergeJoin:
-		case T_Motion:
-		case T_NestLoop:
-		case T_RecursiveUnion:
 		case T_Repeat:
-		case T_Result:
 		case T_RowTrigger:
-		case T_Sequence:
-		case T_SetOp:
-		case T_Sort:
-		case T_SplitUpdate:
-		case T_Unique:
-		case T_WindowAgg:
 			break;
 
 		default:
-			/* A ForeignScan is among these: its wrapper may look at anything. */
-			needs.is_known = false;
-			break;
+			return;
 	}
 
-	return needs;
+	needs->is_known = true;
 }
 
 /* The range table entries that every QE opens, besides its targets and marked rows. */

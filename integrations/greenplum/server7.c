@@ -125,79 +125,34 @@ pruning_of(Plan *node)
 	}
 }
 
-NodeNeeds
-server_node_needs(Plan *node)
+/* Here an external table has a ForeignScan, and so is not known. */
+void
+server_add_own_needs(Plan *node, NodeNeeds *needs)
 {
-	NodeNeeds	needs = {.is_known = true};
-
 	switch (nodeTag(node))
 	{
-		case T_BitmapHeapScan:
-		case T_BitmapIndexScan:
-		case T_DynamicBitmapHeapScan:
-		case T_DynamicBitmapIndexScan:
 		case T_DynamicIndexOnlyScan:
-		case T_DynamicIndexScan:
-		case T_DynamicSeqScan:
-		case T_FunctionScan:
-		case T_IndexOnlyScan:
-		case T_IndexScan:
 		case T_SampleScan:
-		case T_SeqScan:
-		case T_ShareInputScan:
-		case T_SubqueryScan:
 		case T_TableFuncScan:
-		case T_TableFunctionScan:
-		case T_TidScan:
-		case T_ValuesScan:
-		case T_WorkTableScan:
-			needs.entries = list_make1_int(((Scan *) node)->scanrelid);
+			needs->entries = list_make1_int(((Scan *) node)->scanrelid);
+			needs->is_known = true;
 			break;
 
 		case T_ModifyTable:
-			needs.entries = list_make2_int(((ModifyTable *) node)->nominalRelation,
-										   ((ModifyTable *) node)->exclRelRTI);
-			needs.writes_rows = true;
+			needs->entries = list_make2_int(((ModifyTable *) node)->nominalRelation,
+											((ModifyTable *) node)->exclRelRTI);
 			break;
 
-		case T_LockRows:
-			needs.writes_rows = true;
-			break;
-
-		case T_Agg:
-		case T_Append:
-		case T_AssertOp:
-		case T_BitmapAnd:
-		case T_BitmapOr:
-		case T_Hash:
-		case T_HashJoin:
-		case T_Limit:
-		case T_Material:
-		case T_MergeAppend:
-		case T_MergeJoin:
-		case T_Motion:
-		case T_NestLoop:
-		case T_PartitionSelector:
 		case T_ProjectSet:
-		case T_RecursiveUnion:
-		case T_Result:
-		case T_Sequence:
-		case T_SetOp:
-		case T_Sort:
-		case T_SplitUpdate:
 		case T_TupleSplit:
-		case T_Unique:
-		case T_WindowAgg:
+			needs->is_known = true;
 			break;
 
 		default:
-			/* A ForeignScan is among these, and here an external table has one too. */
-			needs.is_known = false;
 			break;
 	}
 
-	needs.entries = add_pruned_parents(needs.entries, pruning_of(node));
-	return needs;
+	needs->entries = add_pruned_parents(needs->entries, pruning_of(node));
 }
 
 List *
