@@ -12,6 +12,9 @@
 /* The server polls all of a gang's connections whenever one of them moves on. */
 #define MAX_GANGS_AT_ONCE 8
 
+/* The server counts the milliseconds in an int. */
+#define MAX_CONNECT_SECONDS (INT_MAX / 1000)
+
 /* Whether the next QE of this type on a segment would be a new reader. */
 static bool
 needs_new_reader(int content, SegmentType type)
@@ -47,23 +50,32 @@ add_new_readers(List *readers, const List *segments, SegmentType type)
 	return readers;
 }
 
-/* The server would end those past its threshold. It still does once they have run. */
+/*
+ * The server gives each gang its own time to connect, so these get the sum.
+ * It would also end at once the idle QEs that are past its threshold. Now they
+ * end once they have run, or with the session's other idle QEs.
+ */
 static void
-leave_idle(Gang *gang)
+start_as_idle(List *readers, int gangs)
 {
+	int			timeout = gp_segment_connect_timeout;
 	int			threshold = gp_cached_gang_threshold;
 
 	PG_TRY();
 	{
+		gp_segment_connect_timeout = Min((int64) timeout * gangs, MAX_CONNECT_SECONDS);
 		gp_cached_gang_threshold = INT_MAX;
-		RecycleGang(gang, false);
+		RecycleGang(stock_steps.create_gang(readers, SEGMENTTYPE_EXPLICT_READER), false);
 	}
 	PG_CATCH();
 	{
+		gp_segment_connect_timeout = timeout;
 		gp_cached_gang_threshold = threshold;
 		PG_RE_THROW();
 	}
 	PG_END_TRY();
+
+	gp_segment_connect_timeout = timeout;
 	gp_cached_gang_threshold = threshold;
 }
 
@@ -71,20 +83,25 @@ leave_idle(Gang *gang)
 void
 gangs_start_ahead(const List *segments, SegmentType type, const List *later_slices)
 {
-	List	   *readers = add_new_readers(NIL, segments, type);
+	List	   *readers;
 	int			gangs = 1;
 	ListCell   *cell;
 
+	/* The server would report QEs that have only just started as reused. */
+	if (gp_print_create_gang_time)
+		return;
+
+	readers = add_new_readers(NIL, segments, type);
 	if (readers == NIL)
 		return;
 
 	foreach(cell, later_slices)
 	{
-		if (gangs++ == MAX_GANGS_AT_ONCE)
-			break;
 		readers = add_new_readers(readers, ((Slice *) lfirst(cell))->segments, type);
+		if (++gangs == MAX_GANGS_AT_ONCE)
+			break;
 	}
 
-	leave_idle(stock_steps.create_gang(readers, SEGMENTTYPE_EXPLICT_READER));
+	start_as_idle(readers, gangs);
 	list_free(readers);
 }

@@ -41,6 +41,9 @@
 #include "server7.h"
 #endif
 
+/* The server declares it in no header. */
+extern bool gp_print_create_gang_time;
+
 /* The dispatcher's steps, in the order in which it takes them. */
 typedef struct DispatcherSteps
 {
