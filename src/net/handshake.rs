@@ -9,7 +9,9 @@
 //! ```
 //!
 //! A proof is the BLAKE3 hash, keyed by the token, of its sender's role, the first two messages and
-//! the client's [`Assurance`].
+//! the client's [`Assurance`]. So one that was made over plain TCP, or on another user's Unix socket,
+//! is of no use on a safer link. The messages follow the TLS handshake if there is one, and an
+//! engine's own transport skips them.
 
 use std::sync::Arc;
 

@@ -4,6 +4,11 @@
 //! 0  "PCF"   3  kind: u8   4  body length: u32   8  content id: u64   16  chunk number: u32
 //! 20 checksum: u64, only in a chunk's header
 //! ```
+//!
+//! Integers are little-endian, and a control frame's id and number are 0. A plan is verified whole,
+//! by its BLAKE3 hash, so its chunks' checksums are 0. A broadcast's chunk has the XXH3-64 of its body
+//! as sent, XORed with the wrapping sum of its number and the first eight bytes of the broadcast's
+//! digest, read as big-endian.
 
 use std::io::{self, Read};
 
