@@ -6,7 +6,7 @@
 
 /* The releases that the module's tests have been run on. */
 #ifndef TESTED_RELEASES
-#define TESTED_RELEASES {"6.24.3"}
+#define TESTED_RELEASES {"6.24.3", "6.25.3"}
 #endif
 
 /* A QE learns which InitPlans' values it was sent by walking the plan. */
