@@ -1,7 +1,8 @@
 # Needs libplancast and libzstd where pkg-config finds them. See README.md.
 MODULE_big = gp_plancast
 OBJS = changes.o cut.o dispatch.o entry.o gangs.o hostfile.o module.o plankey.o planning.o \
-	publish.o receive.o send.o server.o settings.o share.o shmem.o slices.o stats.o stub.o writer.o
+	plantext.o publish.o receive.o send.o server.o settings.o share.o shmem.o slices.o stats.o \
+	stub.o writer.o
 EXTENSION = gp_plancast
 DATA = gp_plancast--0.1--0.2.sql
 DATA_built = gp_plancast--0.2.sql

@@ -232,58 +232,6 @@ entry_read_plan(plancast_view view)
 	return plan;
 }
 
-/* The plan as text, without positions in the statement. ORCA keeps those of some casts. */
-static char *
-text_without_locations(const PlannedStmt *plan)
-{
-	static const char label[] = ":location ";
-	char	   *rest = nodeToString(plan);
-	char	   *field;
-	StringInfoData text;
-
-	initStringInfo(&text);
-	while ((field = strstr(rest, label)) != NULL)
-	{
-		appendBinaryStringInfo(&text, rest, field - rest);
-		(void) strtol(field + strlen(label), &rest, 10);
-	}
-
-	appendStringInfoString(&text, rest);
-	return text.data;
-}
-
-/*
- * That text, without what lies beyond each constant's length. ORCA copies eight
- * bytes for a constant of four, such as a date.
- */
-static char *
-text_without_padding(const PlannedStmt *plan)
-{
-	static const char label[] = ":constvalue ";
-	char	   *rest = text_without_locations(plan);
-	char	   *value;
-	StringInfoData text;
-
-	initStringInfo(&text);
-	while ((value = strstr(rest, label)) != NULL)
-	{
-		/* It is "<>" for a null, and otherwise like "4 [ 1 0 0 0 -7 127 0 0 ]". */
-		long		length = strtol(value + strlen(label), &value, 10);
-		bool		has_bytes = strncmp(value, " [", 2) == 0 && strchr(value, ']') != NULL;
-
-		if (has_bytes)
-			value += 2;
-		while (has_bytes && length-- > 0)
-			(void) strtol(value, &value, 10);
-
-		appendBinaryStringInfo(&text, rest, value - rest);
-		rest = has_bytes ? strchr(value, ']') : value;
-	}
-
-	appendStringInfoString(&text, rest);
-	return text.data;
-}
-
 /* Whether two plans are the same, and a prepared statement would drop both at the same changes. */
 bool
 entry_plans_are_equal(PlannedStmt *left, PlannedStmt *right)
@@ -296,7 +244,7 @@ entry_plans_are_equal(PlannedStmt *left, PlannedStmt *right)
 	if (left_size != right_size || !equal(function_hashes(left), function_hashes(right)))
 		return false;
 	return memcmp(left_bytes, right_bytes, left_size) == 0 ||
-		strcmp(text_without_padding(left), text_without_padding(right)) == 0;
+		strcmp(comparable_text(left), comparable_text(right)) == 0;
 }
 
 /* Adds a row if the entry is a current plan of this database, and the caller may see it. */

@@ -281,6 +281,9 @@ extern bool planning_is_under_way(void);
 extern Planning plan_and_watch(Query *query, int cursor_options, ParamListInfo params,
 							   const List *named);
 
+/* plantext.c */
+extern char *comparable_text(const PlannedStmt *plan);
+
 /* entry.c */
 extern plancast_cache entry_cache(bool reopens);
 extern bool entry_publish(plancast_vacancy vacancy, const Planning *planning);

@@ -352,6 +352,22 @@ class Sharing(SharingScenario):
         self.check(sql, NEW)
         self.check(f"/* further on */ {sql}", FOUND)
 
+    def test_the_comparison_ignores_the_type_of_a_nested_loops_parameter(self) -> None:
+        self.observer.run(
+            "CREATE TABLE shop.many AS SELECT i AS id FROM generate_series(1, 20000) i"
+            " DISTRIBUTED BY (id); CREATE INDEX ON shop.many (id); ANALYZE shop.many"
+        )
+        self.session.run("SET plancast.share_plans = compare")
+        sql = (
+            "SELECT count(*) FROM (SELECT coalesce(id, 0) AS n FROM small) a"
+            " FULL JOIN (SELECT coalesce(other, -1) AS n FROM small) b USING (n)"
+            " JOIN shop.many ON many.id = n"
+        )
+        self.assertIn("Index Cond", str(self.connect("stock").run(f"EXPLAIN {sql}")))
+        self.check(sql, NEW)
+        self.session.run(TOTAL)
+        self.check(sql, FOUND)
+
     def test_every_shape_of_plan_is_the_same_when_it_is_found(self) -> None:
         self.observer.run("CREATE ROLE guest RESOURCE QUEUE pg_default")
         self.observer.run("CREATE DATABASE shapes")
