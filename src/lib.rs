@@ -111,6 +111,10 @@ mod simulation;
 #[cfg(all(fuzzing, feature = "dispatch"))]
 pub mod fuzzing;
 
+/// The one version of the protocol that this build speaks.
+#[cfg(feature = "dispatch")]
+const WIRE_VERSION: u8 = 2;
+
 // This has the guide's fragments compiled with the other doctests.
 #[cfg(all(doctest, feature = "tls-no-provider"))]
 #[doc = include_str!("../docs/guide.md")]

@@ -2,8 +2,8 @@
 //! authenticated can make a writer hold nothing but these few bytes.
 //!
 //! ```text
-//! client: "plancast", purpose: u8, nonce[16]
-//! server: "plancast", 0: u8, nonce[16]
+//! client: "plancast", version: u4, purpose: u4, nonce[16]
+//! server: "plancast", version: u4, 0: u4, nonce[16]
 //! client: proof[32], or zeroes without a token; for a renewal, also the connection's id[16]
 //! server: verdict: u8, proof[32] or zeroes
 //! ```
@@ -12,6 +12,9 @@
 //! the client's [`Assurance`]. So one that was made over plain TCP, or on another user's Unix socket,
 //! is of no use on a safer link. The messages follow the TLS handshake if there is one, and an
 //! engine's own transport skips them.
+//!
+//! The version is that of the wire, less one, in a byte's upper half. Versions need not agree on what
+//! a proof covers, so without it another release would seem to have the wrong token.
 
 use std::sync::Arc;
 
@@ -19,8 +22,8 @@ use super::credentials::Credentials;
 use super::secrets::{Secrets, TokenKey};
 use super::stream::Stream;
 use super::trust::{Proof, Trust};
-use crate::Result;
 use crate::error::error;
+use crate::{Result, WIRE_VERSION};
 
 const MAGIC: &[u8; 8] = b"plancast";
 const NONCE_BYTES: usize = 16;
@@ -152,6 +155,7 @@ impl ClientHandshake {
         let client = &self.greetings.own;
         let (server, verdict) = self.greetings.received.split_at(GREETING_BYTES);
         if verdict[0] != ACCEPTED {
+            check_version(server, "writer")?;
             return Err(error!(
                 Denied,
                 "the writer refused these credentials; give both sides the same token or, if it \
@@ -220,7 +224,7 @@ impl ServerHandshake {
             return Ok(None);
         }
         let received = &mut self.greetings.received;
-        let purpose = received[MAGIC.len()];
+        let purpose = received[MAGIC.len()] & 0xf;
         let id_bytes = if purpose == RENEW { NONCE_BYTES } else { 0 };
         if !stream.expect(received, GREETING_BYTES + PROOF_BYTES + id_bytes)? {
             return Ok(None);
@@ -257,6 +261,7 @@ impl ServerHandshake {
         let is_sent = stream.send(&mut verdict)?;
 
         let Some(proof) = proof.filter(|_| is_sent) else {
+            check_version(client, "client")?;
             return Err(if self.secrets.admits_certificates() {
                 error!(Denied, "the client has no certificate")
             } else {
@@ -280,6 +285,18 @@ impl ServerHandshake {
     }
 }
 
+/// Explains a refusal. A peer that is let in has its version checked by its first message.
+fn check_version(greeting: &[u8], peer: &str) -> Result<()> {
+    match (greeting[MAGIC.len()] >> 4) + 1 {
+        WIRE_VERSION => Ok(()),
+        other => Err(error!(
+            WrongVersion,
+            "the {peer} speaks protocol version {other}, and this process version {WIRE_VERSION}; \
+             run one release of plancast on every host"
+        )),
+    }
+}
+
 /// What both ends do: read the peer's greeting, and answer it.
 struct Greetings {
     own: Vec<u8>,
@@ -292,7 +309,7 @@ struct Greetings {
 impl Greetings {
     fn new(purpose: u8) -> Result<Self> {
         let mut own = MAGIC.to_vec();
-        own.push(purpose);
+        own.push((WIRE_VERSION - 1) << 4 | purpose);
         own.extend(crate::sys::random()?.to_le_bytes());
         own.extend(crate::sys::random()?.to_le_bytes());
         Ok(Self {

@@ -2,7 +2,7 @@
 
 use std::fs::Permissions;
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
@@ -113,6 +113,25 @@ fn a_wrong_token_is_refused_before_anything_is_read() -> Outcome {
     assert_eq!(cluster[0].vitals().bytes_received, 0);
 
     probe_with(&cluster[0], cluster.setup.coordinator.clone())?;
+    Ok(())
+}
+
+#[test]
+fn a_writer_of_another_version_is_not_taken_for_one_with_another_token() -> Outcome {
+    let setup = Setup::default();
+    for (greeting, version) in [(b"plancast\x00", 1), (b"plancast\x20", 3)] {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let coordinator = coordinator(&setup);
+        let host = coordinator.host(&listener.local_addr()?.to_string())?;
+        let round = Round::new(coordinator.key(1, 1, 0)).place(FIRST, host, [0]);
+        let query = coordinator.dispatch(&plan(&[]), round, PATIENCE)?;
+
+        // The zeroes are its nonce, a refusal, and no proof.
+        let (mut socket, _) = listener.accept()?;
+        socket.write_all(&[&greeting[..], &[0; 16 + 1 + 32]].concat())?;
+        let cause = format!("writer speaks protocol version {version},");
+        assert_fails(query.wait(), ErrorKind::WrongVersion, &cause);
+    }
     Ok(())
 }
 

@@ -15,8 +15,7 @@ pub(crate) use commands::*;
 pub(crate) use reports::*;
 pub(crate) use values::*;
 
-/// The one version of the protocol that this build speaks.
-const VERSION: u32 = 2;
+const VERSION: u32 = crate::WIRE_VERSION as u32;
 
 /// The most tasks, endings and pools in one message. Each takes two bytes on the wire,
 /// but a hundred once it is decoded.
