@@ -35,7 +35,7 @@ Row = tuple[Any, ...]
 def read(files: list[str], query: str) -> pa.Table:
     with duckdb.connect(config={"threads": 1}) as db:
         db.read_parquet(files).create_view("source")
-        return db.execute(query).to_arrow_table()
+        return db.sql(query).to_arrow_table()
 
 
 def top_orders(customers: pa.Table, orders: pa.Table, lines: pa.Table) -> list[Row]:

@@ -89,3 +89,8 @@ def test_waits_for_one_small_value_share_a_mapping(store):
     assert len({array.ctypes.data for array in arrays}) == 1
     del arrays[:2]
     assert list(arrays[0]) == [7] * 4
+
+
+def test_a_value_outlives_a_handle_that_was_only_dropped(store):
+    plancast.Store(store.name).publish("five", 5)
+    assert store.wait("five") == 5

@@ -12,6 +12,9 @@ from ._errors import Error, check_counts
 from ._hosts import Path
 from ._pickling import Pickler
 
+# Handles whose values would go if they were collected. Only `close` is meant to do that.
+_lending: set["Store"] = set()
+
 
 class Store:
     """Values in this machine's shared memory, which its user's processes publish and wait for.
@@ -44,11 +47,13 @@ class Store:
         """Stores `value`, and wakes those who wait for it. A key is used once.
 
         The value stays for so many `readers`, for up to ten minutes. Without a number, it stays for
-        any until it is cancelled, or this handle is closed or dropped, or its process ends.
+        any until it is cancelled, or this handle is closed, or its process ends.
         """
         check_counts(readers=readers)
         with _naming(key) as numbers:
             self._attachment().publish(numbers, Pickler(in_place=True).pieces(value), readers)
+        if readers is None:
+            _lending.add(self)
 
     def wait(self, key: str, timeout: float | None = None) -> Any:
         """Returns a key's value, once it is published. Its arrays are read-only, and in place.
@@ -67,6 +72,7 @@ class Store:
     def close(self) -> None:
         """Lets go of the store. What was read stays valid."""
         self._attached = None
+        _lending.discard(self)
 
     def remove(self) -> None:
         """Removes the store for everyone, and closes this handle. What was read stays valid."""
