@@ -331,6 +331,6 @@ fn duplicate(key: Key, state: &str) -> Error {
     let key = key.of_round();
     error!(
         AlreadyExists,
-        "duplicate key: {key} {state}; a key is used once, so choose a new query or round"
+        "duplicate key: {key} {state}; a key is used once, so choose a new one"
     )
 }
