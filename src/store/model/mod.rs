@@ -1,8 +1,16 @@
-//! Loom models of the store's protocols. `scripts/test-loom` runs them, and `CONTRIBUTING.md` gives
-//! their bounds.
+//! Loom models of the store's protocols. `scripts/test-loom` runs them.
 //!
 //! They drive the handles that ship. A thread with a handle of its own stands for a process. The
 //! control records are loom's atomics; the arena, the file locks and the pipes are real.
+//!
+//! Every execution must leave the store empty. An unordered read and write of an entry's bytes
+//! fails a model, and a lost wake-up is a deadlock. The models have these bounds:
+//!
+//! - Two or three threads, up to four entries, and up to three preemptions.
+//!   `LOOM_MAX_PREEMPTIONS=4 scripts/test-loom entries::` searches deeper in those that it names.
+//! - Deaths happen only between calls, nothing expires, and the overflow is not used.
+//! - Loom treats a `SeqCst` fence as stronger than the language does, and does not reorder a load
+//!   with a later store. A weak ordering next to such a fence can go unnoticed.
 
 /// Runs the blocks at once, each with the world under the given name, and returns their results.
 macro_rules! race {
