@@ -212,11 +212,12 @@ entry_read_plan(plancast_view view)
 	PlannedStmt *plan = (PlannedStmt *) readNodeFromBinaryString((const char *) body.data + header.lists_size,
 																 body.size - header.lists_size);
 	List	   *entries = list_nth(lists, LIST_SHARED_SCAN_ENTRIES);
-	ListCell   *scan;
 	ListCell   *cell;
 
 	if (entries != NIL)
 	{
+		ListCell   *scan;
+
 		forboth(scan, shared_scans(plan), cell, entries)
 			((Scan *) lfirst(scan))->scanrelid = lfirst_int(cell);
 	}
