@@ -3,17 +3,21 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use bytes::Bytes;
 use prost::Message as _;
 
 use super::*;
-use crate::RoundView;
 use crate::simulation::machine::{FakeWriter, new_writer};
 use crate::simulation::store::{FakeInbox, FakeStore, InboxPhase};
 use crate::wire::Outbox;
 use crate::wire::chunk::Chunk;
 use crate::wire::frame::{FrameReader, Unblocked};
-use crate::wire::message::{Cancel, Discard, Gang, Mailboxes, Message, Pool, Task, WireKey};
+use crate::wire::message::{
+    Cancel, Common, Discard, Gang, GangName, Hello, Mailboxes, Message, Open, Pool, Stop, StopMode,
+    Task, Tasks, WireKey, Withdraw,
+};
 use crate::worker::{Ending, Success};
+use crate::{ErrorKind, Key, Result, RoundView};
 
 const PLAN: &[u8] = b"a plan";
 const LIMIT: usize = 1 << 20;

@@ -7,6 +7,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,7 +19,7 @@ use crate::host::core::plans::{ContentKind, Declared};
 use crate::simulation::machine::{FakeMachine, FakeRoom};
 use crate::simulation::store::{EntryState, FakeInbox, FakeStore, InboxPhase};
 use crate::store::Room;
-use crate::wire::message::Blob;
+use crate::wire::message::{Blob, Welcome};
 use crate::worker::Success;
 use crate::{Key, Payload, RoundView};
 
